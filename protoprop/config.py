@@ -1,0 +1,106 @@
+"""What to train (`Settings`) and on what (`DataConfig`). docs/settings.md describes each field."""
+
+from dataclasses import dataclass, field
+from typing import Literal
+
+from protoprop.errors import FieldError
+from protoprop.fields import Checked, option
+
+BUILTIN_ROOT = "builtin:shapes"
+
+World = Literal["closed", "open"]
+Similarity = Literal["dot", "cosine", "l2"]
+
+
+@dataclass(frozen=True)
+class Settings(Checked):
+    """Every training setting, under one flat name. The defaults are the paper's for AO-CLEVr."""
+
+    model: Literal["protoprop", "independent", "cge"] = "protoprop"
+
+    backbone: str = "resnet18"
+    weights: str = "torchvision"
+    freeze: Literal["none", "stage1", "stage2", "stage3", "all"] = "none"
+    backbone_dim: int = option(512, low=1)
+
+    prototype_dim: int = option(256, low=1)
+    similarity: Similarity = "dot"
+    class_score: Literal["max", "pooled"] = "max"
+    scales: int = option(1, low=1, high=3)
+
+    graph_layers: int = option(2, low=1, high=3)
+    graph_hidden_dim: int = option(512, low=1)
+    graph_activation: Literal["none", "relu"] = "none"
+    graph_primitive_edges: bool = False
+    node_features: Literal["prototypes", "words"] = "prototypes"
+    word_vectors: str | None = None
+
+    prototype_losses: bool = True
+    lambda_hsic: float = option(10.0, low=0)
+    lambda_clst: float = option(0.01, low=0)
+    lambda_sep: float = option(0.01, low=0)
+    hsic_kernel: Literal["gaussian", "linear"] = "gaussian"
+    hsic_bandwidth: Literal["median", "median_squared"] = "median"
+    hsic_warmup: float = option(0.0, low=0, high=1)
+    cluster_metric: Literal["l2", "dot"] = "l2"
+    softmax_pairs: Literal["all", "seen"] = "all"
+
+    epochs: float = option(5.0, above=0)
+    batch_size: int = option(256, low=2)
+    lr: float = option(5e-4, above=0)
+    backbone_lr: float | None = option(None, above=0)
+    weight_decay: float = option(5e-5, low=0)
+    schedule: Literal["constant", "cosine"] = "constant"
+    warmup: float = option(0.1, low=0, high=1)
+    augmentation: Literal["none", "flip", "shift", "flip_shift", "crop"] = "none"
+
+    eval_every: float | None = option(None, above=0)
+    world: World = "closed"
+    topk: int = option(1, low=1)
+
+    precision: Literal["auto", "float32", "bfloat16", "float16"] = "auto"
+    compile: bool = False
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.uses_words and self.word_vectors is None:
+            raise FieldError(
+                "word_vectors",
+                "model: cge and node_features: words need word vectors. "
+                "Set word_vectors to a word2vec, GloVe or fastText file.",
+            )
+        if self.backbone != "resnet18" and self.weights == "torchvision":
+            raise FieldError(
+                "weights",
+                f"weights: torchvision fits only resnet18, not {self.backbone!r}. "
+                "Set weights to hf:<repo>, a file or none.",
+            )
+
+    @property
+    def uses_words(self) -> bool:
+        return self.model == "cge" or (self.model == "protoprop" and self.node_features == "words")
+
+
+@dataclass(frozen=True)
+class DataConfig(Checked):
+    """Where a data set is, which of its splits to use, and how its images are framed."""
+
+    root: str = BUILTIN_ROOT
+    image_size: int = option(224, low=16, high=1024)
+    crop: Literal["whole", "pad", "center"] = "whole"
+
+    # AO-CLEVr and the built-in shapes: unseen:seen pairs.
+    split: str = "4:6"
+    # AO-CLEVr.
+    variant: Literal["VT", "UV"] = "VT"
+    split_id: int = option(0, low=0, high=99)
+    seen_seed: int = option(0, low=0)
+    # The built-in shapes: training images drawn for each seen pair.
+    images_per_pair: int = option(150, low=1)
+
+    # Tables: our name for a column -> the table's.
+    columns: dict[str, str] = field(default_factory=dict)
+    # Tables and folders that bring no split of their own.
+    unseen: float = option(0.4, above=0, high=1)
+    unseen_pairs: Literal["same", "different"] = "same"
+    split_seed: int = option(0, low=0)

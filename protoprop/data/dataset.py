@@ -1,0 +1,82 @@
+"""A data set as labels and file names. Nothing here opens an image."""
+
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Literal
+
+import numpy as np
+from numpy.typing import NDArray
+
+SplitName = Literal["train", "val", "test"]
+
+
+@dataclass(frozen=True, eq=False)
+class Vocabulary:
+    """Attributes and objects (each sorted by name), and the pairs that any split lists.
+
+    pairs: (pairs, 2) attribute and object indices, sorted.
+    seen: (pairs,) whether a pair is a training pair.
+    """
+
+    attributes: tuple[str, ...]
+    objects: tuple[str, ...]
+    pairs: NDArray[np.int64]
+    seen: NDArray[np.bool_]
+
+    def pair_name(self, index: int) -> tuple[str, str]:
+        attribute, obj = self.pairs[index]
+        return self.attributes[attribute], self.objects[obj]
+
+    def open_indices(self) -> NDArray[np.int64]:
+        """Where each pair stands in the open world."""
+        return self.pairs[:, 0] * len(self.objects) + self.pairs[:, 1]
+
+    def opened(self) -> "Vocabulary":
+        """The open world: every attribute × object."""
+        grid = np.indices((len(self.attributes), len(self.objects))).reshape(2, -1).T
+        seen = np.zeros(len(grid), dtype=bool)
+        seen[self.open_indices()] = self.seen
+        return Vocabulary(self.attributes, self.objects, np.ascontiguousarray(grid), seen)
+
+
+@dataclass(frozen=True, eq=False)
+class Split:
+    """The rows of one split.
+
+    files: paths under `root` with forward slashes, or absolute ones.
+    labels: (images,) indices into the vocabulary's pairs.
+    candidate: (pairs,) the closed world of this split: training pairs plus its own.
+    extras: further label columns (size, material), a value for each image.
+    """
+
+    name: SplitName
+    root: Path
+    files: tuple[str, ...]
+    labels: NDArray[np.int64]
+    candidate: NDArray[np.bool_]
+    extras: dict[str, tuple[str, ...]] = field(default_factory=dict)
+
+    def __len__(self) -> int:
+        return len(self.files)
+
+    def path(self, index: int) -> Path:
+        return self.root / self.files[index]
+
+
+@dataclass(frozen=True, eq=False)
+class Dataset:
+    """Three splits over one vocabulary.
+
+    native_size: the images' side where a layout fixes it. They are cached no larger than that.
+    sources: the label files that were read; with the images, all that a copy of the data needs.
+    warnings: what the reader found odd but could read.
+    """
+
+    name: str
+    vocabulary: Vocabulary
+    train: Split
+    val: Split
+    test: Split
+    native_size: int | None = None
+    sources: tuple[Path, ...] = ()
+    warnings: tuple[str, ...] = ()
