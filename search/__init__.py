@@ -1,0 +1,1 @@
+"""The search harness: Ray Tune, Optuna and MLflow around the `protoprop` method."""

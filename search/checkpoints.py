@@ -1,0 +1,91 @@
+"""The store for checkpoints and trials' best weights: a folder, or a prefix in an object store.
+
+A file is written under a new name, then the journal commits its pointer, and only then is the
+file that it supersedes deleted. So the journal never points at half a file.
+"""
+
+import hashlib
+from pathlib import Path
+from typing import Protocol
+
+from pyarrow import fs
+
+from protoprop.errors import InputError
+from protoprop.files import replacing
+from search.records import Run, Stored
+
+
+class DamagedFileError(Exception):
+    """A stored file is gone, or is not what was written."""
+
+
+class Transport(Protocol):
+    """What a worker needs of a store."""
+
+    def put(self, name: str, data: bytes) -> Stored: ...
+
+    def get(self, stored: Stored) -> bytes: ...
+
+
+class Store:
+    """Files under an absolute path or a URI such as s3://bucket/prefix.
+
+    It pickles as its location alone, so each node uses its own credentials.
+    """
+
+    def __init__(self, location: str) -> None:
+        self.location = location
+        try:
+            self._fs, self._base = (
+                fs.FileSystem.from_uri(location)
+                if "://" in location
+                else (fs.LocalFileSystem(), location)
+            )
+        except (OSError, ValueError) as error:
+            raise InputError(
+                f"checkpoints.storage: cannot open {location}: {error}. "
+                "Give a folder or a URI such as s3://bucket/prefix."
+            ) from None
+
+    def __reduce__(self) -> tuple[type, tuple[str]]:
+        return Store, (self.location,)
+
+    def put(self, name: str, data: bytes) -> Stored:
+        path = f"{self._base}/{name}"
+        if isinstance(self._fs, fs.LocalFileSystem):
+            with replacing(Path(path)) as scratch:
+                scratch.write_bytes(data)
+        else:
+            with self._fs.open_output_stream(path, compression=None) as stream:
+                stream.write(data)
+        return Stored(name, len(data), hashlib.sha256(data).hexdigest())
+
+    def get(self, stored: Stored) -> bytes:
+        path = f"{self._base}/{stored.name}"
+        try:
+            with self._fs.open_input_stream(path, compression=None) as stream:
+                data: bytes = stream.read()
+        except FileNotFoundError:
+            raise DamagedFileError(f"{path} is missing") from None
+        if hashlib.sha256(data).hexdigest() != stored.sha256:
+            raise DamagedFileError(f"{path} is damaged")
+        return data
+
+    def delete(self, name: str) -> None:
+        if self._fs.get_file_info(path := f"{self._base}/{name}").is_file:
+            self._fs.delete_file(path)
+
+    def names(self) -> list[str]:
+        found = self._fs.get_file_info(fs.FileSelector(self._base, allow_not_found=True))
+        return [info.base_name for info in found if info.is_file]
+
+
+def open_store(run: Run) -> Store:
+    """The run's store: its own `checkpoints/` folder unless the space names another place."""
+    storage = run.space.checkpoints.storage
+    if storage is None:
+        return Store(str(run.folder.absolute() / "checkpoints"))
+    base, mark, query = storage.partition("?")
+    if "://" not in base:
+        base = str(Path(base).expanduser().absolute())
+    return Store(f"{base.rstrip('/')}/{run.id}{mark}{query}")

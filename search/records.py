@@ -1,0 +1,151 @@
+"""What a search remembers. The journal stores these; everything else is derived from them."""
+
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, Literal
+
+from search.space import Params, Space
+
+State = Literal["pending", "running", "complete", "pruned", "diverged", "failed"]
+Score = tuple[float, float]
+
+
+@dataclass(frozen=True)
+class Stored:
+    """A file in the run's checkpoint store."""
+
+    name: str
+    size: int
+    sha256: str
+
+
+@dataclass(frozen=True)
+class Evaluation:
+    """One validation, and the training that led up to it.
+
+    epoch: the planned point, such as a rung, rather than the whole step that it was rounded to.
+    val: the validation metrics: hm, auc, hm_exact, auc_exact, hm_seen, hm_unseen, bias and so on.
+    losses: means since the previous evaluation: loss, loss_composition, loss_hsic and so on.
+    seconds: spent on training and validation since the previous evaluation.
+    time: when it was recorded, in Unix seconds.
+    """
+
+    epoch: float
+    val: dict[str, float]
+    losses: dict[str, float] = field(default_factory=dict)
+    seconds: float = 0.0
+    time: float = 0.0
+
+    def score(self, metric: str) -> Score:
+        """What is maximised everywhere: the metric, with ties broken by exact AUC."""
+        return self.val[metric], self.val["auc_exact"]
+
+
+@dataclass
+class Trial:
+    """One configuration trained with one seed.
+
+    params: every active parameter, fixed ones too. Settings not named keep their defaults.
+    source: for a finalist, the search trial whose configuration it trains on a fresh seed.
+    origin: for a result carried over by --warm-start, the run that it came from.
+    checkpoint: what a running trial resumes from. model: the weights of its best evaluation.
+    workers_lost: how often its worker died. node, device, threads: where it last ran.
+    """
+
+    number: int
+    params: Params
+    seed: int = 0
+    source: int | None = None
+    origin: str | None = None
+    state: State = "pending"
+    evaluations: list[Evaluation] = field(default_factory=list)
+    error: str | None = None
+    started: float | None = None
+    ended: float | None = None
+    checkpoint: Stored | None = None
+    model: Stored | None = None
+    workers_lost: int = 0
+    node: str | None = None
+    device: str | None = None
+    threads: int | None = None
+
+    @property
+    def finished(self) -> bool:
+        return self.state not in ("pending", "running")
+
+    @property
+    def epochs(self) -> float:
+        return self.evaluations[-1].epoch if self.evaluations else 0.0
+
+    @property
+    def seconds(self) -> float:
+        return sum(evaluation.seconds for evaluation in self.evaluations)
+
+    def best(self, metric: str) -> Evaluation | None:
+        """The evaluation that this trial is judged by; of equals, the earliest."""
+        return max(self.evaluations, key=lambda e: e.score(metric), default=None)
+
+
+@dataclass
+class Launch:
+    """One start of the command on this run.
+
+    seen: its last sign of life, in Unix seconds. versions: package -> version.
+    """
+
+    started: float
+    seen: float
+    command: str
+    versions: dict[str, str]
+    hardware: str
+    concurrency: int = 1
+
+
+@dataclass(frozen=True)
+class TestUse:
+    """One use of the test set.
+
+    trials: how many search trials had finished by then. winner: the search trial that was tested.
+    test: flat numbers, as in summary.json. details: the rest, as `final_test` lays it out.
+    """
+
+    __test__ = False
+
+    time: float
+    trials: int
+    winner: int
+    test: dict[str, float]
+    details: dict[str, Any] = field(default_factory=dict)
+
+
+@dataclass
+class Run:
+    """A search as its journal has it.
+
+    id: unique, and kept by copies of the folder. rungs: the epochs at which trials may be stopped.
+    trials: search trials and finalists; `trials[n].number == n`.
+    """
+
+    folder: Path
+    id: str
+    space: Space
+    dataset_name: str
+    fingerprint: str
+    rungs: tuple[float, ...] = ()
+    data_warnings: tuple[str, ...] = ()
+    trials: list[Trial] = field(default_factory=list)
+    launches: list[Launch] = field(default_factory=list)
+    tests: list[TestUse] = field(default_factory=list)
+
+    @property
+    def metric(self) -> str:
+        return self.space.metric.key
+
+    @property
+    def search_trials(self) -> list[Trial]:
+        return [trial for trial in self.trials if trial.source is None]
+
+    @property
+    def hours(self) -> float:
+        """Wall time over all launches."""
+        return sum(launch.seen - launch.started for launch in self.launches) / 3600

@@ -1,0 +1,152 @@
+"""A YAML file as plain data that remembers where each key was written."""
+
+import re
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from ruamel.yaml import YAML, MappingNode, Node, ScalarNode, SequenceNode
+from ruamel.yaml.composer import MaxDepthExceededError
+from ruamel.yaml.error import MarkedYAMLError, YAMLError
+
+from protoprop.data.text import read_text
+from protoprop.errors import FieldError, InputError
+
+MAX_BYTES = 256 * 1024
+MAX_DEPTH = 32
+MAX_VALUES = 100_000  # counted with aliases expanded
+
+Keys = tuple[str, ...]
+
+_TYPED = tuple(f"tag:yaml.org,2002:{kind}" for kind in ("null", "bool", "int", "float"))
+_MERGE = "tag:yaml.org,2002:merge"
+_CURLY_QUOTES = "“”„‘’"  # noqa: RUF001
+
+
+@dataclass
+class Document:
+    """values: the file's content. places: key path -> "file:line", or the flag that set it."""
+
+    values: dict[str, Any]
+    places: dict[Keys, str] = field(default_factory=dict)
+
+    def place(self, keys: Sequence[str]) -> str:
+        """Where `keys` was written, or else the nearest key above it."""
+        path = tuple(keys)
+        while path not in self.places:
+            path = path[:-1]
+        return self.places[path]
+
+    def set(self, keys: Keys, value: Any, place: str) -> None:
+        section = self.values
+        for key in keys[:-1]:
+            if not isinstance(section.get(key), dict):
+                section[key] = {}
+            section = section[key]
+        section[keys[-1]] = value
+        self.places = {k: p for k, p in self.places.items() if k[: len(keys)] != keys}
+        for depth in range(1, len(keys) + 1):
+            self.places.setdefault(keys[:depth], place)
+
+    @contextmanager
+    def locating(self, *keys: str) -> Iterator[None]:
+        """Gives a `FieldError` about a key under `keys` its place."""
+        try:
+            yield
+        except FieldError as error:
+            raise InputError(f"{self.place((*keys, error.key))}: {error}") from None
+
+
+def read_document(path: Path, max_bytes: int = MAX_BYTES) -> Document:
+    # Text pasted from a web page or a word processor is indented with no-break spaces.
+    text = read_text(path, max_bytes).replace("\u00a0", " ")
+    reader = _Reader(str(path), lines=True)
+    values = reader.read(text)
+    if not isinstance(values, dict):
+        raise InputError(f"{path}: this is not a YAML mapping. Write lines of the form key: value.")
+    return Document(values, {(): str(path)} | reader.places)
+
+
+def read_value(text: str, place: str) -> Any:
+    """The value of a command-line flag, read as it would be in a file."""
+    return _Reader(place, lines=False).read(text)
+
+
+class _Reader:
+    """Builds values from YAML 1.2 nodes, where 5e-5 is a number and 4:6 is text."""
+
+    def __init__(self, source: str, lines: bool) -> None:
+        self._source = source
+        self._lines = lines
+        self._yaml = YAML(typ="safe", pure=True)
+        self._yaml.max_depth = MAX_DEPTH
+        self._count = 0
+        self.places: dict[Keys, str] = {}
+
+    def read(self, text: str) -> Any:
+        try:
+            # A %YAML 1.1 directive would turn 4:6 into 246.
+            node = self._yaml.compose(re.sub(r"(?m)^%YAML 1\.1", "%YAML 1.2", text))
+            return None if node is None else self._build(node, (), 0)
+        except MaxDepthExceededError:
+            raise self._too_deep() from None
+        except MarkedYAMLError as error:
+            line = error.problem_mark.line
+            tabbed = "\t" in "".join(text.splitlines()[line : line + 1])
+            remedy = "Use spaces, not tabs." if tabbed else "Check indents, brackets and colons."
+            raise InputError(f"{self._at(line)}: not YAML: {error.problem}. {remedy}") from None
+        except (YAMLError, ValueError) as error:
+            if isinstance(error, InputError):
+                raise
+            problem = str(error).splitlines()[0]
+            raise InputError(f"{self._source}: not YAML: {problem}. Remove it.") from None
+
+    def _at(self, line: int) -> str:
+        return f"{self._source}:{line + 1}" if self._lines else self._source
+
+    def _too_deep(self) -> InputError:
+        return InputError(f"{self._source}: nested more than {MAX_DEPTH} deep. Flatten it.")
+
+    def _build(self, node: Node, keys: Keys, depth: int) -> Any:
+        self._count += 1
+        if depth > MAX_DEPTH:
+            raise self._too_deep()
+        if self._count > MAX_VALUES:
+            raise InputError(
+                f"{self._source}: more than {MAX_VALUES:,} values once aliases are expanded. "
+                "Use fewer aliases."
+            )
+        if isinstance(node, SequenceNode):
+            return [self._build(item, keys, depth + 1) for item in node.value]
+        if isinstance(node, MappingNode):
+            return self._build_mapping(node, keys, depth + 1)
+        if node.tag in _TYPED:
+            return self._yaml.constructor.construct_object(node)
+        if node.value.startswith(tuple(_CURLY_QUOTES)):
+            place = self._at(node.start_mark.line)
+            raise InputError(f'{place}: {node.value} has curly quotes. Use straight ones (").')
+        return node.value
+
+    def _build_mapping(self, node: MappingNode, keys: Keys, depth: int) -> dict[str, Any]:
+        merged: dict[str, Any] = {}
+        own: dict[str, Any] = {}
+        for key_node, value_node in node.value:
+            place = self._at(key_node.start_mark.line)
+            if not isinstance(key_node, ScalarNode):
+                raise InputError(f"{place}: a key must be a plain word. Check the brackets.")
+            key = key_node.value
+            if key_node.tag == _MERGE:
+                base = self._build(value_node, keys, depth)
+                for part in base if isinstance(base, list) else [base]:
+                    if not isinstance(part, dict):
+                        raise InputError(f"{place}: << merges mappings only. Point it at one.")
+                    merged = part | merged
+            elif key in own:
+                first = self.places[(*keys, key)]
+                raise InputError(f"{place}: duplicate key {key!r}, first at {first}. Keep one.")
+            else:
+                self.places[(*keys, key)] = place
+                own[key] = self._build(value_node, (*keys, key), depth)
+        return merged | own

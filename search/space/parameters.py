@@ -1,0 +1,209 @@
+"""One entry under `parameters:`, in the syntax of Weights & Biases sweeps plus `prior` and `when`."""
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+from protoprop.config import Settings
+from protoprop.errors import FieldError, did_you_mean
+
+Value = str | int | float | bool | None
+Params = dict[str, Value]
+
+_KEYS = ("value", "values", "min", "max", "q", "distribution", "prior", "when")
+_LINEAR = ("uniform", "int_uniform", "q_uniform")
+_LOGARITHMIC = ("log_uniform_values", "q_log_uniform_values")
+# Trials scored under different protocols could not be ranked against each other.
+_NEVER_SEARCHED = ("world", "topk")
+
+
+@dataclass(frozen=True)
+class Range:
+    """Numbers from `low` to `high`, both included; with a `step`, only low + k × step."""
+
+    low: float
+    high: float
+    log: bool = False
+    step: float | None = None
+    integer: bool = False
+
+    def nearest(self, value: float) -> float:
+        value = min(max(value, self.low), self.high)
+        if step := self.step or (1 if self.integer else None):
+            last = math.floor((self.high - self.low) / step + 1e-9)
+            value = round(self.low + step * min(round((value - self.low) / step), last), 12)
+        return int(value) if self.integer else value
+
+    def middle(self) -> float:
+        low, high = self.low, self.high
+        return self.nearest(math.sqrt(low * high) if self.log else (low + high) / 2)
+
+
+@dataclass(frozen=True)
+class Parameter:
+    """A setting that is fixed (one value), chosen from `values`, or drawn from a `range`.
+
+    when: it is sampled only while each parameter named here has one of the values listed.
+    """
+
+    name: str
+    prior: Value
+    values: tuple[Value, ...] = ()
+    range: Range | None = None
+    when: dict[str, tuple[Value, ...]] = field(default_factory=dict)
+
+    @property
+    def fixed(self) -> bool:
+        return len(self.values) == 1
+
+    def allows(self, value: Value) -> bool:
+        if self.range is None:
+            return value in self.values
+        return isinstance(value, int | float) and math.isclose(self.range.nearest(value), value)
+
+    def active(self, params: Mapping[str, Value]) -> bool:
+        return all(name in params and params[name] in self.when[name] for name in self.when)
+
+    def to_dict(self) -> dict[str, Any]:
+        """The entry as a space file spells it."""
+        entry: dict[str, Any]
+        if self.range is not None:
+            span = self.range
+            kind = "log_uniform_values" if span.log else "uniform"
+            entry = {"min": span.low, "max": span.high, "prior": self.prior}
+            if span.step:
+                entry |= {"distribution": f"q_{kind}", "q": span.step}
+            else:
+                whole = span.integer and not span.log
+                entry["distribution"] = "int_uniform" if whole else kind
+        elif self.fixed:
+            entry = {"value": self.prior}
+        else:
+            entry = {"values": list(self.values), "prior": self.prior}
+        if self.when:
+            entry["when"] = {name: list(values) for name, values in self.when.items()}
+        return entry
+
+
+def parse_parameters(entries: Mapping[str, Any]) -> dict[str, Parameter]:
+    """The parameters, each after those that its `when` names."""
+    parameters = {}
+    for name, entry in entries.items():
+        if name not in Settings.names():
+            advice = did_you_mean(name, Settings.names())
+            raise FieldError(name, f"unknown parameter {name!r}. {advice}")
+        try:
+            parameters[name] = _parse(name, entry)
+        except FieldError as error:
+            raise FieldError(name, error.message) from None
+    return _in_dependency_order(parameters)
+
+
+def _refusal(name: str, problem: str) -> FieldError:
+    return FieldError(name, f"{name} {problem}")
+
+
+def _parse(name: str, entry: Any) -> Parameter:
+    if not isinstance(entry, dict):
+        key = "values" if isinstance(entry, list) else "value"
+        raise _refusal(name, f"needs a mapping. Write {{{key}: {entry}}}.")
+    for key in entry:
+        if key not in _KEYS:
+            raise _refusal(name, f"has an unknown key {key!r}. {did_you_mean(key, _KEYS)}")
+    if ["value" in entry, "values" in entry, "min" in entry or "max" in entry].count(True) != 1:
+        raise _refusal(name, "needs exactly one of value, values, or min and max.")
+
+    if "value" in entry or "values" in entry:
+        parameter = Parameter(name, None, values=_parse_values(name, entry))
+    else:
+        parameter = Parameter(name, None, range=_parse_range(name, entry))
+    if name in _NEVER_SEARCHED and not parameter.fixed:
+        raise _refusal(name, "changes how trials are scored, so it cannot be searched. Fix it.")
+    when = _parse_when(name, entry.get("when", {}))
+    return replace(parameter, prior=_parse_prior(parameter, entry), when=when)
+
+
+def _parse_values(name: str, entry: dict[str, Any]) -> tuple[Value, ...]:
+    if "q" in entry or entry.get("distribution", "constant") not in ("constant", "categorical"):
+        raise _refusal(name, "lists its values, so it takes no distribution or q. Remove them.")
+    listed = [entry["value"]] if "value" in entry else entry["values"]
+    if not isinstance(listed, list) or not listed:
+        raise _refusal(name, "needs a list of at least one value, such as values: [1, 2].")
+    values = tuple(Settings.check(name, value) for value in listed)
+    for value in values:
+        if values.count(value) > 1:
+            raise _refusal(name, f"lists {value!r} twice. Remove one.")
+    return values
+
+
+def _parse_range(name: str, entry: dict[str, Any]) -> Range:
+    kind = Settings.kind(name)
+    if kind not in (int, float):
+        raise _refusal(name, "is not a number, so it has no min and max. List its values.")
+    if entry.get("min") is None or entry.get("max") is None:
+        raise _refusal(name, "needs both min and max.")
+    distribution = entry.get("distribution", "uniform")
+    if distribution == "log_uniform":
+        raise _refusal(name, "has log_uniform, whose ends are exponents. Use log_uniform_values.")
+    if distribution not in _LINEAR + _LOGARITHMIC:
+        advice = did_you_mean(distribution, _LINEAR + _LOGARITHMIC)
+        raise _refusal(name, f"has an unknown distribution {distribution!r}. {advice}")
+    log = distribution in _LOGARITHMIC
+    if log and isinstance(entry["min"], int | float) and entry["min"] <= 0:
+        raise _refusal(
+            name, f"has a log range from {entry['min']}. Give a min above 0, or list its values."
+        )
+    low, high = Settings.check(name, entry["min"]), Settings.check(name, entry["max"])
+    if low >= high:
+        remedy = "Swap them." if low > high else f"Write {{value: {low}}}."
+        raise _refusal(name, f"has min {low}, which is not below max {high}. {remedy}")
+
+    integer = kind is int or distribution == "int_uniform"
+    step = entry.get("q", 1 if distribution.startswith("q_") else None)
+    if step is not None and not (isinstance(step, int | float) and 0 < step <= high - low):
+        raise _refusal(name, f"has q {step!r}. Give a number above 0 and at most max − min.")
+    if integer and any(number != int(number) for number in (low, high, step or 1)):
+        raise _refusal(name, "takes whole numbers. Give a whole min, max and q.")
+    return Range(low, high, log, step, integer)
+
+
+def _parse_prior(parameter: Parameter, entry: dict[str, Any]) -> Value:
+    name, span = parameter.name, parameter.range
+    if "prior" in entry:
+        prior = Settings.check(name, entry["prior"])
+        if not parameter.allows(prior):
+            allowed = f"{span.low} to {span.high}" if span else list(parameter.values)
+            steps = f" in steps of {span.step}" if span and span.step else ""
+            raise _refusal(
+                name, f"has prior {prior!r}, outside {allowed}{steps}. Move it or widen the range."
+            )
+        return prior
+    if parameter.allows(default := getattr(Settings, name)):
+        return default
+    if span:
+        return Settings.check(name, span.middle())
+    return parameter.values[(len(parameter.values) - 1) // 2]
+
+
+def _parse_when(name: str, when: Any) -> dict[str, tuple[Value, ...]]:
+    if not isinstance(when, dict):
+        raise _refusal(name, "has a malformed when. Write it as when: {graph_layers: [2, 3]}.")
+    listed = {key: v if isinstance(v, list) else [v] for key, v in when.items()}
+    return {key: tuple(Settings.check(key, v) for v in values) for key, values in listed.items()}
+
+
+def _in_dependency_order(parameters: dict[str, Parameter]) -> dict[str, Parameter]:
+    for name, parameter in parameters.items():
+        for other in parameter.when:
+            if other not in parameters:
+                raise _refusal(name, f"depends on {other}, which is not listed. Add it.")
+            if parameters[other].range is not None:
+                raise _refusal(name, f"depends on {other}, which is a range. List its values.")
+    ordered: dict[str, Parameter] = {}
+    while waiting := [name for name in parameters if name not in ordered]:
+        ready = next((n for n in waiting if parameters[n].when.keys() <= ordered.keys()), None)
+        if ready is None:
+            raise _refusal(waiting[0], "is in a circle of when conditions. Remove one of them.")
+        ordered[ready] = parameters[ready]
+    return ordered

@@ -1,0 +1,38 @@
+# A starting point for your own data: copy it, or use it as it is with
+#   protoprop search --space custom --data labels.csv
+# docs/spaces.md describes every key, and docs/settings.md every parameter.
+name: custom                  # results go to runs/<name>
+
+data:
+  root: data/labels.csv       # a table with image, attribute and object columns, or a folder
+  image_size: 224
+  crop: whole                 # whole, pad or center
+  unseen: 0.4                 # the share of pairs held out, where the data has no split of its own
+  # columns: {image: photo, attribute: finish, object: part}
+
+metric: {name: val_hm, goal: maximize}
+run_cap: 32                   # trials; run again with a higher --trials to extend
+# max_hours: 8
+seed: 0
+early_terminate: {type: asha, min_epochs: auto, eta: 3}   # or {type: none}
+finalists: {top: 3, seeds: 5}                             # top: 0 skips them
+resources: {gpus_per_trial: auto, concurrency: auto}
+
+# Each parameter has a value, a list of values, or a min and a max. Trial 0 trains the priors.
+parameters:
+  # Without a GPU: --set backbone=small --set weights=none --set data.image_size=64 --set epochs=30
+  backbone: {value: resnet18}
+  weights: {value: torchvision}
+  epochs: {value: 15}
+  batch_size: {value: 64}
+  schedule: {value: cosine}
+  augmentation: {value: flip_shift}   # use shift where a mirror image has another label
+  lr: {min: 5e-5, max: 1e-2, distribution: log_uniform_values, prior: 5e-4}
+  weight_decay: {values: [0, 5e-5, 5e-4], prior: 5e-5}
+  prototype_dim: {values: [256, 300, 512], prior: 256}
+  backbone_dim: {values: [256, 300, 512], prior: 512}
+  graph_layers: {values: [1, 2, 3], prior: 2}
+  graph_hidden_dim: {values: [256, 512, 1024, 2048, 4096], prior: 512, when: {graph_layers: [2, 3]}}
+  lambda_hsic: {values: [0, 1, 5, 10, 25, 50], prior: 10}
+  lambda_clst: {values: [0, 0.005, 0.01, 0.05, 0.1], prior: 0.01}
+  lambda_sep: {values: [0, 0.005, 0.01, 0.05, 0.1], prior: 0.01}

@@ -1,0 +1,25 @@
+# UT-Zappos. The ranges are the grid of the paper's appendix A.1, and the priors are its choices.
+name: utzappos
+data: {root: data/ut-zap50k, image_size: 224, crop: center}  # crop: whole keeps the edges that this cuts off
+metric: {name: val_hm, goal: maximize}
+run_cap: 64
+seed: 0
+early_terminate: {type: asha, min_epochs: auto, eta: 3}
+finalists: {top: 3, seeds: 5}
+resources: {gpus_per_trial: auto, concurrency: auto}
+
+parameters:
+  backbone: {value: resnet18}
+  weights: {value: torchvision}
+  epochs: {value: 30}
+  batch_size: {value: 128}
+  augmentation: {value: crop}
+  lr: {values: [5e-5, 5e-4, 5e-3], prior: 5e-5}
+  weight_decay: {values: [0, 5e-5, 5e-4], prior: 5e-5}
+  prototype_dim: {values: [256, 300, 512], prior: 256}
+  backbone_dim: {values: [256, 300, 512], prior: 512}
+  graph_layers: {values: [1, 2, 3], prior: 2}
+  graph_hidden_dim: {values: [256, 512, 1024, 2048, 4096], prior: 512, when: {graph_layers: [2, 3]}}
+  lambda_hsic: {values: [0, 1, 5, 10, 25, 50], prior: 10}
+  lambda_clst: {values: [0, 0.005, 0.01, 0.05, 0.1], prior: 0.01}
+  lambda_sep: {values: [0, 0.005, 0.01, 0.05, 0.1], prior: 0.01}
