@@ -1,0 +1,87 @@
+"""Early stopping: where the rungs are, and who goes on at each. See docs/search-method.md."""
+
+import math
+from collections.abc import Iterable, Sequence
+from types import SimpleNamespace
+from typing import Any
+
+from protoprop.config import Settings
+from search.records import Evaluation, Trial
+from search.space import Space
+
+# Before this many optimizer steps, validation says more about the start than about the settings.
+_MIN_STEPS = 30
+_MAX_SAVING = 40
+# Small enough never to outweigh one more correct image in a validation set.
+_TIE_BREAK = 1e-7
+
+
+def plan_rungs(space: Space, train_images: int) -> tuple[float, ...]:
+    """The epochs at which a trial may be stopped, all below the space's largest `epochs`."""
+    stopping = space.early_terminate
+    if stopping.type == "none":
+        return ()
+    epochs = _largest(space, "epochs")
+    first = stopping.min_epochs
+    if first == "auto":
+        steps_per_epoch = max(train_images / _largest(space, "batch_size"), 1)
+        first = max(epochs / _MAX_SAVING, _MIN_STEPS / steps_per_epoch)
+        first = float(f"{min(first, epochs / stopping.eta):.2g}")
+    rungs: list[float] = []
+    while (rung := round(first * stopping.eta ** len(rungs), 9)) < epochs:
+        rungs.append(float(rung))
+    return tuple(rungs)
+
+
+def _largest(space: Space, name: str) -> float:
+    parameter = space.parameters.get(name)
+    if parameter is None:
+        return getattr(Settings, name)
+    if parameter.range:
+        return parameter.range.high
+    return max(value for value in parameter.values if isinstance(value, int | float))
+
+
+def standing(trial: Trial, metric: str, epoch: float = math.inf) -> float:
+    """The trial's best score up to `epoch` as one number, for libraries that take only one."""
+    value, tie_break = max(e.score(metric) for e in trial.evaluations if e.epoch <= epoch)
+    return value + _TIE_BREAK * tie_break
+
+
+class Pruner:
+    """Ray's ASHA, with its rungs filled from the search trials so far."""
+
+    def __init__(self, space: Space, rungs: Sequence[float], trials: Iterable[Trial]) -> None:
+        # Importing Tune takes seconds, which `plan_rungs` alone should not cost.
+        from ray.tune.schedulers import ASHAScheduler
+
+        eta = space.early_terminate.eta
+        self._metric = space.metric.key
+        # ASHA puts its rungs at powers of eta, so it is told the k-th power for our k-th rung.
+        self._levels = {rung: eta**k for k, rung in enumerate(rungs)}
+        self._asha: Any = ASHAScheduler(
+            time_attr="level",
+            metric="score",
+            mode="max",
+            max_t=eta ** len(rungs),
+            reduction_factor=eta,
+            stop_last_trials=False,
+        )
+        for trial in trials:
+            for evaluation in trial.evaluations:
+                self._falls_behind(trial, evaluation)
+
+    def should_stop(self, trial: Trial) -> bool:
+        """Record the trial's newest evaluation. Trial 0 is the baseline, and always goes on."""
+        return self._falls_behind(trial, trial.evaluations[-1]) and trial.number != 0
+
+    def _falls_behind(self, trial: Trial, evaluation: Evaluation) -> bool:
+        if evaluation.epoch not in self._levels:
+            return False
+        result = {
+            "level": self._levels[evaluation.epoch],
+            "score": standing(trial, self._metric, evaluation.epoch),
+        }
+        handle = SimpleNamespace(trial_id=trial.number)
+        self._asha.on_trial_add(None, handle)
+        return self._asha.on_trial_result(None, handle, result) == self._asha.STOP

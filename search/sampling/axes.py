@@ -1,0 +1,99 @@
+"""The searched parameters as the coordinates that samplers work in."""
+
+import itertools
+import math
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+from optuna.distributions import (
+    BaseDistribution,
+    CategoricalDistribution,
+    FloatDistribution,
+    IntDistribution,
+)
+
+from search.space import Parameter, Params, Space, Value
+
+Key = frozenset[tuple[str, Value]]
+
+
+def key(params: Params) -> Key:
+    """What two trials share when they train the same configuration."""
+    return frozenset(params.items())
+
+
+class Axis:
+    """One parameter. A list of numbers becomes its ranks, so that neighbours inform each other.
+
+    levels: all its values, in order; empty for a continuous or a logarithmic range.
+    """
+
+    def __init__(self, parameter: Parameter) -> None:
+        self.parameter = parameter
+        values: Any = parameter.values
+        self.ordered = all(type(value) in (int, float) for value in values)
+        self.levels: Sequence[Value] = sorted(values) if self.ordered else values
+        self.distribution = self._distribution()
+
+    def _distribution(self) -> BaseDistribution:
+        span = self.parameter.range
+        if span is None:
+            if self.ordered:
+                return IntDistribution(0, len(self.levels) - 1)
+            return CategoricalDistribution(range(len(self.levels)))
+        # Half a step beyond each end gives the ends their full share after rounding.
+        margin = (span.step or span.integer) / 2
+        low = max(span.low - margin, span.low / 2) if span.log else span.low - margin
+        return FloatDistribution(low, span.nearest(span.high) + margin, log=span.log)
+
+    def encode(self, value: Any) -> float:
+        return value if self.parameter.range else self.levels.index(value)
+
+    def decode(self, coordinate: float) -> Value:
+        span = self.parameter.range
+        return span.nearest(coordinate) if span else self.levels[int(coordinate)]
+
+    def every_value(self) -> Iterator[Value]:
+        """In the order given. A continuous range has no end, so it yields ever finer steps."""
+        span = self.parameter.range
+        if span is None:
+            return iter(self.parameter.values)
+        if step := span.step or span.integer:
+            count = math.floor((span.high - span.low) / step + 1e-9) + 1
+            return (span.nearest(span.low + k * step) for k in range(count))
+        return (span.low + (span.high - span.low) / k for k in itertools.count(2))
+
+
+class Axes:
+    """All searched parameters. One that its `when` turns off counts as being at its prior."""
+
+    def __init__(self, space: Space) -> None:
+        self.space = space
+        self.by_name = {parameter.name: Axis(parameter) for parameter in space.searched}
+        self.distributions = {name: axis.distribution for name, axis in self.by_name.items()}
+
+    def encode(self, params: Params) -> dict[str, float] | None:
+        """None for a configuration outside the space, as a warm start may bring."""
+        point = {}
+        for name, axis in self.by_name.items():
+            value = params.get(name, axis.parameter.prior)
+            if not axis.parameter.allows(value):
+                return None
+            point[name] = axis.encode(value)
+        return point
+
+    def decode(self, point: Mapping[str, float]) -> Params:
+        return self.space.complete({n: self.by_name[n].decode(c) for n, c in point.items()})
+
+    def grid(self) -> Iterator[Params]:
+        """Every configuration once, the last parameter changing fastest."""
+        return self._extend({}, list(self.space.parameters.values()))
+
+    def _extend(self, chosen: Params, rest: list[Parameter]) -> Iterator[Params]:
+        if not rest:
+            yield self.space.complete(chosen)
+        elif rest[0].active(chosen):
+            for value in Axis(rest[0]).every_value():
+                yield from self._extend(chosen | {rest[0].name: value}, rest[1:])
+        else:
+            yield from self._extend(chosen, rest[1:])
