@@ -80,3 +80,7 @@ class Dataset:
     native_size: int | None = None
     sources: tuple[Path, ...] = ()
     warnings: tuple[str, ...] = ()
+
+    @property
+    def splits(self) -> tuple[Split, Split, Split]:
+        return self.train, self.val, self.test

@@ -1,0 +1,154 @@
+"""What is wrong with a data set: errors stop a search, warnings do not."""
+
+import math
+import posixpath
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+
+from protoprop.data.dataset import Dataset, Split
+from protoprop.data.identity import fingerprint
+from protoprop.data.report import DataReport, pair_counts
+from protoprop.data.survey import Finding, survey
+from protoprop.data.wording import counted, some
+
+# With fewer images, an accuracy near 50% has a standard error above 5 points.
+_ENOUGH_UNSEEN_IMAGES = 100
+
+Surveyed = Sequence[tuple[Split, list[Finding]]]
+
+
+def check_dataset(dataset: Dataset, *, open_test: bool) -> DataReport:
+    """Without `open_test`, only the labels and file names of the test rows are looked at."""
+    opened = dataset.splits if open_test else (dataset.train, dataset.val)
+    surveyed = [(split, survey(split.root, split.files, decode=True)) for split in opened]
+    errors = [*_bad_images(surveyed), *_listed_in_two_splits(dataset), *_empty_sides(dataset)]
+    warnings = [
+        *dataset.warnings,
+        *_identical_images(surveyed),
+        *_listed_twice_in_a_split(dataset),
+        *_pairs_without_images(dataset),
+        *_untrained_primitives(dataset),
+        *_thin_evaluation(dataset),
+    ]
+    return DataReport(dataset, fingerprint(dataset), errors, warnings, open_test)
+
+
+def _bad_images(surveyed: Surveyed) -> Iterator[str]:
+    bad = {
+        file: finding.problem
+        for split, findings in surveyed
+        for file, finding in zip(split.files, findings, strict=True)
+        if finding.problem
+    }
+    if bad:
+        yield (
+            f"{surveyed[0][0].root}: {counted(len(bad), 'image')} cannot be used. "
+            "Restore the files or remove their rows:"
+            + "".join(f"\n  {file}: {problem}" for file, problem in bad.items())
+        )
+
+
+def _listed_in_two_splits(dataset: Dataset) -> Iterator[str]:
+    sides: dict[str, list[str]] = defaultdict(list)
+    for split in dataset.splits:
+        for file in dict.fromkeys(map(posixpath.normpath, split.files)):
+            sides[file].append(split.name)
+    if shared := {file: names for file, names in sides.items() if len(names) > 1}:
+        yield (
+            f"{dataset.name}: more than one split lists {counted(len(shared), 'image')}, "
+            "which inflates the scores. Keep each in one split:"
+            + "".join(f"\n  {file}: {' and '.join(names)}" for file, names in shared.items())
+        )
+
+
+def _empty_sides(dataset: Dataset) -> Iterator[str]:
+    remedy = "Move images there, or let `protoprop data split` make the split."
+    if not len(dataset.train):
+        yield f"{dataset.name}: there are no training images. {remedy}"
+    for kind in _absent_kinds(dataset, dataset.val):
+        yield (
+            f"{dataset.name}: there are no {kind} validation images, and the harmonic mean needs "
+            f"pairs that are in training and pairs that are not. {remedy}"
+        )
+
+
+def _absent_kinds(dataset: Dataset, split: Split) -> list[str]:
+    seen = dataset.vocabulary.seen[split.labels]
+    return [kind for kind, mask in (("seen", seen), ("unseen", ~seen)) if not mask.any()]
+
+
+def _identical_images(surveyed: Surveyed) -> Iterator[str]:
+    first: dict[str, tuple[str, str]] = {}
+    twins = []
+    for split, findings in surveyed:
+        for file, finding in zip(split.files, findings, strict=True):
+            side, original = first.setdefault(finding.digest, (split.name, file))
+            if finding.digest and side != split.name and original != file:
+                twins.append(f"{file} ({split.name}) = {original} ({side})")
+    if twins:
+        yield (
+            f"Byte-identical images across splits inflate the scores ({len(twins):,}): "
+            f"{some(twins)}. `protoprop data split` keeps such images on one side."
+        )
+
+
+def _listed_twice_in_a_split(dataset: Dataset) -> Iterator[str]:
+    for split in dataset.splits:
+        labels = defaultdict(list)
+        for file, label in zip(split.files, split.labels.tolist(), strict=True):
+            labels[file].append(label)
+        if repeated := [file for file, given in labels.items() if len(given) > 1]:
+            differing = sum(len(set(labels[file])) > 1 for file in repeated)
+            yield (
+                f"{split.name} lists {counted(len(repeated), 'image')} more than once "
+                f"({differing:,} with different labels), and every row counts: {some(repeated)}."
+            )
+
+
+def _pairs_without_images(dataset: Dataset) -> Iterator[str]:
+    vocabulary, counts = dataset.vocabulary, pair_counts(dataset)
+    # A training pair needs training images; any other pair, any image.
+    empty = np.flatnonzero(np.where(vocabulary.seen, counts[:, 0], counts.sum(axis=1)) == 0)
+    for kind, seen in (("training image", True), ("image", False)):
+        names = [" ".join(vocabulary.pair_name(i)) for i in empty if vocabulary.seen[i] == seen]
+        if names:
+            yield (
+                f"No {kind} for {counted(len(names), 'listed pair')}: {some(names)}. "
+                "They stay among the candidates."
+            )
+
+
+def _untrained_primitives(dataset: Dataset) -> Iterator[str]:
+    vocabulary = dataset.vocabulary
+    trained = vocabulary.pairs[dataset.train.labels]
+    untrained = []
+    learnable = np.ones(len(vocabulary.pairs), dtype=bool)
+    kinds = {"attribute": vocabulary.attributes, "object": vocabulary.objects}
+    for column, (kind, names) in enumerate(kinds.items()):
+        known = np.bincount(trained[:, column], minlength=len(names)) > 0
+        untrained += [f"{kind} {names[index]!r}" for index in np.flatnonzero(~known)]
+        learnable &= known[vocabulary.pairs[:, column]]
+    ceilings = [
+        f"{learnable[unseen].mean():.1%} on {split.name}"
+        for split in (dataset.val, dataset.test)
+        if len(unseen := split.labels[~vocabulary.seen[split.labels]])
+    ]
+    if untrained and ceilings:
+        yield (
+            f"Never trained: {some(untrained, 10)}. Guesses aside, unseen accuracy has a "
+            f"ceiling of {' and '.join(ceilings)}."
+        )
+
+
+def _thin_evaluation(dataset: Dataset) -> Iterator[str]:
+    unseen = int((~dataset.vocabulary.seen[dataset.val.labels]).sum())
+    if 0 < unseen < _ENOUGH_UNSEEN_IMAGES:
+        yield (
+            f"Only {counted(unseen, 'unseen validation image')}: unseen accuracy has a standard "
+            f"error of up to {50 / math.sqrt(unseen):.0f} points, too much to rank close trials. "
+            "Add images, or train finalists on several seeds."
+        )
+    if absent := _absent_kinds(dataset, dataset.test):
+        yield f"There are no {' or '.join(absent)} test images, so a test can give no harmonic mean."

@@ -1,0 +1,22 @@
+"""The fingerprint that ties a result to its data."""
+
+from protoprop.data.dataset import Dataset
+from protoprop.data.survey import short_hash, survey
+
+_VERSION = 1
+
+
+def fingerprint(dataset: Dataset) -> str:
+    """Covers every split's labels, in order, and the bytes of training and validation images.
+
+    It is blind to where the data lies, to file names and times, and to the test images.
+    """
+    vocabulary, train, val = dataset.vocabulary, dataset.train, dataset.val
+    return short_hash(
+        _VERSION,
+        vocabulary.attributes,
+        vocabulary.objects,
+        vocabulary.pairs.tolist(),
+        [(split.labels.tolist(), split.candidate.tolist()) for split in (train, val, dataset.test)],
+        [finding.digest for split in (train, val) for finding in survey(split.root, split.files)],
+    )

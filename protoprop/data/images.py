@@ -1,0 +1,188 @@
+"""Finding and decoding images. Training, testing and prediction all come through here."""
+
+import io
+import os
+from collections.abc import Iterable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Literal
+
+import numpy as np
+from numpy.typing import NDArray
+from PIL import Image, ImageOps, UnidentifiedImageError
+
+from protoprop.errors import InputError
+
+MAX_PIXELS = 150_000_000
+SUFFIXES = frozenset(".avif .bmp .gif .jfif .jpeg .jpg .pgm .png .ppm .tif .tiff .webp".split())
+# Named, because Pillow would also hand EPS files, which are programs, to Ghostscript.
+_FORMATS = ("JPEG", "PNG", "WEBP", "BMP", "GIF", "TIFF", "PPM", "AVIF")
+_BENCHMARK_CROP = 224 / 256
+_PADDING = (128, 128, 128)
+_TOO_LARGE = f"more than {MAX_PIXELS:,} pixels"
+
+ImageSource = str | Path | Image.Image | np.ndarray
+
+
+@dataclass(frozen=True)
+class View:
+    """How an image becomes a square of `size` pixels.
+
+    stretch: the whole image, resized. pad: the whole image between grey bars.
+    center: the benchmarks' crop; the shorter side to size × 256 / 224, then the middle.
+    """
+
+    size: int
+    fit: Literal["stretch", "pad", "center"]
+
+
+class ImageError(InputError):
+    def __init__(self, place: str, cause: str) -> None:
+        super().__init__(place, cause)
+        self.place = place
+        self.cause = cause
+
+    def __str__(self) -> str:
+        return f"{self.place}: {self.cause}. Replace the image or leave it out."
+
+
+def load_image(source: ImageSource, view: View) -> NDArray[np.uint8]:
+    """(size, size, 3) RGB. Arrays are (height, width[, channels]); floats run from 0 to 1."""
+    return framed(upright(source), view)
+
+
+def upright(source: ImageSource) -> Image.Image:
+    """The image as a viewer shows it: turned as its EXIF tag says, in RGB, on white."""
+    if isinstance(source, np.ndarray):
+        return _rgb(_from_array(source))
+    if isinstance(source, Image.Image):
+        return _rgb(ImageOps.exif_transpose(source))
+    try:
+        return _from_file(source)
+    except ImageError:
+        raise
+    # Pillow's decoders raise many kinds of error on damaged files.
+    except Exception as error:
+        raise ImageError(str(source), describe(error)) from None
+
+
+def framed(image: Image.Image, view: View) -> NDArray[np.uint8]:
+    size, bilinear = view.size, Image.Resampling.BILINEAR
+    if view.fit == "pad":
+        scale = size / max(image.size)
+        width, height = (max(1, round(side * scale)) for side in image.size)
+        square = Image.new("RGB", (size, size), _PADDING)
+        corner = ((size - width) // 2, (size - height) // 2)
+        square.paste(image.resize((width, height), bilinear), corner)
+        return np.array(square)
+    box = None
+    if view.fit == "center":
+        side = min(image.size) * _BENCHMARK_CROP
+        left, top = (image.width - side) / 2, (image.height - side) / 2
+        box = (left, top, left + side, top + side)
+    return np.array(image.resize((size, size), bilinear, box))
+
+
+def describe(error: Exception) -> str:
+    """Why a file could not be read, without its path."""
+    if isinstance(error, FileNotFoundError):
+        return "missing"
+    if isinstance(error, UnidentifiedImageError):
+        return "not an image in a known format"
+    if isinstance(error, Image.DecompressionBombError):
+        return _TOO_LARGE
+    return f"unreadable ({getattr(error, 'strerror', None) or error})"
+
+
+def _from_file(path: str | Path) -> Image.Image:
+    Image.init()
+    formats = [name for name in _FORMATS if name in Image.OPEN]
+    with Image.open(path, formats=formats) as image:
+        if image.width * image.height > MAX_PIXELS:
+            raise ImageError(str(path), _TOO_LARGE)
+        return _rgb(ImageOps.exif_transpose(image))
+
+
+def _from_array(array: np.ndarray) -> Image.Image:
+    if array.ndim == 3 and array.shape[2] == 1:
+        array = array[..., 0]
+    if not array.size or not (array.ndim == 2 or (array.ndim == 3 and array.shape[2] in (3, 4))):
+        raise InputError(
+            f"An image array cannot have the shape {array.shape}. "
+            "Give (height, width) or (height, width, channels)."
+        )
+    white = 1 if array.dtype.kind in "fb" else 65535 if array.dtype.str[1:] == "u2" else 255
+    if array.dtype.kind not in "fbui" or not 0 <= array.min() <= array.max() <= white:
+        raise InputError(f"An image array of {array.dtype} must hold values from 0 to {white}.")
+    return Image.fromarray(_eight_bit(array, white))
+
+
+def _eight_bit(array: np.ndarray, white: int) -> NDArray[np.uint8]:
+    return np.clip(array.astype(np.float32) * (255 / white) + 0.5, 0, 255).astype(np.uint8)
+
+
+def _rgb(image: Image.Image) -> Image.Image:
+    # Pillow's own conversion clips deep images at 255, which turns them white.
+    if image.mode.startswith("I"):
+        image = Image.fromarray(_eight_bit(np.asarray(image), 65535))
+    elif image.mode == "F":
+        array = np.nan_to_num(np.asarray(image))
+        image = Image.fromarray(_eight_bit(array, 1 if array.max() <= 1 else 255))
+    elif image.mode == "CMYK" and image.info.get("icc_profile"):
+        image = _through_profile(image)
+    if image.has_transparency_data:
+        image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
+    return image if image.mode == "RGB" else image.convert("RGB")
+
+
+def _through_profile(image: Image.Image) -> Image.Image:
+    """Inks mean little without their profile. A damaged one is ignored, as viewers do."""
+    from PIL import ImageCms
+
+    profile, srgb = io.BytesIO(image.info["icc_profile"]), ImageCms.createProfile("sRGB")
+    try:
+        return ImageCms.profileToProfile(image, profile, srgb, outputMode="RGB") or image
+    except ImageCms.PyCMSError:
+        return image
+
+
+def is_junk(name: str) -> bool:
+    """Hidden files, and what file managers leave behind."""
+    return name.startswith((".", "~$")) or name in ("__MACOSX", "@eaDir")
+
+
+def find_images(paths: Iterable[Path]) -> list[Path]:
+    """The given files and the images below the given folders, each folder's sorted by name."""
+    found: list[Path] = []
+    for path in paths:
+        if not path.exists():
+            raise InputError(f"{path}: no such file or folder. Check the path.")
+        images = [path / file for file in images_below(path)] if path.is_dir() else [path]
+        if not images:
+            raise InputError(f"{path}: holds no images ({', '.join(sorted(SUFFIXES))}).")
+        found += images
+    if not found:
+        raise InputError("No images were given. Name image files or folders.")
+    return list(dict.fromkeys(found))
+
+
+def images_below(root: Path) -> list[str]:
+    """Sorted paths from `root`, with forward slashes."""
+    found = []
+    for folder, subfolders, files in os.walk(root, followlinks=True):
+        here = Path(folder)
+        subfolders[:] = [
+            name for name in subfolders if not is_junk(name) and not _loops(here / name)
+        ]
+        found += [
+            (here.relative_to(root) / name).as_posix()
+            for name in files
+            if not is_junk(name) and Path(name).suffix.lower() in SUFFIXES
+        ]
+    return sorted(found)
+
+
+def _loops(folder: Path) -> bool:
+    return folder.is_symlink() and any(
+        folder.samefile(above) for above in folder.absolute().parents
+    )

@@ -1,0 +1,90 @@
+"""What every reader returns, and how that becomes a `Dataset`."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+
+from protoprop.data.dataset import Dataset, Split, SplitName, Vocabulary
+
+Pair = tuple[str, str]
+SPLITS: tuple[SplitName, ...] = ("train", "val", "test")
+UNUSED = "unused"
+
+
+class Row(NamedTuple):
+    """One image. `split` is one of SPLITS, UNUSED, or empty where none is given yet."""
+
+    file: str
+    pair: Pair
+    split: str = ""
+    group: str = ""
+    extras: tuple[str, ...] = ()
+
+
+@dataclass
+class Labels:
+    """A data set by names. `listed` holds the pairs that a split declares, with images or not."""
+
+    name: str
+    root: Path
+    rows: list[Row]
+    extra_names: tuple[str, ...] = ()
+    listed: dict[SplitName, set[Pair]] = field(default_factory=dict)
+    native_size: int | None = None
+    sources: tuple[Path, ...] = ()
+    warnings: list[str] = field(default_factory=list)
+
+    def to_dataset(self) -> Dataset:
+        rows = {name: [row for row in self.rows if row.split == name] for name in SPLITS}
+        own = {
+            name: {row.pair for row in rows[name]} | self.listed.get(name, set()) for name in SPLITS
+        }
+        pairs = sorted(set().union(*own.values()))
+        train, val, test = (
+            self._split(name, rows[name], pairs, own["train"] | own[name]) for name in SPLITS
+        )
+        return Dataset(
+            self.name,
+            _vocabulary(pairs, own["train"]),
+            train,
+            val,
+            test,
+            self.native_size,
+            self.sources,
+            tuple(self.warnings),
+        )
+
+    def _split(
+        self, name: SplitName, rows: list[Row], pairs: list[Pair], candidates: set[Pair]
+    ) -> Split:
+        index = {pair: position for position, pair in enumerate(pairs)}
+        return Split(
+            name,
+            self.root,
+            tuple(row.file for row in rows),
+            np.array([index[row.pair] for row in rows], dtype=np.int64),
+            np.array([pair in candidates for pair in pairs], dtype=bool),
+            {
+                extra: tuple(row.extras[column] for row in rows)
+                for column, extra in enumerate(self.extra_names)
+            },
+        )
+
+
+def _vocabulary(pairs: list[Pair], seen: set[Pair]) -> Vocabulary:
+    attributes = _numbered(attribute for attribute, _ in pairs)
+    objects = _numbered(obj for _, obj in pairs)
+    indices = [(attributes[attribute], objects[obj]) for attribute, obj in pairs]
+    return Vocabulary(
+        tuple(attributes),
+        tuple(objects),
+        np.array(indices, dtype=np.int64).reshape(-1, 2),
+        np.array([pair in seen for pair in pairs], dtype=bool),
+    )
+
+
+def _numbered(names: Iterable[str]) -> dict[str, int]:
+    return {name: index for index, name in enumerate(sorted(set(names)))}

@@ -1,0 +1,90 @@
+"""What is known about each image file, remembered for as long as the file stays unchanged."""
+
+import hashlib
+import json
+import os
+from collections.abc import Sequence
+from contextlib import suppress
+from pathlib import Path
+from typing import NamedTuple
+
+from protoprop.data.images import ImageError, describe, upright
+from protoprop.data.progress import mapped
+from protoprop.files import cache_dir, replacing
+
+_FOLDER = "surveys-v1"
+
+
+class Finding(NamedTuple):
+    """stamp: the file's state when it was read. problem: why it cannot be used, if so."""
+
+    stamp: str = ""
+    digest: str = ""
+    decodes: bool = False
+    problem: str = ""
+
+
+def survey(root: Path, files: Sequence[str], *, decode: bool = False) -> list[Finding]:
+    """Hashes each file, and with `decode` also tries it as an image. Opens only changed files."""
+    memory = _memory_path(root)
+    known = _recall(memory)
+    # Plain strings, because pathlib would cost more than the stat calls.
+    paths = {file: os.path.join(root, file) for file in files}  # noqa: PTH118
+    fresh = [file for file, path in paths.items() if not _holds(known.get(file), path, decode)]
+    title = "Checking images" if decode else "Reading images"
+    findings = mapped(lambda file: _examine(paths[file], decode), fresh, title)
+    try:
+        known.update(zip(fresh, findings, strict=True))
+    finally:
+        if fresh:
+            _remember(memory, known)
+    return [known[file] for file in files]
+
+
+def short_hash(*parts: object) -> str:
+    return hashlib.sha256(json.dumps(parts).encode()).hexdigest()[:16]
+
+
+def _holds(finding: Finding | None, path: str, decode: bool) -> bool:
+    try:
+        return bool(finding and finding.stamp == _stamp(path) and (finding.decodes or not decode))
+    except (OSError, ValueError):
+        return False
+
+
+def _stamp(path: str) -> str:
+    # ctime also shows a rewrite that kept the size and restored the modification time.
+    state = os.stat(path)  # noqa: PTH116
+    return f"{state.st_size}:{state.st_mtime_ns}:{state.st_ctime_ns}"
+
+
+def _examine(path: str, decode: bool) -> Finding:
+    try:
+        stamp = _stamp(path)
+        if not Path(path).is_file():
+            return Finding(problem="not a file")
+        if decode:
+            upright(path)
+        with Path(path).open("rb") as file:
+            return Finding(stamp, hashlib.file_digest(file, "sha256").hexdigest()[:32], decode)
+    except ImageError as error:
+        return Finding(problem=error.cause)
+    except (OSError, ValueError) as error:
+        return Finding(problem=describe(error))
+
+
+def _memory_path(root: Path) -> Path:
+    return cache_dir() / _FOLDER / f"{short_hash(str(root.resolve()))}.json"
+
+
+def _recall(memory: Path) -> dict[str, Finding]:
+    try:
+        return {file: Finding(*entry) for file, entry in json.loads(memory.read_bytes()).items()}
+    except (OSError, ValueError, TypeError, AttributeError):
+        return {}
+
+
+def _remember(memory: Path, known: dict[str, Finding]) -> None:
+    # The memory only saves time: of two writers either may win, and a full disk is no error.
+    with suppress(OSError), replacing(memory) as scratch:
+        scratch.write_text(json.dumps({file: f for file, f in known.items() if not f.problem}))
