@@ -1,0 +1,111 @@
+"""Tables of text, and how to write them so that no label is taken for markup or a formula."""
+
+import csv
+import io
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from protoprop.files import replacing
+
+MISSING = "–"
+
+_NUMBER = r"[-+]?\d[\d,]*\.?\d*(e[-+]?\d+)?"
+_FIGURE = re.compile(rf"{_NUMBER}( ± {_NUMBER})?")
+# An underscore between letters or digits is plain text already, as in lambda_hsic.
+_MARKDOWN_MARKUP = re.compile(r"[\\`*\[\]<>|&~$]|(?<![^\W_])_|_(?![^\W_])")
+_LATEX = str.maketrans(
+    {character: f"\\{character}" for character in "&%$#_{}"}
+    | {
+        "\\": r"\textbackslash{}",
+        "~": r"\textasciitilde{}",
+        "^": r"\textasciicircum{}",
+        "<": r"\textless{}",
+        ">": r"\textgreater{}",
+        "|": r"\textbar{}",
+        "`": r"\textasciigrave{}",
+        # At the start of a row, these two would be read as arguments of the \\ before them.
+        "[": "{[}",
+        "*": "{*}",
+        "±": r"$\pm$",
+        "×": r"$\times$",
+        "−": "$-$",
+        "–": r"\textendash{}",
+        "λ": r"$\lambda$",
+        "σ": r"$\sigma$",
+    }
+)
+
+
+def percent(mean: float, error: float | None = None) -> str:
+    """Fractions as the paper prints them: "96.7 ± 0.7", or "96.7" with no standard error."""
+    return f"{100 * mean:.1f}" + ("" if error is None else f" ± {100 * error:.1f}")
+
+
+def metric_text(metrics: Mapping[str, float], key: str) -> str:
+    """One metric of `selection.mean_and_error`, in percent."""
+    return percent(metrics[key], metrics.get(f"{key}_se")) if key in metrics else MISSING
+
+
+@dataclass(frozen=True)
+class Table:
+    header: Sequence[str]
+    rows: Sequence[Sequence[str]]
+
+    @property
+    def numeric(self) -> list[bool]:
+        """Which columns hold only figures, and so align to the right. The first names the rows."""
+        return [
+            column > 0
+            and all(row[column] == MISSING or _FIGURE.fullmatch(row[column]) for row in self.rows)
+            for column in range(len(self.header))
+        ]
+
+    def to_markdown(self) -> str:
+        header, *rows = ([_markdown(cell) for cell in row] for row in (self.header, *self.rows))
+        rule = ["---:" if numeric else "---" for numeric in self.numeric]
+        return "".join(f"| {' | '.join(row)} |\n" for row in (header, rule, *rows))
+
+    def to_latex(self) -> str:
+        """A `tabular` for the booktabs package."""
+        header, *rows = (" & ".join(map(_latex, row)) + r" \\" for row in (self.header, *self.rows))
+        columns = "".join("r" if numeric else "l" for numeric in self.numeric)
+        top = [rf"\begin{{tabular}}{{{columns}}}", r"\toprule", header, r"\midrule"]
+        return "\n".join([*top, *rows, r"\bottomrule", r"\end{tabular}", ""])
+
+    def to_csv(self) -> str:
+        text = io.StringIO()
+        csv.writer(text).writerows(map(_spreadsheet, row) for row in (self.header, *self.rows))
+        return text.getvalue()
+
+    def save(self, folder: Path, name: str) -> None:
+        """Writes `name`.md, .tex and .csv."""
+        files = {
+            "md": self.to_markdown().encode(),
+            "tex": self.to_latex().encode(),
+            # Without the byte-order mark, Excel garbles "±".
+            "csv": self.to_csv().encode("utf-8-sig"),
+        }
+        for suffix, content in files.items():
+            with replacing(folder / f"{name}.{suffix}") as scratch:
+                scratch.write_bytes(content)
+
+
+def _one_line(cell: str) -> str:
+    return " ".join(cell.split())
+
+
+def _markdown(cell: str) -> str:
+    return _MARKDOWN_MARKUP.sub(r"\\\g<0>", _one_line(cell))
+
+
+def _latex(cell: str) -> str:
+    # Two hyphens would be set as one dash.
+    return re.sub("-(?=-)", "-{}", _one_line(cell).translate(_LATEX))
+
+
+def _spreadsheet(cell: str) -> str:
+    """Spreadsheets run a cell that starts like a formula, unless an apostrophe comes first."""
+    formula = cell.lstrip().startswith(("=", "+", "-", "@")) and not re.fullmatch(_NUMBER, cell)
+    return f"'{cell}" if formula else cell
