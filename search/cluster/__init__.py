@@ -1,0 +1,25 @@
+"""Where trials run: a private Ray on this machine, or a cluster. docs/clusters.md is the manual.
+
+A launch enters `connect`, calls `prepare` once, and hands the placement's `site` to each trial.
+Importing this package loads neither Ray nor torch.
+"""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+from search.cluster.target import default_runs_folder, requested
+
+if TYPE_CHECKING:
+    from search.cluster.connection import connect
+    from search.cluster.placement import Placement, prepare
+    from search.cluster.sites import Site
+
+__all__ = ["Placement", "Site", "connect", "default_runs_folder", "prepare", "requested"]
+
+_LAZY = {"connect": "connection", "Placement": "placement", "prepare": "placement", "Site": "sites"}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _LAZY:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(import_module(f"{__name__}.{_LAZY[name]}"), name)

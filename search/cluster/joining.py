@@ -1,0 +1,96 @@
+"""Joins a running cluster, and ships our two packages to it."""
+
+import socket
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+from urllib.parse import urlsplit
+
+import ray
+from ray._private.services import canonicalize_bootstrap_address
+from ray.exceptions import AuthenticationError
+
+from protoprop.errors import InputError
+from search.cluster import driver
+from search.cluster.target import job_environment
+from search.redaction import redact
+
+_PACKAGES = ("protoprop", "search")
+_CONNECT_SECONDS = 5
+
+
+@contextmanager
+def joined(address: str) -> Iterator[None]:
+    try:
+        _join(address)
+        yield
+    finally:
+        ray.shutdown()
+
+
+def _join(address: str) -> None:
+    head = _find_head(address)
+    try:
+        driver.init(head, runtime_env=_runtime_environment())
+    except AuthenticationError:
+        raise _refusal(
+            address,
+            "the cluster's token is missing here, or is another one. Copy ~/.ray/auth_token "
+            "from the head, or set RAY_AUTH_TOKEN.",
+        ) from None
+    except (ConnectionError, RuntimeError) as error:
+        cause = str(error.__cause__ or error).strip()
+        raise _refusal(
+            address,
+            f"cannot join the cluster ({cause}). Run this command on one of its nodes, "
+            "with the cluster's versions of Ray and Python, or use `ray job submit`.",
+        ) from None
+
+
+def _find_head(address: str) -> str:
+    """HOST:PORT of a head that answers. Ray itself would retry a dead address for minutes."""
+    if "://" in address or "@" in address:
+        raise _refusal(
+            address,
+            "a search must run on a node of the cluster. There, give auto or the head's "
+            "HOST:6379. From elsewhere use `ray job submit`; for no cluster, --address local.",
+        )
+    try:
+        head = canonicalize_bootstrap_address(address) if address == "auto" else address
+    except ConnectionError:
+        raise _refusal(
+            address, "no Ray is running on this machine. Start one with `ray start`."
+        ) from None
+    try:
+        socket.create_connection(_host_and_port(str(head)), _CONNECT_SECONDS).close()
+    except OSError as error:
+        raise _refusal(
+            address,
+            f"nothing answers at {head} ({error.strerror or error}). Check that the head is up "
+            "(`ray status` there), and that no firewall is in the way.",
+        ) from None
+    return str(head)
+
+
+def _host_and_port(address: str) -> tuple[str, int]:
+    try:
+        parts = urlsplit(f"//{address}")
+        if parts.hostname and parts.port:
+            return parts.hostname, parts.port
+    except ValueError:
+        pass
+    raise _refusal(address, "this is not HOST:PORT. Give one such as 10.0.0.1:6379, or auto.")
+
+
+def _runtime_environment() -> dict[str, Any]:
+    """Ray refuses a key that the job has set too, so what the job says stands."""
+    job = job_environment()
+    taken = job.get("env_vars", {})
+    variables = {k: v for k, v in driver.WORKER_VARIABLES.items() if k not in taken}
+    if "py_modules" in job:
+        return {"env_vars": variables}
+    return {"env_vars": variables, "py_modules": [str(driver.CODE / name) for name in _PACKAGES]}
+
+
+def _refusal(address: str, problem: str) -> InputError:
+    return InputError(redact(f"Ray address {address}: {problem}"))

@@ -1,0 +1,81 @@
+"""A Ray of our own, which listens on loopback, calls nobody and ends with the driver."""
+
+import os
+import secrets
+import shutil
+import tempfile
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from pathlib import Path
+from unittest.mock import patch
+
+import ray
+from ray._private import ray_constants
+from ray._private.node import Node
+from ray._raylet import AuthenticationTokenLoader
+
+from protoprop.files import cache_dir
+from search.cluster import driver
+from search.cluster.machine import usable_cpus, usable_memory
+from search.redaction import redact
+
+# Checkpoints and images go through files here, so the store carries only small results.
+_OBJECT_STORE_BYTES = 100 * 2**20
+# A socket's path has 103 bytes on macOS and 107 on Linux, and Ray adds up to 68 to the folder's.
+_LONGEST_FOLDER = 35
+# The first asks three cloud metadata services where it runs, even with the dashboard off.
+_UNWANTED_PROCESSES = ("start_api_server", "start_monitor", "start_log_monitor")
+_KEPT_LOGS = ("raylet.out", "*.err")
+
+
+@contextmanager
+def private_ray(logs: Path) -> Iterator[None]:
+    with ExitStack() as stack:
+        folder = Path(stack.enter_context(_short_temporary_folder()))
+        stack.callback(_keep_logs, folder / "session_latest" / "logs", logs / "ray")
+        stack.callback(ray.shutdown, wait_for_processes=True)
+        _start(folder)
+        yield
+
+
+def _start(folder: Path) -> None:
+    variables = driver.WORKER_VARIABLES | {
+        # Makes 127.0.0.1 the node's address. Otherwise Ray finds one by aiming at a public DNS.
+        ray_constants.ENABLE_RAY_CLUSTERS_ENV_VAR: "0",
+        # Keeps other users of this machine out, and leaves no token in the home folder.
+        "RAY_AUTH_TOKEN": secrets.token_hex(32),
+        "PROTOPROP_CACHE": str(cache_dir()),
+    }
+    with ExitStack() as stack:
+        stack.enter_context(patch.dict(os.environ, variables))
+        stack.enter_context(patch.object(ray_constants, "ENABLE_RAY_CLUSTER", False))
+        for name in _UNWANTED_PROCESSES:
+            stack.enter_context(patch.object(Node, name, lambda *_, **__: None))
+        AuthenticationTokenLoader.instance().reset_cache()
+        driver.init(
+            "local",
+            [driver.CODE],
+            num_cpus=usable_cpus(),
+            object_store_memory=_OBJECT_STORE_BYTES,
+            include_dashboard=False,
+            _memory=usable_memory(),
+            _temp_dir=str(folder),
+            _system_config={"enable_metrics_collection": False},
+        )
+
+
+def _short_temporary_folder() -> tempfile.TemporaryDirectory[str]:
+    parent = os.environ.get("RAY_TMPDIR") or tempfile.gettempdir()
+    if len(os.fsencode(parent)) + len("/ray-12345678") > _LONGEST_FOLDER:
+        parent = "/tmp"
+    return tempfile.TemporaryDirectory(prefix="ray-", dir=parent, ignore_cleanup_errors=True)
+
+
+def _keep_logs(source: Path, target: Path) -> None:
+    """The latest launch's, which say why a worker died. A full disk must not hide its own error."""
+    with suppress(OSError):
+        shutil.rmtree(target, ignore_errors=True)
+        target.mkdir(parents=True)
+        for file in (file for pattern in _KEPT_LOGS for file in source.glob(pattern)):
+            if text := file.read_text(errors="replace"):
+                (target / file.name).write_text(redact(text))

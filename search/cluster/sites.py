@@ -1,0 +1,52 @@
+"""What a trial needs from the node that it runs on."""
+
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from protoprop.config import DataConfig, Settings
+from protoprop.data import Dataset, fingerprint, open_dataset
+from protoprop.errors import InputError
+from search.checkpoints import Transport
+
+
+@dataclass(frozen=True)
+class Site:
+    """The driver's machine. It is small, and pickles.
+
+    weights, word_vectors: each value in the space -> the driver's file.
+    """
+
+    store: Transport
+    data: DataConfig
+    fingerprint: str
+    weights: dict[tuple[str, str], Path]
+    word_vectors: dict[str, Path]
+
+    def dataset(self) -> Dataset:
+        """The search's data, with training and validation images that this node can open."""
+        if self.fingerprint not in _opened:
+            _opened[self.fingerprint] = self._open()
+        return _opened[self.fingerprint]
+
+    def localise(self, settings: Settings) -> Settings:
+        """`settings` with its weights and word vectors as files on this node."""
+        if file := self.weights.get((settings.backbone, settings.weights)):
+            settings = replace(settings, weights=str(self._here(file)))
+        if file := self.word_vectors.get(settings.word_vectors or ""):
+            settings = replace(settings, word_vectors=str(self._here(file)))
+        return settings
+
+    def _open(self) -> Dataset:
+        dataset = open_dataset(self.data)
+        if fingerprint(dataset) != self.fingerprint:
+            raise InputError(
+                f"{self.data.root}: the data has changed since the search began. "
+                "Restore it, or start a new search."
+            )
+        return dataset
+
+    def _here(self, file: Path) -> Path:
+        return file
+
+
+_opened: dict[str, Dataset] = {}

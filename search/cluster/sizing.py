@@ -1,0 +1,99 @@
+"""What a trial gets, and how many run at once. Arithmetic alone: nothing here talks to Ray."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from search.space.placement import Resources
+
+GIB = 2**30
+# A process's CUDA context and libraries, which torch's own count of its peak leaves out.
+_CUDA_CONTEXT = GIB
+# For fragmentation, and for batches that need more than the few that were measured.
+_HEADROOM = 1.25
+_MOST_TRIALS_A_GPU = 8
+# A trial on a GPU uses its cores only to gather batches.
+_MOST_THREADS_WITH_A_GPU = 4
+
+
+@dataclass(frozen=True)
+class Shape:
+    """What a node offers. memory: bytes; 0 where it is not known."""
+
+    cpus: float
+    gpus: float = 0
+    memory: float = 0
+
+
+@dataclass(frozen=True)
+class Request:
+    """What one trial is given."""
+
+    cpus: float
+    gpus: float = 0
+
+    def slots(self, node: Shape) -> int:
+        """How many such trials fit on a node. A share cannot span two GPUs."""
+        by_cpus = _whole(node.cpus / self.cpus)
+        return min(by_cpus, int(node.gpus) * _whole(1 / self.gpus)) if self.gpus else by_cpus
+
+    def __str__(self) -> str:
+        return amounts(self.cpus, self.gpus)
+
+
+def amounts(cpus: float, gpus: float) -> str:
+    return counted(cpus, "CPU") + (f" and {counted(gpus, 'GPU')}" if gpus else "")
+
+
+def counted(number: float, noun: str) -> str:
+    return f"{number:g} {noun}{'s' if number > 1 else ''}"
+
+
+def trials_in_gpu_memory(peak_bytes: int, gpu_bytes: int) -> int:
+    fitting = gpu_bytes // (peak_bytes * _HEADROOM + _CUDA_CONTEXT)
+    return max(1, min(int(fitting), _MOST_TRIALS_A_GPU))
+
+
+def gpu_share(wanted: Resources, nodes: Sequence[Shape], fitting: int, trials: int) -> float:
+    """A trial's share of a GPU that holds `fitting` of them, in a search of `trials`."""
+    cpus = 1 if wanted.cpus_per_trial == "auto" else wanted.cpus_per_trial
+    at_once = trials if wanted.concurrency == "auto" else min(trials, wanted.concurrency)
+    # Ray fills one GPU before the next, so packing more than is needed would leave some idle.
+    needed = math.ceil(at_once / sum(node.gpus for node in nodes))
+    fed = min(_whole(node.cpus / node.gpus / cpus) for node in nodes)
+    return _share(1, max(1, min(fitting, needed, fed)))
+
+
+def request(wanted: Resources, nodes: Sequence[Shape], gpus: float, memory: int) -> Request:
+    """The cores for a trial that has `gpus` and needs `memory` bytes, on the nodes given."""
+    if wanted.cpus_per_trial != "auto":
+        return Request(wanted.cpus_per_trial, gpus)
+    # Ray holds trials to their cores, so a trial takes as many as its memory would idle.
+    least = max(_cores_for(memory, node) for node in nodes)
+    if gpus:
+        spare = min(node.cpus / (node.gpus * _whole(1 / gpus)) for node in nodes)
+        cores = max(least, min(_whole(spare), _MOST_THREADS_WITH_A_GPU))
+    elif wanted.concurrency == "auto":
+        cores = least
+    else:
+        cores = max(least, _most_cores_for(wanted.concurrency, nodes))
+    return Request(min(cores, max(_whole(node.cpus) for node in nodes)), gpus)
+
+
+def _cores_for(memory: int, node: Shape) -> int:
+    trials = max(1, node.memory // memory) if node.memory else node.cpus
+    return max(1, _whole(node.cpus / (trials + 1)) + 1)
+
+
+def _most_cores_for(concurrency: int, nodes: Sequence[Shape]) -> int:
+    options = range(_whole(max(node.cpus for node in nodes)), 0, -1)
+    return next((n for n in options if sum(map(Request(n).slots, nodes)) >= concurrency), 1)
+
+
+def _share(amount: float, parts: int) -> float:
+    """Rounded down to Ray's precision, so that all the parts fit."""
+    return math.floor(amount / parts * 10_000) / 10_000
+
+
+def _whole(number: float) -> int:
+    return math.floor(number + 1e-9)

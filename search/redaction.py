@@ -1,0 +1,37 @@
+"""Removes credentials from text that is about to be stored or shown."""
+
+import os
+import re
+
+_MASK = "***"
+_SECRET = r"secret|passw(?:or)?d|token|credential|signature|(?:api|access|account|private)[_-]?key"
+_SECRET_VARIABLE = re.compile(rf"(?:{_SECRET})s?(?:_key|_id)?$", re.IGNORECASE)
+# Shorter values, such as 1 or true, are switches, and masking them would garble the text.
+_SHORTEST_VALUE = 6
+
+# Up to the last @, because people leave / and @ in a password unescaped.
+_USERINFO = re.compile(r"(?<=://)(?:[^\s/:@\[]*:(?!\d+[/?])\S*|[^\s/?'\"]+)@")
+_ASSIGNMENT = re.compile(
+    rf"((?:(?:{_SECRET})s?(?:[_-]?(?:key|id))?|[?&;](?:sig|key|pwd))=['\"]?)[^\s&;'\"]+",
+    re.IGNORECASE,
+)
+_HEADER = re.compile(r"(authorization['\"]?: *['\"]?(?:bearer|basic) +)[^\s'\"]+", re.IGNORECASE)
+
+
+def redact(text: str) -> str:
+    """Masks what `mask_inline` does, and the values of this process's secret variables."""
+    for value in _secret_values():
+        text = text.replace(value, _MASK)
+    return mask_inline(text)
+
+
+def mask_inline(text: str) -> str:
+    """Masks what is a credential by its form: a URI's user and password, `token=...` and so on."""
+    text = _USERINFO.sub(f"{_MASK}@", text)
+    return _HEADER.sub(rf"\1{_MASK}", _ASSIGNMENT.sub(rf"\1{_MASK}", text))
+
+
+def _secret_values() -> list[str]:
+    values = (value for name, value in os.environ.items() if _SECRET_VARIABLE.search(name))
+    # Longest first, so that a secret which holds another is masked whole.
+    return sorted((v for v in values if len(v) >= _SHORTEST_VALUE), key=len, reverse=True)
