@@ -1,0 +1,170 @@
+"""What MLflow should show for a search and for each trial, as plain data.
+
+Everything here follows from the journal alone, timestamps too. MLflow stores an identical point
+only once, so writing an entry again changes nothing.
+"""
+
+import math
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from search import selection
+from search.records import Evaluation, Run, Trial
+from search.redaction import redact
+from search.verdict import current_test
+
+STEPS_PER_EPOCH = 1000
+SEARCH_TAG = "protoprop.search"
+HISTORY_TAG = "protoprop.history"
+TRIAL_TAG = "trial"
+EVALUATIONS_TAG = "protoprop.evaluations"
+WINNER_PREFIX = "best."
+
+_CURVES = ("hm", "auc", "hm_seen", "hm_unseen")
+_LONGEST_TEXT = 4000
+_STATUS = {
+    "pending": "SCHEDULED",
+    "running": "RUNNING",
+    "complete": "FINISHED",
+    "pruned": "FINISHED",
+    "diverged": "FAILED",
+    "failed": "FAILED",
+}
+_GUIDE = (
+    "One search; its child runs are the trials. A trial's `val_*` metrics are those of its best "
+    "validation, and `curve/*` has every validation. A step is a thousandth of an epoch."
+)
+
+
+class Point(NamedTuple):
+    key: str
+    value: float
+    timestamp: int
+    step: int
+
+
+@dataclass(frozen=True)
+class Entry:
+    """An MLflow run. Its params can never change, so whatever can is a tag. Times are in ms."""
+
+    name: str
+    status: str
+    started: int | None
+    ended: int | None
+    params: dict[str, str]
+    tags: dict[str, str]
+    points: list[Point]
+
+
+def trial_entry(run: Run, trial: Trial, known: int, live: bool) -> Entry:
+    """known: how many of its evaluations MLflow has. live: whether the launch is still going."""
+    finalist = trial.source is not None
+    tags = {
+        TRIAL_TAG: trial.number,
+        "kind": "finalist" if finalist else "search",
+        "state": trial.state,
+        "source_trial": trial.source,
+        "origin": trial.origin,
+        "node": trial.node,
+        "device": trial.device,
+        "error": trial.error,
+        "mlflow.note.content": trial.error and f"```\n{trial.error[:1000]}\n```",
+        EVALUATIONS_TAG: len(trial.evaluations),
+    }
+    return Entry(
+        name=f"trial {trial.source}, seed {trial.seed}" if finalist else f"trial {trial.number}",
+        status=_STATUS[trial.state] if live or trial.finished else "KILLED",
+        started=_milliseconds(trial.started),
+        ended=_milliseconds(trial.ended),
+        params=_texts({**trial.params, "seed": trial.seed}),
+        tags=_texts(tags),
+        points=list(_trial_points(trial, run.metric, known)),
+    )
+
+
+def search_entry(run: Run, status: str) -> Entry:
+    space = run.space
+    params = {
+        "dataset": run.dataset_name,
+        "fingerprint": run.fingerprint,
+        "method": space.method,
+        "metric": space.metric.name,
+        "early_terminate": space.early_terminate.type,
+        "search_seed": space.seed,
+    }
+    tags: dict[str, object] = {
+        "kind": "parent",
+        "folder": run.folder.absolute(),
+        "run_cap": space.run_cap,
+        "mlflow.note.content": _GUIDE,
+        SEARCH_TAG: run.id,
+        HISTORY_TAG: " ".join(marks[-1] for marks in history(run) if marks),
+    }
+    if run.launches:
+        tags |= {"command": run.launches[-1].command, "hardware": run.launches[-1].hardware}
+    values = {}
+    if status != "RUNNING" and (best := selection.winner(run)):
+        chosen = {"trial": best.trial.number, **best.params}
+        tags |= {WINNER_PREFIX + name: value for name, value in chosen.items()}
+        values = {f"best_val_{key}": value for key, value in best.val.items()}
+        values |= _test_values(run)
+    times = [launch.seen for launch in run.launches] + [use.time for use in run.tests]
+    return Entry(
+        name=space.name,
+        status=status,
+        started=_milliseconds(run.launches[0].started if run.launches else None),
+        ended=_milliseconds(run.launches[-1].seen if run.launches else None),
+        params=_texts(params),
+        tags=_texts(tags),
+        points=list(_points(values, max(times, default=0), step=len(run.trials))),
+    )
+
+
+def history(run: Run) -> tuple[list[str], list[str]]:
+    """A mark for each launch and each test. Copies of a run share those from before the copy."""
+    return (
+        [f"launch@{launch.started}" for launch in run.launches],
+        [f"test@{use.time}" for use in run.tests],
+    )
+
+
+def _test_values(run: Run) -> dict[str, float]:
+    """The winner's test. A metric cannot be deleted, so an earlier winner's figures turn NaN."""
+    current = current_test(run)
+    figures = run.tests[-1].test if run.tests else {}
+    return {f"test_{key}": value if current else math.nan for key, value in figures.items()}
+
+
+def _trial_points(trial: Trial, metric: str, known: int) -> Iterator[Point]:
+    best: Evaluation | None = None
+    seconds = 0.0
+    for index, evaluation in enumerate(trial.evaluations):
+        seconds += evaluation.seconds
+        if best is None or evaluation.score(metric) > best.score(metric):
+            best = evaluation
+        if index < known:
+            continue
+        val = evaluation.val
+        values = {"epoch": evaluation.epoch, "seconds": seconds}
+        values |= {f"curve/val_{key}": val[key] for key in (*_CURVES, metric) if key in val}
+        values |= {f"curve/{key}": value for key, value in evaluation.losses.items()}
+        # MLflow's tables show a metric's last point, so these only move when the trial improves.
+        if evaluation is best:
+            values |= {f"val_{key}": value for key, value in val.items()}
+            values["best_epoch"] = evaluation.epoch
+        yield from _points(values, evaluation.time, round(evaluation.epoch * STEPS_PER_EPOCH))
+
+
+def _points(values: Mapping[str, float], time: float, step: int) -> Iterator[Point]:
+    # MLflow stores an infinity as 1.8e308, which flattens every chart that it is in.
+    kept = {key: value for key, value in values.items() if not math.isinf(value)}
+    return (Point(key, value, round(time * 1000), step) for key, value in kept.items())
+
+
+def _texts(values: Mapping[str, object]) -> dict[str, str]:
+    return {k: redact(str(v))[:_LONGEST_TEXT] for k, v in values.items() if v is not None}
+
+
+def _milliseconds(seconds: float | None) -> int | None:
+    return None if seconds is None else round(seconds * 1000)

@@ -1,0 +1,173 @@
+"""A search's runs in MLflow: finds those that exist, and writes what they lack."""
+
+import itertools
+import os
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Self
+
+from mlflow import MlflowClient, entities
+from mlflow.exceptions import MlflowException
+
+from search.records import Run, Trial
+from search.tracking import entries, store
+from search.tracking.entries import EVALUATIONS_TAG, HISTORY_TAG, SEARCH_TAG, TRIAL_TAG, Entry
+
+_PARENT_TAG = "mlflow.parentRunId"
+_POINTS_PER_REQUEST = 800  # a request holds 1,000 items, params and tags included
+
+
+class SupersededError(Exception):
+    """The parent run was deleted, or a copy of the run folder has continued it."""
+
+
+@dataclass
+class Remote:
+    """An MLflow run as it was last read or written."""
+
+    id: str
+    status: str
+    tags: dict[str, str]
+    has_params: bool
+
+    @classmethod
+    def of(cls, found: entities.Run) -> Self:
+        info, data = found.info, found.data
+        return cls(info.run_id, info.status, dict(data.tags), bool(data.params))
+
+    @property
+    def evaluations(self) -> int:
+        return int(self.tags.get(EVALUATIONS_TAG, 0))
+
+
+class Mirror:
+    """Keeps no state that MLflow does not hold, so after any error a new one takes over.
+
+    progress: called before each stage of reading what is there, which for a large search is long.
+    """
+
+    def __init__(self, client: MlflowClient, run: Run, progress: Callable[[], None]) -> None:
+        self.client = client
+        self._progress = progress
+        progress()
+        self.experiment = self._open_experiment(run)
+        self.parent, self.children = self._find(run) or (self._create_parent(run), {})
+
+    def write_search(self, run: Run, status: str) -> None:
+        entry = entries.search_entry(run, status)
+        if status != "RUNNING":
+            # A new winner may lack a conditional parameter that the last one had.
+            for key in self.parent.tags.keys() - entry.tags.keys():
+                if key.startswith(entries.WINNER_PREFIX):
+                    self.untag(self.parent, key)
+        self._write(self.parent, entry)
+
+    def write_trial(self, run: Run, trial: Trial, live: bool) -> None:
+        child = self.children.get(trial.number)
+        entry = entries.trial_entry(run, trial, child.evaluations if child else 0, live)
+        if child is None:
+            tags = entry.tags | {_PARENT_TAG: self.parent.id, EVALUATIONS_TAG: "0"}
+            child = self.children[trial.number] = self._create(entry, tags)
+        self._write(child, entry)
+
+    def check_parent(self) -> None:
+        found = self.client.get_run(self.parent.id)
+        continued = found.data.tags.get(HISTORY_TAG, "") != self.parent.tags.get(HISTORY_TAG, "")
+        if continued or found.info.lifecycle_stage != "active":
+            raise SupersededError
+
+    def tag(self, remote: Remote, key: str, value: str) -> None:
+        self.client.set_tag(remote.id, key, value, synchronous=True)
+        remote.tags[key] = value
+
+    def untag(self, remote: Remote, key: str) -> None:
+        self.client.delete_tag(remote.id, key)
+        del remote.tags[key]
+
+    def _write(self, remote: Remote, entry: Entry) -> None:
+        points = [entities.Metric(*point) for point in entry.points]
+        while len(points) > _POINTS_PER_REQUEST:
+            self.client.log_batch(remote.id, points[:_POINTS_PER_REQUEST], synchronous=True)
+            del points[:_POINTS_PER_REQUEST]
+        params = [] if remote.has_params else [entities.Param(*p) for p in entry.params.items()]
+        # Tags go last, as they say how many evaluations have been written.
+        tags = [entities.RunTag(k, v) for k, v in entry.tags.items() if remote.tags.get(k) != v]
+        if points or params or tags:
+            self.client.log_batch(remote.id, points, params, tags, synchronous=True)
+            remote.tags |= entry.tags
+            remote.has_params = True
+        if remote.status != entry.status:
+            if entry.status in ("RUNNING", "SCHEDULED"):
+                self.client.update_run(remote.id, entry.status)
+            else:
+                self.client.set_terminated(remote.id, entry.status, entry.ended)
+            remote.status = entry.status
+
+    def _create_parent(self, run: Run) -> Remote:
+        entry = entries.search_entry(run, "RUNNING")
+        return self._create(entry, entry.tags)
+
+    def _create(self, entry: Entry, tags: dict[str, str]) -> Remote:
+        return Remote.of(self.client.create_run(self.experiment, entry.started, tags, entry.name))
+
+    def _open_experiment(self, run: Run) -> str:
+        wanted = os.environ.get("MLFLOW_EXPERIMENT_NAME") or run.space.name
+        # MLflow's default is under the working directory, which a Ray job loses when it ends.
+        file = store.sqlite_file(self.client.tracking_uri)
+        artifacts = (file.parent / "mlruns" / run.space.name).as_uri() if file else None
+        # A deleted experiment keeps its name, and restoring it would bring back all its runs.
+        names = itertools.chain([wanted], (f"{wanted} ({n})" for n in itertools.count(2)))
+        candidates = (self._experiment(name, artifacts) for name in names)
+        return next(e.experiment_id for e in candidates if e.lifecycle_stage == "active")
+
+    def _experiment(self, name: str, artifacts: str | None) -> entities.Experiment:
+        if found := self.client.get_experiment_by_name(name):
+            return found
+        # Without this tag the UI opens on its pages for LLM traces.
+        tags = {"mlflow.experimentKind": "custom_model_development"}
+        try:
+            return self.client.get_experiment(self.client.create_experiment(name, artifacts, tags))
+        except MlflowException:
+            if found := self.client.get_experiment_by_name(name):  # another search was quicker
+                return found
+            raise
+
+    def _find(self, run: Run) -> tuple[Remote, dict[int, Remote]] | None:
+        """The parent and children that hold nothing but what this journal has too.
+
+        Copies of a folder share an id. The first to go on continues the runs; when another goes
+        its own way, none fits, and it gets a parent of its own.
+        """
+        marks = set(itertools.chain(*entries.history(run)))
+        for parent in self._search(SEARCH_TAG, run.id):
+            if not marks.issuperset(parent.tags.get(HISTORY_TAG, "").split()):
+                continue
+            children = self._children(parent)
+            if all(
+                number < len(run.trials)
+                and child.evaluations <= len(run.trials[number].evaluations)
+                for number, child in children.items()
+            ):
+                return parent, children
+        return None
+
+    def _children(self, parent: Remote) -> dict[int, Remote]:
+        children: dict[int, Remote] = {}
+        for child in self._search(_PARENT_TAG, parent.id):
+            if EVALUATIONS_TAG not in child.tags:  # a run that a user nested here
+                continue
+            # A request that timed out can still create its run, after its retry has.
+            if children.setdefault(int(child.tags[TRIAL_TAG]), child) is not child:
+                self.client.delete_run(child.id)
+        return children
+
+    def _search(self, tag: str, value: str) -> Iterator[Remote]:
+        token = None
+        while True:
+            self._progress()
+            page = self.client.search_runs(
+                [self.experiment], f"tags.`{tag}` = '{value}'", max_results=250, page_token=token
+            )
+            yield from map(Remote.of, page)
+            if not (token := page.token):
+                return

@@ -1,0 +1,95 @@
+"""Finds and opens the MLflow store, quietly."""
+
+import logging
+import os
+import sqlite3
+import tempfile
+import warnings
+from contextlib import closing
+from pathlib import Path
+from typing import TYPE_CHECKING
+from urllib.parse import quote, unquote
+
+from search.cluster import default_runs_folder
+from search.offline import silence_telemetry
+
+if TYPE_CHECKING:
+    from mlflow import MlflowClient
+
+_SQLITE = "sqlite:///"
+_DEFAULTS = {
+    "MLFLOW_CONFIGURE_LOGGING": "false",
+    "MLFLOW_ENABLE_ARTIFACTS_PROGRESS_BAR": "false",
+    "MLFLOW_SUPPRESS_PRINTING_URL_TO_STDOUT": "true",
+    # MLflow's own retries last minutes, and repeating a request that creates a run makes two.
+    "MLFLOW_HTTP_REQUEST_MAX_RETRIES": "0",
+    "MLFLOW_HTTP_REQUEST_TIMEOUT": "30",
+}
+
+
+def tracking_uri() -> str:
+    """MLFLOW_TRACKING_URI, or else `mlflow.db` beside the default folder of runs."""
+    default = default_runs_folder().absolute().parent / "mlflow.db"
+    return os.environ.get("MLFLOW_TRACKING_URI") or _sqlite_uri(default)
+
+
+def sqlite_file(uri: str) -> Path | None:
+    if not uri.startswith(_SQLITE):
+        return None
+    return Path(unquote(uri.removeprefix(_SQLITE).partition("?")[0])).absolute()
+
+
+def configure() -> None:
+    """Keeps MLflow off the terminal and away from outside hosts. Call it before importing it."""
+    silence_telemetry()
+    for name, value in _DEFAULTS.items():
+        os.environ.setdefault(name, value)
+    for name in ("mlflow", "alembic"):
+        logger = logging.getLogger(name)
+        logger.handlers, logger.propagate = [logging.NullHandler()], False
+    warnings.filterwarnings("ignore", module=r"mlflow\b")
+
+
+def connect(uri: str) -> "MlflowClient":
+    from mlflow import MlflowClient
+
+    if path := sqlite_file(uri):
+        _create_if_empty(path)
+    return MlflowClient(uri)
+
+
+def _create_if_empty(path: Path) -> None:
+    """Gives a new SQLite store its tables in one transaction.
+
+    MLflow builds them by dozens of migrations, and a store is unusable for good if those are
+    interrupted or run twice at once. So they run on a scratch file, whose result is copied in.
+    """
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with closing(sqlite3.connect(path, timeout=30, isolation_level=None)) as db:
+        if _has_tables(db):
+            return
+        statements = _new_store_statements()
+        db.execute("BEGIN EXCLUSIVE")
+        if not _has_tables(db):
+            for statement in statements:
+                db.execute(statement)
+        db.execute("COMMIT")
+
+
+def _new_store_statements() -> list[str]:
+    from mlflow import MlflowClient
+
+    with tempfile.TemporaryDirectory(prefix="protoprop-mlflow-") as folder:
+        scratch = Path(folder) / "mlflow.db"
+        MlflowClient(_sqlite_uri(scratch)).search_experiments()
+        with closing(sqlite3.connect(scratch)) as db:
+            return [line for line in db.iterdump() if line not in ("BEGIN TRANSACTION;", "COMMIT;")]
+
+
+def _has_tables(db: sqlite3.Connection) -> bool:
+    return db.execute("SELECT count(*) FROM sqlite_master").fetchone() != (0,)
+
+
+def _sqlite_uri(path: Path) -> str:
+    # Only what SQLAlchemy would misread is escaped: MLflow takes the rest as a plain path.
+    return _SQLITE + "".join(quote(c) if c in "%?" else c for c in str(path))

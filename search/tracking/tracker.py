@@ -1,0 +1,198 @@
+"""The thread that writes to MLflow, so that a slow or absent server never holds up a search."""
+
+import copy
+import math
+import threading
+import time
+from collections.abc import Callable, Iterable
+from dataclasses import replace
+from types import TracebackType
+from typing import TYPE_CHECKING, Self
+
+from search.journal import read_run
+from search.records import Run, Trial
+from search.redaction import redact
+from search.tracking import store
+
+if TYPE_CHECKING:
+    from search.tracking.mirror import Mirror
+
+# All in seconds.
+BATCH_INTERVAL = 2.0
+LONGEST_RETRY_INTERVAL = 60.0
+REQUEST_PATIENCE = 10.0
+LONG_JOB_PATIENCE = 120.0  # for importing MLflow, creating a store or uploading a file
+EXIT_LIMIT = 180.0
+INTERRUPTED_EXIT_LIMIT = 10.0
+
+
+class _AbandonedError(BaseException):
+    """Ends the thread once nobody waits for it."""
+
+
+class Tracker:
+    """Mirrors one launch to MLflow. Enter it once the journal has the launch.
+
+    Entering starts a thread that writes whatever of the journal MLflow lacks, and then each change.
+    Leaving ends every MLflow run and, unless by an exception, uploads the results. MLflow's
+    failures are never raised: `notify` gets the first, possibly on the thread, and it tries again.
+    """
+
+    def __init__(self, run: Run, notify: Callable[[str], None]) -> None:
+        self._run = run
+        self._notify = notify
+        self._uri = store.tracking_uri()
+        self._thread = threading.Thread(target=self._work, name="mlflow", daemon=True)
+        self._lock = threading.Lock()
+        self._changes: dict[int, Trial] = {}
+        self._leaving = threading.Event()
+        self._interrupted = self._abandoned = self._notified = False
+        self._due = math.inf
+        self._mirror: Mirror | None = None
+
+    def __enter__(self) -> Self:
+        # From here on the thread has a run of its own, which changes only through `changed`.
+        run = self._run
+        self._run = replace(
+            run,
+            trials=[_snapshot(trial) for trial in run.trials],
+            launches=copy.deepcopy(run.launches),
+            tests=list(run.tests),
+        )
+        self._start()
+        return self
+
+    def __exit__(
+        self, kind: type | None, error: BaseException | None, traceback: TracebackType | None
+    ) -> None:
+        self._interrupted = error is not None
+        self._leaving.set()
+        self._wait(INTERRUPTED_EXIT_LIMIT if self._interrupted else EXIT_LIMIT)
+
+    def changed(self, trial: Trial) -> None:
+        """Call it after each journal commit of a trial, a new one's too."""
+        with self._lock:
+            self._changes[trial.number] = _snapshot(trial)
+
+    def _start(self) -> None:
+        store.configure()
+        self._thread.start()
+
+    def _wait(self, limit: float) -> None:
+        """Waits for as long as the thread makes progress, up to the limit."""
+        end = time.monotonic() + limit
+        try:
+            while self._thread.is_alive() and time.monotonic() < min(end, self._due):
+                self._thread.join(0.1)
+        finally:
+            self._abandoned = True
+        if self._thread.is_alive():
+            self._report("it did not finish in time")
+
+    def _work(self) -> None:
+        pause = 0.0
+        try:
+            while not self._leaving.wait(pause):
+                written = self._attempt(self._write_changes)
+                pause = BATCH_INTERVAL if written else min(2 * pause + 1, LONGEST_RETRY_INTERVAL)
+            self._attempt(self._write_ending)
+        except _AbandonedError:
+            return
+
+    def _attempt(self, write: Callable[[], None]) -> bool:
+        # The second try starts from what MLflow holds, which mends a deleted run or experiment.
+        for last in (False, True):
+            try:
+                write()
+            except Exception as error:
+                self._mirror = None
+                if last:
+                    self._report(_reason(error))
+            else:
+                self._due = math.inf
+                return True
+        self._due = math.inf
+        return False
+
+    def _write_changes(self) -> None:
+        changed = self._take_changes()
+        if self._mirror is None:
+            self._open().write_search(self._run, "RUNNING")
+            changed = self._run.trials
+        if changed:
+            self._write_trials(self._run, changed, live=True)
+
+    def _write_ending(self) -> None:
+        # After an exception the driver's run may hold a change that was never committed.
+        run = self._run = read_run(self._run.folder)
+        mirror = self._write_trials(run, run.trials, live=False)
+        unfinished = self._interrupted or not all(trial.finished for trial in run.trials)
+        mirror.write_search(run, "KILLED" if unfinished else "FINISHED")
+        if not self._interrupted:
+            self._expect(LONG_JOB_PATIENCE)
+            from search.tracking.artifacts import uploads
+
+            for upload in uploads(mirror, run):
+                self._expect(LONG_JOB_PATIENCE)
+                upload()
+
+    def _write_trials(self, run: Run, trials: Iterable[Trial], live: bool) -> "Mirror":
+        mirror = self._mirror or self._open()
+        self._expect(REQUEST_PATIENCE)
+        mirror.check_parent()
+        for trial in trials:
+            self._expect(REQUEST_PATIENCE)
+            mirror.write_trial(run, trial, live)
+        return mirror
+
+    def _open(self) -> "Mirror":
+        self._expect(LONG_JOB_PATIENCE)
+        from search.tracking.mirror import Mirror
+
+        client = store.connect(self._uri)
+        self._mirror = Mirror(client, self._run, lambda: self._expect(REQUEST_PATIENCE))
+        return self._mirror
+
+    def _take_changes(self) -> list[Trial]:
+        with self._lock:
+            changes, self._changes = self._changes, {}
+        trials = {trial.number: trial for trial in self._run.trials} | changes
+        self._run.trials = list(trials.values())
+        return list(changes.values())
+
+    def _expect(self, seconds: float) -> None:
+        """Says how long the next piece of work may take before it counts as hung."""
+        if self._abandoned:
+            raise _AbandonedError
+        self._due = time.monotonic() + seconds
+
+    def _report(self, reason: str) -> None:
+        with self._lock:
+            first, self._notified = not self._notified, True
+        if first:
+            self._notify(
+                redact(
+                    f"MLflow at {self._uri} is behind: {reason}. Nothing is lost. It catches up "
+                    "once it answers, or when you run the same command again."
+                )
+            )
+
+
+def sync(run: Run, notify: Callable[[str], None]) -> None:
+    """Brings MLflow up to date with a run that no launch is working on, and waits for that."""
+    tracker = Tracker(run, notify)
+    tracker._leaving.set()
+    tracker._start()
+    tracker._wait(math.inf)
+
+
+def _snapshot(trial: Trial) -> Trial:
+    return replace(trial, evaluations=list(trial.evaluations))
+
+
+def _reason(error: BaseException) -> str:
+    """The root cause in a line: MLflow wraps 'Connection refused' in four other messages."""
+    while cause := error.__cause__ or error.__context__:
+        error = cause
+    text = getattr(error, "strerror", None) or str(error) or type(error).__name__
+    return redact(" ".join(text.split()))[:300].rstrip(".")
