@@ -1,0 +1,110 @@
+"""`test/evidence.json`: all that the report draws from test images, so that it never opens one."""
+
+import json
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from pydantic import TypeAdapter
+
+from protoprop.files import replacing
+
+FORMAT = 1
+FILE = "test/evidence.json"
+
+Pair = tuple[int, int]
+Grid = list[list[float]]
+
+
+class Outcome(NamedTuple):
+    """How many images of one pair were given another, or the same. Pairs index the names."""
+
+    truth: Pair
+    predicted: Pair
+    seen: bool
+    images: int
+
+
+class Group(NamedTuple):
+    """The images that share a value in an extra label column."""
+
+    column: str
+    value: str
+    images: int
+    errors: int
+
+
+class Point(NamedTuple):
+    """One image's pooled patch, placed by t-SNE."""
+
+    x: float
+    y: float
+    truth: Pair
+
+
+@dataclass(frozen=True)
+class Curve:
+    """Accuracies as the bias rises."""
+
+    seen: list[float]
+    unseen: list[float]
+
+
+@dataclass(frozen=True)
+class Example:
+    """A test image as a base64 JPEG, and its patches' similarity to its true prototypes."""
+
+    jpeg: str
+    truth: Pair
+    predicted: Pair
+    seen: bool
+    attribute_map: Grid
+    object_map: Grid
+
+
+@dataclass(frozen=True)
+class Evidence:
+    """The curves are one a seed. The rest is of the exported model: the winner's best seed.
+
+    time: that of the use of the test set which this belongs to.
+    The points and examples are empty for a model with no prototype layers.
+    """
+
+    time: float
+    attributes: list[str]
+    objects: list[str]
+    winner_curves: list[Curve]
+    baseline_curves: list[Curve]
+    outcomes: list[Outcome]
+    groups: list[Group]
+    attribute_points: list[Point]
+    object_points: list[Point]
+    examples: list[Example]
+
+    def name(self, pair: Pair) -> str:
+        return f"{self.attributes[pair[0]]} {self.objects[pair[1]]}"
+
+
+class UnusableEvidenceError(Exception):
+    """Why the stored evidence cannot be shown."""
+
+
+def write_evidence(folder: Path, evidence: Evidence) -> None:
+    with replacing(folder / FILE) as scratch:
+        scratch.write_text(json.dumps({"format": FORMAT} | asdict(evidence)))
+
+
+def read_evidence(folder: Path, time: float) -> Evidence:
+    """The evidence of the test that was made at `time`."""
+    try:
+        record: dict[str, Any] = json.loads((folder / FILE).read_bytes())
+        if record["format"] > FORMAT:
+            raise UnusableEvidenceError(f"{FILE} was written by a later release")
+        evidence = TypeAdapter(Evidence).validate_python(record)
+    except FileNotFoundError:
+        raise UnusableEvidenceError(f"{FILE} is missing") from None
+    except (ValueError, KeyError, TypeError):
+        raise UnusableEvidenceError(f"{FILE} is damaged") from None
+    if evidence.time != time:
+        raise UnusableEvidenceError(f"{FILE} belongs to another test")
+    return evidence

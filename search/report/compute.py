@@ -1,0 +1,54 @@
+"""Compute, counted as the seconds that workers spent on training and validation."""
+
+from dataclasses import dataclass
+
+from protoprop.config import Settings
+from search.records import Run, Trial
+from search.selection import leaderboard
+
+
+@dataclass(frozen=True)
+class Compute:
+    """search, finalists: measured. saved: estimated, see `_seconds_left`."""
+
+    search: float
+    finalists: float
+    saved: float
+
+
+def compute(run: Run) -> Compute:
+    """Results carried over from another run cost this one nothing, and are left out."""
+    own = [trial for trial in run.trials if trial.origin is None]
+    return Compute(
+        search=sum(trial.seconds for trial in own if trial.source is None),
+        finalists=sum(trial.seconds for trial in own if trial.source is not None),
+        saved=sum(_seconds_left(trial) for trial in own if trial.state == "pruned"),
+    )
+
+
+def progress(run: Run) -> list[tuple[Trial, float]]:
+    """The leaderboard's trials in the order that they reached their best, with the cost by then."""
+    ranked = {trial.number: trial.best(run.metric) for trial in leaderboard(run)}
+    evaluations = [(e, trial) for trial in run.search_trials for e in trial.evaluations]
+    spent, reached = 0.0, []
+    for evaluation, trial in sorted(evaluations, key=lambda item: item[0].time):
+        spent += evaluation.seconds if trial.origin is None else 0
+        if evaluation is ranked.get(trial.number):
+            reached.append((trial, spent))
+    return reached
+
+
+def _seconds_left(trial: Trial) -> float:
+    """What the remaining epochs would have taken at the trial's pace.
+
+    The pace is that of its fastest stretch: the first holds start-up and a whole validation, and
+    would overstate the saving.
+    """
+    ends = [evaluation.epoch for evaluation in trial.evaluations]
+    paces = [
+        evaluation.seconds / (evaluation.epoch - start)
+        for start, evaluation in zip([0.0, *ends], trial.evaluations, strict=False)
+        if evaluation.epoch > start
+    ]
+    planned = Settings.check("epochs", trial.params.get("epochs", Settings.epochs))
+    return min(paces, default=0.0) * max(planned - trial.epochs, 0.0)

@@ -1,0 +1,157 @@
+"""The charts and pictures that are drawn from a test's stored evidence."""
+
+import base64
+import io
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from PIL import Image
+
+from search.evidence import Curve, Evidence, Grid, Point
+from search.report import plot
+from search.report.mistakes import MOST_CLASSES, Confusion, PairScore, pair_scores
+from search.report.plot import Chart, Trace
+
+# Paul Tol's "muted" scheme, which holds up under colour blindness, and a grey.
+_COLOURS = [
+    *("#332288", "#cc6677", "#117733", "#ddcc77", "#88ccee"),
+    *("#882255", "#44aa99", "#999933", "#aa4499", "#777777"),
+]
+_SYMBOLS = [
+    *("circle", "square", "triangle-up", "diamond", "cross"),
+    *("x", "triangle-down", "star", "pentagon", "hourglass"),
+]
+# Beyond this many columns, a figure no longer fits in its cell on a phone.
+_MOST_WITH_FIGURES = 10
+
+
+def seen_unseen_chart(evidence: Evidence) -> Chart:
+    def trace(curves: list[Curve], name: str, colour: str) -> Trace:
+        paths = (
+            [(100 * x, 100 * y) for x, y in zip(curve.unseen, curve.seen, strict=True)]
+            for curve in curves
+        )
+        return plot.lines(paths, name, color=colour, width=1.75) | {"opacity": 0.85}
+
+    return plot.chart(
+        [
+            trace(evidence.baseline_curves, "Priors", plot.PRIORS),
+            trace(evidence.winner_curves, "Winner", plot.WINNER),
+        ],
+        plot.titled("Unseen accuracy (%)", rangemode="tozero"),
+        plot.titled("Seen accuracy (%)", rangemode="tozero"),
+        height=360,
+        showlegend=True,
+    )
+
+
+def confusion_chart(confusion: Confusion) -> Chart:
+    rows, columns = confusion.names, confusion.names + ["(any other)"] * confusion.cut
+    cells = {
+        (y, x): (n / sum(row), f"{rows[y]} → {columns[x]}: {n} of {sum(row)}", str(n) if n else "")
+        for y, row in enumerate(confusion.counts)
+        for x, n in enumerate(row)
+        if any(row)
+    }
+    return _heat_map(cells, rows, columns, ("Predicted", "True"))
+
+
+def fits_a_grid(evidence: Evidence) -> bool:
+    return max(len(evidence.attributes), len(evidence.objects)) <= MOST_CLASSES
+
+
+def pair_chart(evidence: Evidence) -> Chart:
+    """Accuracy on the attribute × object grid or, where that is too large, against frequency."""
+    scores = pair_scores(evidence)
+
+    def hover(score: PairScore) -> str:
+        return f"{evidence.name(score.pair)}: {score.right} of {score.images}"
+
+    if not fits_a_grid(evidence):
+        traces = [
+            plot.dots(
+                [(s.images, 100 * s.accuracy, hover(s)) for s in scores if s.seen == seen],
+                name,
+                color=colour,
+                opacity=0.5,
+            )
+            for seen, name, colour in ((True, "Seen", plot.COMPLETE), (False, "Unseen", plot.INK))
+        ]
+        images = plot.titled("Test images of the pair", type="log", dtick="D2")
+        return plot.chart(traces, images, plot.titled("Accuracy (%)"))
+
+    cells = {s.pair: (s.accuracy, hover(s), f"{100 * s.accuracy:.0f}") for s in scores}
+    outlines = [_outline(*score.pair) for score in scores if not score.seen]
+    titles = "Object", "Attribute"
+    return _heat_map(cells, evidence.attributes, evidence.objects, titles, shapes=outlines)
+
+
+def patch_chart(evidence: Evidence, points: list[Point], side: int) -> Chart:
+    """Coloured by the head's own label and shaped by the other, as in the paper's Figure 5."""
+    names = (evidence.attributes, evidence.objects)[side]
+    traces = []
+    for rank, label in enumerate(sorted({point.truth[side] for point in points})):
+        own = [point for point in points if point.truth[side] == label]
+        traces.append(
+            plot.dots(
+                [(point.x, point.y, evidence.name(point.truth)) for point in own],
+                plot.shortened(names[label]),
+                color=_COLOURS[rank % len(_COLOURS)],
+                symbol=[_SYMBOLS[point.truth[1 - side] % len(_SYMBOLS)] for point in own],
+                size=6,
+                opacity=0.85,
+            )
+        )
+    return plot.chart(traces, {"visible": False}, {"visible": False}, 400, showlegend=True)
+
+
+def veil(similarities: Grid) -> str:
+    """A base64 PNG that darkens the least similar patches. The browser smooths it to size."""
+    grid = np.array(similarities)
+    strength = (grid - grid.min()) / (np.ptp(grid) or 1)
+    dark, glow = np.array([10, 16, 40, 215]), np.array([255, 200, 60, 40])
+    pixels = dark + strength[..., None] ** 2 * (glow - dark)
+    png = io.BytesIO()
+    Image.fromarray(pixels.astype(np.uint8)).save(png, "PNG")
+    return base64.b64encode(png.getvalue()).decode()
+
+
+def _heat_map(
+    cells: dict[tuple[int, int], tuple[float, str, str]],
+    rows: Sequence[str],
+    columns: Sequence[str],
+    titles: tuple[str, str],
+    **layout: Any,
+) -> Chart:
+    """cells: (row, column) -> its shade from 0 to 1, its text on hovering, and its figure."""
+    xs, ys = list(range(len(columns))), list(range(len(rows)))
+    grid = [[cells.get((y, x), (None, "", "")) for x in xs] for y in ys]
+    trace = {
+        "type": "heatmap",
+        "x": xs,
+        "y": ys,
+        "z": [[shade for shade, _, _ in row] for row in grid],
+        "hovertext": [[plot.plain(hover) for _, hover, _ in row] for row in grid],
+        "text": [[figure for _, _, figure in row] for row in grid],
+        "texttemplate": "%{text}" if len(columns) <= _MOST_WITH_FIGURES else "",
+        "textfont": {"size": 11},
+        "hoverinfo": "text",
+        "hoverongaps": False,
+        "colorscale": plot.SCALE,
+        "zmin": 0,
+        "zmax": 1,
+        "showscale": False,
+        "xgap": 2,
+        "ygap": 2,
+    }
+    font = {"size": 12 if max(len(rows), len(columns)) <= _MOST_WITH_FIGURES else 10}
+    x = plot.titled(titles[0], tickfont=font, **plot.labelled(enumerate(columns)))
+    y = plot.titled(titles[1], tickfont=font, **plot.labelled(enumerate(rows)))
+    y["autorange"] = "reversed"
+    return plot.chart([trace], x, y, height=min(170 + 24 * len(rows), 520), **layout)
+
+
+def _outline(row: int, column: int) -> dict[str, Any]:
+    box = {"x0": column - 0.47, "x1": column + 0.47, "y0": row - 0.45, "y1": row + 0.45}
+    return box | {"type": "rect", "line": {"color": plot.INK, "width": 2}}

@@ -1,0 +1,108 @@
+"""Gathers the report's parts and fills the template with them."""
+
+from importlib.resources import files
+from pathlib import Path
+from typing import Any
+
+from jinja2 import Environment, PackageLoader, StrictUndefined
+
+from protoprop.errors import InputError
+from protoprop.files import replacing
+from search.evidence import Evidence, UnusableEvidenceError, read_evidence
+from search.records import Run
+from search.report import answer, dashboard, evidence_charts, mistakes
+from search.report.result_tables import protocol, result_tables
+from search.report.search_charts import MOST_LINES, SearchCharts
+from search.report.search_tables import search_tables
+from search.report.text import metric_name
+from search.selection import leaderboard, winner
+
+FILE = "report.html"
+
+
+def write(run: Run, folder: Path) -> Path:
+    tables = search_tables(run) | (result_tables(run) if run.tests else {})
+    evidence, no_evidence = _evidence(run)
+    tables |= mistakes.mistake_tables(evidence) if evidence else {}
+    tables = {name: table for name, table in tables.items() if table.rows}
+    html = _render(
+        run=run,
+        metric=metric_name(run.metric),
+        demo=answer.demo_notice(run),
+        answer=answer.answer(run),
+        notices=answer.notices(run),
+        states=answer.states(run),
+        tables=tables,
+        protocol=protocol(run.tests[-1]) if run.tests else None,
+        drawn=_drawn(evidence) if evidence else None,
+        no_evidence=no_evidence,
+        search=_search(run),
+        study_file=dashboard.FILE,
+    )
+    try:
+        with replacing(folder / FILE) as scratch:
+            scratch.write_text(html, encoding="utf-8")
+        for name, table in tables.items():
+            table.save(folder / "tables", name)
+        dashboard.write_study(run, folder)
+    except (PermissionError, FileExistsError, NotADirectoryError) as error:
+        raise InputError(
+            f"{folder}: the report cannot be written there ({error.strerror}). "
+            "Name a writable folder with `protoprop report RUN --to DIR`."
+        ) from None
+    return folder / FILE
+
+
+def _evidence(run: Run) -> tuple[Evidence | None, str | None]:
+    """The last test's evidence, or why there is none to show."""
+    try:
+        return (read_evidence(run.folder, run.tests[-1].time) if run.tests else None), None
+    except UnusableEvidenceError as error:
+        return None, str(error)
+
+
+def _search(run: Run) -> dict[str, Any] | None:
+    best, ranked = winner(run), leaderboard(run)
+    if best is None or not ranked:
+        return None
+    charts = SearchCharts(run, best)
+    return {
+        "progress": charts.progress(),
+        "curves": charts.learning_curves(),
+        "importance": charts.importance(),
+        "slices": charts.slices(),
+        "parallel": charts.parallel(),
+        "sampled": len(ranked) > MOST_LINES,
+    }
+
+
+def _drawn(evidence: Evidence) -> dict[str, Any]:
+    confusions = [mistakes.confusion(evidence, side) for side in (0, 1)]
+    clouds = evidence.attribute_points, evidence.object_points
+    return {
+        "evidence": evidence,
+        "summary": mistakes.error_summary(evidence),
+        "curve": evidence_charts.seen_unseen_chart(evidence),
+        "confusions": [(c, evidence_charts.confusion_chart(c)) for c in confusions],
+        "pairs": evidence_charts.pair_chart(evidence),
+        "pair_grid": evidence_charts.fits_a_grid(evidence),
+        "patches": [
+            evidence_charts.patch_chart(evidence, points, side)
+            for side, points in enumerate(clouds)
+            if points
+        ],
+    }
+
+
+def _render(**context: Any) -> str:
+    environment = Environment(
+        loader=PackageLoader("search.report"),
+        autoescape=True,
+        undefined=StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+    )
+    environment.filters["veil"] = evidence_charts.veil
+    environment.policies["json.dumps_kwargs"] = {"separators": (",", ":")}
+    plotly = (files("plotly") / "package_data" / "plotly.min.js").read_text(encoding="utf-8")
+    return environment.get_template(FILE).render(plotly=plotly, **context)

@@ -1,0 +1,150 @@
+"""The tables about the search itself."""
+
+from collections.abc import Mapping
+from dataclasses import asdict
+
+from protoprop import __version__
+from protoprop.config import DataConfig
+from search.records import Run, Trial
+from search.report.tables import MISSING, Table, metric_text
+from search.report.text import capitalised, count, duration, metric_name, moment, value_text
+from search.selection import Contender, finalists, leaderboard, winner
+from search.space import Parameter, Value
+
+_LEADERS = 10
+
+
+def search_tables(run: Run) -> dict[str, Table]:
+    tables = {
+        "finalists": _finalists(run),
+        "leaderboard": _leaderboard(run),
+        "failures": _failures(run),
+        "record": _record(run),
+        "launches": _launches(run),
+    }
+    best = winner(run)
+    return tables | ({"settings": _settings(run, best)} if best else {})
+
+
+def _settings(run: Run, best: Contender) -> Table:
+    priors = run.trials[0].params
+    rows = [
+        [p.name, _setting(best.params, p.name), _setting(priors, p.name), _range(p)]
+        for p in run.space.searched
+    ]
+    return Table(["Parameter", "Winner", "Priors", "Searched"], rows)
+
+
+def _finalists(run: Run) -> Table:
+    keys = _metric_keys(run)
+    rows = [
+        [
+            f"{c.trial.number}{'' if c.trial.number else ' (priors)'}",
+            *(metric_text(c.val, key) for key in keys),
+            metric_text(_val(run, c.trial), run.metric),
+            ", ".join(metric_text(_val(run, seed), run.metric) for seed in c.seeds),
+        ]
+        for c in finalists(run)
+    ]
+    names = [capitalised(metric_name(key)) for key in keys]
+    return Table(["Trial", *names, f"{names[0]} in the search", f"{names[0]} by seed"], rows)
+
+
+def _leaderboard(run: Run) -> Table:
+    keys, names = _metric_keys(run), [parameter.name for parameter in run.space.searched]
+    rows = [
+        [
+            str(trial.number),
+            *(metric_text(_val(run, trial), key) for key in keys),
+            trial.state,
+            f"{trial.epochs:.3g}",
+            *(_setting(trial.params, name) for name in names),
+        ]
+        for trial in leaderboard(run)[:_LEADERS]
+    ]
+    metrics = [capitalised(metric_name(key)) for key in keys]
+    return Table(["Trial", *metrics, "State", "Epochs", *names], rows)
+
+
+def _failures(run: Run) -> Table:
+    causes: dict[tuple[str, str], list[int]] = {}
+    for trial in run.trials:
+        if trial.state in ("failed", "diverged"):
+            causes.setdefault((trial.state, trial.error or MISSING), []).append(trial.number)
+    rows = [
+        [", ".join(map(str, numbers[:5])) + _more(len(numbers) - 5), state, error]
+        for (state, error), numbers in sorted(causes.items(), key=lambda c: -len(c[1]))
+    ]
+    return Table(["Trials", "State", "Cause"], rows)
+
+
+def _record(run: Run) -> Table:
+    space, defaults = run.space, asdict(DataConfig())
+    data = {
+        key: value
+        for key, value in asdict(space.data).items()
+        if value != defaults[key] or key in ("root", "image_size")
+    }
+    fixed = {name: p.prior for name, p in space.parameters.items() if p.fixed}
+    rungs = ", ".join(f"{rung:.3g}" for rung in run.rungs)
+    seeds = sorted({trial.seed for trial in run.trials if trial.source is not None})
+    places = sorted({_place(trial) for trial in run.trials if trial.device})
+    rows = [
+        ["Data set", run.dataset_name],
+        ["Fingerprint", run.fingerprint],
+        ["Data settings", _assignments(data)],
+        ["Fixed settings", _assignments(fixed)],
+        ["Sampler", f"{space.method}, maximising {space.metric.name}"],
+        ["Early stopping", f"ASHA, at epochs {rungs}" if rungs else "none"],
+        ["Search seed", str(space.seed)],
+        ["Finalists' seeds", ", ".join(map(str, seeds))],
+        ["Trained on", "; ".join(places)],
+        ["Wall time", duration(run.hours * 3600)],
+        ["Run", run.id],
+        ["Report by", f"protoprop-search {__version__}"],
+    ]
+    return Table(["Item", "Value"], [row for row in rows if row[1]])
+
+
+def _launches(run: Run) -> Table:
+    rows = [
+        [
+            moment(launch.started),
+            launch.command,
+            f"{launch.hardware}; {count(launch.concurrency, 'trial')} at a time",
+            ", ".join(f"{package} {version}" for package, version in launch.versions.items()),
+        ]
+        for launch in run.launches
+    ]
+    return Table(["Started", "Command", "Hardware", "Versions"], rows)
+
+
+def _metric_keys(run: Run) -> list[str]:
+    return list(dict.fromkeys([run.metric, "hm", "auc"]))
+
+
+def _val(run: Run, trial: Trial) -> dict[str, float]:
+    best = trial.best(run.metric)
+    return best.val if best else {}
+
+
+def _setting(params: Mapping[str, Value], name: str) -> str:
+    return value_text(params[name]) if name in params else MISSING
+
+
+def _range(parameter: Parameter) -> str:
+    if span := parameter.range:
+        return f"{value_text(span.low)} to {value_text(span.high)}{', log' if span.log else ''}"
+    return ", ".join(map(value_text, parameter.values))
+
+
+def _assignments(values: Mapping[str, Value]) -> str:
+    return ", ".join(f"{name}={value_text(value)}" for name, value in values.items())
+
+
+def _place(trial: Trial) -> str:
+    return f"{trial.device}" + (f", {count(trial.threads, 'thread')}" if trial.threads else "")
+
+
+def _more(number: int) -> str:
+    return f" and {number:,} more" if number > 0 else ""

@@ -1,0 +1,60 @@
+"""How the report and the terminal spell things."""
+
+from datetime import UTC, datetime
+
+from search.space import Value
+
+_METRICS = {
+    "hm": "HM",
+    "auc": "AUC",
+    "hm_exact": "exact HM",
+    "auc_exact": "exact AUC",
+    "hm_seen": "seen",
+    "hm_unseen": "unseen",
+    "best_seen": "best seen",
+    "best_unseen": "best unseen",
+    "hm_at_val_bias": "HM at validation bias",
+}
+
+
+def metric_name(key: str) -> str:
+    return _METRICS[key]
+
+
+def capitalised(text: str) -> str:
+    return text[:1].upper() + text[1:]
+
+
+def value_text(value: Value) -> str:
+    """A setting's value as a space file would have it, to four digits."""
+    if value is None:
+        return "null"
+    if isinstance(value, bool):
+        return str(value).lower()
+    if not isinstance(value, float):
+        return str(value)
+    if 0 < abs(value) < 1e-3:
+        digits, exponent = f"{value:.3e}".split("e")
+        return f"{float(digits):g}e{int(exponent)}"
+    return f"{value:.4g}"
+
+
+def count(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'' if number == 1 else 's'}"
+
+
+def time_unit(seconds: float) -> tuple[str, int]:
+    """The unit that suits a duration, and its length in seconds."""
+    if seconds < 120:
+        return "s", 1
+    return ("min", 60) if seconds < 7200 else ("h", 3600)
+
+
+def duration(seconds: float) -> str:
+    unit, length = time_unit(seconds)
+    amount = seconds / length
+    return f"{amount:,.{1 if amount < 10 else 0}f} {unit}"
+
+
+def moment(unix: float) -> str:
+    return f"{datetime.fromtimestamp(unix, UTC):%Y-%m-%d %H:%M} UTC"
