@@ -3,7 +3,8 @@
 import math
 import posixpath
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
 
 import numpy as np
 
@@ -16,17 +17,21 @@ from protoprop.data.wording import counted, some
 # With fewer images, an accuracy near 50% has a standard error above 5 points.
 _ENOUGH_UNSEEN_IMAGES = 100
 
-Surveyed = Sequence[tuple[Split, list[Finding]]]
-
 
 def check_dataset(dataset: Dataset, *, open_test: bool) -> DataReport:
     """Without `open_test`, only the labels and file names of the test rows are looked at."""
     opened = dataset.splits if open_test else (dataset.train, dataset.val)
-    surveyed = [(split, survey(split.root, split.files, decode=True)) for split in opened]
-    errors = [*_bad_images(surveyed), *_listed_in_two_splits(dataset), *_empty_sides(dataset)]
+    files = [file for split in opened for file in split.files]
+    files += dataset.unused if open_test else ()
+    findings = dict(zip(files, survey(dataset.train.root, files, decode=True), strict=True))
+    errors = [
+        *_bad_images(dataset.train.root, findings),
+        *_listed_in_two_splits(dataset),
+        *_empty_sides(dataset),
+    ]
     warnings = [
         *dataset.warnings,
-        *_identical_images(surveyed),
+        *_identical_images(opened, findings),
         *_listed_twice_in_a_split(dataset),
         *_pairs_without_images(dataset),
         *_untrained_primitives(dataset),
@@ -35,18 +40,12 @@ def check_dataset(dataset: Dataset, *, open_test: bool) -> DataReport:
     return DataReport(dataset, fingerprint(dataset), errors, warnings, open_test)
 
 
-def _bad_images(surveyed: Surveyed) -> Iterator[str]:
-    bad = {
-        file: finding.problem
-        for split, findings in surveyed
-        for file, finding in zip(split.files, findings, strict=True)
-        if finding.problem
-    }
-    if bad:
+def _bad_images(root: Path, findings: Mapping[str, Finding]) -> Iterator[str]:
+    if bad := {file: finding.problem for file, finding in findings.items() if finding.problem}:
         yield (
-            f"{surveyed[0][0].root}: {counted(len(bad), 'image')} cannot be used. "
+            f"{root}: {counted(len(bad), 'image')} cannot be used. "
             "Restore the files or remove their rows:"
-            + "".join(f"\n  {file}: {problem}" for file, problem in bad.items())
+            + "".join(f"\n  {file}: {problem}" for file, problem in sorted(bad.items()))
         )
 
 
@@ -79,13 +78,14 @@ def _absent_kinds(dataset: Dataset, split: Split) -> list[str]:
     return [kind for kind, mask in (("seen", seen), ("unseen", ~seen)) if not mask.any()]
 
 
-def _identical_images(surveyed: Surveyed) -> Iterator[str]:
+def _identical_images(opened: Sequence[Split], findings: Mapping[str, Finding]) -> Iterator[str]:
     first: dict[str, tuple[str, str]] = {}
     twins = []
-    for split, findings in surveyed:
-        for file, finding in zip(split.files, findings, strict=True):
-            side, original = first.setdefault(finding.digest, (split.name, file))
-            if finding.digest and side != split.name and original != file:
+    for split in opened:
+        for file in split.files:
+            digest = findings[file].digest
+            side, original = first.setdefault(digest, (split.name, file))
+            if digest and side != split.name and original != file:
                 twins.append(f"{file} ({split.name}) = {original} ({side})")
     if twins:
         yield (
@@ -110,7 +110,9 @@ def _listed_twice_in_a_split(dataset: Dataset) -> Iterator[str]:
 def _pairs_without_images(dataset: Dataset) -> Iterator[str]:
     vocabulary, counts = dataset.vocabulary, pair_counts(dataset)
     # A training pair needs training images; any other pair, any image.
-    empty = np.flatnonzero(np.where(vocabulary.seen, counts[:, 0], counts.sum(axis=1)) == 0)
+    empty = np.flatnonzero(
+        np.where(vocabulary.seen, counts[:, 0], counts.sum(axis=1)) == 0
+    ).tolist()
     for kind, seen in (("training image", True), ("image", False)):
         names = [" ".join(vocabulary.pair_name(i)) for i in empty if vocabulary.seen[i] == seen]
         if names:
@@ -151,4 +153,4 @@ def _thin_evaluation(dataset: Dataset) -> Iterator[str]:
             "Add images, or train finalists on several seeds."
         )
     if absent := _absent_kinds(dataset, dataset.test):
-        yield f"There are no {' or '.join(absent)} test images, so a test can give no harmonic mean."
+        yield f"There are no {' or '.join(absent)} test images, so a test has no harmonic mean."

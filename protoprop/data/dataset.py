@@ -70,6 +70,7 @@ class Dataset:
     native_size: the images' side where a layout fixes it. They are cached no larger than that.
     sources: the label files that were read; with the images, all that a copy of the data needs.
     warnings: what the reader found odd but could read.
+    unused: the files of rows that are in no split.
     """
 
     name: str
@@ -80,6 +81,7 @@ class Dataset:
     native_size: int | None = None
     sources: tuple[Path, ...] = ()
     warnings: tuple[str, ...] = ()
+    unused: tuple[str, ...] = ()
 
     @property
     def splits(self) -> tuple[Split, Split, Split]:

@@ -9,15 +9,28 @@ from typing import Literal
 
 import numpy as np
 from numpy.typing import NDArray
-from PIL import Image, ImageOps, UnidentifiedImageError
+from PIL import ExifTags, Image, UnidentifiedImageError
 
 from protoprop.errors import InputError
 
 MAX_PIXELS = 150_000_000
-SUFFIXES = frozenset(".avif .bmp .gif .jfif .jpeg .jpg .pgm .png .ppm .tif .tiff .webp".split())
+# HEIC cannot be decoded, but such photographs should be reported rather than passed over.
+SUFFIXES = frozenset(
+    {".avif", ".bmp", ".gif", ".heic", ".jfif", ".jpeg", ".jpg"}
+    | {".pgm", ".png", ".ppm", ".tif", ".tiff", ".webp"}
+)
 # Named, because Pillow would also hand EPS files, which are programs, to Ghostscript.
 _FORMATS = ("JPEG", "PNG", "WEBP", "BMP", "GIF", "TIFF", "PPM", "AVIF")
 _BENCHMARK_CROP = 224 / 256
+_TURNS = {
+    2: Image.Transpose.FLIP_LEFT_RIGHT,
+    3: Image.Transpose.ROTATE_180,
+    4: Image.Transpose.FLIP_TOP_BOTTOM,
+    5: Image.Transpose.TRANSPOSE,
+    6: Image.Transpose.ROTATE_270,
+    7: Image.Transpose.TRANSVERSE,
+    8: Image.Transpose.ROTATE_90,
+}
 _PADDING = (128, 128, 128)
 _TOO_LARGE = f"more than {MAX_PIXELS:,} pixels"
 
@@ -55,10 +68,12 @@ def upright(source: ImageSource) -> Image.Image:
     """The image as a viewer shows it: turned as its EXIF tag says, in RGB, on white."""
     if isinstance(source, np.ndarray):
         return _rgb(_from_array(source))
-    if isinstance(source, Image.Image):
-        return _rgb(ImageOps.exif_transpose(source))
+    if not isinstance(source, str | Path | Image.Image):
+        raise InputError(
+            f"An image cannot be a {type(source).__name__}. Give a path, a PIL image or an array."
+        )
     try:
-        return _from_file(source)
+        return _rgb(_turned(source)) if isinstance(source, Image.Image) else _from_file(source)
     except ImageError:
         raise
     # Pillow's decoders raise many kinds of error on damaged files.
@@ -100,7 +115,14 @@ def _from_file(path: str | Path) -> Image.Image:
     with Image.open(path, formats=formats) as image:
         if image.width * image.height > MAX_PIXELS:
             raise ImageError(str(path), _TOO_LARGE)
-        return _rgb(ImageOps.exif_transpose(image))
+        return _rgb(_turned(image))
+
+
+def _turned(image: Image.Image) -> Image.Image:
+    # ImageOps.exif_transpose rewrites the tags, and fails on the odd ones that cameras write.
+    image.load()
+    turn = _TURNS.get(image.getexif().get(ExifTags.Base.Orientation, 1))
+    return image if turn is None else image.transpose(turn)
 
 
 def _from_array(array: np.ndarray) -> Image.Image:
@@ -123,11 +145,13 @@ def _eight_bit(array: np.ndarray, white: int) -> NDArray[np.uint8]:
 
 def _rgb(image: Image.Image) -> Image.Image:
     # Pillow's own conversion clips deep images at 255, which turns them white.
-    if image.mode.startswith("I"):
+    if image.mode.startswith("I;16"):
         image = Image.fromarray(_eight_bit(np.asarray(image), 65535))
-    elif image.mode == "F":
+    elif image.mode in ("I", "F"):
+        # These modes state no range, so take the usual one that fits.
         array = np.nan_to_num(np.asarray(image))
-        image = Image.fromarray(_eight_bit(array, 1 if array.max() <= 1 else 255))
+        white = next((white for white in (1, 255) if array.max() <= white), 65535)
+        image = Image.fromarray(_eight_bit(array, white))
     elif image.mode == "CMYK" and image.info.get("icc_profile"):
         image = _through_profile(image)
     if image.has_transparency_data:

@@ -55,6 +55,7 @@ class Labels:
             self.native_size,
             self.sources,
             tuple(self.warnings),
+            tuple(row.file for row in self.rows if row.split == UNUSED),
         )
 
     def _split(

@@ -16,7 +16,7 @@ _CUBE_HALF_SIDE = 0.78
 _CYLINDER_RADIUS = 0.62
 _REACH = 1.36
 
-Field = NDArray[np.float32]
+Field = NDArray[np.floating]
 Vector = tuple[float, float, float]
 
 

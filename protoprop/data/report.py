@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from protoprop.data.dataset import Dataset
-from protoprop.data.labels import SPLITS
+from protoprop.data.labels import SPLITS, UNUSED
 from protoprop.errors import InputError
 
 _FORMAT = 1
@@ -27,7 +27,7 @@ class DataReport:
 
     def to_json(self) -> dict[str, Any]:
         vocabulary, counts = self.dataset.vocabulary, pair_counts(self.dataset)
-        seen = vocabulary.seen
+        seen, unused = vocabulary.seen, len(self.dataset.unused)
         return {
             "format": _FORMAT,
             "name": self.dataset.name,
@@ -37,8 +37,8 @@ class DataReport:
             "pairs": len(seen),
             "seen_pairs": int(seen.sum()),
             "unseen_pairs": int((~seen).sum()),
-            "images": int(counts.sum()),
-            "images_by_split": _by_split(counts.sum(axis=0)),
+            "images": int(counts.sum()) + unused,
+            "images_by_split": _by_split(counts.sum(axis=0)) | ({UNUSED: unused} if unused else {}),
             "unseen_images_by_split": _by_split(counts[~seen].sum(axis=0)),
             "pairs_by_split": _by_split((counts > 0).sum(axis=0)),
             "unseen_pairs_by_split": _by_split((counts[~seen] > 0).sum(axis=0)),

@@ -108,7 +108,19 @@ def _hold_out(units: list[_Unit], unseen: set[Pair]) -> tuple[list[_Unit], list[
             train.append(unit)
         else:
             held_out.append(unit)
+    _give_back(train, held_out, taken)
     return train, held_out
+
+
+def _give_back(train: list[_Unit], held_out: list[_Unit], taken: Counter[Pair]) -> None:
+    """With a few large groups, training's share can leave too few for validation and test."""
+    lacking = 2 - sum(any(pair in taken for pair in unit.pairs) for unit in held_out)
+    for index in reversed(range(len(train))):
+        seen = {pair: n for pair, n in train[index].pairs.items() if pair in taken}
+        if lacking > 0 and all(taken[pair] > n for pair, n in seen.items()):
+            taken.subtract(seen)
+            held_out.append(train.pop(index))
+            lacking -= 1
 
 
 def _halve(units: list[_Unit], barred: Mapping[str, set[Pair]]) -> dict[str, list[_Unit]]:
@@ -143,7 +155,8 @@ def _require_seen_and_unseen(name: str, rows: Sequence[Row]) -> None:
                 raise InputError(
                     f"{name}: cannot be split: {side} would have no image of {kind} pairs. "
                     "A split needs attributes and objects that occur in several pairs, and "
-                    "3 or more images or groups a pair. Add images, or give a split column."
+                    "3 or more images or groups a pair. Add images, try another seed, or give a "
+                    "split column."
                 )
 
 

@@ -1,0 +1,88 @@
+"""Labels from folder names: `attribute_object/` or `attribute/object/`.
+
+They may stand inside `images/`, and inside `train/`, `val/` and `test/`.
+"""
+
+from pathlib import Path
+
+from protoprop.data.images import images_below
+from protoprop.data.labels import Labels, Pair, Row
+from protoprop.data.locating import MissingError
+from protoprop.data.names import SPLIT_NAMES, require_one_spelling, tidy
+from protoprop.data.wording import counted, some
+from protoprop.errors import InputError
+
+_REMEDY = "Put images in folders named attribute_object or attribute/object, or add a labels.csv."
+
+
+def read_folders(root: Path, name: str) -> Labels:
+    files = images_below(root)
+    parts = {folder: _parts(folder) for folder in map(_folder, files)}
+    labelled = {folder: names for folder, names in parts.items() if names}
+    if not labelled:
+        raise MissingError(f"{root}: holds no labels table and no labelled images. {_REMEDY}")
+    splits = _take_splits(root, labelled)
+    pairs = {folder: _pair(root / folder, names) for folder, names in labelled.items()}
+    _require_one_depth(root, labelled)
+    require_one_spelling((str(root / folder), pair) for folder, pair in pairs.items())
+    rows = [
+        Row(file, pairs[folder], splits.get(folder, ""))
+        for file in files
+        if (folder := _folder(file)) in pairs
+    ]
+    labels = Labels(name, root, rows)
+    if loose := [file for file in files if _folder(file) not in pairs]:
+        labels.warnings.append(
+            f"Left out {counted(len(loose), 'image')} in no pair's folder: {some(loose)}."
+        )
+    if all(len(names) == 2 and "_" in names[0] for names in labelled.values()):
+        attribute, obj = rows[0].pair
+        labels.warnings.append(
+            f"{attribute}/{obj} was read as the attribute {attribute!r} and the object {obj!r}. "
+            f"If {attribute} is a pair, move the images up into it."
+        )
+    return labels
+
+
+def _folder(file: str) -> str:
+    return file.rpartition("/")[0]
+
+
+def _parts(folder: str) -> list[str]:
+    names = [name for name in folder.split("/") if name]
+    return names[1:] if names and names[0].lower() == "images" else names
+
+
+def _take_splits(root: Path, labelled: dict[str, list[str]]) -> dict[str, str]:
+    """Removes the split from the front of each folder's names, if the folders give a split."""
+    inside = [folder for folder, names in labelled.items() if names[0].lower() in SPLIT_NAMES]
+    if not inside:
+        return {}
+    if len(inside) < len(labelled):
+        stray = min(labelled.keys() - set(inside))
+        raise InputError(
+            f"{root / stray}: is in no split, although {inside[0]} is. "
+            "Move it into train, val or test."
+        )
+    return {folder: SPLIT_NAMES[names.pop(0).lower()] for folder, names in labelled.items()}
+
+
+def _pair(folder: Path, names: list[str]) -> Pair:
+    if len(names) == 1 and names[0].count("_") > 1:
+        raise InputError(
+            f"{folder}: with more than one underscore, it is unclear where the attribute ends. "
+            "Use spaces or hyphens inside a name, or folders named attribute/object."
+        )
+    words = [tidy(word) for word in (names[0].split("_") if len(names) == 1 else names)]
+    if len(words) != 2 or not all(words):
+        raise MissingError(f"{folder}: does not name an attribute and an object. {_REMEDY}")
+    return words[0], words[1]
+
+
+def _require_one_depth(root: Path, labelled: dict[str, list[str]]) -> None:
+    example = {len(names): folder for folder, names in labelled.items()}
+    if len(example) > 1:
+        raise InputError(
+            f"{root}: mixes attribute_object folders ({example[1]}) with attribute/object "
+            f"folders ({example[2]}). Use one kind, with the images directly inside."
+        )

@@ -1,0 +1,100 @@
+"""A user's labels table: image, attribute, object, and optionally split, group and more."""
+
+import csv
+import io
+import os
+import posixpath
+import re
+from pathlib import Path
+
+from protoprop.config import DataConfig
+from protoprop.data.columns import REQUIRED, Columns
+from protoprop.data.labels import Labels, Row
+from protoprop.data.locating import holds_any, prefix
+from protoprop.data.names import SPLIT_NAMES, require_one_spelling, tidy
+from protoprop.data.tables import Table, read_table
+from protoprop.data.wording import some
+from protoprop.errors import InputError
+
+_INDEX_COLUMN = re.compile(r"|#|index|unnamed: ?\d+|__index_level_\d+__", re.IGNORECASE)
+
+
+def read_labels_table(path: Path, name: str, config: DataConfig) -> Labels:
+    table = read_table(path, Columns(config.columns))
+    if not table.records:
+        raise InputError(f"{path}: has a header but no rows. Add a row for each image.")
+    _require_filled(path, table)
+    extras = {
+        title: index
+        for index, title in enumerate(table.header)
+        if index not in table.roles.values() and not _INDEX_COLUMN.fullmatch(title)
+    }
+    rows = [_row(path, line, cells, table, extras) for line, cells in table.records]
+    lines = {row.pair: line for (line, _), row in zip(table.records[::-1], rows[::-1], strict=True)}
+    require_one_spelling(
+        (f"{path}:{lines[pair]}", pair) for pair in sorted(lines, key=lines.__getitem__)
+    )
+    root, rows = _anchored(path.parent, rows)
+    source = path if root == path.parent else path.parent.resolve() / path.name
+    return Labels(name, root, rows, tuple(extras), sources=(source,), warnings=table.warnings)
+
+
+def _require_filled(path: Path, table: Table) -> None:
+    for role in (*REQUIRED, "split"):
+        if (index := table.roles.get(role)) is None:
+            continue
+        empty = [str(line) for line, cells in table.records if not cells[index]]
+        if empty and not (role == "split" and len(empty) == len(table.records)):
+            rest = f" (also line {some(empty[1:])})" if empty[1:] else ""
+            raise InputError(
+                f"{path}:{empty[0]}: the {role} is empty{rest}. Fill it in, or delete the row."
+            )
+
+
+def _row(path: Path, line: int, cells: list[str], table: Table, extras: dict[str, int]) -> Row:
+    given = {role: cells[index] for role, index in table.roles.items()}
+    split = given.get("split", "")
+    if split and split.lower() not in SPLIT_NAMES:
+        raise InputError(
+            f"{path}:{line}: the split cannot be {split!r}. Give train, val, test or unused. If "
+            f"the column {table.header[table.roles['split']]!r} holds something else, pass it "
+            """over with --column split= (in a space file, data.columns: {split: ""})."""
+        )
+    return Row(
+        posixpath.normpath(given["image"].replace("\\", "/")),
+        (tidy(given["attribute"]), tidy(given["object"])),
+        SPLIT_NAMES.get(split.lower(), ""),
+        tidy(given.get("group", "")),
+        tuple(cells[index] for index in extras.values()),
+    )
+
+
+def _anchored(folder: Path, rows: list[Row]) -> tuple[Path, list[Row]]:
+    """A root that holds both the table and its images, and the rows with paths from there."""
+    files = [row.file.removeprefix(f"{folder}/") for row in rows]
+    root, start = folder, ""
+    # Paths are normalised, so every ".." stands at the front.
+    if levels := max(file.split("/").count("..") for file in files):
+        root = folder.joinpath(*[".."] * levels).resolve()
+        start = prefix(folder.resolve(), root)
+    elif not holds_any(folder, files) and holds_any(folder / "images", files):
+        start = "images/"
+    if start:
+        files = [posixpath.normpath(posixpath.join(start, file)) for file in files]
+    return root, [row._replace(file=file) for row, file in zip(rows, files, strict=True)]
+
+
+def format_labels_table(labels: Labels, folder: Path) -> str:
+    """CSV text for a file in `folder`: image paths lead from there."""
+    group = ["group"] if any(row.group for row in labels.rows) else []
+    own = [*REQUIRED, "split", "group"]
+    # A column that was passed over must not be taken for ours when the file is read again.
+    extras = [f"original {name}" if name.lower() in own else name for name in labels.extra_names]
+    start = Path(os.path.relpath(labels.root.resolve(), folder.resolve())).as_posix()
+    text = io.StringIO()
+    writer = csv.writer(text, lineterminator="\n")
+    writer.writerow([*REQUIRED, "split", *group, *extras])
+    for row in labels.rows:
+        file = posixpath.normpath(posixpath.join(start, row.file))
+        writer.writerow([file, *row.pair, row.split, *[row.group] * len(group), *row.extras])
+    return text.getvalue()

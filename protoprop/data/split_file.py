@@ -1,0 +1,48 @@
+"""A split written down as a labels table, so that it can be read, edited and shared."""
+
+from pathlib import Path
+
+from protoprop.config import DataConfig
+from protoprop.data.dataset import Dataset
+from protoprop.data.labels_table import format_labels_table
+from protoprop.data.layouts import read_labels
+from protoprop.data.splitting import split_labels
+from protoprop.data.survey import survey
+from protoprop.data.wording import counted, some
+from protoprop.errors import InputError
+from protoprop.files import replacing
+
+
+def write_split(config: DataConfig, target: Path, *, overwrite: bool = False) -> Dataset:
+    """Splits afresh, keeping groups and byte-identical images together. Reads every image."""
+    if target.suffix.lower() != ".csv" or target.is_dir():
+        raise InputError(f"{target}: the split is written as CSV. Name a file that ends in .csv.")
+    labels = read_labels(config)
+    if any(row.split for row in labels.rows):
+        labels.warnings.append("The data has a split of its own, which this one does not follow.")
+    files = [row.file for row in labels.rows]
+    findings = dict(zip(files, survey(labels.root, files), strict=True))
+    if unread := [file for file, finding in findings.items() if finding.problem]:
+        labels.warnings.append(
+            f"{counted(len(unread), 'image')} could not be read, and so not compared with the "
+            f"others: {some(unread)}."
+        )
+    digests = {file: finding.digest for file, finding in findings.items() if finding.digest}
+    labels = split_labels(labels, config, digests)
+    _write(target, format_labels_table(labels, target.parent), overwrite)
+    return labels.to_dataset()
+
+
+def _write(target: Path, text: str, overwrite: bool) -> None:
+    content = text.encode(errors="surrogateescape")
+    try:
+        if not overwrite and target.exists() and target.read_bytes() != content:
+            raise InputError(
+                f"{target}: exists, with other content. Name a new file, or add --force."
+            )
+        with replacing(target) as scratch:
+            scratch.write_bytes(content)
+    except OSError as error:
+        raise InputError(
+            f"{target}: cannot be written: {error.strerror}. Name a file in another folder."
+        ) from None

@@ -1,0 +1,164 @@
+"""`protoprop data`: check a data set, or write down a split of it."""
+
+import json
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+from rich import box
+from rich.console import Console
+from rich.table import Table
+from rich.text import Text
+
+from protoprop.config import DataConfig
+from protoprop.errors import FieldError, InputError
+
+app = typer.Typer(help="Check a data set, or write down a split of it.", no_args_is_help=True)
+
+_DEFAULT = DataConfig()
+_SPLITS = ("train", "val", "test")
+_LARGEST_GRID = 40
+_FLAGS = {"columns": "--column", "split_seed": "--seed"}
+
+Column = Annotated[
+    list[str] | None,
+    typer.Option(
+        metavar="ROLE=NAME",
+        help="The table's column for image, attribute, object, split or group. No NAME: none.",
+    ),
+]
+Unseen = Annotated[float, typer.Option(help="In a new split, the share of pairs that are unseen.")]
+UnseenPairs = Annotated[
+    str,
+    typer.Option(metavar="same|different", help="Whether validation and test share unseen pairs."),
+]
+Seed = Annotated[int, typer.Option(help="The seed of a new split.")]
+
+
+@app.command("check")
+def check_data(
+    path: Annotated[str, typer.Argument(metavar="PATH", help="A folder, table or archive.")],
+    as_json: Annotated[bool, typer.Option("--json", help="Print JSON.")] = False,
+    column: Column = None,
+    unseen: Unseen = _DEFAULT.unseen,
+    unseen_pairs: UnseenPairs = _DEFAULT.unseen_pairs,
+    seed: Seed = _DEFAULT.split_seed,
+    split: Annotated[str, typer.Option(help="AO-CLEVr: unseen:seen pairs.")] = _DEFAULT.split,
+    variant: Annotated[str, typer.Option(help="AO-CLEVr: VT or UV.")] = _DEFAULT.variant,
+    split_id: Annotated[int, typer.Option(help="AO-CLEVr: the split's id.")] = _DEFAULT.split_id,
+    seen_seed: Annotated[int, typer.Option(help="AO-CLEVr: the seen seed.")] = _DEFAULT.seen_seed,
+) -> None:
+    """Say what a data set holds and what is wrong with it. Opens the test images too."""
+    from protoprop.data import check_dataset, open_dataset
+
+    with _blaming_flags():
+        config = _config(path, column, unseen, unseen_pairs, seed)
+        config |= {"split": split, "variant": variant, "split_id": split_id, "seen_seed": seen_seed}
+        dataset = open_dataset(DataConfig.from_dict(config))
+    report = check_dataset(dataset, open_test=True)
+    if as_json:
+        print(json.dumps(report.to_json(), indent=2))
+    else:
+        _show(report.to_json())
+    report.raise_errors()
+
+
+@app.command("split")
+def split_data(
+    labels: Annotated[str, typer.Argument(metavar="LABELS", help="A labels table or a folder.")],
+    to: Annotated[Path, typer.Option(metavar="FILE", help="The CSV file to write.")],
+    unseen: Unseen = _DEFAULT.unseen,
+    unseen_pairs: UnseenPairs = _DEFAULT.unseen_pairs,
+    seed: Seed = _DEFAULT.split_seed,
+    column: Column = None,
+    force: Annotated[bool, typer.Option("--force", help="Replace FILE if it exists.")] = False,
+) -> None:
+    """Write a complete labels CSV with a split column."""
+    from protoprop.data.split_file import write_split
+
+    with _blaming_flags():
+        config = DataConfig.from_dict(_config(labels, column, unseen, unseen_pairs, seed))
+        dataset = write_split(config, to, overwrite=force)
+    seen = dataset.vocabulary.seen
+    images = ", ".join(f"{len(split):,} {split.name}" for split in dataset.splits)
+    print(f"Wrote {to}: {images} images; {seen.sum():,} seen and {(~seen).sum():,} unseen pairs.")
+    _warn(dataset.warnings)
+
+
+def _config(
+    root: str, mappings: list[str] | None, unseen: float, unseen_pairs: str, seed: int
+) -> dict[str, Any]:
+    columns = {}
+    for mapping in mappings or []:
+        role, equals, name = mapping.partition("=")
+        if not equals:
+            raise FieldError("columns", f"{mapping!r} has no '='. Write it like attribute=finish.")
+        columns[role.strip()] = name.strip()
+    splitting = {"unseen": unseen, "unseen_pairs": unseen_pairs, "split_seed": seed}
+    return {"root": root, "columns": columns, **splitting}
+
+
+@contextmanager
+def _blaming_flags() -> Iterator[None]:
+    try:
+        yield
+    except FieldError as error:
+        flag = _FLAGS.get(error.key, f"--{error.key.replace('_', '-')}")
+        raise InputError(f"{flag}: {error}") from None
+
+
+def _show(report: dict[str, Any]) -> None:
+    console = Console(markup=False, highlight=False, emoji=False)
+    print(
+        f"{report['name']}: {report['images']:,} images, {len(report['attributes']):,} attributes, "
+        f"{len(report['objects']):,} objects, {report['pairs']:,} pairs "
+        f"({report['seen_pairs']:,} seen, {report['unseen_pairs']:,} unseen)\n"
+        f"Fingerprint: {report['fingerprint']}\n"
+    )
+    counts = _table(["split", "images", "unseen images", "pairs", "unseen pairs"])
+    for split in _SPLITS:
+        keys = ("images", "unseen_images", "pairs", "unseen_pairs")
+        counts.add_row(split, *(f"{report[f'{key}_by_split'][split]:,}" for key in keys))
+    if unused := report["images_by_split"].get("unused"):
+        counts.add_row("unused", f"{unused:,}")
+    console.print(counts)
+    _show_grid(console, report)
+    _warn(report["warnings"])
+    if not report["errors"]:
+        print("No errors.")
+
+
+def _show_grid(console: Console, report: dict[str, Any]) -> None:
+    attributes, objects = report["attributes"], report["objects"]
+    if max(len(attributes), len(objects)) > _LARGEST_GRID:
+        print("\nThe attribute × object grid is too large to print; --json has it.\n")
+        return
+    cells = {(pair["attribute"], pair["object"]): _cell(pair) for pair in report["grid"]}
+    print("\nImages in train/val/test (-: an unseen pair)\n")
+    widest = max(map(len, [*cells.values(), *objects]), default=0) + 3
+    across = max(1, (console.width - max(map(len, attributes), default=0)) // widest)
+    for start in range(0, len(objects), across):
+        shown = objects[start : start + across]
+        grid = _table(["", *shown])
+        for attribute in attributes:
+            grid.add_row(attribute, *(cells.get((attribute, obj), "") for obj in shown))
+        console.print(grid, "")
+
+
+def _cell(pair: dict[str, Any]) -> Text:
+    train, style = (pair["train"], "") if pair["seen"] else ("-", "cyan")
+    return Text(f"{train}/{pair['val']}/{pair['test']}", style)
+
+
+def _table(header: list[str]) -> Table:
+    table = Table(header[0], box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False)
+    for title in header[1:]:
+        table.add_column(title, justify="right", overflow="fold")
+    return table
+
+
+def _warn(warnings: Iterable[str]) -> None:
+    for warning in warnings:
+        print(f"Warning: {warning}")
