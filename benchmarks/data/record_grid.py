@@ -1,0 +1,73 @@
+"""Records the table that benchmarks/replay.py replays: a full grid, never stopped early.
+
+python benchmarks/data/record_grid.py data/set-cards/labels.csv --processes 4
+"""
+
+import argparse
+import itertools
+import multiprocessing
+import sys
+from concurrent.futures import ProcessPoolExecutor
+from contextlib import suppress
+from functools import cache, partial
+from pathlib import Path
+from typing import Any
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+import torch
+
+sys.path[0] = str(Path(__file__).parents[2])
+
+from protoprop.config import DataConfig, Settings
+from protoprop.data import open_dataset
+from protoprop.training import DivergedError, Trainer
+
+FIXED = {"backbone": "small", "weights": "none", "epochs": 30, "batch_size": 64, "eval_every": 1}
+GRID: dict[str, list[Any]] = {
+    "lr": [1e-4, 5e-4, 2e-3, 5e-3],
+    "lambda_hsic": [0.0, 1.0, 5.0, 10.0, 25.0, 50.0],
+    "graph_layers": [1, 2],
+    "lambda_clst": [0.01, 0.1],
+    "seed": [0, 1],
+}
+
+
+@cache
+def _open(root: str) -> Any:
+    torch.set_num_threads(1)
+    data = DataConfig(root=root, image_size=64)
+    return open_dataset(data), data
+
+
+def curve(root: str, point: dict[str, Any]) -> list[dict[str, Any]]:
+    settings = Settings.from_dict(FIXED | {k: v for k, v in point.items() if k != "seed"})
+    dataset, data = _open(root)
+    trainer, rows = Trainer(settings, dataset, data, point["seed"]), []
+    with suppress(DivergedError):
+        while not trainer.done:
+            result = trainer.advance()
+            names = "hm", "auc", "hm_exact", "auc_exact"
+            val = {f"val_{name}": round(getattr(result.metrics, name), 5) for name in names}
+            cost = {"loss": round(result.losses["loss"], 4), "seconds": round(result.seconds, 3)}
+            rows.append(point | {"epoch": result.epoch} | val | cost)
+    return rows
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("labels")
+    parser.add_argument("--processes", type=int, default=1)
+    parser.add_argument("--to", default=Path(__file__).with_name("set-cards-grid.parquet"))
+    arguments = parser.parse_args()
+    points = [dict(zip(GRID, values, strict=True)) for values in itertools.product(*GRID.values())]
+    rows = []
+    with ProcessPoolExecutor(arguments.processes, multiprocessing.get_context("spawn")) as pool:
+        for done, part in enumerate(pool.map(partial(curve, arguments.labels), points), 1):
+            rows += part
+            pq.write_table(pa.Table.from_pylist(rows), arguments.to, compression="zstd")
+            print(f"{done}/{len(points)}", end=" ", flush=True)
+
+
+if __name__ == "__main__":
+    main()

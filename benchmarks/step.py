@@ -1,0 +1,96 @@
+"""Training speed over whole epochs, loading included, against a bare ResNet-18 step.
+
+The baseline is channels-last, with fused Adam and our precision, on one ready tensor. Rounds
+alternate between the two, and each figure is the median round's. Runs on CUDA where there is one.
+"""
+
+import json
+import statistics
+import sys
+import time
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+
+import torch
+from torchvision.models import resnet18
+
+sys.path[0] = str(Path(__file__).parents[1])
+
+from benchmarks import synthetic
+from protoprop.config import DataConfig, Settings
+from protoprop.cuda_graph import GraphedStep
+from protoprop.devices import default_device, training_dtype
+from protoprop.training import Trainer
+
+ROUNDS = 5
+# name: vocabulary, image size, batch, augmentation, steps an epoch on a CPU
+SHAPES = {
+    "aoclevr": (synthetic.AO_CLEVR, 96, 64, "none", 12),
+    "cgqa": (synthetic.C_GQA, 224, 32, "crop", 5),
+}
+GPU_STEPS = 100
+
+
+def bare_step(settings: Settings, size: int, device: torch.device) -> Callable[..., None]:
+    net = resnet18(num_classes=24).to(device, memory_format=torch.channels_last)
+    adam = torch.optim.Adam(net.parameters(), fused=True, capturable=device.type == "cuda")
+    images = torch.randn(settings.batch_size, 3, size, size, device=device)
+    images = images.contiguous(memory_format=torch.channels_last)
+    labels = torch.randint(24, (settings.batch_size,), device=device)
+    dtype = training_dtype(settings, device)
+
+    def step(_: object = None) -> None:
+        adam.zero_grad()
+        with torch.autocast(device.type, dtype, dtype != torch.float32, cache_enabled=False):
+            loss = torch.nn.functional.cross_entropy(net(images), labels)
+        loss.backward()
+        adam.step()
+
+    return step
+
+
+def seconds(work: Callable[[], object], times: int, device: torch.device) -> float:
+    started = time.perf_counter()
+    for _ in range(times):
+        work()
+    if device.type == "cuda":
+        torch.cuda.synchronize()
+    return time.perf_counter() - started
+
+
+def measure(name: str, folder: Path, device: torch.device) -> dict[str, float]:
+    shape, size, batch, augmentation, cpu_steps = SHAPES[name]
+    steps = GPU_STEPS if device.type == "cuda" else cpu_steps
+    settings = Settings.from_dict(
+        {"weights": "none", "batch_size": batch, "augmentation": augmentation, "epochs": ROUNDS + 1}
+    )
+    data = synthetic.dataset(folder, synthetic.vocabulary(*shape), size, steps * batch, batch)
+    trainer = Trainer(settings, data, DataConfig(image_size=size))
+    baselines = {"bare": bare_step(settings, size, device)}
+    if device.type == "cuda":
+        # Ours is captured as a CUDA graph, so also show what the bare step gains from that.
+        step, nothing = bare_step(settings, size, device), [torch.zeros(1, device=device)]
+        baselines["bare_graphed"] = partial(GraphedStep(), step, nothing)
+
+    rounds = []
+    for epoch in range(1, ROUNDS + 2):
+        times = {key: seconds(step, steps, device) for key, step in baselines.items()}
+        rounds.append(times | {"ours": seconds(partial(trainer.train_to, epoch), 1, device)})
+    del rounds[0]  # the warm-up
+    result = {key: steps * batch / statistics.median(r[key] for r in rounds) for key in rounds[0]}
+    result["ratio"] = statistics.median(r["bare"] / r["ours"] for r in rounds)
+    print(name, *(f"{key} {value:.2f}" for key, value in result.items()), sep="  ", flush=True)
+    return {key: round(value, 3) for key, value in result.items()}
+
+
+def main() -> None:
+    device = default_device()
+    with synthetic.scratch_folder() as folder:
+        results = {name: measure(name, folder, device) for name in SHAPES}
+    ratio = min(result["ratio"] for result in results.values())
+    print(json.dumps({"ratio": ratio, **results, "hardware": synthetic.hardware(device)}))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,173 @@
+"""The prototype propagation graph (section 3.3).
+
+Nodes are the attributes, then the objects (together, the primitives), then the pairs.
+"""
+
+import itertools
+import warnings
+from collections.abc import Callable
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from protoprop.config import World
+from protoprop.data.dataset import Vocabulary
+
+with warnings.catch_warnings():
+    warnings.filterwarnings("ignore", ".*torch.jit.script")  # PyG's own use of it
+    from torch_geometric.nn import GCNConv
+    from torch_geometric.nn.conv.gcn_conv import gcn_norm
+
+# Image embeddings (batch, dim) -> scores (batch, pairs).
+Classifier = Callable[[Tensor], Tensor]
+
+_PAIR_DEGREE = 3  # an attribute, an object and a self-loop
+_OPEN_BLOCK = 1 << 22  # features of added pairs that are propagated at a time
+
+
+class PairIndex(nn.Module):
+    """The primitive nodes of one world's pairs.
+
+    linked: whether both occur in training. The other pairs get no edges.
+    """
+
+    ends: Tensor
+    linked: Tensor
+
+    def __init__(self, vocabulary: Vocabulary) -> None:
+        super().__init__()
+        ends = vocabulary.pairs + np.array([0, len(vocabulary.attributes)])
+        linked = np.isin(ends, ends[vocabulary.seen]).all(axis=1)
+        self.register_buffer("ends", torch.tensor(ends.T.copy()), persistent=False)
+        self.register_buffer("linked", torch.tensor(linked), persistent=False)
+
+    def add(self, primitive_scores: Tensor) -> Tensor:
+        """Each pair's attribute score plus its object score."""
+        attributes, objects = self.ends[:, None].expand(-1, len(primitive_scores), -1)
+        return primitive_scores.gather(1, attributes) + primitive_scores.gather(1, objects)
+
+
+def pair_indices(vocabulary: Vocabulary) -> nn.ModuleDict:
+    worlds = {"closed": vocabulary, "open": vocabulary.opened()}
+    return nn.ModuleDict({world: PairIndex(pairs) for world, pairs in worlds.items()})
+
+
+class CompositionGraph(nn.Module):
+    """A GCN that turns the primitives' features into a prototype for each pair.
+
+    widths: the features' width, then each layer's.
+    primitive_edges: also join each pair's attribute to its object.
+    mean_start: pair nodes start as the mean of their primitives, as in CGE, rather than at zero.
+    """
+
+    edges: Tensor
+    weights: Tensor
+    reach: Tensor
+    listed: Tensor
+
+    def __init__(
+        self,
+        vocabulary: Vocabulary,
+        widths: list[int],
+        relu: bool = False,
+        primitive_edges: bool = False,
+        mean_start: bool = False,
+    ) -> None:
+        super().__init__()
+        self.layers = nn.ModuleList(
+            GCNConv(a, b, bias=False, normalize=False) for a, b in itertools.pairwise(widths)
+        )
+        self.relu, self.primitive_edges, self.mean_start = relu, primitive_edges, mean_start
+        self.primitives = len(vocabulary.attributes) + len(vocabulary.objects)
+        self.widest = max(widths)
+        self.worlds = pair_indices(vocabulary)
+        self.register_buffer("listed", torch.tensor(vocabulary.open_indices()), persistent=False)
+        edges, weights = self._adjacency(torch.empty(0, dtype=torch.long))
+        self.register_buffer("edges", edges, persistent=False)
+        self.register_buffer("weights", weights, persistent=False)
+        if self.collapses:
+            self.register_buffer("reach", self._reach(), persistent=False)
+
+    @property
+    def collapses(self) -> bool:
+        return not (self.relu or self.mean_start)
+
+    def classifier(self, features: Tensor, world: World = "closed") -> Classifier:
+        """Scores embeddings against the pairs' prototypes, which are computed once, here."""
+        if not self.collapses:
+            prototypes = self.propagate(features, world)
+            return lambda embeddings: embeddings @ prototypes.T
+
+        index = self._index(world)
+        factors = [layer.lin.weight for layer in reversed(self.layers)] + [features.T, self.reach.T]
+        if not self.training:
+            factors = [torch.linalg.multi_dot(factors)]
+        # In training the cheapest order depends on the batch, which multi_dot knows.
+        return lambda x: index.add(torch.linalg.multi_dot([x, *factors])) * index.linked
+
+    def propagate(self, features: Tensor, world: World = "closed") -> Tensor:
+        """The pairs' prototypes by message passing: (pairs, dim)."""
+        closed = self._index("closed").ends
+        prototypes = self._convolve(features, closed, self.edges, self.weights)
+        if world == "closed":
+            return prototypes
+
+        index = self._index("open")
+        everything = prototypes.new_empty(len(index.linked), prototypes.shape[1])
+        everything[self.listed] = prototypes
+        unlisted = torch.ones_like(index.linked).index_fill(0, self.listed, False).nonzero()[:, 0]
+        for added in unlisted.split(max(closed.shape[1], _OPEN_BLOCK // self.widest)):
+            ends = torch.cat([closed, index.ends[:, added]], dim=1)
+            block = self._convolve(features, ends, *self._adjacency(added))
+            everything[added] = block[closed.shape[1] :]
+        return everything
+
+    def _convolve(self, features: Tensor, ends: Tensor, edges: Tensor, weights: Tensor) -> Tensor:
+        """Eq. 4, once a layer."""
+        if self.mean_start:
+            pairs = (features.index_select(0, ends[0]) + features.index_select(0, ends[1])) / 2
+        else:
+            pairs = features.new_zeros(ends.shape[1], features.shape[1])
+        nodes = torch.cat([features, pairs])
+        for depth, layer in enumerate(self.layers):
+            nodes = layer(nodes.relu() if self.relu and depth else nodes, edges, weights)
+        return nodes[self.primitives :]
+
+    def _adjacency(self, added: Tensor) -> tuple[Tensor, Tensor]:
+        """D̂^-½ Â D̂^-½ as edges and weights, with the open-world pairs `added` as further nodes.
+
+        Those receive messages but send none, so every other node keeps its degree and features.
+        """
+        closed, opened = self._index("closed"), self._index("open")
+        ends = torch.cat([closed.ends, opened.ends[:, added]], dim=1)
+        linked = torch.cat([closed.linked, opened.linked[added]]).nonzero()[:, 0]
+        inward = torch.stack([ends[:, linked].flatten(), (linked + self.primitives).repeat(2)])
+        parts = [inward, inward[:, inward[1] < self.primitives + len(closed.linked)].flip(0)]
+        if self.primitive_edges:
+            parts += [closed.ends[:, closed.linked], closed.ends[:, closed.linked].flip(0)]
+        edges, weights = gcn_norm(torch.cat(parts, 1), num_nodes=self.primitives + ends.shape[1])
+        return edges, weights
+
+    def _reach(self) -> Tensor:
+        """The linear GCN's propagation, collapsed to (primitives, primitives).
+
+        A pair node hears only its attribute, its object and itself. So after any number of linear
+        layers its features are a term for its attribute plus a term for its object: rows of
+        reach · X · Θ₁ ⋯ Θₗ. That holds for open-world pairs too.
+        """
+        count = self.primitives
+        nodes = count + len(self.listed)
+        size = (nodes, nodes)
+        adjacency = torch.sparse_coo_tensor(self.edges, self.weights, size, check_invariants=True)
+        degrees = self.edges[1].bincount()[:count, None]
+        mix, reach = torch.eye(nodes, count), torch.zeros(count, count)
+        for depth in range(len(self.layers)):
+            mix = adjacency @ mix if depth else mix
+            reach = reach / _PAIR_DEGREE + mix[:count] / (_PAIR_DEGREE * degrees).sqrt()
+        return reach
+
+    def _index(self, world: World) -> PairIndex:
+        index = self.worlds[world]
+        assert isinstance(index, PairIndex)
+        return index

@@ -1,0 +1,234 @@
+"""Using a trained model: `protoprop.load(path).predict(images)`."""
+
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, replace
+from os import PathLike
+from pathlib import Path
+from typing import Any, NamedTuple, get_args
+
+import numpy as np
+import safetensors
+import safetensors.torch
+import torch
+from numpy.typing import NDArray
+from PIL.Image import Image
+from torch import Tensor
+
+from protoprop import scoring
+from protoprop.card import Card, Recipe, read_card
+from protoprop.config import World
+from protoprop.data import cached_images, load_image
+from protoprop.data.augment import to_images
+from protoprop.data.dataset import Dataset, Split, Vocabulary
+from protoprop.devices import default_device
+from protoprop.errors import InputError, did_you_mean
+from protoprop.files import replacing
+from protoprop.inputs import evaluation_view, inference_batch
+from protoprop.metrics import Metrics
+from protoprop.model import ProtoProp, build_model
+
+WEIGHTS_FILE, CONFIG_FILE = "model.safetensors", "config.yaml"
+
+ImageLike = str | PathLike[str] | Image | NDArray[Any]
+Pixels = NDArray[np.uint8]
+
+
+class Prediction(NamedTuple):
+    """probability: the softmax over the world's pairs, after the validation bias."""
+
+    attribute: str
+    object: str
+    probability: float
+    seen: bool
+
+
+class Retrieval(NamedTuple):
+    """image: a position in the images that were searched."""
+
+    image: int
+    probability: float
+
+
+@dataclass(frozen=True)
+class Explanation:
+    """maps: (images, classes, height, width) patch-prototype similarities.
+
+    patches: (images, dim) the softmax-pooled patch of each image's top-scoring class.
+    """
+
+    attribute_maps: NDArray[np.float32]
+    object_maps: NDArray[np.float32]
+    attribute_patches: NDArray[np.float32]
+    object_patches: NDArray[np.float32]
+
+
+class Predictor:
+    """A trained model with its vocabulary, preprocessing and validation biases."""
+
+    def __init__(self, card: Card, weights: bytes, device: str | torch.device | None = None):
+        self.card, self._weights = card, weights
+        self.vocabulary, self.view, self.data = card.vocabulary, card.view, card.recipe.data
+        self.device = torch.device(device or default_device())
+        state = safetensors.torch.load(weights)
+        with torch.random.fork_rng(devices=[]):  # building draws weights that are then replaced
+            model = build_model(card.recipe.settings, self.vocabulary, self.data.image_size, state)
+        self.model = model.to(self.device).eval()
+        self._embedded: tuple[Split, Tensor] | None = None
+
+    @classmethod
+    def calibrated(
+        cls, recipe: Recipe, dataset: Dataset, weights: bytes, result: dict[str, Any]
+    ) -> "Predictor":
+        """A model fresh from training, with each world's bias chosen on the validation split."""
+        view = evaluation_view(recipe.data, dataset.native_size)
+        predictor = cls(Card(recipe, dataset.vocabulary, view, result=result), weights)
+        bias = {world: predictor.evaluate(dataset.val, world).bias for world in get_args(World)}
+        predictor.card = replace(predictor.card, bias=bias)
+        return predictor
+
+    @property
+    def bias(self) -> dict[str, float]:
+        return self.card.bias
+
+    def save(self, folder: Path) -> None:
+        with replacing(folder / CONFIG_FILE) as config, replacing(folder / WEIGHTS_FILE) as weights:
+            weights.write_bytes(self._weights)
+            config.write_text(self.card.to_yaml(), encoding="utf-8")
+            # A crash between the two renames must not pair new weights with an old description.
+            (folder / CONFIG_FILE).unlink(missing_ok=True)
+
+    def predict(
+        self, images: ImageLike | Iterable[ImageLike], top: int = 1, world: World = "closed"
+    ) -> list[list[Prediction]]:
+        """For each image, its `top` pairs, best first.
+
+        images: paths, PIL images or (height, width, 3) arrays; a single one counts as a list of one.
+        world: closed ranks the pairs that the data lists, open every attribute × object.
+        """
+        indices, probabilities = self._rank(self._decode(images), top, world)
+        vocabulary = scoring.in_world(self.vocabulary, world)
+        return [
+            [
+                Prediction(*vocabulary.pair_name(pair), probability, bool(vocabulary.seen[pair]))
+                for pair, probability in zip(*row, strict=True)
+            ]
+            for row in zip(indices.tolist(), probabilities.tolist(), strict=True)
+        ]
+
+    def retrieve(
+        self,
+        images: Iterable[ImageLike],
+        attribute: str,
+        obj: str,
+        top: int = 1,
+        world: World = "closed",
+    ) -> list[Retrieval]:
+        """The `top` images for one pair, best first."""
+        _check_request(top, world)
+        pair = _find_pair(scoring.in_world(self.vocabulary, world), attribute, obj)
+        blocks = [
+            block[:, pair].clone() for block in self._log_probabilities(self._decode(images), world)
+        ]
+        logs = torch.cat(blocks) if blocks else torch.empty(0)
+        order = logs.argsort(descending=True, stable=True)[:top]
+        return list(map(Retrieval, order.tolist(), logs[order].exp().tolist()))
+
+    def rank(
+        self, pixels: Pixels, top: int = 1, world: World = "closed"
+    ) -> tuple[NDArray[np.int64], NDArray[np.float32]]:
+        """`predict` on decoded images, as (images, top) pair indices and probabilities."""
+        return self._rank(self._batches(pixels), top, world)
+
+    def evaluate(self, split: Split, world: World = "closed", topk: int = 1) -> Metrics:
+        """The metrics on a split of the data set that this model was trained on."""
+        if self._embedded is None or self._embedded[0] is not split:
+            batches = self._batches(cached_images(split, self.view).pixels)
+            self._embedded = split, scoring.embed(self.model, map(self._features, batches))
+        return scoring.measure(self.model, self._embedded[1], self.vocabulary, split, world, topk)
+
+    @torch.no_grad()
+    def explain(self, pixels: Pixels) -> Explanation | None:
+        """What the last scale's prototype layers see; None for a model without trained ones."""
+        model = self.model
+        if not (isinstance(model, ProtoProp) and model.settings.prototype_losses):
+            return None
+        parts = []
+        for batch in self._batches(pixels):
+            maps = model.backbone(self._features(batch))
+            last = [matches[-1] for matches in model.match(maps)]
+            heat = [m.similarities.mT.unflatten(2, maps[-1].shape[2:]) for m in last]
+            parts.append(heat + [m.pool(m.max_scores().argmax(dim=1)) for m in last])
+        return Explanation(*(torch.cat(part).cpu().numpy() for part in zip(*parts, strict=True)))
+
+    def _rank(
+        self, batches: Iterable[Pixels], top: int, world: World
+    ) -> tuple[NDArray[np.int64], NDArray[np.float32]]:
+        _check_request(top, world)
+        best = [
+            block.topk(min(top, block.shape[1]))
+            for block in self._log_probabilities(batches, world)
+        ]
+        if not best:
+            return np.empty((0, top), np.int64), np.empty((0, top), np.float32)
+        logs, indices = (torch.cat(part).cpu() for part in zip(*best, strict=True))
+        return indices.numpy(), logs.exp().numpy()
+
+    def _log_probabilities(self, batches: Iterable[Pixels], world: World) -> Iterator[Tensor]:
+        embeddings = scoring.embed(self.model, map(self._features, batches))
+        unseen = torch.tensor(~scoring.in_world(self.vocabulary, world).seen, device=self.device)
+        for block in scoring.score_blocks(self.model, embeddings, len(unseen), world):
+            yield (block + self.bias[world] * unseen).log_softmax(dim=1)
+
+    def _features(self, pixels: Pixels) -> list[Tensor]:
+        images = to_images(torch.tensor(pixels, device=self.device), self.data.image_size)
+        return self.model.backbone.fixed_features(images)
+
+    def _batches(self, pixels: Pixels) -> Iterator[Pixels]:
+        size = inference_batch(self.data.image_size, self.device)
+        return (pixels[start : start + size] for start in range(0, len(pixels), size))
+
+    def _decode(self, images: ImageLike | Iterable[ImageLike]) -> Iterator[Pixels]:
+        single = isinstance(images, str | PathLike | Image) or getattr(images, "ndim", 4) < 4
+        sources: list[Any] = [images] if single else list(images)  # type: ignore[arg-type]
+        size = inference_batch(self.data.image_size, self.device)
+        for start in range(0, len(sources), size):
+            yield np.stack([load_image(item, self.view) for item in sources[start : start + size]])
+
+
+def _check_request(top: int, world: str) -> None:
+    if top < 1:
+        raise InputError(f"top cannot be {top}. Give 1 or more.")
+    if world not in get_args(World):
+        raise InputError(f"world cannot be {world!r}. Use closed or open.")
+
+
+def _find_pair(vocabulary: Vocabulary, attribute: str, obj: str) -> int:
+    ends = []
+    for name, names in ((attribute, vocabulary.attributes), (obj, vocabulary.objects)):
+        if name not in names:
+            raise InputError(f"the model does not know {name!r}. {did_you_mean(name, names)}")
+        ends.append(names.index(name))
+    found = np.flatnonzero((vocabulary.pairs == ends).all(axis=1))
+    if not len(found):
+        raise InputError(f"the data lists no pair {attribute!r} {obj!r}. Use the open world.")
+    return int(found[0])
+
+
+def load(path: str | PathLike[str], device: str | torch.device | None = None) -> Predictor:
+    """Opens a run folder, its `best/`, or a folder that `protoprop train` wrote."""
+    folder = Path(path).expanduser()
+    if (folder / "best").is_dir():
+        folder /= "best"
+    for name in (CONFIG_FILE, WEIGHTS_FILE):
+        if not (folder / name).is_file():
+            raise InputError(
+                f"{folder}: has no {name}. Give a run whose search has ended, or its best/ folder."
+            )
+    card = read_card(folder / CONFIG_FILE)
+    try:
+        return Predictor(card, (folder / WEIGHTS_FILE).read_bytes(), device)
+    except (safetensors.SafetensorError, RuntimeError) as error:
+        raise InputError(
+            f"{folder / WEIGHTS_FILE}: is damaged, or does not fit {CONFIG_FILE} "
+            f"({' '.join(str(error).split())[:200]}). Copy both files again."
+        ) from None

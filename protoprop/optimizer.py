@@ -1,0 +1,89 @@
+"""One optimisation step: forward, loss, backward and Adam, with no wait for the device."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from protoprop.backbone import StagedBackbone
+from protoprop.cuda_graph import GraphedStep
+from protoprop.data.dataset import Vocabulary
+from protoprop.devices import training_dtype
+from protoprop.inputs import Inputs
+from protoprop.losses import Objective
+from protoprop.model import Model
+from protoprop.schedule import hsic_factor, lr_factor
+
+
+class Optimizer:
+    """Trains `model` on batches of `inputs`, and adds up the losses on the device.
+
+    steps: the length of the whole training, which the schedules span.
+    """
+
+    def __init__(self, model: Model, vocabulary: Vocabulary, inputs: Inputs, steps: int) -> None:
+        self.model, self.inputs, self.steps = model, inputs, steps
+        settings, device = model.settings, inputs.device
+        on_gpu = device.type == "cuda"
+        self.objective = Objective(model, vocabulary).to(device)
+        self.totals: dict[str, Tensor] = {}
+        self._dtype = training_dtype(settings, device)
+        self._scaler = torch.amp.GradScaler(device.type, enabled=self._dtype == torch.float16)
+        self._backbone = torch.compile(model.backbone) if settings.compile else model.backbone
+        # Whether a timm model can be captured is unknown, and a failed capture cannot be undone.
+        capturable = isinstance(model.backbone, StagedBackbone) or inputs.precomputed
+        self.graph = GraphedStep() if on_gpu and capturable else None
+
+        tuned = [p for p in model.backbone.parameters() if p.requires_grad]
+        rest = [p for name, p in model.named_parameters() if not name.startswith("backbone.")]
+        groups = [
+            # A captured step reads its rate from a tensor.
+            {"params": params, "peak": lr, "lr": torch.tensor(lr, device=device)}
+            for params, lr in ((rest, settings.lr), (tuned, settings.backbone_lr or settings.lr))
+            if params
+        ]
+        self._adam = torch.optim.Adam(
+            groups, weight_decay=settings.weight_decay, fused=True, capturable=on_gpu
+        )
+
+    def step(self, number: int, rows: list[Tensor], labels: Tensor, windows: Tensor) -> None:
+        """windows: (batch, 4) from `draw_windows`, or (batch, 0) without augmentation."""
+        settings = self.model.settings
+        for group in self._adam.param_groups:
+            group["lr"].fill_(group["peak"] * lr_factor(settings, number, self.steps))
+        weight = settings.lambda_hsic * hsic_factor(settings, number, self.steps)
+        self.objective.hsic_weight.fill_(weight)
+        if self.graph is None:
+            self._step([labels, windows, *rows])
+        else:
+            self.graph(self._step, [labels, windows, *rows])
+
+    def _step(self, batch: list[Tensor]) -> None:
+        labels, windows, *rows = batch
+        self._adam.zero_grad()
+        mixed = self._dtype != torch.float32
+        with torch.autocast(labels.device.type, self._dtype, mixed, cache_enabled=False):
+            maps = self._backbone(self.inputs.features(rows, windows if windows.numel() else None))
+        losses = self.objective([feature_map.float() for feature_map in maps], labels)
+        self._scaler.scale(losses["loss"]).backward()
+        self._scaler.step(self._adam)
+        self._scaler.update()
+        if not self.totals:
+            self.totals = {name: torch.zeros_like(loss) for name, loss in losses.items()}
+        torch._foreach_add_(list(self.totals.values()), [v.detach() for v in losses.values()])
+
+    def take_totals(self) -> dict[str, float]:
+        """The losses summed since the last call. This waits for the device."""
+        totals = {name: total.item() for name, total in self.totals.items()}
+        for total in self.totals.values():
+            total.zero_()
+        return totals
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"adam": self._adam.state_dict()["state"], "scaler": self._scaler.state_dict()}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        # The groups stay this optimiser's own: the checkpoint may come from another device.
+        self._adam.load_state_dict(self._adam.state_dict() | {"state": state["adam"]})
+        if state["scaler"]:
+            self._scaler.load_state_dict(state["scaler"])

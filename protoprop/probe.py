@@ -1,0 +1,37 @@
+"""What a configuration costs on this machine, from a few real steps."""
+
+import time
+from dataclasses import dataclass, replace
+
+import torch
+
+from protoprop.config import DataConfig, Settings
+from protoprop.data.dataset import Dataset
+from protoprop.training import Trainer
+
+
+@dataclass(frozen=True)
+class Probe:
+    """peak_bytes: GPU memory that PyTorch reserved, without its context's; 0 on a CPU."""
+
+    peak_bytes: int
+    seconds_per_epoch: float
+    checkpoint_bytes: int
+
+
+def probe(settings: Settings, dataset: Dataset, data: DataConfig) -> Probe:
+    # The rate changes no cost, and a configuration that would diverge must be measurable too.
+    trainer = Trainer(replace(settings, lr=1e-8, backbone_lr=None), dataset, data)
+    on_gpu = trainer.device.type == "cuda"
+    warm, timed = (5, 20) if on_gpu else (1, 2)
+    trainer.optimizer.steps = max(trainer.optimizer.steps, warm + timed)
+    if on_gpu:
+        torch.cuda.reset_peak_memory_stats()
+    trainer.train_to(warm / trainer.steps_per_epoch)
+    started = time.perf_counter()
+    trainer.train_to((warm + timed) / trainer.steps_per_epoch)
+    seconds = (time.perf_counter() - started) / timed * trainer.steps_per_epoch
+    if on_gpu:
+        trainer.validate()
+    peak = torch.cuda.max_memory_reserved() if on_gpu else 0
+    return Probe(peak, seconds, len(trainer.checkpoint()))

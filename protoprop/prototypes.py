@@ -1,0 +1,72 @@
+"""Local prototypes with softmax pooling (section 3.1, figure 2)."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor, nn
+from torch.nn.functional import cosine_similarity, normalize
+
+from protoprop.config import Similarity
+
+
+def squared_distances(patches: Tensor, prototypes: Tensor, dots: Tensor) -> Tensor:
+    """‖z - p‖² from the dot products at hand: (batch, patches, classes)."""
+    return patches.square().sum(dim=-1, keepdim=True) - 2 * dots + prototypes.square().sum(dim=-1)
+
+
+@dataclass(frozen=True)
+class Match:
+    """A batch's patches against one layer's prototypes.
+
+    patches: (batch, patches, dim). prototypes: (classes, dim).
+    dots, similarities: (batch, patches, classes).
+    """
+
+    patches: Tensor
+    prototypes: Tensor
+    dots: Tensor
+    similarities: Tensor
+    kind: Similarity
+
+    def max_scores(self) -> Tensor:
+        """The paper's compatibility score: each class's best patch."""
+        return self.similarities.max(dim=1).values
+
+    def pooled_scores(self) -> Tensor:
+        """The authors' code's score: each class's similarity to its own softmax-pooled patch."""
+        weights = self.similarities.softmax(dim=1)
+        if self.kind == "dot":  # linear, so the patches need not be pooled
+            return (weights * self.dots).sum(dim=1)
+        pooled = weights.transpose(1, 2) @ self.patches
+        if self.kind == "cosine":
+            return cosine_similarity(pooled, self.prototypes, dim=-1)
+        return -(pooled - self.prototypes).square().sum(dim=-1)
+
+    def pool(self, classes: Tensor) -> Tensor:
+        """z_k of figure 2 for one class an image: (batch, dim)."""
+        column = classes[:, None, None].expand(-1, self.patches.shape[1], 1)
+        return (self.similarities.gather(2, column).softmax(dim=1) * self.patches).sum(dim=1)
+
+    def distances(self) -> Tensor:
+        return squared_distances(self.patches, self.prototypes, self.dots)
+
+
+class PrototypeLayer(nn.Module):
+    """One prototype a class, compared with every patch of a feature map."""
+
+    def __init__(self, channels: int, dim: int, classes: int, similarity: Similarity) -> None:
+        super().__init__()
+        # A 1×1 convolution, applied to the patches as rows.
+        self.project = nn.Sequential(nn.Linear(channels, dim), nn.ReLU(), nn.BatchNorm1d(dim))
+        self.prototypes = nn.Parameter(torch.rand(classes, dim))
+        self.similarity: Similarity = similarity
+
+    def forward(self, feature_map: Tensor) -> Match:
+        rows = feature_map.permute(0, 2, 3, 1).flatten(0, 2)
+        patches = self.project(rows).unflatten(0, (len(feature_map), -1))
+        dots = similarities = patches @ self.prototypes.T
+        if self.similarity == "cosine":
+            similarities = normalize(patches, dim=-1) @ normalize(self.prototypes, dim=-1).T
+        elif self.similarity == "l2":
+            similarities = -squared_distances(patches, self.prototypes, dots)
+        return Match(patches, self.prototypes, dots, similarities, self.similarity)

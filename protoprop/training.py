@@ -1,0 +1,180 @@
+"""A seeded, resumable training, advanced from one validation to the next."""
+
+import io
+import math
+import time
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import safetensors.torch
+import torch
+
+from protoprop import scoring
+from protoprop.config import DataConfig, Settings
+from protoprop.data import cached_images
+from protoprop.data.augment import draw_windows
+from protoprop.data.dataset import Dataset
+from protoprop.devices import default_device
+from protoprop.errors import InputError
+from protoprop.inputs import Inputs, evaluation_view, training_view
+from protoprop.metrics import Metrics, NaNScoreError
+from protoprop.model import build_model
+from protoprop.optimizer import Optimizer
+from protoprop.schedule import validation_epochs
+
+CHECKPOINT_FORMAT = 1
+_GPU_STEPS_BETWEEN_CHECKS = 50  # looking at the loss makes the host wait for the GPU
+
+
+class DivergedError(ArithmeticError):
+    """The loss or the scores are no longer finite."""
+
+
+@dataclass(frozen=True)
+class Validation:
+    """losses and seconds cover the training since the previous validation."""
+
+    epoch: float
+    metrics: Metrics
+    losses: dict[str, float]
+    seconds: float
+
+
+class Trainer:
+    """Trains one configuration. On a CPU, the seed and thread count decide every bit of it.
+
+    plan: the epochs at which it validates, among them the `rungs`.
+    validations: how many of those are behind it.
+    """
+
+    def __init__(
+        self,
+        settings: Settings,
+        dataset: Dataset,
+        data: DataConfig,
+        seed: int = 0,
+        rungs: Sequence[float] = (),
+        device: torch.device | None = None,
+    ) -> None:
+        if len(dataset.train) < 2:
+            raise InputError(f"{dataset.name}: training needs two images or more. Add some.")
+        self.settings, self.dataset, self.seed = settings, dataset, seed
+        self.device = device or default_device()
+        self.plan = validation_epochs(settings, len(dataset.train), len(dataset.val), rungs)
+        self.batch_size = min(settings.batch_size, len(dataset.train))
+        # Whole batches only: HSIC and batch norm need them. Each epoch leaves out other images.
+        self.steps_per_epoch = len(dataset.train) // self.batch_size
+        self.step = self.validations = 0
+
+        torch.manual_seed(seed)
+        size, native = data.image_size, dataset.native_size
+        self.model = build_model(settings, dataset.vocabulary, size).to(self.device)
+        backbone, plain = self.model.backbone, settings.augmentation == "none"
+        train = cached_images(dataset.train, training_view(data, native, settings.augmentation))
+        val = cached_images(dataset.val, evaluation_view(data, native))
+        self.train_images = train
+        self.train_inputs = Inputs(train, backbone, size, precompute=plain)
+        self.val_inputs = Inputs(val, backbone, size, precompute=True)
+        steps = self._step_at(settings.epochs)
+        self.optimizer = Optimizer(self.model, dataset.vocabulary, self.train_inputs, steps)
+
+    @property
+    def done(self) -> bool:
+        return self.validations == len(self.plan)
+
+    def advance(self) -> Validation:
+        """Trains up to the next point of the plan, and validates there."""
+        started, epoch = time.perf_counter(), self.plan[self.validations]
+        losses = self.train_to(epoch)
+        metrics = self.validate()
+        self.validations += 1
+        return Validation(epoch, metrics, losses, time.perf_counter() - started)
+
+    def skip(self, validations: int) -> None:
+        """Trains on, without validating, until that many points of the plan are behind."""
+        if validations > self.validations:
+            self.train_to(self.plan[validations - 1])
+            self.validations = validations
+
+    def train_to(self, epoch: float) -> dict[str, float]:
+        """Returns the mean losses on the way."""
+        first, last = self.step, self._step_at(epoch)
+        self.model.train()
+        while self.step < last:
+            self._train_within_epoch(last)
+        totals = self.optimizer.take_totals()
+        self._check_finite(totals.get("loss", 0.0))
+        return {name: total / (last - first) for name, total in totals.items() if last > first}
+
+    def validate(self) -> Metrics:
+        dataset, settings = self.dataset, self.settings
+        embeddings = scoring.embed_split(self.model, self.val_inputs)
+        self._check_finite(embeddings.sum().item())
+        try:
+            return scoring.measure(
+                self.model,
+                embeddings,
+                dataset.vocabulary,
+                dataset.val,
+                settings.world,
+                settings.topk,
+            )
+        except NaNScoreError:
+            raise DivergedError(f"the scores are not finite at step {self.step}") from None
+
+    def weights(self) -> bytes:
+        """The model as a safetensors file."""
+        state = self.model.state_dict()
+        return safetensors.torch.save({k: v.cpu().contiguous() for k, v in state.items()})
+
+    def checkpoint(self) -> bytes:
+        """All that `restore` needs. Data order and augmentation follow from seed and step."""
+        on_gpu = self.device.type == "cuda"
+        state = {
+            "format": CHECKPOINT_FORMAT,
+            "step": self.step,
+            "validations": self.validations,
+            "model": self.model.state_dict(),
+            "optimizer": self.optimizer.state_dict(),
+            "rng": torch.get_rng_state(),
+            "cuda_rng": torch.cuda.get_rng_state(self.device) if on_gpu else None,
+        }
+        torch.save(state, buffer := io.BytesIO())
+        return buffer.getvalue()
+
+    def restore(self, checkpoint: bytes) -> None:
+        state = torch.load(io.BytesIO(checkpoint), map_location="cpu", weights_only=True)
+        if state["format"] > CHECKPOINT_FORMAT:
+            raise InputError("a checkpoint is from a later release. Upgrade protoprop-search.")
+        self.step, self.validations = state["step"], state["validations"]
+        self.model.load_state_dict(state["model"])
+        self.optimizer.load_state_dict(state["optimizer"])
+        torch.set_rng_state(state["rng"])
+        if self.device.type == "cuda" and state["cuda_rng"] is not None:
+            torch.cuda.set_rng_state(state["cuda_rng"], self.device)
+
+    def _step_at(self, epoch: float) -> int:
+        return max(1, round(epoch * self.steps_per_epoch))
+
+    def _train_within_epoch(self, last: int) -> None:
+        epoch, done = divmod(self.step, self.steps_per_epoch)
+        size, steps = self.batch_size, min(last - self.step, self.steps_per_epoch - done)
+        rng = np.random.default_rng([self.seed, epoch])
+        order = rng.permutation(len(self.dataset.train))[done * size : (done + steps) * size]
+        images, kind = self.train_images, self.settings.augmentation
+        windows = np.empty((len(images.aspects), 0), dtype=np.float32)
+        if kind != "none":
+            windows = draw_windows(kind, images.aspects, images.pixels.shape[1], rng)
+
+        columns = (self.dataset.train.labels, windows)
+        on_device = [torch.from_numpy(c[order]).to(self.device).split(size) for c in columns]
+        for batch in zip(self.train_inputs.rows.batches(order, size), *on_device, strict=True):
+            self.optimizer.step(self.step, *batch)
+            self.step += 1
+            if self.device.type == "cpu" or self.step % _GPU_STEPS_BETWEEN_CHECKS == 0:
+                self._check_finite(self.optimizer.totals["loss"].item())
+
+    def _check_finite(self, value: float) -> None:
+        if not math.isfinite(value):
+            raise DivergedError(f"the loss or the features are not finite at step {self.step}")
