@@ -9,9 +9,10 @@ from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
-import mlflow.pyfunc
 import pandas as pd
 from mlflow.models import ModelSignature, set_model
+from mlflow.pyfunc import save_model
+from mlflow.pyfunc.model import PythonModel, PythonModelContext
 from mlflow.types import ColSpec, ParamSchema, ParamSpec, Schema
 from mlflow.types.schema import AnyType
 from PIL import Image
@@ -26,7 +27,8 @@ _REQUIREMENTS = (
     "pandas",
     "pillow",
     "pyarrow",
-    "ruamel.yaml",
+    "pyyaml",
+    "rich",
     "safetensors",
     "timm",
     "torch",
@@ -49,10 +51,10 @@ _SIGNATURE = ModelSignature(
 )
 
 
-class PairModel(mlflow.pyfunc.PythonModel):
+class PairModel(PythonModel):
     """Takes one column of images, as paths or as the bytes of files; gives `top` rows an image."""
 
-    def load_context(self, context: mlflow.pyfunc.PythonModelContext) -> None:
+    def load_context(self, context: PythonModelContext) -> None:
         self._predictor = protoprop.load(context.artifacts["best"])
 
     def predict(self, context: Any, model_input: pd.DataFrame, params: Any = None) -> pd.DataFrame:
@@ -70,7 +72,7 @@ class PairModel(mlflow.pyfunc.PythonModel):
 
 def save(best: Path, to: Path) -> None:
     """Writes the model into an empty folder."""
-    mlflow.pyfunc.save_model(
+    save_model(
         to,
         python_model=__file__,
         artifacts={"best": str(best.absolute())},

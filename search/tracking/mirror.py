@@ -10,7 +10,7 @@ from mlflow import MlflowClient, entities
 from mlflow.exceptions import MlflowException
 
 from search.records import Run, Trial
-from search.tracking import entries, store
+from search.tracking import entries, store, view
 from search.tracking.entries import EVALUATIONS_TAG, HISTORY_TAG, SEARCH_TAG, TRIAL_TAG, Entry
 
 _PARENT_TAG = "mlflow.parentRunId"
@@ -104,6 +104,7 @@ class Mirror:
             remote.status = entry.status
 
     def _create_parent(self, run: Run) -> Remote:
+        self.client.set_experiment_tag(self.experiment, view.TAG, view.leaderboard(run))
         entry = entries.search_entry(run, "RUNNING")
         return self._create(entry, entry.tags)
 
@@ -123,10 +124,8 @@ class Mirror:
     def _experiment(self, name: str, artifacts: str | None) -> entities.Experiment:
         if found := self.client.get_experiment_by_name(name):
             return found
-        # Without this tag the UI opens on its pages for LLM traces.
-        tags = {"mlflow.experimentKind": "custom_model_development"}
         try:
-            return self.client.get_experiment(self.client.create_experiment(name, artifacts, tags))
+            return self.client.get_experiment(self.client.create_experiment(name, artifacts))
         except MlflowException:
             if found := self.client.get_experiment_by_name(name):  # another search was quicker
                 return found

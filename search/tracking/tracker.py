@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Self
 from search.journal import read_run
 from search.records import Run, Trial
 from search.redaction import redact
-from search.tracking import store
+from search.tracking import store, view
 
 if TYPE_CHECKING:
     from search.tracking.mirror import Mirror
@@ -73,6 +73,12 @@ class Tracker:
         """Call it after each journal commit of a trial, a new one's too."""
         with self._lock:
             self._changes[trial.number] = _snapshot(trial)
+
+    @property
+    def page(self) -> str | None:
+        """What follows the UI's address to show this search; None while MLflow is out of reach."""
+        mirror = self._mirror
+        return view.page(mirror.experiment) if mirror else None
 
     def _start(self) -> None:
         store.configure()

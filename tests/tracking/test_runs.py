@@ -1,5 +1,7 @@
 """What MLflow shows of a search."""
 
+import json
+import re
 import subprocess
 import sys
 import time
@@ -118,3 +120,17 @@ def test_no_credential_is_stored(client, journal, monkeypatch):
 def test_importing_the_tracker_loads_neither_mlflow_nor_torch():
     code = "import sys, search.tracking; assert not {'mlflow', 'torch'} & set(sys.modules)"
     subprocess.run([sys.executable, "-c", code], check=True, cwd=Path(__file__).parents[2])
+
+
+def test_the_page_opens_a_saved_view_that_ranks_the_search_trials(client, journal):
+    with Tracker(journal.run, print) as tracker:
+        for score in (0.3, 0.9, 0.5):
+            train(journal, [score, 0.1])
+        train(journal, [0.95], source=1)
+
+    experiment, key = re.fullmatch(r"#/experiments/(\d+)/.*Key=(\w+)", tracker.page).groups()
+    saved = json.loads(client.get_experiment(experiment).tags[f"mlflow.sharedViewState.{key}"])
+    view = json.loads(saved["state"])
+    order = [f"{view['orderByKey']} {'ASC' if view['orderByAsc'] else 'DESC'}"]
+    shown = client.search_runs([experiment], view["searchFilter"], order_by=order)
+    assert [child.info.run_name for child in shown] == ["trial 1", "trial 2", "trial 0"]

@@ -1,0 +1,48 @@
+"""A saved view for MLflow's UI, whose own default hides the trials and all their figures."""
+
+import json
+
+from search.records import Run
+
+_KEY = "leaderboard"
+TAG = f"mlflow.sharedViewState.{_KEY}"
+
+
+def page(experiment: str) -> str:
+    """The view's address within the UI. Without the workflow type, it opens on LLM traces."""
+    return f"#/experiments/{experiment}/runs?workflowType=machine_learning&viewStateShareKey={_KEY}"
+
+
+def leaderboard(run: Run) -> str:
+    """The value of the experiment's `TAG`: search trials, best first, with what was searched."""
+    metric = run.space.metric.name
+    searched = [parameter.name for parameter in run.space.searched]
+    metrics = dict.fromkeys([metric, "val_auc", "epoch"])
+    charts = [
+        {
+            "type": "LINE",
+            "metricKey": f"curve/{metric}",
+            "lineSmoothness": 0,
+            "displayPoints": True,
+        },
+        {"type": "PARALLEL", "selectedParams": searched, "selectedMetrics": [metric]},
+    ]
+    state = {
+        "searchFilter": "tags.kind = 'search'",
+        "orderByKey": f"metrics.`{metric}`",
+        "orderByAsc": False,
+        "selectedColumns": [
+            *(f"metrics.`{name}`" for name in metrics),
+            *(f"params.`{name}`" for name in searched),
+            "tags.`state`",
+        ],
+        "runsHiddenMode": "FIRST_20_RUNS",
+        "globalLineChartConfig": {"xAxisKey": "metric", "selectedXAxisMetricKey": "epoch"},
+        "isAccordionReordered": True,  # or this section is sorted in among the generated ones
+        "compareRunSections": [{"uuid": _KEY, "name": "Search", "display": True, "columns": 1}],
+        "compareRunCharts": [
+            chart | {"uuid": chart["type"], "metricSectionId": _KEY} for chart in charts
+        ],
+    }
+    created = round(run.launches[0].started * 1000) if run.launches else 0
+    return json.dumps({"name": "Leaderboard", "createdAt": created, "state": json.dumps(state)})
