@@ -18,12 +18,12 @@ if TYPE_CHECKING:
     from search.tracking.mirror import Mirror
 
 # All in seconds.
-BATCH_INTERVAL = 2.0
+BATCH_INTERVAL = 5.0
 LONGEST_RETRY_INTERVAL = 60.0
 REQUEST_PATIENCE = 10.0
 LONG_JOB_PATIENCE = 120.0  # for importing MLflow, creating a store or uploading a file
 EXIT_LIMIT = 180.0
-INTERRUPTED_EXIT_LIMIT = 10.0
+INTERRUPTED_EXIT_LIMIT = 20.0
 
 
 class _AbandonedError(BaseException):
