@@ -1,6 +1,7 @@
 """What the configurations of a space need: files, and memory."""
 
 import itertools
+import re
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -10,7 +11,8 @@ from search.cluster.sizing import GIB
 from search.space import Parameter, Space, Value
 
 _NAMING_FILES = ("backbone", "weights", "model", "node_features", "word_vectors")
-_GROWING = ("batch_size", "backbone_dim", "prototype_dim", "graph_layers", "graph_hidden_dim", "scales")  # fmt: skip
+# Settings whose largest value takes most memory. A loss with weight 0 may be skipped.
+_GROWING = re.compile(r"batch_size|graph_layers|scales|.*_dim|lambda_.*")
 # Of each setting, the values that take most memory, the heaviest first.
 _HEAVY: dict[str, tuple[Value, ...]] = {
     "freeze": ("none", "stage1", "stage2", "stage3"),
@@ -60,7 +62,7 @@ def main_memory(space: Space, on_gpu: bool) -> int:
 
 
 def _heaviest(parameter: Parameter) -> Value:
-    if parameter.name in _GROWING or parameter.name.startswith("lambda_"):
+    if _GROWING.fullmatch(parameter.name):
         span = parameter.range
         return span.nearest(span.high) if span else max(parameter.values)  # type: ignore[type-var]
     heavy = _HEAVY.get(parameter.name, ())

@@ -7,8 +7,11 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
+from unittest.mock import patch
 
 import ray
+from ray._private import ray_constants
+from ray._raylet import AuthenticationTokenLoader  # type: ignore[attr-defined]
 from ray.job_config import JobConfig
 
 from search.offline import QUIET
@@ -18,6 +21,13 @@ CODE = Path(__file__).resolve().parents[2]
 HIDE_GPUS = "RAY_ACCEL_ENV_VAR_OVERRIDE_ON_ZERO"
 # Without HIDE_GPUS, a trial that was given no GPU sees them all.
 WORKER_VARIABLES = QUIET | {HIDE_GPUS: "1"}
+# Ray read these from the environment when it was imported.
+_CONSTANTS: dict[str, Any] = {
+    # Else the driver finds its own address by aiming a socket at a public DNS server.
+    "ENABLE_RAY_CLUSTER": False,
+    # Else, under `uv run`, Ray uploads the whole directory and rebuilds the environment.
+    "RAY_ENABLE_UV_RUN_RUNTIME_ENV": False,
+}
 
 
 class _Job(JobConfig):
@@ -32,7 +42,7 @@ class _Job(JobConfig):
         return super()._serialize()
 
 
-class _Redacting(logging.Formatter):
+class _RedactingHandler(logging.FileHandler):
     def format(self, record: logging.LogRecord) -> str:
         return redact(super().format(record))
 
@@ -40,10 +50,11 @@ class _Redacting(logging.Formatter):
 def init(address: str, import_paths: Sequence[Path] = (), **options: Any) -> None:
     """`ray.init`, leaving the terminal and the SIGTERM handler to the caller."""
     handler = signal.getsignal(signal.SIGTERM)
+    # An earlier connection of this process may have used another token.
+    AuthenticationTokenLoader.instance().reset_cache()
     try:
-        # Under `uv run`, Ray would upload the whole directory and rebuild the environment.
-        ray._private.ray_constants.RAY_ENABLE_UV_RUN_RUNTIME_ENV = False
-        ray.init(address, job_config=_Job(import_paths), log_to_driver=False, **options)
+        with patch.multiple(ray_constants, **_CONSTANTS):
+            ray.init(address, job_config=_Job(import_paths), log_to_driver=False, **options)
     finally:
         if handler is not None and threading.current_thread() is threading.main_thread():
             signal.signal(signal.SIGTERM, handler)
@@ -53,12 +64,9 @@ def init(address: str, import_paths: Sequence[Path] = (), **options: Any) -> Non
 def logging_to(path: Path) -> Iterator[None]:
     """Sends the driver's Ray log to a file instead of the terminal."""
     path.parent.mkdir(parents=True, exist_ok=True)
-    handler = logging.FileHandler(path, encoding="utf-8")
-    handler.setFormatter(_Redacting("%(asctime)s %(levelname)s %(name)s: %(message)s"))
+    handler = _RedactingHandler(path, encoding="utf-8")
     logger = logging.getLogger("ray")
     before, logger.handlers = logger.handlers, [handler]
-    # `ray.init` gives each of the logger's handlers its own format.
-    handler.setFormatter = lambda fmt: None  # type: ignore[method-assign]
     try:
         yield
     finally:
@@ -68,4 +76,5 @@ def logging_to(path: Path) -> Iterator[None]:
 
 def is_private() -> bool:
     """Whether this process started the Ray that it is connected to."""
-    return ray._private.worker._global_node.head
+    node = ray._private.worker._global_node
+    return node is not None and node.head

@@ -7,7 +7,7 @@ from typing import Any
 from urllib.parse import urlsplit
 
 import ray
-from ray._private.services import canonicalize_bootstrap_address
+from ray._private.services import canonicalize_bootstrap_address, find_node_ids
 from ray.exceptions import AuthenticationError
 
 from protoprop.errors import InputError
@@ -30,6 +30,12 @@ def joined(address: str) -> Iterator[None]:
 
 def _join(address: str) -> None:
     head = _find_head(address)
+    if not find_node_ids():
+        raise _refusal(
+            address,
+            "this machine is not a node of the cluster. Run the search on the head, use "
+            f"`ray job submit`, or join first: ray start --address {head} --num-cpus 0",
+        )
     try:
         driver.init(head, runtime_env=_runtime_environment())
     except AuthenticationError:

@@ -1,5 +1,6 @@
 """A Ray of our own, which listens on loopback, calls nobody and ends with the driver."""
 
+import fcntl
 import os
 import secrets
 import shutil
@@ -12,7 +13,6 @@ from unittest.mock import patch
 import ray
 from ray._private import ray_constants
 from ray._private.node import Node
-from ray._raylet import AuthenticationTokenLoader
 
 from protoprop.files import cache_dir
 from search.cluster import driver
@@ -26,12 +26,19 @@ _LONGEST_FOLDER = 35
 # The first asks three cloud metadata services where it runs, even with the dashboard off.
 _UNWANTED_PROCESSES = ("start_api_server", "start_monitor", "start_log_monitor")
 _KEPT_LOGS = ("raylet.out", "*.err")
+_OWNER = "protoprop.lock"
+_SYSTEM_CONFIG = {
+    "enable_metrics_collection": False,
+    # A machine that is busy or suspended is not a lost node, and there is no other to turn to.
+    "health_check_failure_threshold": 10**6,
+    "worker_register_timeout_seconds": 300,
+}
 
 
 @contextmanager
 def private_ray(logs: Path) -> Iterator[None]:
     with ExitStack() as stack:
-        folder = Path(stack.enter_context(_short_temporary_folder()))
+        folder = stack.enter_context(_temporary_folder())
         stack.callback(_keep_logs, folder / "session_latest" / "logs", logs / "ray")
         stack.callback(ray.shutdown, wait_for_processes=True)
         _start(folder)
@@ -40,7 +47,7 @@ def private_ray(logs: Path) -> Iterator[None]:
 
 def _start(folder: Path) -> None:
     variables = driver.WORKER_VARIABLES | {
-        # Makes 127.0.0.1 the node's address. Otherwise Ray finds one by aiming at a public DNS.
+        # One machine only: every process takes 127.0.0.1 as its address.
         ray_constants.ENABLE_RAY_CLUSTERS_ENV_VAR: "0",
         # Keeps other users of this machine out, and leaves no token in the home folder.
         "RAY_AUTH_TOKEN": secrets.token_hex(32),
@@ -48,10 +55,8 @@ def _start(folder: Path) -> None:
     }
     with ExitStack() as stack:
         stack.enter_context(patch.dict(os.environ, variables))
-        stack.enter_context(patch.object(ray_constants, "ENABLE_RAY_CLUSTER", False))
         for name in _UNWANTED_PROCESSES:
             stack.enter_context(patch.object(Node, name, lambda *_, **__: None))
-        AuthenticationTokenLoader.instance().reset_cache()
         driver.init(
             "local",
             [driver.CODE],
@@ -60,15 +65,32 @@ def _start(folder: Path) -> None:
             include_dashboard=False,
             _memory=usable_memory(),
             _temp_dir=str(folder),
-            _system_config={"enable_metrics_collection": False},
+            _system_config=dict(_SYSTEM_CONFIG),
         )
 
 
-def _short_temporary_folder() -> tempfile.TemporaryDirectory[str]:
-    parent = os.environ.get("RAY_TMPDIR") or tempfile.gettempdir()
-    if len(os.fsencode(parent)) + len("/ray-12345678") > _LONGEST_FOLDER:
-        parent = "/tmp"
-    return tempfile.TemporaryDirectory(prefix="ray-", dir=parent, ignore_cleanup_errors=True)
+@contextmanager
+def _temporary_folder() -> Iterator[Path]:
+    parent = Path(os.environ.get("RAY_TMPDIR") or tempfile.gettempdir()).absolute()
+    if len(os.fsencode(parent / "ray-12345678")) > _LONGEST_FOLDER:
+        parent = Path("/tmp")
+    parent.mkdir(parents=True, exist_ok=True)
+    _remove_abandoned(parent)
+    with tempfile.TemporaryDirectory(prefix="ray-", dir=parent, ignore_cleanup_errors=True) as name:
+        claim = Path(name, "claim")
+        with claim.open("w") as held:
+            # Locked before it gets its name, or another search might think it abandoned.
+            fcntl.flock(held, fcntl.LOCK_EX)
+            claim.rename(claim.with_name(_OWNER))
+            yield claim.parent
+
+
+def _remove_abandoned(parent: Path) -> None:
+    """The folders of drivers that were killed, and so could not remove their own."""
+    for owner in parent.glob(f"ray-*/{_OWNER}"):
+        with suppress(OSError), owner.open("r+") as file:
+            fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            shutil.rmtree(owner.parent)
 
 
 def _keep_logs(source: Path, target: Path) -> None:

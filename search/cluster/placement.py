@@ -1,38 +1,115 @@
 """Decides what each trial gets, and makes sure that the nodes can give it."""
 
-from collections.abc import Callable
+from collections import Counter
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import ray
 
 from protoprop.data import Dataset
+from protoprop.errors import InputError
 from search.checkpoints import Store
-from search.cluster import demands, sizing
+from search.cluster import demands, preflight, sizing
+from search.cluster.driver import is_private
+from search.cluster.gpus import gpus_a_trial
+from search.cluster.inspection import Inventory
+from search.cluster.nodes import Node, Pool, capacity, live_nodes, may_surprise, worker_pools
+from search.cluster.preflight import Notify
+from search.cluster.remote_site import reach_out
 from search.cluster.sites import Site
+from search.cluster.sizing import Request, Shape, amounts, counted
 from search.space import Space
 
 
 @dataclass(frozen=True)
 class Placement:
-    resources: dict[str, float]
-    threads: int
-    hardware: str
+    """hardware: a line for the report. limit: the space's own concurrency, if it has one."""
+
+    request: Request
     site: Site
-    slots: int
+    hardware: str
+    pools: Sequence[Pool] = ()
+    limit: int | None = None
+
+    @property
+    def resources(self) -> dict[str, float]:
+        return self.request.resources
+
+    @property
+    def threads(self) -> int:
+        return self.request.cpus
 
     def concurrency(self) -> int:
-        return self.slots
+        """How many trials to have under way. It follows the nodes as they come and go."""
+        room = capacity(self.request, live_nodes(), self.pools)
+        return max(1, min(room, self.limit or room))
 
 
 def prepare(
-    space: Space, dataset: Dataset, fingerprint: str, store: Store, notify: Callable[[str], None]
+    space: Space, dataset: Dataset, fingerprint: str, store: Store, notify: Notify
 ) -> Placement:
-    have = ray.cluster_resources()
-    node = sizing.Shape(have["CPU"], 0, have["memory"])
-    request = sizing.request(space.resources, [node], 0, demands.main_memory(space, False))
+    """Checks the nodes, gets them the data, and sizes a trial. Call it inside `connect`."""
+    pools = [] if is_private() else worker_pools()
+    least = _least_request(space, pools)
+    _refuse_impossible(least, pools)
     files = demands.weight_files(space), demands.word_vector_files(space, dataset.vocabulary)
     site = Site(store, space.data, fingerprint, *files)
-    slots, cap = request.slots(node), space.resources.concurrency
-    slots = slots if cap == "auto" else min(slots, cap)
-    resources = {"CPU": request.cpus, "GPU": request.gpus}
-    return Placement(resources, int(request.cpus), sizing.amounts(node.cpus, 0), site, slots)
+
+    hosts = _await_hosts(least, notify)
+    found = preflight.check_packages(hosts, bool(least.gpus), notify)
+    if space.checkpoints.storage:
+        preflight.check_storage([] if is_private() else hosts, store, notify)
+    if not is_private():
+        site = reach_out(site, space, dataset, notify)
+        preflight.check_data(hosts, site, notify)
+
+    gpus = gpus_a_trial(space, site, found, notify) if least.gpus else 0
+    memory = demands.main_memory(space, on_gpu=bool(gpus))
+    request = sizing.request(space.resources, [node.shape for node in hosts], gpus, memory)
+    limit = None if space.resources.concurrency == "auto" else space.resources.concurrency
+    placement = Placement(request, site, _describe(found), pools, limit)
+    if limit and not pools and (room := placement.concurrency()) < limit:
+        notify(f"resources.concurrency is {limit}, but with {request} a trial only {room} can run.")
+    return placement
+
+
+def _least_request(space: Space, pools: Sequence[Pool]) -> Request:
+    """What a node must have to be of use. With `auto`, trials take GPUs if there are any."""
+    cpus, gpus = space.resources.cpus_per_trial, space.resources.gpus_per_trial
+    cpus = 1 if cpus == "auto" else cpus
+    if gpus == "auto":
+        gpus = 1 if any(shape.cpus and shape.gpus for shape in _offers(pools).values()) else 0
+    return Request(cpus, gpus)
+
+
+def _offers(pools: Sequence[Pool]) -> dict[str, Shape]:
+    running = {f"node {node.name}": node.shape for node in live_nodes()}
+    return running | {f"node type {pool.name}": pool.shape for pool in pools if pool.shape}
+
+
+def _refuse_impossible(least: Request, pools: Sequence[Pool]) -> None:
+    """Ray would wait for ever."""
+    offers = _offers(pools)
+    if not any(map(least.slots, offers.values())) and not may_surprise(live_nodes(), pools):
+        have = "; ".join(f"{name} has {amounts(s.cpus, s.gpus)}" for name, s in offers.items())
+        raise InputError(
+            f"resources: no node can give a trial {least}: {have}. "
+            "Lower resources.cpus_per_trial or resources.gpus_per_trial, or add a larger node."
+        )
+
+
+def _await_hosts(least: Request, notify: Notify) -> list[Node]:
+    """The nodes that trials can run on. Where there is none yet, our request starts one."""
+    while not (hosts := [node for node in live_nodes() if least.slots(node.shape)]):
+        notify(f"Waiting for the cluster to start a node with {least}.")
+        ray.get(ray.remote(num_cpus=least.cpus, num_gpus=least.gpus)(lambda: None).remote())
+    return hosts
+
+
+def _describe(found: dict[Node, Inventory]) -> str:
+    """Such as `2 nodes, 16 CPUs (AMD EPYC 7R32), 2 × NVIDIA A10G`."""
+    processors = ", ".join(sorted({inventory.processor for inventory in found.values()}))
+    cards = Counter(gpu.name for inventory in found.values() for gpu in inventory.gpus)
+    parts = [] if is_private() else [counted(len(found), "node")]
+    parts.append(f"{counted(sum(node.shape.cpus for node in found), 'CPU')} ({processors})")
+    return ", ".join(parts + [f"{count} × {name}" for name, count in cards.items()])

@@ -24,9 +24,10 @@ class Site:
 
     def dataset(self) -> Dataset:
         """The search's data, with training and validation images that this node can open."""
-        if self.fingerprint not in _opened:
-            _opened[self.fingerprint] = self._open()
-        return _opened[self.fingerprint]
+        key = self.data.root, self.fingerprint
+        if key not in _opened:
+            _opened[key] = self._open()
+        return _opened[key]
 
     def localise(self, settings: Settings) -> Settings:
         """`settings` with its weights and word vectors as files on this node."""
@@ -49,4 +50,4 @@ class Site:
         return file
 
 
-_opened: dict[str, Dataset] = {}
+_opened: dict[tuple[str, str], Dataset] = {}

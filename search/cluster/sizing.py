@@ -1,8 +1,9 @@
 """What a trial gets, and how many run at once. Arithmetic alone: nothing here talks to Ray."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from typing import Self
 
 from search.space.placement import Resources
 
@@ -24,13 +25,21 @@ class Shape:
     gpus: float = 0
     memory: float = 0
 
+    @classmethod
+    def of(cls, resources: Mapping[str, float]) -> Self:
+        return cls(*(resources.get(name, 0) for name in ("CPU", "GPU", "memory")))
+
 
 @dataclass(frozen=True)
 class Request:
     """What one trial is given."""
 
-    cpus: float
+    cpus: int
     gpus: float = 0
+
+    @property
+    def resources(self) -> dict[str, float]:
+        return {"CPU": self.cpus, "GPU": self.gpus}
 
     def slots(self, node: Shape) -> int:
         """How many such trials fit on a node. A share cannot span two GPUs."""
@@ -61,38 +70,34 @@ def gpu_share(wanted: Resources, nodes: Sequence[Shape], fitting: int, trials: i
     # Ray fills one GPU before the next, so packing more than is needed would leave some idle.
     needed = math.ceil(at_once / sum(node.gpus for node in nodes))
     fed = min(_whole(node.cpus / node.gpus / cpus) for node in nodes)
-    return _share(1, max(1, min(fitting, needed, fed)))
+    # Rounded down to Ray's precision, so that all the shares fit.
+    return 10_000 // max(1, min(fitting, needed, fed)) / 10_000
 
 
 def request(wanted: Resources, nodes: Sequence[Shape], gpus: float, memory: int) -> Request:
     """The cores for a trial that has `gpus` and needs `memory` bytes, on the nodes given."""
     if wanted.cpus_per_trial != "auto":
         return Request(wanted.cpus_per_trial, gpus)
-    # Ray holds trials to their cores, so a trial takes as many as its memory would idle.
-    least = max(_cores_for(memory, node) for node in nodes)
+    cores = 1
     if gpus:
         spare = min(node.cpus / (node.gpus * _whole(1 / gpus)) for node in nodes)
-        cores = max(least, min(_whole(spare), _MOST_THREADS_WITH_A_GPU))
-    elif wanted.concurrency == "auto":
-        cores = least
-    else:
-        cores = max(least, _most_cores_for(wanted.concurrency, nodes))
-    return Request(min(cores, max(_whole(node.cpus) for node in nodes)), gpus)
+        cores = max(1, min(_whole(spare), _MOST_THREADS_WITH_A_GPU))
+    if wanted.concurrency == "auto":
+        cores = max(cores, *(_cores_for(memory, node) for node in nodes))
+    elif not gpus:
+        cores = _most_cores_for(wanted.concurrency, nodes)
+    return Request(cores, gpus)
 
 
 def _cores_for(memory: int, node: Shape) -> int:
+    """The fewest cores a trial that keep the node's trials within its memory."""
     trials = max(1, node.memory // memory) if node.memory else node.cpus
-    return max(1, _whole(node.cpus / (trials + 1)) + 1)
+    return _whole(node.cpus / (trials + 1)) + 1
 
 
 def _most_cores_for(concurrency: int, nodes: Sequence[Shape]) -> int:
     options = range(_whole(max(node.cpus for node in nodes)), 0, -1)
     return next((n for n in options if sum(map(Request(n).slots, nodes)) >= concurrency), 1)
-
-
-def _share(amount: float, parts: int) -> float:
-    """Rounded down to Ray's precision, so that all the parts fit."""
-    return math.floor(amount / parts * 10_000) / 10_000
 
 
 def _whole(number: float) -> int:

@@ -1,0 +1,37 @@
+"""The preflight's work on a node that has its packages."""
+
+import gc
+from pathlib import Path
+
+from protoprop.config import Settings
+from protoprop.files import cache_dir
+from search.checkpoints import Store
+from search.cluster import staging
+from search.cluster.sites import Site
+from search.records import Stored
+
+
+def use_store(store: Store, marker: Stored) -> None:
+    # Reading comes first: a write would make a private folder where a mount is missing.
+    store.put(marker.name, store.get(marker))
+
+
+def find_data(site: Site) -> Path | None:
+    """Where this node's copy of the data is, if it needs one."""
+    root = site.dataset().train.root
+    return root if root.is_relative_to(cache_dir() / staging.FORMAT) else None
+
+
+def measure(site: Site, configurations: list[Settings]) -> tuple[int, int]:
+    """The most GPU memory that one of `configurations` takes, and how much this GPU has free."""
+    import torch
+
+    from protoprop.probe import probe
+
+    free, _ = torch.cuda.mem_get_info()
+    peak = 0
+    for settings in configurations:
+        peak = max(peak, probe(site.localise(settings), site.dataset(), site.data).peak_bytes)
+        gc.collect()
+        torch.cuda.empty_cache()
+    return peak, free

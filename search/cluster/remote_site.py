@@ -1,0 +1,86 @@
+"""A trial's site on a cluster, where no node need share a folder with the driver."""
+
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from pathlib import Path
+
+from protoprop.data import Dataset, fingerprint
+from protoprop.errors import InputError
+from search.checkpoints import Store
+from search.cluster import staging
+from search.cluster.depot import Depot
+from search.cluster.sites import Site
+from search.records import Stored
+from search.space import Space
+
+
+@dataclass(frozen=True)
+class Upload:
+    """The data's shards in an object store."""
+
+    store: Store
+    shards: tuple[Stored, ...]
+
+
+@dataclass(frozen=True)
+class RemoteSite(Site):
+    """digests: of the driver's files. Without an `upload`, images come from the depot."""
+
+    depot: Depot
+    digests: dict[Path, str]
+    upload: Upload | None
+
+    def _open(self) -> Dataset:
+        dataset = self.depot.dataset()
+        if fingerprint(dataset) == self.fingerprint:
+            return dataset
+        return staging.staged(dataset, self.fingerprint, self._shards)
+
+    def _shards(self) -> Iterable[bytes]:
+        if self.upload is None:
+            return self.depot.shards()
+        return map(self.upload.store.get, self.upload.shards)
+
+    def _here(self, file: Path) -> Path:
+        digest = self.digests[file]
+        if digest not in _found:
+            _found[digest] = staging.staged_file(file, digest, lambda: self.depot.read(file))
+        return _found[digest]
+
+
+_found: dict[str, Path] = {}
+
+
+def reach_out(
+    site: Site, space: Space, dataset: Dataset, notify: Callable[[str], None]
+) -> RemoteSite:
+    """Makes the driver's `site` available to every node."""
+    depot = Depot.start(site)
+    files = [*site.weights.values(), *site.word_vectors.values()]
+    storage = space.resources.data_storage
+    return RemoteSite(
+        store=site.store if space.checkpoints.storage else depot,
+        data=site.data,
+        fingerprint=site.fingerprint,
+        weights=site.weights,
+        word_vectors=site.word_vectors,
+        depot=depot,
+        digests={file: str(staging.file_digest(file)) for file in files},
+        upload=_upload(storage, dataset, site.fingerprint, notify) if storage else None,
+    )
+
+
+def _upload(storage: str, dataset: Dataset, name: str, notify: Callable[[str], None]) -> Upload:
+    base, mark, query = storage.partition("?")
+    if "://" not in base:
+        base = str(Path(base).expanduser().absolute())
+    place = f"{base.rstrip('/')}/{staging.FORMAT}-{name}"
+    notify(f"Putting the training and validation images in {place}, unless they are there.")
+    try:
+        store = Store(f"{place}{mark}{query}")
+        return Upload(store, tuple(staging.upload(dataset, store)))
+    except (OSError, InputError) as error:
+        raise InputError(
+            f"resources.data_storage: cannot write to {base}: {error.__context__ or error}. "
+            "Check the bucket and this node's credentials, or remove the key to copy from the head."
+        ) from None

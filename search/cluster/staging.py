@@ -1,0 +1,113 @@
+"""Copies of the driver's images and files, for nodes that lack them.
+
+Images travel in shards: zip files of consecutive training or validation rows. Only the images
+travel, as the labels come with the `Dataset`, so a copy is the same whatever the data's layout.
+"""
+
+import hashlib
+import io
+import shutil
+import zipfile
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import replace
+from pathlib import Path
+
+from filelock import FileLock
+
+from protoprop.data import Dataset, Split, fingerprint
+from protoprop.files import cache_dir, replacing
+from search.checkpoints import DamagedFileError, Store
+from search.records import Stored
+
+FORMAT = "staged-v1"
+_SHARD_BYTES = 32 * 2**20
+
+# The name of each image in the copy -> its file on the driver's node.
+Shard = dict[str, Path]
+
+
+def plan_shards(dataset: Dataset, limit: int = _SHARD_BYTES) -> list[Shard]:
+    shards: list[Shard] = [{}]
+    size = 0
+    for split in (dataset.train, dataset.val):
+        for index, name in enumerate(_names(split)):
+            if size >= limit:
+                shards.append({})
+                size = 0
+            shards[-1][name] = path = split.path(index)
+            size += path.stat().st_size
+    return shards
+
+
+def pack(shard: Shard) -> bytes:
+    buffer = io.BytesIO()
+    with zipfile.ZipFile(buffer, "w") as archive:
+        for name, path in shard.items():
+            archive.writestr(zipfile.ZipInfo(name), path.read_bytes())
+    return buffer.getvalue()
+
+
+def upload(dataset: Dataset, store: Store) -> Iterator[Stored]:
+    """Puts each shard in `store` under its hash, unless an earlier launch has."""
+    present = set(store.names())
+    for data in map(pack, plan_shards(dataset)):
+        digest = hashlib.sha256(data).hexdigest()
+        name = f"{digest}.zip"
+        yield Stored(name, len(data), digest) if name in present else store.put(name, data)
+
+
+def staged(dataset: Dataset, expected: str, shards: Callable[[], Iterable[bytes]]) -> Dataset:
+    """`dataset` over this node's copy, which one process makes while the others wait."""
+    folder = cache_dir() / FORMAT / expected
+    train, val, test = (replace(s, root=folder, files=_names(s)) for s in dataset.splits)
+    copy = replace(dataset, train=train, val=val, test=test, sources=())
+    with _lock(folder):
+        if not folder.is_dir() or fingerprint(copy) != expected:
+            _unpack(shards(), folder)
+            if fingerprint(copy) != expected:
+                raise DamagedFileError(f"the images copied to {folder} are not the search's")
+    return copy
+
+
+def staged_file(original: Path, digest: str, read: Callable[[], bytes]) -> Path:
+    """`original` if this node has the same file there, and otherwise a copy."""
+    if file_digest(original) == digest:
+        return original
+    copy = cache_dir() / FORMAT / digest / original.name
+    with _lock(copy.parent):
+        if file_digest(copy) != digest:
+            with replacing(copy) as scratch:
+                scratch.write_bytes(read())
+                if file_digest(scratch) != digest:
+                    raise DamagedFileError(f"{original} has changed since the search began")
+    return copy
+
+
+def file_digest(path: Path) -> str | None:
+    try:
+        with path.open("rb") as file:
+            return hashlib.file_digest(file, "sha256").hexdigest()
+    except OSError:
+        return None
+
+
+def _names(split: Split) -> tuple[str, ...]:
+    return tuple(f"{split.name}/{index // 1000}/{index}" for index in range(len(split)))
+
+
+def _lock(folder: Path) -> FileLock:
+    folder.parent.mkdir(parents=True, exist_ok=True)
+    return FileLock(folder.with_suffix(".lock"))
+
+
+def _unpack(shards: Iterable[bytes], folder: Path) -> None:
+    partial = folder.with_suffix(".partial")
+    for stale in (folder, partial):
+        shutil.rmtree(stale, ignore_errors=True)
+    try:
+        for data in shards:
+            with zipfile.ZipFile(io.BytesIO(data)) as archive:
+                archive.extractall(partial)
+        partial.rename(folder)
+    finally:
+        shutil.rmtree(partial, ignore_errors=True)
