@@ -14,6 +14,7 @@ _MIN_STEPS = 30
 _MAX_SAVING = 40
 # Small enough never to outweigh one more correct image in a validation set.
 _TIE_BREAK = 1e-7
+_LATER = 1e-14
 
 
 def plan_rungs(space: Space, train_images: int) -> tuple[float, ...]:
@@ -78,10 +79,10 @@ class Pruner:
     def _falls_behind(self, trial: Trial, evaluation: Evaluation) -> bool:
         if evaluation.epoch not in self._levels:
             return False
-        result = {
-            "level": self._levels[evaluation.epoch],
-            "score": standing(trial, self._metric, evaluation.epoch),
-        }
+        score = standing(trial, self._metric, evaluation.epoch)
+        # ASHA lets ties go on. Of equals only the earlier should, unless neither scores at all.
+        score *= 1 - _LATER * trial.number
+        result = {"level": self._levels[evaluation.epoch], "score": score}
         handle = SimpleNamespace(trial_id=trial.number)
         self._asha.on_trial_add(None, handle)
         return self._asha.on_trial_result(None, handle, result) == self._asha.STOP
