@@ -17,6 +17,7 @@ from protoprop.data.wording import some
 from protoprop.errors import InputError
 
 _INDEX_COLUMN = re.compile(r"|#|index|unnamed: ?\d+|__index_level_\d+__", re.IGNORECASE)
+_CONTROL = re.compile(r"[\x00-\x08\x0a-\x1f]")
 
 
 def read_labels_table(path: Path, name: str, config: DataConfig) -> Labels:
@@ -53,6 +54,12 @@ def _require_filled(path: Path, table: Table) -> None:
 
 def _row(path: Path, line: int, cells: list[str], table: Table, extras: dict[str, int]) -> Row:
     given = {role: cells[index] for role, index in table.roles.items()}
+    for role, value in given.items():
+        if _CONTROL.search(value):
+            raise InputError(
+                f"{path}:{line}: the {role} {value[:60]!r} holds a line break or a control "
+                "character. Remove it, or look for a stray quote."
+            )
     split = given.get("split", "")
     if split and split.lower() not in SPLIT_NAMES:
         raise InputError(

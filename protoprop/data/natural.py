@@ -100,6 +100,8 @@ def _read_pairs(path: Path) -> set[Pair]:
                     f"{path}:{number}: {line.strip()[:80]!r} is not a pair. "
                     "Give an attribute, a space and an object."
                 )
+    if not pairs:
+        raise InputError(f"{path}: lists no pair. Download it again. {_SPLITS_PUBLISHED}")
     return pairs
 
 

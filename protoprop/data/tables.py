@@ -22,6 +22,7 @@ SUFFIXES = (".csv", ".tsv", ".jsonl", ".ndjson", ".parquet", ".pq")
 _SPREADSHEETS = (".xlsx", ".xlsm", ".xls", ".ods", ".numbers")
 _DELIMITERS = ",\t;|"
 _ROWS_ABOVE_HEADER = 50
+_JSON_REMEDY = "Write one JSON object a line."
 # Besides white space: the zero-width space, and the direction marks that pasting brings along.
 _BLANKS = " \t\n\xa0\u2007\u202f\u3000\u200b\u200e\u200f"
 
@@ -30,7 +31,7 @@ Record = tuple[int, list[str]]
 
 @dataclass
 class Table:
-    """records: a line (in Parquet, a row) number, and a cell for each column of the header."""
+    """records: a line's number (a row's, in Parquet or a JSON array) and a cell a column."""
 
     header: list[str]
     roles: dict[str, int]
@@ -45,9 +46,11 @@ def read_table(path: Path, columns: Columns) -> Table:
     if suffix in (".parquet", ".pq"):
         return _read_parquet(path, columns)
     text = read_text(path, MAX_BYTES)
+    if not text.strip():
+        raise InputError(f"{path}: is empty. Give a header, then a row for each image.")
     _require_few_rows(path, text.count("\n"))
     if suffix in (".jsonl", ".ndjson", ".json"):
-        return _read_json_lines(path, text, columns)
+        return _read_json(path, text, columns)
     return _read_delimited(path, text, columns)
 
 
@@ -140,39 +143,41 @@ def _square(path: Path, table: Table) -> None:
         )
 
 
-def _read_json_lines(path: Path, text: str, columns: Columns) -> Table:
-    objects = [
-        (number, _json_object(line, f"{path}:{number}"))
-        for number, line in enumerate(text.split("\n"), start=1)
-        if line.strip(_BLANKS)
-    ]
+def _read_json(path: Path, text: str, columns: Columns) -> Table:
+    """An object a line, or one array of objects."""
+    if text.lstrip().startswith("["):
+        objects = list(enumerate(_parse_json(text, path, 1), start=1))
+    else:
+        lines = enumerate(text.split("\n"), start=1)
+        objects = [(n, _parse_json(line, path, n)) for n, line in lines if line.strip(_BLANKS)]
+    for number, values in objects:
+        if not isinstance(values, dict):
+            raise InputError(f"{path}:{number}: not a JSON object. {_JSON_REMEDY}")
     header = list(dict.fromkeys(key for _, values in objects for key in values))
     rows = [(number, [values.get(key) for key in header]) for number, values in objects]
     return _from_values(path, header, rows, columns)
 
 
-def _json_object(line: str, place: str) -> dict[str, Any]:
+def _parse_json(text: str, path: Path, line: int) -> Any:
     def without_repeats(items: list[tuple[str, Any]]) -> dict[str, Any]:
         values = {key.strip(_BLANKS): value for key, value in items}
         if len(values) < len(items):
-            raise InputError(f"{place}: a key occurs twice in this row. Remove one.")
+            raise InputError(f"{path}:{line}: a key occurs twice in one object. Remove one.")
         return values
 
-    remedy = "Write one JSON object a line."
     try:
-        values = json.loads(
-            line,
+        return json.loads(
+            text,
             parse_int=str,
             parse_float=str,
             parse_constant=lambda _: None,
             object_pairs_hook=without_repeats,
         )
-    except (json.JSONDecodeError, RecursionError) as error:
-        cause = getattr(error, "msg", "nested too deeply")
-        raise InputError(f"{place}: not valid JSON ({cause}). {remedy}") from None
-    if not isinstance(values, dict):
-        raise InputError(f"{place}: not a JSON object. {remedy}")
-    return values
+    except json.JSONDecodeError as error:
+        place = f"{path}:{line + error.lineno - 1}"
+        raise InputError(f"{place}: not valid JSON ({error.msg}). {_JSON_REMEDY}") from None
+    except RecursionError:
+        raise InputError(f"{path}:{line}: nested too deeply. {_JSON_REMEDY}") from None
 
 
 def _read_parquet(path: Path, columns: Columns) -> Table:
