@@ -1,6 +1,5 @@
 """A Ray of our own, which listens on loopback, calls nobody and ends with the driver."""
 
-import fcntl
 import os
 import secrets
 import shutil
@@ -8,6 +7,7 @@ import tempfile
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
+from typing import Any
 from unittest.mock import patch
 
 import ray
@@ -15,7 +15,7 @@ from ray._private import ray_constants
 from ray._private.node import Node
 
 from protoprop.files import cache_dir
-from search.cluster import driver
+from search.cluster import driver, janitor
 from search.cluster.machine import usable_cpus, usable_memory
 from search.redaction import redact
 
@@ -26,7 +26,6 @@ _LONGEST_FOLDER = 35
 # The first asks three cloud metadata services where it runs, even with the dashboard off.
 _UNWANTED_PROCESSES = ("start_api_server", "start_monitor", "start_log_monitor")
 _KEPT_LOGS = ("raylet.out", "*.err")
-_OWNER = "protoprop.lock"
 _SYSTEM_CONFIG = {
     "enable_metrics_collection": False,
     # A machine that is busy or suspended is not a lost node, and there is no other to turn to.
@@ -37,8 +36,8 @@ _SYSTEM_CONFIG = {
 
 @contextmanager
 def private_ray(logs: Path) -> Iterator[None]:
-    with ExitStack() as stack:
-        folder = stack.enter_context(_temporary_folder())
+    folder = _temporary_folder()
+    with janitor.watching(folder), ExitStack() as stack:
         stack.callback(_keep_logs, folder / "session_latest" / "logs", logs / "ray")
         stack.callback(ray.shutdown, wait_for_processes=True)
         _start(folder)
@@ -46,17 +45,17 @@ def private_ray(logs: Path) -> Iterator[None]:
 
 
 def _start(folder: Path) -> None:
-    variables = driver.WORKER_VARIABLES | {
+    variables = {
+        **driver.WORKER_VARIABLES,
+        **janitor.marks(folder),
         # One machine only: every process takes 127.0.0.1 as its address.
         ray_constants.ENABLE_RAY_CLUSTERS_ENV_VAR: "0",
         # Keeps other users of this machine out, and leaves no token in the home folder.
         "RAY_AUTH_TOKEN": secrets.token_hex(32),
         "PROTOPROP_CACHE": str(cache_dir()),
     }
-    with ExitStack() as stack:
-        stack.enter_context(patch.dict(os.environ, variables))
-        for name in _UNWANTED_PROCESSES:
-            stack.enter_context(patch.object(Node, name, lambda *_, **__: None))
+    skipped: dict[str, Any] = dict.fromkeys(_UNWANTED_PROCESSES, lambda *_, **__: None)
+    with _environment(variables), patch.multiple(Node, **skipped):
         driver.init(
             "local",
             [driver.CODE],
@@ -70,27 +69,24 @@ def _start(folder: Path) -> None:
 
 
 @contextmanager
-def _temporary_folder() -> Iterator[Path]:
+def _environment(variables: dict[str, str]) -> Iterator[None]:
+    """Touches these alone, as other threads may be using the rest."""
+    before = {name: os.environ[name] for name in variables if name in os.environ}
+    os.environ.update(variables)
+    try:
+        yield
+    finally:
+        for name in variables.keys() - before.keys():
+            del os.environ[name]
+        os.environ.update(before)
+
+
+def _temporary_folder() -> Path:
     parent = Path(os.environ.get("RAY_TMPDIR") or tempfile.gettempdir()).absolute()
     if len(os.fsencode(parent / "ray-12345678")) > _LONGEST_FOLDER:
         parent = Path("/tmp")
     parent.mkdir(parents=True, exist_ok=True)
-    _remove_abandoned(parent)
-    with tempfile.TemporaryDirectory(prefix="ray-", dir=parent, ignore_cleanup_errors=True) as name:
-        claim = Path(name, "claim")
-        with claim.open("w") as held:
-            # Locked before it gets its name, or another search might think it abandoned.
-            fcntl.flock(held, fcntl.LOCK_EX)
-            claim.rename(claim.with_name(_OWNER))
-            yield claim.parent
-
-
-def _remove_abandoned(parent: Path) -> None:
-    """The folders of drivers that were killed, and so could not remove their own."""
-    for owner in parent.glob(f"ray-*/{_OWNER}"):
-        with suppress(OSError), owner.open("r+") as file:
-            fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            shutil.rmtree(owner.parent)
+    return Path(tempfile.mkdtemp(prefix="ray-", dir=parent))
 
 
 def _keep_logs(source: Path, target: Path) -> None:

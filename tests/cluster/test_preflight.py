@@ -1,0 +1,84 @@
+"""Joining and the preflight, between machines that share nothing. No trial is trained here."""
+
+import json
+import sys
+import sysconfig
+from pathlib import Path
+
+import pytest
+
+from tests.cluster.lab import CHECKOUT, HOME, TOKEN
+
+pytestmark = [pytest.mark.cluster, pytest.mark.slow]
+
+DRIVER = """
+import json, pathlib, sys
+from protoprop.data import fingerprint, open_dataset
+from protoprop.errors import InputError
+from search import cluster
+from search.checkpoints import Store
+from tests.cluster.spaces import space
+
+small = space(**json.loads(sys.argv[2]))
+dataset = open_dataset(small.data)
+store = Store(small.checkpoints.storage or "/tmp/store")
+try:
+    with cluster.connect(sys.argv[1], pathlib.Path("logs")):
+        print(cluster.prepare(small, dataset, fingerprint(dataset), store, print).hardware)
+except InputError as error:
+    print(error)
+    sys.exit(2)
+"""
+
+
+def prepare(machine, address="auto", *, status=2, variables=(), **sections):
+    (machine.home / "driver.py").write_text(DRIVER)
+    line = f"python driver.py {address} '{json.dumps(sections)}'"
+    return machine.run(line, status=status, PYTHONPATH=CHECKOUT, **dict(variables))
+
+
+def python_without(machine, *packages):
+    """An environment that has all of ours but these. Returns its bin folder."""
+    machine.run(f"{sys.executable} -m venv --without-pip partial")
+    site = next((machine.home / "partial").glob("lib/*/site-packages"))
+    for entry in Path(sysconfig.get_path("purelib")).iterdir():
+        if not entry.name.startswith(packages):
+            (site / entry.name).symlink_to(entry)
+    script = machine.home / "partial" / "bin" / "ray"
+    script.write_text(f"#!{HOME}/partial/bin/python\nfrom ray.scripts.scripts import main; main()")
+    script.chmod(0o755)
+    return f"{HOME}/partial/bin"
+
+
+def test_each_refusal_names_its_cause_and_its_node(lab):
+    head = lab.machine("head", checkout=True)
+    assert "no Ray is running" in prepare(head)
+    head.start_ray("--num-cpus 0 --include-dashboard false")
+    one = lab.machine("one")
+    one.start_ray("--num-cpus 2")
+
+    for token in ("", "not-the-token"):
+        said = prepare(head, variables={"RAY_AUTH_TOKEN": token})
+        assert "token is missing here, or is another" in said
+        assert TOKEN not in said
+    laptop = lab.machine("laptop", checkout=True, RAY_AUTH_TOKEN=TOKEN)
+    assert "not a node of the cluster" in prepare(laptop, f"{head.address}:6379")
+
+    said = prepare(head, resources={"gpus_per_trial": 0.5})
+    assert "no node can give a trial 1 CPU and 0.5 GPU" in said
+    assert f"node one ({one.address}) has 2 CPUs" in said
+
+    said = prepare(head, checkpoints={"storage": "/tmp/not-mounted"})
+    assert f"node one ({one.address}) cannot use checkpoints.storage" in said
+
+    one.run("mkdir -p .cache && mount -t tmpfs -o size=8k tmpfs .cache")
+    said = prepare(head)
+    assert f"node one ({one.address}) lacks the data" in said
+    assert "No space left" in said
+    one.run("umount .cache")
+    assert f"Node one ({one.address}) uses a copy of the data" in prepare(head, status=0)
+
+    two = lab.machine("two")
+    two.variables["PATH"] = f"{python_without(two, 'timm', 'pyarrow')}:{two.variables['PATH']}"
+    two.start_ray("--num-cpus 1")
+    assert f"node two ({two.address}) lacks pyarrow, timm" in prepare(head)
