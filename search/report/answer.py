@@ -38,14 +38,16 @@ class Notice:
 def answer(run: Run) -> Answer:
     best = winner(run)
     if best is None:
-        return Answer("No trial has a score", f"{states(run)}.", _cost(run)[:1])
+        broken = any(trial.state in ("failed", "diverged") for trial in run.trials)
+        reason = "The causes are below." if broken else "None has reached a validation yet."
+        return Answer("There is no winner", f"No trial gave a usable score. {reason}", [])
     use = current_test(run)
     measure = f"{'test' if use else 'validation'} {metric_name(run.metric)}"
     metrics = use.test if use else best.val
     verdict = stored_verdict(use) if use else _validation_verdict(run, best)
     finding = comparison(verdict, best.trial.number, measure)
     if use is None:
-        finding += " Validation chose this winner and so flatters it. It has not been tested."
+        finding += " Validation chose it, and so flatters it; it has not been tested."
     seeds = len(best.seeds)
     spread = f"mean ± standard error, {seeds} seeds" if seeds > 1 else "one seed: error unknown"
     result = Figure(capitalised(measure), metric_text(metrics, run.metric), spread)
@@ -65,7 +67,7 @@ def comparison(verdict: Verdict | None, winning_trial: int, measure: str) -> str
     if verdict:
         return verdict.sentence(measure)
     if winning_trial == 0:
-        return "Trial 0 holds the priors: the search found nothing better."
+        return "The winner is the priors: no other trial did better on validation."
     return "The priors, trial 0, have no score to compare it with."
 
 
@@ -86,9 +88,13 @@ def demo_notice(run: Run) -> Notice | None:
     )
 
 
-def notices(run: Run) -> list[Notice]:
-    found = [*_unfinished(run), *history_notices(run), *_edges(run)]
-    return found + [Notice("The data has a warning.", text) for text in run.data_warnings]
+def cautions(run: Run) -> list[Notice]:
+    """What a reader must know before quoting the score."""
+    return [*_unfinished(run), *_test_history(run)]
+
+
+def advice(run: Run) -> list[Notice]:
+    return [*_edges(run), *(Notice("Data warning:", text) for text in run.data_warnings)]
 
 
 def _validation_verdict(run: Run, best: Contender) -> Verdict | None:
@@ -129,7 +135,7 @@ def _unfinished(run: Run) -> Iterator[Notice]:
         )
 
 
-def history_notices(run: Run) -> Iterator[Notice]:
+def _test_history(run: Run) -> Iterator[Notice]:
     if not run.tests:
         return
     last = run.tests[-1]
@@ -167,5 +173,5 @@ def _edges(run: Run) -> Iterator[Notice]:
         yield Notice(
             "The winner sits on the edge of a range.",
             f"{', '.join(found)}. A better value may lie beyond: widen the range in a new search, "
-            "and carry these results over with --warm-start.",
+            "warm-started from this one.",
         )

@@ -2,11 +2,13 @@
 
 import base64
 import io
+from collections import Counter
 from collections.abc import Sequence
+from itertools import cycle
 from typing import Any
 
 import numpy as np
-from PIL import Image
+from PIL import Image, ImageColor
 
 from search.evidence import Curve, Evidence, Grid, Point
 from search.report import plot
@@ -62,26 +64,14 @@ def fits_a_grid(evidence: Evidence) -> bool:
 
 
 def pair_chart(evidence: Evidence) -> Chart:
-    """Accuracy on the attribute × object grid or, where that is too large, against frequency."""
+    """Accuracy on the attribute × object grid or, where that is too large, as a histogram."""
     scores = pair_scores(evidence)
-
-    def hover(score: PairScore) -> str:
-        return f"{evidence.name(score.pair)}: {score.right} of {score.images}"
-
     if not fits_a_grid(evidence):
-        traces = [
-            plot.dots(
-                [(s.images, 100 * s.accuracy, hover(s)) for s in scores if s.seen == seen],
-                name,
-                color=colour,
-                opacity=0.5,
-            )
-            for seen, name, colour in ((True, "Seen", plot.COMPLETE), (False, "Unseen", plot.INK))
-        ]
-        images = plot.titled("Test images of the pair", type="log", dtick="D2")
-        return plot.chart(traces, images, plot.titled("Accuracy (%)"))
-
-    cells = {s.pair: (s.accuracy, hover(s), f"{100 * s.accuracy:.0f}") for s in scores}
+        return _pair_histogram(scores)
+    cells = {
+        pair: (right / n, f"{evidence.name(pair)}: {right} of {n}", f"{100 * right / n:.0f}")
+        for pair, _, n, right in scores
+    }
     outlines = [_outline(*score.pair) for score in scores if not score.seen]
     titles = "Object", "Attribute"
     return _heat_map(cells, evidence.attributes, evidence.objects, titles, shapes=outlines)
@@ -90,14 +80,20 @@ def pair_chart(evidence: Evidence) -> Chart:
 def patch_chart(evidence: Evidence, points: list[Point], side: int) -> Chart:
     """Coloured by the head's own label and shaped by the other, as in the paper's Figure 5."""
     names = (evidence.attributes, evidence.objects)[side]
+    labels = sorted({point.truth[side] for point in points})
+    colours = [names[label].lower() for label in labels]
+    # Where the labels are colours, any other colouring would mislead.
+    if not ImageColor.colormap.keys() >= set(colours):
+        colours = _COLOURS
     traces = []
-    for rank, label in enumerate(sorted({point.truth[side] for point in points})):
+    for label, colour in zip(labels, cycle(colours)):
         own = [point for point in points if point.truth[side] == label]
         traces.append(
             plot.dots(
                 [(point.x, point.y, evidence.name(point.truth)) for point in own],
                 plot.shortened(names[label]),
-                color=_COLOURS[rank % len(_COLOURS)],
+                color=colour,
+                line={"color": plot.INK, "width": 0.3},
                 symbol=[_SYMBOLS[point.truth[1 - side] % len(_SYMBOLS)] for point in own],
                 size=6,
                 opacity=0.85,
@@ -115,6 +111,16 @@ def veil(similarities: Grid) -> str:
     png = io.BytesIO()
     Image.fromarray(pixels.astype(np.uint8)).save(png, "PNG")
     return base64.b64encode(png.getvalue()).decode()
+
+
+def _pair_histogram(scores: list[PairScore]) -> Chart:
+    traces = []
+    for seen, name, colour in ((True, "Seen", plot.STOPPED), (False, "Unseen", plot.WINNER)):
+        tally = Counter(10 * round(10 * score.accuracy) for score in scores if score.seen == seen)
+        bars = {"type": "bar", "x": list(tally), "y": list(tally.values())}
+        traces.append(bars | {"name": name, "marker": {"color": colour}})
+    accuracy = plot.titled("Accuracy (%, to the nearest ten)", range=[-6, 106], dtick=20)
+    return plot.chart(traces, accuracy, plot.titled("Pairs"), showlegend=True)
 
 
 def _heat_map(

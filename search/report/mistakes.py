@@ -86,16 +86,15 @@ def _pairs(evidence: Evidence) -> Table:
     usual = {o.truth: evidence.name(o.predicted) for o in rising if o.predicted != o.truth}
     rows = [
         [
-            evidence.attributes[score.pair[0]],
-            evidence.objects[score.pair[1]],
-            "seen" if score.seen else "unseen",
+            evidence.name(score.pair),
+            "yes" if score.seen else "no",
             str(score.images),
             percent(score.accuracy),
             usual.get(score.pair, MISSING),
         ]
         for score in pair_scores(evidence)
     ]
-    return Table(["Attribute", "Object", "Pair", "Images", "Accuracy", "Most taken for"], rows)
+    return Table(["Pair", "Seen", "Images", "Accuracy", "Most taken for"], rows)
 
 
 def _groups(evidence: Evidence) -> Table:

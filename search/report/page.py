@@ -12,7 +12,7 @@ from search.evidence import Evidence, UnusableEvidenceError, read_evidence
 from search.records import Run
 from search.report import answer, dashboard, evidence_charts, mistakes
 from search.report.result_tables import protocol, result_tables
-from search.report.search_charts import MOST_LINES, SearchCharts
+from search.report.search_charts import MOST_ANALYSED, MOST_LINES, SearchCharts
 from search.report.search_tables import search_tables
 from search.report.text import metric_name
 from search.selection import leaderboard, winner
@@ -30,7 +30,8 @@ def write(run: Run, folder: Path) -> Path:
         metric=metric_name(run.metric),
         demo=answer.demo_notice(run),
         answer=answer.answer(run),
-        notices=answer.notices(run),
+        cautions=answer.cautions(run),
+        advice=answer.advice(run),
         states=answer.states(run),
         tables=tables,
         protocol=protocol(run.tests[-1]) if run.tests else None,
@@ -72,6 +73,7 @@ def _search(run: Run) -> dict[str, Any] | None:
         "importance": charts.importance(),
         "slices": charts.slices(),
         "parallel": charts.parallel(),
+        "analysed": MOST_ANALYSED if len(run.search_trials) > MOST_ANALYSED else None,
         "sampled": len(ranked) > MOST_LINES,
     }
 

@@ -12,7 +12,13 @@ WINNER, PRIORS, COMPLETE, STOPPED = "#0b6e6e", "#c2610c", "#5b8db8", "#b4bcc6"
 SCALE = [[0, "#f1f6f6"], [0.5, "#7dbdb9"], [1, WINNER]]
 
 _FONT = "system-ui, -apple-system, 'Segoe UI', Roboto, 'Liberation Sans', Arial, sans-serif"
-_AXIS = {"gridcolor": RULE, "zeroline": False, "automargin": True, "fixedrange": True}
+_AXIS = {
+    "gridcolor": RULE,
+    "zeroline": False,
+    "automargin": True,
+    "fixedrange": True,
+    "ticklabelstandoff": 4,
+}
 
 
 def chart(
@@ -49,6 +55,7 @@ def labelled(ticks: Iterable[tuple[float, str]], **axis: Any) -> dict[str, Any]:
         "tickvals": [position for position, _ in listed],
         "ticktext": [plain(shortened(label)) for _, label in listed],
         "showgrid": False,
+        "ticks": "",
         **axis,
     }
 

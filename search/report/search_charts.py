@@ -3,6 +3,8 @@
 import math
 import random
 from collections.abc import Callable, Iterable
+from dataclasses import replace
+from functools import partial
 from itertools import accumulate
 from typing import Any, NamedTuple
 
@@ -17,6 +19,8 @@ from search.selection import Contender, leaderboard, score
 
 # More lines than this hide each other, and only slow the page.
 MOST_LINES = 300
+# fANOVA takes a second for this many trials, and ten for 2,000.
+MOST_ANALYSED = 250
 
 
 class _Kind(NamedTuple):
@@ -28,7 +32,7 @@ class _Kind(NamedTuple):
 
 # In the order of drawing, so that the winner is on top.
 _KINDS = _STOPPED, _COMPLETE, _PRIORS, _WINNER = (
-    _Kind("Stopped or running", plot.STOPPED, 5, 1),
+    _Kind("Stopped", plot.STOPPED, 5, 1),
     _Kind("Complete", plot.COMPLETE, 6, 1),
     _Kind("Priors", plot.PRIORS, 10, 2.5),
     _Kind("Winner", plot.WINNER, 11, 2.5),
@@ -60,6 +64,7 @@ class SearchCharts:
             ],
             plot.titled(f"Compute ({unit})", rangemode="tozero"),
             plot.titled(f"Best {self._measure} (%)"),
+            showlegend=False,
         )
 
     def learning_curves(self) -> Chart:
@@ -71,19 +76,20 @@ class SearchCharts:
             ends = [(*curve(trial)[-1], self._hover(trial)) for trial in trials]
             line = plot.lines(map(curve, trials), kind.name, color=kind.colour, width=kind.width)
             dots = plot.dots(ends, kind.name, color=kind.colour, size=kind.size - 2)
-            group = {"legendgroup": kind.name}
-            opacity = 1 if kind in (_WINNER, _PRIORS) else 0.6
-            traces += [line | group | {"opacity": opacity}, dots | group | {"showlegend": False}]
+            traces += [line | {"opacity": 1 if kind in (_WINNER, _PRIORS) else 0.6}, dots]
         return plot.chart(
             traces,
             plot.titled("Epoch", rangemode="tozero", showgrid=False),
             plot.titled(f"{capitalised(self._measure)} (%)"),
             shapes=[plot.rule(rung) for rung in self._run.rungs],
-            showlegend=True,
+            showlegend=False,
         )
 
     def importance(self) -> Chart | None:
-        shares = importances(self._run) if len(self._axes) > 1 else {}
+        trials = self._run.search_trials
+        if len(trials) > MOST_ANALYSED:
+            trials = random.Random(0).sample(trials, MOST_ANALYSED)
+        shares = importances(replace(self._run, trials=trials)) if len(self._axes) > 1 else {}
         if not shares:
             return None
         bars = {
@@ -110,7 +116,7 @@ class SearchCharts:
         margin = 0.05 * (high - low) + 0.5
         return {
             axis.parameter.name: plot.chart(
-                self._dots(lambda trial, axis=axis: self._place(axis, trial, 0.2)),  # type: ignore[misc]
+                self._dots(partial(self._place, axis, spread=0.25)),
                 plot.labelled(axis.ticks(), range=[-0.25, 1.25] if axis.choices else [-0.1, 1.1]),
                 {"range": [low - margin, high + margin]},
                 height=190,
@@ -142,7 +148,7 @@ class SearchCharts:
             *(group for group in self._by_kind(sample) if group[0] in (_PRIORS, _WINNER)),
         ]
         names = [*(axis.parameter.name for axis in self._axes), metric_name(self._run.metric)]
-        ticks = [*(axis.ticks() for axis in self._axes), [(0, str(low)), (1, str(high))]]
+        ticks = [*(axis.ticks() for axis in self._axes), [(0.0, str(low)), (1.0, str(high))]]
         return plot.chart(
             [plot.lines(map(path, ts), k.name, color=k.colour, width=k.width) for k, ts in groups],
             plot.labelled(enumerate(names), range=[-0.4, len(names) - 0.6])
@@ -156,9 +162,8 @@ class SearchCharts:
         groups: dict[_Kind, list[Trial]] = {kind: [] for kind in _KINDS}
         for trial in trials:
             ordinary = _COMPLETE if trial.state == "complete" else _STOPPED
-            groups[{0: _PRIORS, self._winner.number: _WINNER}.get(trial.number, ordinary)].append(
-                trial
-            )
+            special = {0: _PRIORS, self._winner.number: _WINNER}
+            groups[special.get(trial.number, ordinary)].append(trial)
         return list(groups.items())
 
     def _dots(self, x_of: Callable[[Trial], float | None]) -> list[Trace]:

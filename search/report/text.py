@@ -36,7 +36,7 @@ def value_text(value: Value) -> str:
     if 0 < abs(value) < 1e-3:
         digits, exponent = f"{value:.3e}".split("e")
         return f"{float(digits):g}e{int(exponent)}"
-    return f"{value:.4g}"
+    return f"{float(f'{value:.4g}'):g}"
 
 
 def count(number: int, noun: str) -> str:

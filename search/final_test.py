@@ -1,0 +1,160 @@
+"""The one place where a search meets its test images."""
+
+import os
+import time
+from dataclasses import asdict, dataclass, replace
+from pathlib import Path
+from typing import Any
+
+from protoprop.config import BUILTIN_ROOT, Settings, World
+from protoprop.data import Dataset, fingerprint, open_dataset
+from protoprop.errors import InputError
+from protoprop.inference import Predictor
+from search import inspection
+from search.checkpoints import DamagedFileError
+from search.evidence import Curve, Evidence, write_evidence
+from search.export import load_trial
+from search.journal import Journal
+from search.predictions import predict_split, write_predictions
+from search.records import Run, TestUse, Trial
+from search.selection import Contender, baseline, mean_and_error, winner
+from search.verdict import compare
+
+_TOP_KS = (1, 2, 3)
+
+
+@dataclass(frozen=True)
+class _Scored:
+    """One seed on the test set."""
+
+    trial: Trial
+    metrics: dict[str, float]
+    curve: Curve
+
+
+def run_test(journal: Journal, data: str | None = None) -> TestUse:
+    """Tests the winner and the priors over their seeds, and records the use. Hold the run's lock.
+
+    data: where the data set is now, if it has moved.
+    """
+    run = journal.run
+    best, priors = _winner(run), baseline(run)
+    dataset = _open(run, data)
+    ours = _score(run, best, dataset)
+    theirs = _score(run, priors, dataset) if priors and best.trial.number != 0 else []
+    use = _use(run, best, ours, theirs)
+
+    model = _load(run, best.seeds[0], dataset)
+    predictions = predict_split(model, dataset, use.details["world"])
+    evidence = Evidence(
+        time=use.time,
+        attributes=list(dataset.vocabulary.attributes),
+        objects=list(dataset.vocabulary.objects),
+        winner_curves=[seed.curve for seed in ours],
+        baseline_curves=[seed.curve for seed in theirs],
+        outcomes=inspection.outcomes(predictions),
+        groups=inspection.groups(predictions),
+        attribute_points=inspection.patch_points(model, predictions, side=0),
+        object_points=inspection.patch_points(model, predictions, side=1),
+        examples=inspection.examples(model, predictions),
+    )
+    # The journal first, so that no crash can leave test results on disk without their record.
+    journal.add_test(use)
+    write_evidence(run.folder, evidence)
+    write_predictions(run.folder, predictions, best.seeds[0].number)
+    return use
+
+
+def _winner(run: Run) -> Contender:
+    if unfinished := sum(not trial.finished for trial in run.trials):
+        raise InputError(
+            f"{run.folder}: {unfinished} of its trials have not ended, so the winner may change. "
+            "Run the same search command again to finish them, then test."
+        )
+    if (best := winner(run)) is None:
+        raise InputError(
+            f"{run.folder}: no trial has a score, so there is no winner to test. "
+            f"`protoprop status {run.folder}` says why; mend that and search again."
+        )
+    return best
+
+
+def _open(run: Run, data: str | None) -> Dataset:
+    root = run.space.data.root if data is None else data
+    if root != BUILTIN_ROOT:
+        root = os.path.abspath(Path(root).expanduser())  # noqa: PTH100
+        if not Path(root).exists():
+            raise InputError(f"{root}: the run's data is not there. Say where it is with --data.")
+    dataset = open_dataset(replace(run.space.data, root=root))
+    if (found := fingerprint(dataset)) != run.fingerprint:
+        raise InputError(
+            f"{root}: not the data that {run.folder} was searched on: its fingerprint is {found}, "
+            f"not {run.fingerprint}. Labels, the split, or training or validation images differ. "
+            "Name the original with --data, or start a new search."
+        )
+    seen = dataset.vocabulary.seen[dataset.test.labels]
+    if seen.all() or not seen.any():
+        raise InputError(
+            f"{root}: the test split has no image of {'an unseen' if seen.all() else 'a seen'} "
+            "pair, so HM is undefined. Split the data anew with `protoprop data split`, and "
+            "search again."
+        )
+    return dataset
+
+
+def _load(run: Run, trial: Trial, dataset: Dataset) -> Predictor:
+    try:
+        return load_trial(run, trial, dataset)
+    except DamagedFileError as error:
+        raise InputError(
+            f"{run.folder}: the weights of trial {trial.number} cannot be read: {error}. "
+            "Restore that file from a copy."
+        ) from None
+
+
+def _score(run: Run, contender: Contender, dataset: Dataset) -> list[_Scored]:
+    settings = Settings.from_dict(contender.params)
+    return [
+        _Scored(seed, *_measure(_load(run, seed, dataset), dataset, settings.world, settings.topk))
+        for seed in contender.seeds
+    ]
+
+
+def _measure(
+    model: Predictor, dataset: Dataset, world: World, topk: int
+) -> tuple[dict[str, float], Curve]:
+    """The search's own protocol under plain keys, and the others under suffixed ones."""
+    other: World = "open" if world == "closed" else "closed"
+    own, across = (model.evaluate(dataset.test, w, topk) for w in (world, other))
+    protocols = {
+        "": own.as_dict() | {"hm_at_val_bias": own.hm_at(model.bias[world])},
+        f"_{other}": across.as_dict() | {"hm_at_val_bias": across.hm_at(model.bias[other])},
+    }
+    for k in _TOP_KS:
+        if k != topk and k <= dataset.vocabulary.seen.sum():
+            protocols[f"_top{k}"] = model.evaluate(dataset.test, world, k).as_dict()
+    flat = {key + suffix: value for suffix, m in protocols.items() for key, value in m.items()}
+    return flat, inspection.thinned(own.curve.seen, own.curve.unseen)
+
+
+def _use(run: Run, best: Contender, ours: list[_Scored], theirs: list[_Scored]) -> TestUse:
+    settings, summary = Settings.from_dict(best.params), _summary(ours)
+    scores = ([seed.metrics[run.metric] for seed in side] for side in (ours, theirs))
+    details = {
+        "metric": run.metric,
+        "world": settings.world,
+        "topk": settings.topk,
+        "seeds": summary["seeds"],
+        "baseline": _summary(theirs) if theirs else None,
+        "verdict": asdict(compare(*scores)) if theirs else None,
+    }
+    return TestUse(time.time(), len(run.search_trials), best.trial.number, summary["test"], details)
+
+
+def _summary(seeds: list[_Scored]) -> dict[str, Any]:
+    return {
+        "test": mean_and_error([seed.metrics for seed in seeds]),
+        "seeds": [
+            {"trial": s.trial.number, "seed": s.trial.seed, "test": s.metrics} for s in seeds
+        ],
+    }
