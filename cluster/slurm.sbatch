@@ -23,26 +23,34 @@ export RAY_AUTH_TOKEN
 export RAY_TMPDIR=/tmp/ray-$SLURM_JOB_ID
 
 # Jobs may share a node, so no port is left at its default.
-port=$((20000 + SLURM_JOB_ID % 10000))
+port=$((10000 + SLURM_JOB_ID % 10000))
 address=$SLURMD_NODENAME:$port
-options=(--disable-usage-stats --num-cpus="$SLURM_CPUS_PER_TASK" --num-gpus="${SLURM_GPUS_ON_NODE:-0}"
-  --object-store-memory=$((2 ** 30)) --dashboard-agent-listen-port=0
-  --min-worker-port=0 --max-worker-port=0)
-
-# Ray asks cloud metadata services where it runs, unless its HOME describes the cluster.
-mkdir -p "$RAY_TMPDIR"
-echo '{}' > "$RAY_TMPDIR/ray_bootstrap_config.yaml"
-export PROTOPROP_CACHE=${PROTOPROP_CACHE:-${XDG_CACHE_HOME:-$HOME/.cache}/protoprop}
-HOME=$RAY_TMPDIR ray start --head --port="$port" --ray-client-server-port=$((port + 10000)) \
-  --include-dashboard=false "${options[@]}"
-
-if ((SLURM_JOB_NUM_NODES > 1)); then
-  others=$((SLURM_JOB_NUM_NODES - 1))
-  srun --nodes="$others" --ntasks="$others" --cpus-per-task="$SLURM_CPUS_PER_TASK" \
-    --exclude="$SLURMD_NODENAME" --no-kill --kill-on-bad-exit=0 \
-    ray start --address="$address" --block "${options[@]}" &
+options=(--block --disable-usage-stats --object-store-memory=$((2 ** 30))
+  --num-cpus="$SLURM_CPUS_PER_TASK" --num-gpus="${SLURM_GPUS_ON_NODE:-0}"
+  --dashboard-agent-listen-port=0 --min-worker-port=0 --max-worker-port=0)
+if ((${SLURM_MEM_PER_NODE:-0})); then
+  options+=(--memory=$((SLURM_MEM_PER_NODE * 2 ** 20)))
 fi
 
+# A head asks cloud metadata services where it runs, unless its home describes the cluster.
+mkdir -p "$RAY_TMPDIR" ~/.cache
+echo '{}' > "$RAY_TMPDIR/ray_bootstrap_config.yaml"
+ln -sf ~/.aws ~/.cache ~/.config "$RAY_TMPDIR"
+HOME=$RAY_TMPDIR ray start --head --port="$port" --ray-client-server-port=$((port + 10000)) \
+  --include-dashboard=false "${options[@]}" &
+
+if ((others = SLURM_JOB_NUM_NODES - 1)); then
+  srun --nodes="$others" --ntasks="$others" --cpus-per-task="$SLURM_CPUS_PER_TASK" \
+    --exclude="$SLURMD_NODENAME" --no-kill --kill-on-bad-exit=0 \
+    ray start --address="$address" "${options[@]}" &
+fi
+
+timeout 300 python - "$address" "$SLURM_JOB_NUM_NODES" <<'END' || echo "Not every node came up."
+import sys, time, ray
+ray.init(sys.argv[1])
+while len(ray.nodes()) < int(sys.argv[2]):
+    time.sleep(1)
+END
+
 # The search takes over this process, so SLURM's warning before the time limit stops it cleanly.
-# Workers join it as they come up, and SLURM ends Ray with the job.
 exec protoprop search --address "$address" "$@"

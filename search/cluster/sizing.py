@@ -55,7 +55,7 @@ def amounts(cpus: float, gpus: float) -> str:
 
 
 def counted(number: float, noun: str) -> str:
-    return f"{number:g} {noun}{'s' if number > 1 else ''}"
+    return f"{number:g} {noun}{'' if 0 < number <= 1 else 's'}"
 
 
 def trials_in_gpu_memory(peak_bytes: int, gpu_bytes: int) -> int:
