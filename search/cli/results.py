@@ -26,7 +26,7 @@ def test(
     with journal.locked(folder), closing(journal.Journal(folder)) as opened:
         from search.final_test import run_test
         from search.outputs import publish
-        from search.report.answer import cautions, demo_notice
+        from search.report.notices import cautions, demo_notice
         from search.tracking import sync
 
         print_test(run_test(opened, data))

@@ -1,16 +1,12 @@
-"""The top of the page: who won, by how much, at what cost, and what to be wary of."""
+"""The top of the page: who won, by how much, and at what cost."""
 
 from collections import Counter
-from collections.abc import Iterator
 from dataclasses import dataclass
-from itertools import pairwise
 
-from protoprop.config import BUILTIN_ROOT
 from search.records import Run, TestUse
-from search.report.axes import Axis
 from search.report.compute import compute
 from search.report.tables import MISSING, metric_text, percent
-from search.report.text import capitalised, count, duration, metric_name, value_text
+from search.report.text import capitalised, count, duration, metric_name
 from search.selection import Contender, baseline, score, winner
 from search.verdict import Verdict, compare, current_test
 
@@ -27,12 +23,6 @@ class Answer:
     headline: str
     finding: str
     figures: list[Figure]
-
-
-@dataclass(frozen=True)
-class Notice:
-    title: str
-    text: str
 
 
 def answer(run: Run) -> Answer:
@@ -78,25 +68,6 @@ def states(run: Run) -> str:
     return count(tally.total(), "trial") + (f": {parts}" if parts else "")
 
 
-def demo_notice(run: Run) -> Notice | None:
-    if run.space.data.root != BUILTIN_ROOT:
-        return None
-    return Notice(
-        "This is a demo on built-in data.",
-        "The images are simple shapes drawn by protoprop itself. No figure here is a result on a "
-        "benchmark, or comparable with the paper's.",
-    )
-
-
-def cautions(run: Run) -> list[Notice]:
-    """What a reader must know before quoting the score."""
-    return [*_unfinished(run), *_test_history(run)]
-
-
-def advice(run: Run) -> list[Notice]:
-    return [*_edges(run), *(Notice("Data warning:", text) for text in run.data_warnings)]
-
-
 def _validation_verdict(run: Run, best: Contender) -> Verdict | None:
     priors = baseline(run)
     if priors is None or best.trial.number == 0:
@@ -125,53 +96,3 @@ def _cost(run: Run) -> list[Figure]:
     share = cost.saved / (cost.saved + cost.search)
     estimate = f"an estimate: {share:.0%} of the search"
     return [spent, Figure("Saved by early stopping", f"≈ {duration(cost.saved)}", estimate)]
-
-
-def _unfinished(run: Run) -> Iterator[Notice]:
-    if waiting := sum(not trial.finished for trial in run.trials):
-        yield Notice(
-            "The search is unfinished.",
-            f"It has {count(waiting, 'training')} still to end, so the winner may change.",
-        )
-
-
-def _test_history(run: Run) -> Iterator[Notice]:
-    if not run.tests:
-        return
-    last = run.tests[-1]
-    if current_test(run) is None:
-        yield Notice(
-            "The test is out of date.",
-            f"It was of trial {last.winner}, after {count(last.trials, 'trial')}. The search has "
-            "gone on since, and its present winner has not been tested.",
-        )
-    if len(run.tests) == 1:
-        return
-    if any(a.trials != b.trials or a.winner != b.winner for a, b in pairwise(run.tests)):
-        yield Notice(
-            "This run was tested, extended and tested again.",
-            f"The test set was used {len(run.tests)} times. Test scores were known when the search "
-            "went on, so the later ones are not from untouched data. Report every use.",
-        )
-    else:
-        yield Notice(
-            f"The test set was used {len(run.tests)} times.", "Each use was of the same winner."
-        )
-
-
-def _edges(run: Run) -> Iterator[Notice]:
-    best = winner(run)
-    if best is None or len(run.search_trials) < 2:
-        return
-    found = [
-        f"{parameter.name} = {value_text(best.params[parameter.name])} ({end} end)"
-        for parameter in run.space.searched
-        if parameter.name in best.params
-        and (end := Axis(parameter).edge(best.params[parameter.name]))
-    ]
-    if found:
-        yield Notice(
-            "The winner sits on the edge of a range.",
-            f"{', '.join(found)}. A better value may lie beyond: widen the range in a new search, "
-            "warm-started from this one.",
-        )

@@ -10,12 +10,21 @@ from protoprop.errors import InputError
 from protoprop.files import replacing
 from search.evidence import Evidence, UnusableEvidenceError, read_evidence
 from search.records import Run
-from search.report import answer, dashboard, evidence_charts, mistakes
+from search.report import answer, dashboard, evidence_charts, mistakes, notices
+from search.report.axes import Axis
+from search.report.marks import MOST_LINES, Marks
+from search.report.parameter_charts import (
+    MOST_ANALYSED,
+    importance_chart,
+    parallel_chart,
+    slice_chart,
+)
 from search.report.result_tables import protocol, result_tables
-from search.report.search_charts import MOST_ANALYSED, MOST_LINES, SearchCharts
+from search.report.search_charts import learning_curves, progress_chart
 from search.report.search_tables import search_tables
 from search.report.text import metric_name
-from search.selection import leaderboard, winner
+from search.selection import winner
+from search.verdict import current_test
 
 FILE = "report.html"
 
@@ -28,12 +37,13 @@ def write(run: Run, folder: Path) -> Path:
     html = _render(
         run=run,
         metric=metric_name(run.metric),
-        demo=answer.demo_notice(run),
+        demo=notices.demo_notice(run),
         answer=answer.answer(run),
-        cautions=answer.cautions(run),
-        advice=answer.advice(run),
+        cautions=notices.cautions(run),
+        advice=notices.advice(run),
         states=answer.states(run),
         tables=tables,
+        test_is_current=current_test(run) is not None,
         protocol=protocol(run.tests[-1]) if run.tests else None,
         drawn=_drawn(evidence) if evidence else None,
         no_evidence=no_evidence,
@@ -63,18 +73,19 @@ def _evidence(run: Run) -> tuple[Evidence | None, str | None]:
 
 
 def _search(run: Run) -> dict[str, Any] | None:
-    best, ranked = winner(run), leaderboard(run)
-    if best is None or not ranked:
+    best = winner(run)
+    if best is None or not (marks := Marks(run, best.trial)).ranked:
         return None
-    charts = SearchCharts(run, best)
+    several = len(marks.ranked) > 1
+    axes = [Axis(parameter) for parameter in run.space.searched] if several else []
     return {
-        "progress": charts.progress(),
-        "curves": charts.learning_curves(),
-        "importance": charts.importance(),
-        "slices": charts.slices(),
-        "parallel": charts.parallel(),
+        "progress": progress_chart(marks) if several else None,
+        "curves": learning_curves(marks),
+        "importance": importance_chart(run),
+        "slices": {axis.parameter.name: slice_chart(marks, axis) for axis in axes},
+        "parallel": parallel_chart(marks, axes) if axes else None,
         "analysed": MOST_ANALYSED if len(run.search_trials) > MOST_ANALYSED else None,
-        "sampled": len(ranked) > MOST_LINES,
+        "sampled": len(marks.ranked) > MOST_LINES,
     }
 
 

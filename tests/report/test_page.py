@@ -1,10 +1,12 @@
 import csv
 import html
 import json
+import random
 import re
 import subprocess
 import sys
 from contextlib import closing
+from typing import get_args
 
 import optuna
 import pytest
@@ -13,6 +15,7 @@ from optuna.storages.journal import JournalFileBackend
 from protoprop.config import BUILTIN_ROOT
 from protoprop.errors import InputError
 from search.journal import Journal, read_run
+from search.records import State
 from search.report import write_report
 from search.report.axes import Axis
 from search.report.compute import compute, progress
@@ -115,6 +118,32 @@ def test_an_earlier_winners_test_is_not_passed_off_as_the_present_ones(one_seed)
     text = text_of(extended(runs.add_test(one_seed), 0.9))
     assert "Trial 2 wins with a validation HM of 90.0" in text
     assert "The test is out of date. It was of trial 1, after 2 trials." in text
+    assert "The test of an earlier winner" in text
+
+
+def test_an_extension_that_keeps_the_winner_keeps_the_test_and_says_so(one_seed):
+    text = text_of(extended(runs.add_test(one_seed), 0.1))
+    assert "Trial 1 wins with a test HM of 78.0" in text
+    assert "extended after its test, by 1 trial" in text
+
+
+@pytest.mark.parametrize("seed", range(12))
+def test_any_state_of_a_search_has_a_report(tmp_path, seed):
+    """With scores at both limits, no searched parameter, and values carried in from outside."""
+    rng = random.Random(seed)
+    space = runs.make_space(parameters=rng.choice([runs.PARAMETERS, {}]))
+    trials = [
+        runs.trained(
+            number,
+            space.priors() | rng.choice([{}, {"lr": 0.5, "lambda_hsic": 3.0}]),
+            [rng.choice([0.0, 1.0])] * rng.randint(0, 2),
+            rng.choice(get_args(State)),
+            source=0 if number > 3 else None,
+        )
+        for number in range(rng.randint(0, 6))
+    ]
+    best = winner(run := runs.store(tmp_path, trials, space))
+    assert (f"Trial {best.trial.number} " if best else "There is no winner") in text_of(run)
 
 
 def test_the_report_shows_a_run_that_was_tested_extended_and_tested_again(one_seed):

@@ -1,0 +1,92 @@
+"""What a reader of the result should be wary of."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from itertools import pairwise
+
+from protoprop.config import BUILTIN_ROOT
+from search.records import Run
+from search.report.axes import Axis
+from search.report.text import count, value_text
+from search.selection import winner
+from search.verdict import current_test
+
+
+@dataclass(frozen=True)
+class Notice:
+    title: str
+    text: str
+
+
+def demo_notice(run: Run) -> Notice | None:
+    if run.space.data.root != BUILTIN_ROOT:
+        return None
+    return Notice(
+        "This is a demo on built-in data.",
+        "The images are simple shapes drawn by protoprop itself. No figure here is a result on a "
+        "benchmark, or comparable with the paper's.",
+    )
+
+
+def cautions(run: Run) -> list[Notice]:
+    """What a reader must know before quoting the score."""
+    return [*_unfinished(run), *_test_history(run)]
+
+
+def advice(run: Run) -> list[Notice]:
+    return [*_edges(run), *(Notice("Data warning:", text) for text in run.data_warnings)]
+
+
+def _unfinished(run: Run) -> Iterator[Notice]:
+    if waiting := sum(not trial.finished for trial in run.trials):
+        yield Notice(
+            "The search is unfinished.",
+            f"It has {count(waiting, 'training')} still to end, so the winner may change.",
+        )
+
+
+def _test_history(run: Run) -> Iterator[Notice]:
+    if not run.tests:
+        return
+    last = run.tests[-1]
+    if current_test(run) is None:
+        yield Notice(
+            "The test is out of date.",
+            f"It was of trial {last.winner}, after {count(last.trials, 'trial')}. The search has "
+            "gone on since, and its present winner has not been tested.",
+        )
+    elif added := len(run.search_trials) - last.trials:
+        yield Notice(
+            "The search was extended after its test,",
+            f"by {count(added, 'trial')}. The winner has not changed.",
+        )
+    if len(run.tests) == 1:
+        return
+    if any(a.trials != b.trials or a.winner != b.winner for a, b in pairwise(run.tests)):
+        yield Notice(
+            "This run was tested, extended and tested again.",
+            f"The test set was used {len(run.tests)} times. Test scores were known when the search "
+            "went on, so the later ones are not from untouched data. Report every use.",
+        )
+    else:
+        yield Notice(
+            f"The test set was used {len(run.tests)} times.", "Each use was of the same winner."
+        )
+
+
+def _edges(run: Run) -> Iterator[Notice]:
+    best = winner(run)
+    if best is None or len(run.search_trials) < 2:
+        return
+    found = [
+        f"{parameter.name} = {value_text(best.params[parameter.name])} ({end} end)"
+        for parameter in run.space.searched
+        if parameter.name in best.params
+        and (end := Axis(parameter).edge(best.params[parameter.name]))
+    ]
+    if found:
+        yield Notice(
+            "The winner sits on the edge of a range.",
+            f"{', '.join(found)}. A better value may lie beyond: widen the range in a new search, "
+            "warm-started from this one.",
+        )
