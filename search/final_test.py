@@ -11,7 +11,6 @@ from protoprop.data import Dataset, fingerprint, open_dataset
 from protoprop.errors import InputError
 from protoprop.inference import Predictor
 from search import inspection
-from search.checkpoints import DamagedFileError
 from search.evidence import Curve, Evidence, write_evidence
 from search.export import load_trial
 from search.journal import Journal
@@ -44,7 +43,7 @@ def run_test(journal: Journal, data: str | None = None) -> TestUse:
     theirs = _score(run, priors, dataset) if priors and best.trial.number != 0 else []
     use = _use(run, best, ours, theirs)
 
-    model = _load(run, best.seeds[0], dataset)
+    model = load_trial(run, best.seeds[0], dataset)
     predictions = predict_split(model, dataset, use.details["world"])
     evidence = Evidence(
         time=use.time,
@@ -102,28 +101,16 @@ def _open(run: Run, data: str | None) -> Dataset:
     return dataset
 
 
-def _load(run: Run, trial: Trial, dataset: Dataset) -> Predictor:
-    try:
-        return load_trial(run, trial, dataset)
-    except DamagedFileError as error:
-        raise InputError(
-            f"{run.folder}: the weights of trial {trial.number} cannot be read: {error}. "
-            "Restore that file from a copy."
-        ) from None
-
-
 def _score(run: Run, contender: Contender, dataset: Dataset) -> list[_Scored]:
-    settings = Settings.from_dict(contender.params)
     return [
-        _Scored(seed, *_measure(_load(run, seed, dataset), dataset, settings.world, settings.topk))
+        _Scored(seed, *_measure(load_trial(run, seed, dataset), dataset))
         for seed in contender.seeds
     ]
 
 
-def _measure(
-    model: Predictor, dataset: Dataset, world: World, topk: int
-) -> tuple[dict[str, float], Curve]:
+def _measure(model: Predictor, dataset: Dataset) -> tuple[dict[str, float], Curve]:
     """The search's own protocol under plain keys, and the others under suffixed ones."""
+    world, topk = model.card.recipe.settings.world, model.card.recipe.settings.topk
     other: World = "open" if world == "closed" else "closed"
     own, across = (model.evaluate(dataset.test, w, topk) for w in (world, other))
     protocols = {

@@ -6,8 +6,10 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
+from protoprop.errors import InputError
+
 if TYPE_CHECKING:
-    from search.records import TestUse
+    from search.records import Run, TestUse
 
 RunFolder = Annotated[Path, typer.Argument(metavar="RUN", help="A search's folder.")]
 
@@ -22,7 +24,7 @@ def test(
     from search import journal
 
     # Before the lock, which would create the folder, and before the seconds that torch takes.
-    journal.read_run(folder)
+    _read_search(folder)
     with journal.locked(folder), closing(journal.Journal(folder)) as opened:
         from search.final_test import run_test
         from search.outputs import publish
@@ -45,10 +47,9 @@ def report(
     ] = None,
 ) -> None:
     """Write report.html, with its tables as Markdown, LaTeX and CSV. It needs only the run."""
-    from search.journal import read_run
     from search.report import write_report
 
-    typer.echo(f"Report: {write_report(read_run(folder), to)}")
+    typer.echo(f"Report: {write_report(_read_search(folder), to)}")
 
 
 def print_test(use: "TestUse") -> None:
@@ -74,3 +75,15 @@ def print_test(use: "TestUse") -> None:
     console.print(f"Test results in percent ({protocol(use)}; {spread})", style="bold")
     console.print(table)
     console.print(comparison(stored_verdict(use), use.winner, measure), soft_wrap=True)
+
+
+def _read_search(folder: Path) -> "Run":
+    from search.journal import read_run
+
+    run = read_run(folder)
+    if run.kind != "search":
+        raise InputError(
+            f"{folder}: is an ablation, which has no winner. `protoprop ablate` itself tests it "
+            "and writes its tables. Give a search's folder."
+        )
+    return run

@@ -1,10 +1,12 @@
 """The final test on tiny models that were really trained."""
 
 import csv
+import json
 import shutil
 import statistics
 from contextlib import closing
 from dataclasses import replace
+from unittest import mock
 
 import numpy as np
 import pyarrow.parquet as pq
@@ -16,7 +18,8 @@ from protoprop.data import fingerprint, open_dataset
 from protoprop.errors import InputError
 from protoprop.training import Trainer
 from search.checkpoints import open_store
-from search.cli.results import print_test
+from search.cli import main
+from search.errors import SearchError
 from search.evidence import read_evidence
 from search.export import load_trial
 from search.final_test import run_test
@@ -62,6 +65,12 @@ def search(folder, data, plan, **fixed):
 def use_test_set(folder, data=None):
     with closing(Journal(folder)) as journal:
         return run_test(journal, data and str(data))
+
+
+def command(*arguments):
+    with mock.patch("sys.argv", ["protoprop"]), pytest.raises(SystemExit) as ended:
+        main([str(argument) for argument in arguments])
+    return ended.value.code
 
 
 @pytest.fixture(scope="module")
@@ -147,12 +156,25 @@ def test_the_report_agrees_with_the_predictions(run, predictions):
     assert evidence.examples[0].jpeg in page
 
 
-def test_the_terminal_shows_both_configurations_in_percent(run, capsys):
-    print_test(use := run.tests[0])
+def test_the_command_prints_percent_and_publishes_fractions(folder, tmp_path, monkeypatch, capsys):
+    monkeypatch.setenv("MLFLOW_TRACKING_URI", f"sqlite:///{tmp_path}/mlflow.db")
+    monkeypatch.chdir(tmp_path)
+    assert command("test", folder) == 0
+    (use,) = read_run(folder).tests
     lines = [" ".join(line.split()) for line in capsys.readouterr().out.splitlines()]
     sides = use.test, use.details["baseline"]["test"]
     assert "HM " + " ".join(f"{100 * s['hm']:.1f} ± {100 * s['hm_se']:.1f}" for s in sides) in lines
-    assert "points above the priors in test HM" in lines[-1]
+    assert any("points above the priors in test HM" in line for line in lines)
+    assert json.loads((folder / "summary.json").read_text())["test"] == use.test
+    assert f"test HM of {100 * use.test['hm']:.1f}" in (folder / "report.html").read_text()
+
+
+@pytest.mark.parametrize("name", ["test", "report"])
+def test_the_commands_take_only_a_search(name, tmp_path, capsys):
+    assert command(name, tmp_path / "nowhere") == 2
+    assert not (tmp_path / "nowhere").exists()
+    assert command(name, runs.store(tmp_path, [], kind="ablation").folder) == 2
+    assert "is an ablation" in capsys.readouterr().err
 
 
 def test_moved_data_gives_the_same_figures_and_a_second_record(run, data, tmp_path):
@@ -198,7 +220,7 @@ def test_a_search_without_a_winner_is_refused(tmp_path):
 
 def test_lost_weights_are_named_and_leave_no_half_test(folder):
     (folder / "checkpoints" / "model-3").unlink()
-    with pytest.raises(InputError, match="model-3"):
+    with pytest.raises(SearchError, match="model-3"):
         use_test_set(folder)
     assert read_run(folder).tests == []
     assert not (folder / "test").exists()
