@@ -18,13 +18,18 @@ FORMAT = 1
 
 @dataclass(frozen=True)
 class Recipe:
-    """What decides a training. threads: on a CPU they change the rounding, and so the result."""
+    """What decides a training.
+
+    threads: on a CPU they change the rounding, and so the result.
+    rungs: further epochs to validate at. metric: what picks the best of the validations.
+    """
 
     settings: Settings
     data: DataConfig
     seed: int = 0
     threads: int | None = None
     rungs: tuple[float, ...] = ()
+    metric: str = "val_hm"
 
 
 @dataclass(frozen=True)
@@ -76,6 +81,7 @@ def read_card(path: Path) -> Card:
             content["seed"],
             content["threads"],
             tuple(content["rungs"]),
+            content["metric"],
         )
         bias = {world: float(content["bias"][world]) for world in ("closed", "open")}
         view = View(**content["preprocessing"])

@@ -7,6 +7,7 @@ import torch
 
 from protoprop.config import DataConfig, Settings
 from protoprop.data.dataset import Dataset
+from protoprop.scoring import embed_split
 from protoprop.training import Trainer
 
 
@@ -32,6 +33,6 @@ def probe(settings: Settings, dataset: Dataset, data: DataConfig) -> Probe:
     trainer.train_to((warm + timed) / trainer.steps_per_epoch)
     seconds = (time.perf_counter() - started) / timed * trainer.steps_per_epoch
     if on_gpu:
-        trainer.validate()
+        embed_split(trainer.model, trainer.val_inputs)
     peak = torch.cuda.max_memory_reserved() if on_gpu else 0
     return Probe(peak, seconds, len(trainer.checkpoint()))

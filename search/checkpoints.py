@@ -71,6 +71,13 @@ class Store:
             raise DamagedFileError(f"{path} is damaged")
         return data
 
+    def is_intact(self, stored: Stored) -> bool:
+        try:
+            self.get(stored)
+        except DamagedFileError:
+            return False
+        return True
+
     def delete(self, name: str) -> None:
         if self._fs.get_file_info(path := f"{self._base}/{name}").is_file:
             self._fs.delete_file(path)

@@ -1,5 +1,6 @@
 """What a search remembers. The journal stores these; everything else is derived from them."""
 
+import math
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal
@@ -124,6 +125,7 @@ class Run:
 
     id: unique, and kept by copies of the folder. rungs: the epochs at which trials may be stopped.
     trials: search trials and finalists; `trials[n].number == n`.
+    kind: an ablation's trials are listed in advance, and it has no winner.
     """
 
     folder: Path
@@ -136,6 +138,7 @@ class Run:
     trials: list[Trial] = field(default_factory=list)
     launches: list[Launch] = field(default_factory=list)
     tests: list[TestUse] = field(default_factory=list)
+    kind: Literal["search", "ablation"] = "search"
 
     @property
     def metric(self) -> str:
@@ -149,3 +152,11 @@ class Run:
     def hours(self) -> float:
         """Wall time over all launches."""
         return sum(launch.seen - launch.started for launch in self.launches) / 3600
+
+    @property
+    def budget_left(self) -> int:
+        """How many more search trials may start. Results carried over by a warm start are free."""
+        space = self.space
+        if self.kind == "ablation" or (self.trials and self.hours >= (space.max_hours or math.inf)):
+            return 0
+        return max(0, space.run_cap - sum(trial.origin is None for trial in self.search_trials))

@@ -26,7 +26,7 @@ parameters:
 
 # Merged over the above while data/ao_clevr does not exist: a small network on built-in shapes.
 demo:
-  data: {image_size: 48}
+  data: {image_size: 64}
   run_cap: 12
   finalists: {top: 2, seeds: 3}
   parameters:

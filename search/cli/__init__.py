@@ -1,0 +1,54 @@
+"""The `protoprop` command. Each subcommand imports what it needs when it runs."""
+
+import sys
+from collections.abc import Sequence
+from typing import NoReturn
+
+import typer
+
+from protoprop.errors import InputError
+from search.cli import data, model, results, sweep
+from search.errors import Interrupted, SearchError, interruptible, is_disk_full
+from search.offline import silence_telemetry
+from search.redaction import redact
+
+app = typer.Typer(
+    help="Find the best ProtoProp model for your data, and test it.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+)
+for command in (
+    sweep.search,
+    sweep.status,
+    results.test,
+    results.report,
+    model.train,
+    model.predict,
+):
+    app.command()(command)
+app.add_typer(data.app, name="data")
+
+
+def main(arguments: Sequence[str] | None = None) -> None:
+    silence_telemetry()
+    if arguments is not None:
+        sys.argv[1:] = arguments  # a run records its command line
+    try:
+        with interruptible():
+            app(prog_name="protoprop")
+    except InputError as error:
+        _leave(f"Error: {error}", 2)
+    except SearchError as error:
+        _leave(f"Error: {error}", 1)
+    except Interrupted as signal:
+        _leave(f"Stopped by {signal}. Run the same command to go on.", signal.exit_status)
+    except Exception as error:
+        if not is_disk_full(error):
+            raise
+        _leave(f"Error: the disk is full ({error}). Make room, then run the same command.", 1)
+
+
+def _leave(message: str, status: int) -> NoReturn:
+    print(redact(message), file=sys.stderr)
+    sys.exit(status)

@@ -1,0 +1,29 @@
+"""The flags that several commands share."""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+SpaceFile = Annotated[
+    str,
+    typer.Option(
+        "--space", metavar="FILE", help="A space file, or aoclevr, utzappos, cgqa or custom."
+    ),
+]
+Data = Annotated[str | None, typer.Option(metavar="PATH", help="Replaces data.root.")]
+Out = Annotated[
+    Path | None, typer.Option(metavar="RUN", help="The run's folder, in runs/ by default.")
+]
+Overrides = Annotated[
+    list[str] | None,
+    typer.Option(
+        "--set",
+        metavar="KEY=VALUE",
+        help="A dotted key (data.image_size=64), or a parameter to fix (epochs=2).",
+    ),
+]
+Address = Annotated[
+    str | None, typer.Option(metavar="RAY", help="A Ray cluster to run on: auto or HOST:PORT.")
+]
+Json = Annotated[bool, typer.Option("--json", help="Print JSON.")]

@@ -1,0 +1,98 @@
+"""What a search says before it starts, and after it has ended."""
+
+import math
+
+import typer
+
+from protoprop.config import BUILTIN_ROOT
+from protoprop.data import Dataset
+from search.cli.board import duration, show
+from search.records import Run
+from search.redaction import redact
+from search.space import Parameter
+from search.verdict import current_test
+
+DEMO_NOTICE = (
+    "DEMO: this runs on the built-in shapes, so its results are not a benchmark's. "
+    "Pass --data PATH to use real data (docs/data.md)."
+)
+
+
+def print_data(run: Run, dataset: Dataset) -> None:
+    if run.space.data.root == BUILTIN_ROOT:
+        typer.echo(DEMO_NOTICE)
+    words = dataset.vocabulary
+    typer.echo(
+        f"Data:     {dataset.name} ({run.fingerprint}): {len(words.attributes)} attributes, "
+        f"{len(words.objects)} objects, {words.seen.sum():,} seen and {(~words.seen).sum():,} unseen "
+        f"pairs; {len(dataset.train):,} training and {len(dataset.val):,} validation images"
+    )
+    for warning in run.data_warnings:
+        typer.echo(f"Warning:  {warning}")
+
+
+def print_plan(run: Run, dataset: Dataset, stored: Run | None) -> None:
+    space, rungs = run.space, (stored or run).rungs
+    print_data(run, dataset)
+    hours = f" or {space.max_hours:g} hours" if space.max_hours else ""
+    stops = (
+        f"early stops at epochs {', '.join(f'{r:g}' for r in rungs)}" if rungs else "no early stops"
+    )
+    typer.echo(
+        f"Search:   {space.name}: {space.method} for {space.metric.name}, "
+        f"up to {space.run_cap} trials{hours}, {stops}"
+    )
+    fixed = [f"{p.name}={show(p.prior)}" for p in space.parameters.values() if p.fixed]
+    typer.echo(redact(f"Fixed:    {' '.join(fixed) or 'the defaults'}"))
+    for index, parameter in enumerate(space.searched):
+        typer.echo(f"{'' if index else 'Searched:':10}{parameter.name}: {_domain(parameter)}")
+    if plan := space.finalists.top:
+        typer.echo(
+            f"Then:     the top {plan} and the priors, on {space.finalists.seeds} fresh seeds"
+        )
+    typer.echo(f"Folder:   {run.folder}{' (resumed)' if stored else ''}")
+
+
+def _domain(parameter: Parameter) -> str:
+    if span := parameter.range:
+        values = f"{span.low:g} to {span.high:g}{', log scale' if span.log else ''}"
+    else:
+        values = ", ".join(map(show, parameter.values))
+    return f"{values} (prior {show(parameter.prior)})"
+
+
+def print_estimate(run: Run, dataset: Dataset) -> None:
+    from search.estimate import estimate
+
+    cost = estimate(run, dataset)
+    search, finalists = (duration(3600 * h) for h in (cost.search_hours, cost.finalist_hours))
+    typer.echo(
+        f"Time:     roughly {search}{f' and {finalists} for finalists' if cost.finalist_hours else ''} "
+        f"on {cost.device}, from a few steps of the priors; divide by the devices you have"
+    )
+    typer.echo(
+        f"Disk:     about {_size(cost.run_bytes)} for the run, and {_size(cost.cache_bytes)} of "
+        "decoded images on each node"
+    )
+
+
+def _size(count: float) -> str:
+    return f"{count / 1e9:.1f} GB" if count >= 1e9 else f"{math.ceil(count / 1e6)} MB"
+
+
+def print_ending(run: Run, page: str | None) -> None:
+    from search.tracking import tracking_uri
+
+    trials = sum(trial.origin is None for trial in run.search_trials)
+    if trials < run.space.run_cap:
+        reason = "every configuration has been tried" if run.budget_left else "max_hours is spent"
+        typer.echo(f"\nThe search ended after {trials} of {run.space.run_cap} trials: {reason}.")
+    typer.echo(f"\nModel:    {run.folder / 'best'}\nReport:   {run.folder / 'report.html'}")
+    if page:
+        uri = redact(tracking_uri()).rstrip("/")
+        local = "run `mlflow ui`, then open http://127.0.0.1:5000"
+        typer.echo(f"MLflow:   {uri if uri.startswith('http') else local}/{page}")
+    if not current_test(run):
+        typer.echo(f"Next:     when you have finished searching, protoprop test {run.folder}")
+    if run.space.data.root == BUILTIN_ROOT:
+        typer.echo(DEMO_NOTICE)

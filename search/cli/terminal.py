@@ -1,0 +1,76 @@
+"""What a launch shows: a live leaderboard on a terminal, and plain lines when piped."""
+
+import time
+from contextlib import suppress
+from pathlib import Path
+from typing import Self
+
+from rich.console import Console
+from rich.live import Live
+
+from search.cli.board import board, changes, name, standing
+from search.records import Run, Trial
+from search.redaction import redact
+from search.report.tables import percent
+
+_HEARTBEAT_SECONDS = 300
+
+
+def plain_console() -> Console:
+    """Prints names and paths as they are, whatever brackets they hold."""
+    return Console(highlight=False, markup=False, emoji=False)
+
+
+class Terminal:
+    """Each line also goes to the run's logs/search.log."""
+
+    def __init__(self, folder: Path) -> None:
+        self._console = plain_console()
+        self._log = folder / "logs" / "search.log"
+        self._live = Live(console=self._console, auto_refresh=False, transient=True)
+        self._ended: dict[int, Trial] = {}
+        self._open: set[int] = set()
+        self._spoke = time.monotonic()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._live.stop()
+
+    def notify(self, message: str) -> None:
+        self._say(message, on_screen=True)
+
+    def changed(self, trial: Trial) -> None:
+        if not trial.finished:
+            self._open.add(trial.number)
+        elif trial.number in self._open:
+            self._open.remove(trial.number)
+            self._ended[trial.number] = trial
+
+    def refresh(self, run: Run) -> None:
+        live = self._console.is_terminal
+        for trial in self._ended.values():
+            self._say(f"{_ending(run, trial)} [{standing(run, True)}]", on_screen=not live)
+        self._ended.clear()
+        if live:
+            self._live.start()
+            self._live.update(board(run, active=True), refresh=True)
+        elif time.monotonic() - self._spoke > _HEARTBEAT_SECONDS:
+            self.notify(f"Still training: {standing(run, True)}.")
+
+    def _say(self, message: str, on_screen: bool) -> None:
+        self._spoke, message = time.monotonic(), redact(message)
+        if on_screen:
+            self._console.print(message, soft_wrap=True)
+        with suppress(OSError):  # a log is not worth a search
+            self._log.parent.mkdir(exist_ok=True)
+            with self._log.open("a", encoding="utf-8") as log:
+                log.write(f"{time.strftime('%Y-%m-%d %H:%M:%S')} {message}\n")
+
+
+def _ending(run: Run, trial: Trial) -> str:
+    text = f"{name(trial)} {trial.state} at epoch {trial.epochs:g}"
+    if best := trial.best(run.metric):
+        text += f", val HM {percent(best.val['hm'])}"
+    return text if trial.source is not None else f"{text}: {changes(run, trial.params)}"

@@ -1,0 +1,70 @@
+"""`--dry-run`'s guess at a search's hours and disk, from a few real steps on this machine."""
+
+from dataclasses import dataclass, replace
+
+import torch
+
+from protoprop.config import Settings
+from protoprop.data import Dataset, Split
+from protoprop.devices import default_device, device_name
+from protoprop.inputs import evaluation_view, training_view
+from protoprop.probe import probe
+from protoprop.schedule import validation_epochs
+from search.records import Run
+
+_CPU_BATCH = 16
+_VALIDATION_COST = 1 / 3  # of a training step on as many images
+_CHECKPOINT_TO_WEIGHTS = 3  # Adam keeps two more numbers for each weight
+
+
+@dataclass(frozen=True)
+class Estimate:
+    """Hours are for one trial at a time on the whole of `device`."""
+
+    device: str
+    search_hours: float
+    finalist_hours: float
+    run_bytes: float
+    cache_bytes: float
+
+
+def estimate(run: Run, dataset: Dataset) -> Estimate:
+    space, device = run.space, default_device()
+    settings = Settings.from_dict(space.priors())
+    batch = settings.batch_size if device.type == "cuda" else min(settings.batch_size, _CPU_BATCH)
+    # A few images and no weights: nothing is downloaded, and next to nothing decoded.
+    sample = replace(dataset, train=_first(dataset.train, batch), val=_first(dataset.val, batch))
+    cost = probe(replace(settings, weights="none", batch_size=batch), sample, space.data)
+
+    train, val = len(dataset.train), len(dataset.val)
+    validations = len(validation_epochs(settings, train, val, run.rungs))
+    images = settings.epochs * train + _VALIDATION_COST * validations * val
+    trial_hours = images * cost.seconds_per_epoch / len(sample.train) / 3600
+    finalists = (space.finalists.top + 1) * space.finalists.seeds if space.finalists.top else 0
+    trials = 1 + (space.run_cap - 1) * _share_trained(run, settings.epochs)
+
+    running = 1 if space.resources.concurrency == "auto" else space.resources.concurrency
+    models = space.checkpoints.keep + finalists + running + 2  # and the priors', and best/
+    views = (
+        (train, training_view(space.data, dataset.native_size, settings.augmentation)),
+        (val + len(dataset.test), evaluation_view(space.data, dataset.native_size)),
+    )
+    threads = f"{torch.get_num_threads()} CPU threads"
+    return Estimate(
+        device_name(device) if device.type == "cuda" else threads,
+        trials * trial_hours,
+        finalists * trial_hours,
+        cost.checkpoint_bytes * (running + models / _CHECKPOINT_TO_WEIGHTS),
+        sum(3 * count * view.size**2 for count, view in views),
+    )
+
+
+def _share_trained(run: Run, epochs: float) -> float:
+    """Of a whole training, on average, if each rung lets one in eta go on."""
+    marks = [0.0, *(rung for rung in run.rungs if rung < epochs), epochs]
+    eta = run.space.early_terminate.eta
+    return sum((marks[k + 1] - marks[k]) / eta**k for k in range(len(marks) - 1)) / epochs
+
+
+def _first(split: Split, count: int) -> Split:
+    return replace(split, files=split.files[:count], labels=split.labels[:count], extras={})

@@ -1,0 +1,126 @@
+"""Opening a run folder for a launch: a new run, or one that is checked against its journal."""
+
+import json
+import uuid
+from collections.abc import Callable, Iterator
+from contextlib import closing, contextmanager
+from pathlib import Path
+from typing import Any
+
+from protoprop.config import DataConfig
+from protoprop.data import DataReport, check_dataset, open_dataset
+from protoprop.errors import FieldError, InputError
+from search import journal
+from search.checkpoints import open_store
+from search.pruning import plan_rungs
+from search.records import Run, Trial
+from search.selection import baseline, winner
+from search.space import Space
+
+# Budgets and logistics: changing them alters no result that the journal holds.
+_FREE_KEYS = (
+    "name",
+    "run_cap",
+    "max_hours",
+    "finalists",
+    "resources",
+    "faults",
+    "staging",
+    "data.root",
+    "checkpoints.every_seconds",
+    "checkpoints.keep",
+)
+
+
+def checked_data(config: DataConfig) -> DataReport:
+    """The data, checked without opening a test image."""
+    try:
+        report = check_dataset(open_dataset(config), open_test=False)
+    except FieldError as error:
+        raise InputError(f"data.{error.key}: {error}") from None
+    report.raise_errors()
+    return report
+
+
+def new_run(folder: Path, space: Space, data: DataReport) -> Run:
+    rungs = plan_rungs(space, len(data.dataset.train))
+    name, warnings = data.dataset.name, tuple(data.warnings)
+    return Run(folder, uuid.uuid4().hex, space, name, data.fingerprint, rungs, warnings)
+
+
+def resumable(wanted: Run) -> Run | None:
+    """The run in `wanted`'s folder, if it has anything to lose. One that differs is refused."""
+    if not journal.exists(wanted.folder):
+        return None
+    stored = journal.read_run(wanted.folder)
+    changes = differences(stored, wanted)
+    if not any(trial.evaluations for trial in stored.trials):
+        # No result is at stake, so a run that failed or was set up wrongly may start over.
+        failed = any(trial.state == "failed" for trial in stored.trials)
+        return None if changes or failed else stored
+    if changes:
+        warm = f" Add --warm-start {wanted.folder} to carry its results over."
+        raise InputError(
+            f"{wanted.folder} holds a different {stored.kind}:\n"
+            + "".join(f"  {change}\n" for change in changes)
+            + "Undo that to resume it, or pass another --out."
+            + (warm if stored.kind == wanted.kind == "search" else "")
+        )
+    return stored
+
+
+@contextmanager
+def open_run(
+    wanted: Run, prefill: Callable[[Run], None] | None = None
+) -> Iterator[journal.Journal]:
+    """Locks the folder, and resumes or creates the run. prefill: gives a new run trials."""
+    try:
+        wanted.folder.mkdir(parents=True, exist_ok=True)
+    except (FileExistsError, NotADirectoryError, PermissionError) as error:
+        raise InputError(f"{wanted.folder}: {error.strerror}. Pass another --out.") from None
+    with journal.locked(wanted.folder):
+        stored = resumable(wanted)
+        if prefill and not stored:
+            prefill(wanted)
+        opened = journal.Journal(wanted.folder) if stored else journal.Journal.create(wanted)
+        with closing(opened):
+            opened.save_space(wanted.space)
+            yield opened
+
+
+def retry_failed(opened: journal.Journal) -> None:
+    for trial in opened.run.trials:
+        if trial.state == "failed":
+            trial.state, trial.error, trial.ended = "pending", None, None
+            opened.save_trial(trial)
+
+
+def retrain_lost_models(opened: journal.Journal, notify: Callable[[str], None]) -> None:
+    """Queues the trials whose weights the export and the test need, but the store has lost."""
+    run, store = opened.run, open_store(opened.run)
+    contenders = [contender for contender in (winner(run), baseline(run)) if contender]
+    for trial in {t.number: t for c in contenders for t in c.seeds if t.finished}.values():
+        if not (trial.model and store.is_intact(trial.model)):
+            notify(f"The weights of trial {trial.number} are lost, so it is trained again.")
+            opened.restart_trial(Trial(trial.number, trial.params, trial.seed, trial.source))
+
+
+def differences(old: Run, new: Run) -> list[str]:
+    before, after = _defining(old), _defining(new)
+    return [
+        f"{key}: was {before.get(key, 'not set')}, is now {after.get(key, 'not set')}"
+        for key in before | after
+        if before.get(key) != after.get(key)
+    ]
+
+
+def _defining(run: Run) -> dict[str, str]:
+    flat: dict[str, Any] = {"kind": run.kind, "the data's fingerprint": run.fingerprint}
+    for key, value in run.space.to_dict().items():
+        inner = value.items() if isinstance(value, dict) else [("", value)]
+        flat |= {f"{key}.{name}".rstrip("."): item for name, item in inner}
+    return {
+        key: json.dumps(value, sort_keys=True).replace('"', "")
+        for key, value in flat.items()
+        if key not in _FREE_KEYS and key.partition(".")[0] not in _FREE_KEYS
+    }

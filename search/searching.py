@@ -1,0 +1,81 @@
+"""The `search` command's workflow: check, open the run, launch, export, and test if asked."""
+
+import itertools
+from dataclasses import dataclass
+from pathlib import Path
+
+from protoprop.config import Settings
+from protoprop.data import Dataset
+from search import runs
+from search.errors import SearchError
+from search.journal import Journal, read_run
+from search.records import Run
+from search.selection import winner
+from search.space import Space
+from search.sweep import Display, launch
+
+
+@dataclass(frozen=True)
+class Options:
+    address: str | None = None
+    test: bool = False
+    warm_start: Path | None = None
+    retry_failed: bool = False
+
+
+def search(
+    wanted: Run, dataset: Dataset, options: Options, display: Display
+) -> tuple[Run, str | None]:
+    """Starts, resumes or extends the search. Returns it, and its page in MLflow."""
+    old = read_run(options.warm_start) if options.warm_start else None
+    check_backbones(wanted.space)
+
+    def prefill(run: Run) -> None:
+        from search.warm_start import warm_start
+
+        if old:
+            display.notify(warm_start(run, old))
+
+    with runs.open_run(wanted, prefill) as journal:
+        run = journal.run
+        if ended := sum(trial.finished for trial in run.trials if trial.origin is None):
+            display.notify(f"Resuming {run.folder}: {ended} trials have ended, and are kept.")
+        if options.retry_failed:
+            runs.retry_failed(journal)
+        runs.retrain_lost_models(journal, display.notify)
+        page = launch(
+            journal, dataset, options.address, display, lambda: _conclude(journal, dataset, options)
+        )
+    if winner(run) is None:
+        last = run.trials[-1]
+        raise SearchError(f"no trial gave a result. Trial {last.number} {last.state}: {last.error}")
+    return run, page
+
+
+def _conclude(journal: Journal, dataset: Dataset, options: Options) -> None:
+    from search.export import export_winner
+    from search.outputs import publish
+    from search.verdict import current_test
+
+    run = journal.run
+    try:
+        export_winner(run, dataset)
+        ended = all(trial.finished for trial in run.trials)
+        # Running the same command again is not another look at the test set.
+        if options.test and ended and winner(run) and not current_test(run):
+            from search.final_test import run_test
+
+            run_test(journal)
+    finally:
+        publish(run)
+
+
+def check_backbones(space: Space) -> None:
+    """Fetches the weights, and tries them on their backbones, before any worker does."""
+    names = [name for name in ("backbone", "weights") if name in space.parameters]
+    for values in itertools.product(*(space.parameters[name].values for name in names)):
+        settings = Settings.from_dict(space.complete(dict(zip(names, values, strict=True))))
+        if settings.weights != "none" or settings.backbone not in ("small", "resnet18"):
+            from protoprop.backbone import build_backbone
+
+            build_backbone(settings, space.data.image_size)
