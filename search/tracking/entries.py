@@ -18,7 +18,9 @@ STEPS_PER_EPOCH = 1000
 SEARCH_TAG = "protoprop.search"
 HISTORY_TAG = "protoprop.history"
 TRIAL_TAG = "trial"
+ERROR_TAG = "error"
 EVALUATIONS_TAG = "protoprop.evaluations"
+ATTEMPT_TAG = "protoprop.attempt"
 WINNER_PREFIX = "best."
 
 _CURVES = ("hm", "auc", "hm_seen", "hm_unseen")
@@ -31,7 +33,7 @@ _STATUS = {
     "diverged": "FAILED",
     "failed": "FAILED",
 }
-_GUIDE = (
+GUIDE = (
     "One search; its child runs are the trials. A trial's `val_*` metrics are those of its best "
     "validation, and `curve/*` has every validation. A step is a thousandth of an epoch."
 )
@@ -62,14 +64,14 @@ def trial_entry(run: Run, trial: Trial, known: int, live: bool) -> Entry:
     finalist = trial.source is not None
     tags = {
         TRIAL_TAG: trial.number,
-        "kind": "finalist" if finalist else "search",
+        "kind": "finalist" if finalist else run.kind,
         "state": trial.state,
         "source_trial": trial.source,
         "origin": trial.origin,
         "node": trial.node,
         "device": trial.device,
-        "error": trial.error,
-        "mlflow.note.content": trial.error and f"```\n{trial.error[:1000]}\n```",
+        ERROR_TAG: trial.error,
+        ATTEMPT_TAG: attempt(trial),
         EVALUATIONS_TAG: len(trial.evaluations),
     }
     return Entry(
@@ -97,14 +99,13 @@ def search_entry(run: Run, status: str) -> Entry:
         "kind": "parent",
         "folder": run.folder.absolute(),
         "run_cap": space.run_cap,
-        "mlflow.note.content": _GUIDE,
         SEARCH_TAG: run.id,
         HISTORY_TAG: " ".join(marks[-1] for marks in history(run) if marks),
     }
     if run.launches:
         tags |= {"command": run.launches[-1].command, "hardware": run.launches[-1].hardware}
     values = {}
-    if status != "RUNNING" and (best := selection.winner(run)):
+    if status != "RUNNING" and run.kind == "search" and (best := selection.winner(run)):
         chosen = {"trial": best.trial.number, **best.params}
         tags |= {WINNER_PREFIX + name: value for name, value in chosen.items()}
         values = {f"best_val_{key}": value for key, value in best.val.items()}
@@ -119,6 +120,11 @@ def search_entry(run: Run, status: str) -> Entry:
         tags=_texts(tags),
         points=list(_points(values, max(times, default=0), step=len(run.trials))),
     )
+
+
+def attempt(trial: Trial) -> str | None:
+    """Tells a trial from one that was trained again under its number, after losing its weights."""
+    return str(trial.evaluations[0].time) if trial.evaluations else None
 
 
 def history(run: Run) -> tuple[list[str], list[str]]:

@@ -39,6 +39,12 @@ class Remote:
     def evaluations(self) -> int:
         return int(self.tags.get(EVALUATIONS_TAG, 0))
 
+    def is_earlier_attempt(self, trial: Trial) -> bool:
+        return self.tags.get(entries.ATTEMPT_TAG) not in (None, entries.attempt(trial))
+
+    def is_ahead(self, trial: Trial) -> bool:
+        return self.evaluations > len(trial.evaluations) and not self.is_earlier_attempt(trial)
+
 
 class Mirror:
     """Keeps no state that MLflow does not hold, so after any error a new one takes over.
@@ -64,10 +70,15 @@ class Mirror:
 
     def write_trial(self, run: Run, trial: Trial, live: bool) -> None:
         child = self.children.get(trial.number)
+        if child and child.is_earlier_attempt(trial):
+            self.client.delete_run(child.id)  # MLflow cannot take back points
+            child = None
         entry = entries.trial_entry(run, trial, child.evaluations if child else 0, live)
         if child is None:
             tags = entry.tags | {_PARENT_TAG: self.parent.id, EVALUATIONS_TAG: "0"}
             child = self.children[trial.number] = self._create(entry, tags)
+        if trial.error is None and entries.ERROR_TAG in child.tags:
+            self.untag(child, entries.ERROR_TAG)
         self._write(child, entry)
 
     def check_parent(self) -> None:
@@ -106,7 +117,7 @@ class Mirror:
     def _create_parent(self, run: Run) -> Remote:
         self.client.set_experiment_tag(self.experiment, view.TAG, view.leaderboard(run))
         entry = entries.search_entry(run, "RUNNING")
-        return self._create(entry, entry.tags)
+        return self._create(entry, entry.tags | {"mlflow.note.content": entries.GUIDE})
 
     def _create(self, entry: Entry, tags: dict[str, str]) -> Remote:
         return Remote.of(self.client.create_run(self.experiment, entry.started, tags, entry.name))
@@ -142,11 +153,8 @@ class Mirror:
             if not marks.issuperset(parent.tags.get(HISTORY_TAG, "").split()):
                 continue
             children = self._children(parent)
-            if all(
-                number < len(run.trials)
-                and child.evaluations <= len(run.trials[number].evaluations)
-                for number, child in children.items()
-            ):
+            trials = run.trials
+            if not any(n >= len(trials) or c.is_ahead(trials[n]) for n, c in children.items()):
                 return parent, children
         return None
 

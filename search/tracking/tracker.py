@@ -1,6 +1,7 @@
 """The thread that writes to MLflow, so that a slow or absent server never holds up a search."""
 
 import copy
+import importlib
 import math
 import threading
 import time
@@ -82,6 +83,10 @@ class Tracker:
 
     def _start(self) -> None:
         store.configure()
+        # Ray and MLflow both import these, and two threads that first import one package at once
+        # can make Python 3.11 raise a deadlock error in either.
+        for shared in ("requests", "yaml"):
+            importlib.import_module(shared)
         self._thread.start()
 
     def _wait(self, limit: float) -> None:

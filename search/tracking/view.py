@@ -28,7 +28,7 @@ def leaderboard(run: Run) -> str:
         {"type": "PARALLEL", "selectedParams": searched, "selectedMetrics": [metric]},
     ]
     state = {
-        "searchFilter": "tags.kind = 'search'",
+        "searchFilter": f"tags.kind = '{run.kind}'",
         "orderByKey": f"metrics.`{metric}`",
         "orderByAsc": False,
         "selectedColumns": [

@@ -11,6 +11,7 @@ import pytest
 from mlflow import MlflowClient
 
 from search.journal import Journal
+from search.records import Trial
 from search.tracking import Tracker, store, sync
 from tests.tracking.searches import (
     assert_mirrored,
@@ -26,6 +27,7 @@ from tests.tracking.searches import (
 SYNC = """
 import sys, pathlib
 from search.journal import read_run
+from search.records import Trial
 from search.tracking import sync
 sync(read_run(pathlib.Path(sys.argv[1])), print)
 """
@@ -113,6 +115,20 @@ def test_what_is_deleted_during_a_search_is_written_again(client, journal, delet
         go_on(journal, trial, [0.3], "complete", tracker.changed)
     assert_mirrored(client, journal.run)
     assert notices == []
+
+
+def test_a_trial_that_is_trained_again_or_retried_keeps_one_run(client, journal):
+    train(journal, [0.2, 0.3, 0.4])
+    failed = train(journal, [0.1], "failed", error="out of memory")
+    sync(journal.run, print)
+
+    launched(journal).restart_trial(again := Trial(0, journal.run.trials[0].params))
+    go_on(journal, again, [0.25, 0.35])
+    failed.error = None
+    go_on(journal, failed, [0.5])
+    sync(journal.run, print)
+    _, (_, retried) = assert_mirrored(client, journal.run)
+    assert "error" not in retried.data.tags
 
 
 def test_a_moved_folder_continues_its_runs(client, journal, tmp_path):
