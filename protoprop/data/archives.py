@@ -5,7 +5,7 @@ import shutil
 import tarfile
 import zipfile
 import zlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path, PurePosixPath
 from typing import IO
 
@@ -18,7 +18,7 @@ from protoprop.errors import InputError
 from protoprop.files import cache_dir
 
 _FOLDER = "unpacked-v1"
-_SUFFIXES = (".zip", ".tar", ".tar.gz", ".tgz", ".tar.bz2", ".tar.xz")
+_SUFFIXES = (".zip", ".tar", ".tar.gz", ".tgz")
 
 
 def is_archive(path: Path) -> bool:
@@ -26,37 +26,37 @@ def is_archive(path: Path) -> bool:
 
 
 def unpacked(contents: list[Path]) -> Path:
-    """A folder like the one that holds `contents`, with a folder in place of each archive."""
-    states = [_state(path) for path in contents]
-    target = cache_dir() / _FOLDER / short_hash(states)
-    if target.is_dir():
-        return target
+    """A folder of links to `contents`, in which each archive's link leads to what it holds."""
+    targets = {path.name: _content(path) if is_archive(path) else path for path in contents}
+
+    def link(folder: Path) -> None:
+        for name, target in targets.items():
+            (folder / name).symlink_to(target)
+
+    return _made_once(short_hash({name: str(path) for name, path in targets.items()}), link)
+
+
+def _content(archive: Path) -> Path:
+    state = archive.stat()
+    key = short_hash(str(archive.resolve()), state.st_size, state.st_mtime_ns)
+    return _made_once(key, lambda folder: _unpack(archive, folder))
+
+
+def _made_once(key: str, fill: Callable[[Path], None]) -> Path:
+    """A folder of the cache, which appears only when `fill` has finished."""
+    target = cache_dir() / _FOLDER / key
+    scratch = target.with_suffix(".partial")
     target.parent.mkdir(parents=True, exist_ok=True)
     with FileLock(target.with_suffix(".lock")):
         if not target.is_dir():
-            _assemble(contents, target)
+            shutil.rmtree(scratch, ignore_errors=True)
+            scratch.mkdir()
+            try:
+                fill(scratch)
+                scratch.rename(target)
+            finally:
+                shutil.rmtree(scratch, ignore_errors=True)
     return target
-
-
-def _state(path: Path) -> list[object]:
-    if not is_archive(path):
-        return [str(path)]
-    return [str(path), path.stat().st_size, path.stat().st_mtime_ns]
-
-
-def _assemble(contents: list[Path], target: Path) -> None:
-    scratch = target.with_suffix(".partial")
-    shutil.rmtree(scratch, ignore_errors=True)
-    scratch.mkdir()
-    try:
-        for path in contents:
-            if is_archive(path):
-                _unpack(path, scratch / path.name)
-            else:
-                (scratch / path.name).symlink_to(path)
-        scratch.rename(target)
-    finally:
-        shutil.rmtree(scratch, ignore_errors=True)
 
 
 def _unpack(archive: Path, folder: Path) -> None:

@@ -5,15 +5,16 @@ import io
 import os
 import posixpath
 import re
+from collections import Counter
 from pathlib import Path
 
 from protoprop.config import DataConfig
 from protoprop.data.columns import REQUIRED, Columns
-from protoprop.data.labels import Labels, Row
+from protoprop.data.labels import SPLITS, Labels, Pair, Row
 from protoprop.data.locating import holds_any, prefix
 from protoprop.data.names import SPLIT_NAMES, require_one_spelling, tidy
 from protoprop.data.tables import Table, read_table
-from protoprop.data.wording import some
+from protoprop.data.wording import counted, some
 from protoprop.errors import InputError
 
 _INDEX_COLUMN = re.compile(r"|#|index|unnamed: ?\d+|__index_level_\d+__", re.IGNORECASE)
@@ -31,13 +32,25 @@ def read_labels_table(path: Path, name: str, config: DataConfig) -> Labels:
         if index not in table.roles.values() and not _INDEX_COLUMN.fullmatch(title)
     }
     rows = [_row(path, line, cells, table, extras) for line, cells in table.records]
-    lines = {row.pair: line for (line, _), row in zip(table.records[::-1], rows[::-1], strict=True)}
-    require_one_spelling(
-        (f"{path}:{lines[pair]}", pair) for pair in sorted(lines, key=lines.__getitem__)
-    )
+    lines: dict[Pair, int] = {}
+    for (line, _), row in zip(table.records, rows, strict=True):
+        lines.setdefault(row.pair, line)
+    require_one_spelling((f"{path}:{line}", pair) for pair, line in lines.items())
     root, rows = _anchored(path.parent, rows)
     source = path if root == path.parent else path.parent.resolve() / path.name
-    return Labels(name, root, rows, tuple(extras), sources=(source,), warnings=table.warnings)
+    warnings = table.warnings + _straddling_groups(rows)
+    return Labels(name, root, rows, tuple(extras), sources=(source,), warnings=warnings)
+
+
+def _straddling_groups(rows: list[Row]) -> list[str]:
+    placed = {(row.group, row.split) for row in rows if row.group and row.split in SPLITS}
+    sides = Counter(group for group, _ in placed)
+    if groups := sorted(group for group, count in sides.items() if count > 1):
+        return [
+            f"More than one split has images of {counted(len(groups), 'group')}, which inflates "
+            f"the scores: {some(groups)}. `protoprop data split` keeps a group on one side."
+        ]
+    return []
 
 
 def _require_filled(path: Path, table: Table) -> None:

@@ -65,7 +65,8 @@ def _read_folder(folder: Path, name: str, config: DataConfig) -> Labels:
     nearby = list(folders_near(folder))
     is_aoclevr = folder / aoclevr.METADATA in found or any(map(aoclevr.is_aoclevr, nearby))
     is_natural = any(map(natural.is_natural, nearby))
-    if is_aoclevr and is_natural:
+    has_other = any(any(below.glob("labels.csv")) for below in nearby)
+    if is_aoclevr + is_natural + has_other > 1:
         raise InputError(f"{folder}: holds several data sets. Name the folder of one of them.")
     if is_aoclevr:
         return aoclevr.read_aoclevr(folder, name, config)
@@ -73,7 +74,7 @@ def _read_folder(folder: Path, name: str, config: DataConfig) -> Labels:
         return natural.read_natural(folder, name)
     if found:
         return _read_table_or_folders(_only(found), name, config)
-    if len(contents) == 1 and contents[0].is_dir() and not contents[0].is_symlink():
+    if len(contents) == 1 and contents[0].is_dir():
         # Archives wrap their content in a folder.
         return _read_folder(contents[0], name, config)
     return read_folders(folder, name)

@@ -189,7 +189,7 @@ def _read_parquet(path: Path, columns: Columns) -> Table:
         _require_few_rows(path, file.metadata.num_rows)
         table = file.read()
         rows = zip(*(column.to_pylist() for column in table.columns), strict=True)
-    except (pa.ArrowException, OSError) as error:
+    except (pa.ArrowException, OSError, ValueError) as error:
         raise InputError(f"{path}: not a Parquet file ({error}). Write it again.") from None
     return _from_values(path, _trimmed(table.column_names), list(enumerate(rows, 1)), columns)
 

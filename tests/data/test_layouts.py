@@ -207,6 +207,8 @@ def test_aoclevr_loads_from_its_archives(tmp_path):
     assert (dataset.name, fingerprint(dataset)) == ("downloads VT 4000", before)
     assert dataset.test.extras == expected.test.extras
     assert sorted(root.iterdir()) == listing
+    (root / "notes.txt").touch()
+    assert opened(root).train.path(0).samefile(dataset.train.path(0))
 
 
 def test_the_archive_of_splits_serves_the_benchmark_whose_images_are_there(tmp_path):
@@ -241,6 +243,10 @@ def test_a_folder_of_several_data_sets_is_refused(tmp_path):
     for name in ("one", "two"):
         builders.natural_dataset(tmp_path / name)
     with pytest.raises(InputError, match=r"several data sets \(one, two\)"):
+        opened(tmp_path)
+    shutil.rmtree(tmp_path / "two")
+    builders.table_dataset(tmp_path / "mine", per_pair=1)
+    with pytest.raises(InputError, match="several data sets"):
         opened(tmp_path)
 
 

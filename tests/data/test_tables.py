@@ -161,6 +161,12 @@ def test_a_row_with_too_few_cells_is_pointed_out(tmp_path):
     assert "4 rows (line 2, 3, 4, 5)" in dataset.warnings[0]
 
 
+def test_a_group_in_two_splits_is_pointed_out(tmp_path):
+    rows = [(*row, group) for row, group in zip(ROWS, "xyyz", strict=True)]
+    [warning] = opened(saved(tmp_path, text((*HEADER, "Group"), rows))).warnings
+    assert "1 group, which inflates the scores: y." in warning
+
+
 def test_a_huge_file_is_refused_unread(tmp_path):
     with (tmp_path / "labels.csv").open("wb") as file:
         file.truncate(tables.MAX_BYTES + 1)
