@@ -1,10 +1,10 @@
 """Compute, counted as the seconds that workers spent on training and validation."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 from protoprop.config import Settings
-from search.records import Run, Trial
-from search.selection import leaderboard
+from search.records import Evaluation, Run, Trial
 
 
 @dataclass(frozen=True)
@@ -26,16 +26,13 @@ def compute(run: Run) -> Compute:
     )
 
 
-def progress(run: Run) -> list[tuple[Trial, float]]:
-    """The leaderboard's trials in the order that they reached their best, with the cost by then."""
-    ranked = {trial.number: trial.best(run.metric) for trial in leaderboard(run)}
+def timeline(run: Run) -> Iterator[tuple[float, Trial, Evaluation]]:
+    """The search's validations in the order that they came in, after the compute spent by then."""
     evaluations = [(e, trial) for trial in run.search_trials for e in trial.evaluations]
-    spent, reached = 0.0, []
+    spent = 0.0
     for evaluation, trial in sorted(evaluations, key=lambda item: item[0].time):
         spent += evaluation.seconds if trial.origin is None else 0
-        if evaluation is ranked.get(trial.number):
-            reached.append((trial, spent))
-    return reached
+        yield spent, trial, evaluation
 
 
 def _seconds_left(trial: Trial) -> float:

@@ -36,12 +36,13 @@ def seen_unseen_chart(evidence: Evidence) -> Chart:
         )
         return plot.lines(paths, name, color=colour, width=1.75) | {"opacity": 0.85}
 
+    reach = max(curve.unseen[-1] for curve in evidence.baseline_curves + evidence.winner_curves)
     return plot.chart(
         [
             trace(evidence.baseline_curves, "Priors", plot.PRIORS),
             trace(evidence.winner_curves, "Winner", plot.WINNER),
         ],
-        plot.titled("Unseen accuracy (%)", rangemode="tozero"),
+        plot.titled("Unseen accuracy (%)", range=[0, 102 * reach + 0.5]),
         plot.titled("Seen accuracy (%)", rangemode="tozero"),
         height=360,
         showlegend=True,
@@ -102,11 +103,16 @@ def patch_chart(evidence: Evidence, points: list[Point], side: int) -> Chart:
     return plot.chart(traces, {"visible": False}, {"visible": False}, 400, showlegend=True)
 
 
-def veil(similarities: Grid) -> str:
-    """A base64 PNG that darkens the least similar patches. The browser smooths it to size."""
-    grid = np.array(similarities)
-    strength = (grid - grid.min()) / (np.ptp(grid) or 1)
-    dark, glow = np.array([10, 16, 40, 215]), np.array([255, 200, 60, 40])
+def veil(similarities: Grid, backbone: str) -> str:
+    """A base64 PNG to lay over an image, which darkens the least similar patches."""
+    grid = np.array(similarities, dtype=np.float32)
+    grid = (grid - grid.min()) / (np.ptp(grid) or 1)
+    # Padded, strided convolutions centre a patch on its cell's top left corner, not its middle.
+    start = 1.5 if backbone in ("small", "resnet18") else 1
+    box = (start, start, start + grid.shape[1], start + grid.shape[0])
+    padded = Image.fromarray(np.pad(grid, 1, mode="edge"))
+    strength = np.asarray(padded.resize((32, 32), Image.Resampling.BILINEAR, box))
+    dark, glow = np.array([10, 16, 40, 205]), np.array([255, 200, 60, 25])
     pixels = dark + strength[..., None] ** 2 * (glow - dark)
     png = io.BytesIO()
     Image.fromarray(pixels.astype(np.uint8)).save(png, "PNG")
@@ -141,7 +147,7 @@ def _heat_map(
         "hovertext": [[plot.plain(hover) for _, hover, _ in row] for row in grid],
         "text": [[figure for _, _, figure in row] for row in grid],
         "texttemplate": "%{text}" if len(columns) <= _MOST_WITH_FIGURES else "",
-        "textfont": {"size": 11},
+        "textfont": {"size": 11, "color": plot.INK},
         "hoverinfo": "text",
         "hoverongaps": False,
         "colorscale": plot.SCALE,
@@ -160,4 +166,4 @@ def _heat_map(
 
 def _outline(row: int, column: int) -> dict[str, Any]:
     box = {"x0": column - 0.47, "x1": column + 0.47, "y0": row - 0.45, "y1": row + 0.45}
-    return box | {"type": "rect", "line": {"color": plot.INK, "width": 2}}
+    return box | {"type": "rect", "line": {"color": plot.INK, "width": 1.5}}

@@ -16,13 +16,13 @@ MOST_LINES = 300
 class Kind(NamedTuple):
     name: str
     colour: str
-    size: int = 5
+    size: int = 6
     width: float = 1
     prominent: bool = False
 
 
 _STOPPED = Kind("Stopped", plot.STOPPED)
-_COMPLETE = Kind("Complete", plot.COMPLETE, 6)
+_COMPLETE = Kind("Complete", plot.COMPLETE)
 _PRIORS = Kind("Priors", plot.PRIORS, 10, 2.5, prominent=True)
 _WINNER = Kind("Winner", plot.WINNER, 11, 2.5, prominent=True)
 

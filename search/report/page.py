@@ -6,6 +6,7 @@ from typing import Any
 
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
+from protoprop.config import Settings
 from protoprop.errors import InputError
 from protoprop.files import replacing
 from search.evidence import Evidence, UnusableEvidenceError, read_evidence
@@ -45,7 +46,7 @@ def write(run: Run, folder: Path) -> Path:
         tables=tables,
         test_is_current=current_test(run) is not None,
         protocol=protocol(run.tests[-1]) if run.tests else None,
-        drawn=_drawn(evidence) if evidence else None,
+        drawn=_drawn(run, evidence) if evidence else None,
         no_evidence=no_evidence,
         search=_search(run),
         study_file=dashboard.FILE,
@@ -89,11 +90,12 @@ def _search(run: Run) -> dict[str, Any] | None:
     }
 
 
-def _drawn(evidence: Evidence) -> dict[str, Any]:
+def _drawn(run: Run, evidence: Evidence) -> dict[str, Any]:
     confusions = [mistakes.confusion(evidence, side) for side in (0, 1)]
     clouds = evidence.attribute_points, evidence.object_points
     return {
         "evidence": evidence,
+        "backbone": run.trials[run.tests[-1].winner].params.get("backbone", Settings.backbone),
         "summary": mistakes.error_summary(evidence),
         "curve": evidence_charts.seen_unseen_chart(evidence),
         "confusions": [(c, evidence_charts.confusion_chart(c)) for c in confusions],

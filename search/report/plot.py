@@ -9,7 +9,8 @@ Trace = dict[str, Any]
 
 INK, MUTED, RULE = "#1d2733", "#5d6b7a", "#e6e9ed"
 WINNER, PRIORS, COMPLETE, STOPPED = "#0b6e6e", "#c2610c", "#5b8db8", "#b4bcc6"
-SCALE = [[0, "#f1f6f6"], [0.5, "#7dbdb9"], [1, WINNER]]
+# Light throughout, so that dark figures can be read on every shade.
+SCALE = [[0, "#f3f7f7"], [1, "#55b0a8"]]
 
 _FONT = "system-ui, -apple-system, 'Segoe UI', Roboto, 'Liberation Sans', Arial, sans-serif"
 _AXIS = {
@@ -56,6 +57,8 @@ def labelled(ticks: Iterable[tuple[float, str]], **axis: Any) -> dict[str, Any]:
         "ticktext": [plain(shortened(label)) for _, label in listed],
         "showgrid": False,
         "ticks": "",
+        # At a slant, plotly drops the last label when it would overhang the chart.
+        "autotickangles": [0, 90],
         **axis,
     }
 
@@ -94,5 +97,6 @@ def lines(paths: Iterable[Iterable[tuple[float, float]]], name: str, **line: Any
 
 def rule(x: float) -> dict[str, Any]:
     """A dotted vertical line, for a layout's `shapes`."""
+    ends = {"x0": x, "x1": x, "yref": "paper", "y0": 0, "y1": 1}
     line = {"color": MUTED, "width": 1, "dash": "dot"}
-    return {"type": "line", "x0": x, "x1": x, "yref": "paper", "y0": 0, "y1": 1, "line": line}
+    return ends | {"type": "line", "layer": "below", "line": line}

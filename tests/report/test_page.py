@@ -1,5 +1,7 @@
+import base64
 import csv
 import html
+import io
 import json
 import random
 import re
@@ -8,9 +10,11 @@ import sys
 from contextlib import closing
 from typing import get_args
 
+import numpy as np
 import optuna
 import pytest
 from optuna.storages.journal import JournalFileBackend
+from PIL import Image
 
 from protoprop.config import BUILTIN_ROOT
 from protoprop.errors import InputError
@@ -18,8 +22,11 @@ from search.journal import Journal, read_run
 from search.records import State
 from search.report import write_report
 from search.report.axes import Axis
-from search.report.compute import compute, progress
+from search.report.compute import compute
+from search.report.evidence_charts import veil
+from search.report.marks import Marks
 from search.report.mistakes import MOST_CLASSES, confusion, pair_scores
+from search.report.search_charts import progress_chart
 from search.report.text import value_text
 from search.selection import winner
 from tests.report import runs
@@ -188,8 +195,29 @@ def test_compute_saved_is_the_rest_of_the_stopped_trials_at_their_pace(tmp_path)
     ]
     run = runs.store(tmp_path, trials)
     assert vars(compute(run)) == {"search": 130, "finalists": 90, "saved": 60}
-    assert [(trial.number, cost) for trial, cost in progress(run)] == [(0, 20), (1, 120), (3, 130)]
     assert "≈ 60 s an estimate" in text_of(run)
+
+
+def test_the_best_score_rises_with_each_validation_but_not_with_a_diverged_trial(tmp_path):
+    trials = [
+        runs.trained(0, PRIORS, [0.1, 0.6, 0.5]),
+        runs.trained(1, PRIORS, [0.9], "diverged"),
+        runs.trained(2, PRIORS, [0.7, 0.2]),
+    ]
+    run = runs.store(tmp_path, trials)
+    line, priors, best = progress_chart(Marks(run, run.trials[2]))["data"]
+    assert (line["x"][:-1], line["y"][:-1]) == ([10, 20, 50, 60], [10, 60, 70, 70])
+    assert (priors["x"], best["x"]) == ([20], [50])
+
+
+@pytest.mark.parametrize(("backbone", "centre"), [("resnet18", 0), ("vit_tiny_patch16_224", 0.5)])
+def test_a_heat_map_is_clearest_where_its_patch_is_centred(backbone, centre):
+    grid = np.zeros((4, 4))
+    grid[1, 2] = 1
+    png = Image.open(io.BytesIO(base64.b64decode(veil(grid.tolist(), backbone))))
+    opacity = np.asarray(png)[..., 3]
+    cells = (np.argwhere(opacity == opacity.min()).mean(axis=0) + 0.5) * 4 / png.width
+    assert cells == pytest.approx([1 + centre, 2 + centre])
 
 
 @pytest.mark.parametrize(
