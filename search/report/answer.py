@@ -57,7 +57,7 @@ def comparison(verdict: Verdict | None, winning_trial: int, measure: str) -> str
     if verdict:
         return verdict.sentence(measure)
     if winning_trial == 0:
-        return "The winner is the priors: no other trial did better on validation."
+        return "The winner is the priors: validation preferred no other settings."
     return "The priors, trial 0, have no score to compare it with."
 
 
