@@ -1,0 +1,154 @@
+"""The share of the workers' time that goes to training and validation, in a search of short trials.
+
+Ours is the `search` command. Beside it, the same trainer under the stock Tuner, OptunaSearch and
+MLflow callback, as they come and with actors reused. Each CPU is a worker, no trial is stopped
+early, and time counts from the first trial's first step to the last validation.
+"""
+
+import argparse
+import json
+import os
+import statistics
+import subprocess
+import sys
+import time
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any, NamedTuple
+
+sys.path[0] = str(Path(__file__).parents[1])
+
+import torch
+
+from benchmarks import synthetic
+from protoprop import DataConfig, Settings
+from protoprop.data import open_dataset
+from protoprop.training import Trainer
+from search import cluster
+from search.cluster.machine import usable_cpus
+from search.journal import read_run
+from search.tracking import store, tracking_uri
+
+DATA = DataConfig(image_size=32, images_per_pair=50)
+FIXED = {"backbone": "small", "weights": "none", "batch_size": 64}
+# Searched on a log scale. Neither changes what a step costs.
+RANGES = {"lr": (1e-4, 2e-3), "lambda_hsic": (1.0, 10.0)}
+VALIDATIONS = 5
+CPU = torch.device("cpu")
+
+
+class Stretch(NamedTuple):
+    """Training up to a validation, and that validation. end: in Unix seconds."""
+
+    end: float
+    seconds: float
+
+
+def settings_lasting(seconds: float) -> dict[str, Any]:
+    """The fixed settings of a trial that takes about that long on one thread of this machine."""
+    settings = Settings.from_dict(FIXED | {"epochs": 6, "eval_every": 1})
+    trainer = Trainer(settings, open_dataset(DATA), DATA, device=CPU)
+    epoch = statistics.median(trainer.advance().seconds for _ in trainer.plan)
+    interval = round(seconds / epoch / VALIDATIONS, 2)
+    return FIXED | {"epochs": round(interval * VALIDATIONS, 2), "eval_every": interval}
+
+
+def ours(folder: Path, fixed: dict[str, Any], trials: int, workers: int) -> list[Stretch]:
+    searched = {
+        name: {"min": low, "max": high, "distribution": "log_uniform_values"}
+        for name, (low, high) in RANGES.items()
+    }
+    space = {
+        "name": "overhead",
+        "data": asdict(DATA),
+        "run_cap": trials,
+        "early_terminate": {"type": "none"},
+        "finalists": {"top": 0},
+        "resources": {"concurrency": workers, "cpus_per_trial": 1, "gpus_per_trial": 0},
+        "parameters": {name: {"value": value} for name, value in fixed.items()} | searched,
+    }
+    (file := folder / "space.yaml").write_text(json.dumps(space))
+    command = [sys.executable, f"{sys.path[0]}/search/run.py", f"--space={file}"]
+    subprocess.run([*command, f"--out={folder / 'run'}"], check=True, stdout=sys.stderr)
+    run = read_run(folder / "run")
+    return [Stretch(e.time, e.seconds) for trial in run.trials for e in trial.evaluations]
+
+
+def stock(
+    folder: Path, fixed: dict[str, Any], trials: int, workers: int, reuse_actors: bool
+) -> list[Stretch]:
+    from ray import tune
+    from ray.air.integrations.mlflow import MLflowLoggerCallback
+    from ray.tune.search.optuna import OptunaSearch
+
+    def train(config: dict[str, Any]) -> None:
+        torch.set_num_threads(1)
+        trainer = Trainer(Settings.from_dict(config), open_dataset(DATA), DATA, device=CPU)
+        while not trainer.done:
+            result = trainer.advance()
+            timing = {"end": time.time(), "seconds": result.seconds}
+            tune.report(result.metrics.as_dict() | result.losses | timing)
+
+    with cluster.connect(None, folder / "logs"):
+        results = tune.Tuner(
+            train,
+            param_space=fixed | {name: tune.loguniform(*ends) for name, ends in RANGES.items()},
+            tune_config=tune.TuneConfig(
+                metric="hm",
+                mode="max",
+                search_alg=OptunaSearch(seed=0),
+                num_samples=trials,
+                max_concurrent_trials=workers,
+                reuse_actors=reuse_actors,
+            ),
+            run_config=tune.RunConfig(
+                storage_path=str(folder / "tune"),
+                callbacks=[MLflowLoggerCallback(tracking_uri(), experiment_name="stock")],
+                verbose=0,
+            ),
+        ).fit()
+    tables: list[Any] = [result.metrics_dataframe for result in results]
+    return [Stretch(row.end, row.seconds) for table in tables for row in table.itertuples()]
+
+
+def figures(stretches: list[Stretch], trials: int, workers: int) -> dict[str, float]:
+    if len(stretches) != trials * VALIDATIONS:
+        raise RuntimeError(f"{len(stretches)} validations, and {trials * VALIDATIONS} were planned")
+    wall = max(s.end for s in stretches) - min(s.end - s.seconds for s in stretches)
+    work = sum(s.seconds for s in stretches)
+    return {
+        "ratio": round(work / (wall * workers), 3),
+        "trials": trials,
+        "work_s_per_trial": round(work / trials, 2),
+        "lost_s_per_trial": round((wall * workers - work) / trials, 2),
+    }
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--trials", type=int, default=100)
+    parser.add_argument("--stock-trials", type=int, default=30, help="0 skips the baselines")
+    parser.add_argument("--seconds", type=float, default=5, help="of training in a trial")
+    parser.add_argument("--workers", type=int, default=usable_cpus())
+    options = parser.parse_args()
+    workers = options.workers
+
+    torch.set_num_threads(1)
+    with synthetic.scratch_folder() as folder:
+        os.environ["MLFLOW_TRACKING_URI"] = f"sqlite:///{folder}/mlflow.db"
+        os.environ["CUDA_VISIBLE_DEVICES"] = os.environ["RAY_ADDRESS"] = ""
+        os.chdir(folder)
+        store.configure()
+        store.connect(tracking_uri())  # creating it is start-up
+        fixed = settings_lasting(options.seconds)
+        stretches = ours(folder, fixed, options.trials, workers)
+        result: dict[str, object] = dict(figures(stretches, options.trials, workers))
+        if trials := options.stock_trials:
+            for name, reuse_actors in (("stock", False), ("stock_reusing_actors", True)):
+                stretches = stock(folder, fixed, trials, workers, reuse_actors)
+                result[name] = figures(stretches, trials, workers)
+    print(json.dumps(result | {"workers": workers, "hardware": synthetic.hardware(CPU)}))
+
+
+if __name__ == "__main__":
+    main()
