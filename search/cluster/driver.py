@@ -67,8 +67,14 @@ def logging_to(path: Path) -> Iterator[None]:
     handler = _RedactingHandler(path, encoding="utf-8")
     logger = logging.getLogger("ray")
     before, logger.handlers = logger.handlers, [handler]
+
+    def log(news: dict[str, Any], ignore_prefix: bool) -> None:
+        logger.warning("\n".join(news["lines"]))
+
     try:
-        yield
+        # Ray prints news of dead nodes and workers even when told to keep logs from the driver.
+        with patch.object(ray._private.worker, "print_to_stdstream", log):
+            yield
     finally:
         logger.handlers = before
         handler.close()

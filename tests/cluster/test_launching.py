@@ -29,10 +29,12 @@ def test_a_job_brings_its_code_and_a_second_job_extends_its_run(lab):
     head.start_ray("--num-cpus 0")
     one.start_ray(GPU_WORKER)
     copy_checkout(head.home / "checkout")
-    write_space(head.home / "checkout" / "lab.yaml", trials=1, epochs=4)
+    write_space(head.home / "checkout" / "lab.yaml", trials=1, epochs=1)
+    weights = "torchvision.models.resnet18().state_dict()"
+    head.run(f"python -c 'import torch, torchvision; torch.save({weights}, \"start.pt\")'")
     submit = (
-        "ray job submit --address http://127.0.0.1:8265 --working-dir checkout -- "
-        "python search/run.py --space lab.yaml"
+        "ray job submit --address http://127.0.0.1:8265 --working-dir checkout -- python "
+        f"search/run.py --space lab.yaml --set backbone=resnet18 --set weights={HOME}/start.pt"
     )
     folder = head.home / "protoprop-search" / "runs" / "lab"
 
@@ -42,7 +44,7 @@ def test_a_job_brings_its_code_and_a_second_job_extends_its_run(lab):
 
     # The second node joins after the preflight, and the first then leaves.
     job, log = head.start(f"{submit} --trials 3")
-    wait_for(lambda: job.poll() is not None or len(journal.read_run(folder).trials) > 1, "a trial")
+    wait_for(lambda: job.poll() is not None or "Training on" in log.read_text(), "the preflight")
     one.power_off()
     two.start_ray(GPU_WORKER)
     assert job.wait() == 0, log.read_text()
@@ -50,6 +52,7 @@ def test_a_job_brings_its_code_and_a_second_job_extends_its_run(lab):
     assert [trial.state for trial in trials] == ["complete"] * 3
     assert trials[0].evaluations == first.evaluations
     assert ran_on(trials[2], two)
+    assert list(two.home.glob(".cache/protoprop/staged-v1/*/start.pt"))
     assert (folder.parents[1] / "mlflow.db").is_file()
 
 

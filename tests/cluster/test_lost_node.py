@@ -34,8 +34,9 @@ def serve_s3(machine):
         "actions": ["Admin", "Read", "Write", "List"],
     }
     (machine.home / "s3.json").write_text(json.dumps({"identities": [identity]}))
+    shutil.copy(shutil.which("weed"), machine.home)
     machine.serve(
-        f"mkdir s3 && weed server -dir=s3 -ip={machine.address} -s3 -s3.config=s3.json "
+        f"mkdir s3 && ./weed server -dir=s3 -ip={machine.address} -s3 -s3.config=s3.json "
         "-master.telemetry=false -master.volumeSizeLimitMB=200 -volume.max=32",
         8333,
     )
@@ -94,7 +95,7 @@ def test_the_same_with_s3_and_an_mlflow_server_on_postgresql(lab):
     assert "mlflow/" in listing
     assert not list(run.folder.glob("checkpoints/*"))
     assert ask("select status from runs") == ["FINISHED"] * 3
-    steps = ask("select count(*) from metrics where key = 'val_hm' group by run_uuid")
+    steps = ask("select count(*) from metrics where key = 'curve/val_hm' group by run_uuid")
     assert steps.count("12") == 2
     told = "".join(ask("select value from tags union select value from params"))
     assert_no_credentials(run.folder, output + told, S3_KEY, S3_SECRET, DATABASE_PASSWORD)

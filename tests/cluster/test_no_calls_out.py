@@ -30,7 +30,4 @@ def test_a_local_search_connects_to_loopback_only_and_sees_to_that_itself(lab):
     trace = (machine.home / "trace").read_text()
     calls = re.findall(r'(\w+)\(.*_port=htons\((\d+)\).*?"(.+?)"', trace)
     assert sum(call == "connect" for call, _, _ in calls) > 10
-    assert not [call for call in calls if call[1] == "53"]
-    assert not [call for call in calls if call[0] != "bind" and not LOOPBACK.fullmatch(call[2])]
-    # Ray finds a free port by binding to port 0, and does not listen there.
-    assert not [call for call in calls if call[1] != "0" and not LOOPBACK.fullmatch(call[2])]
+    assert not [call for call in calls if call[1] == "53" or not LOOPBACK.fullmatch(call[2])]

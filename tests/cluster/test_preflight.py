@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.cluster.lab import CHECKOUT, HOME, TOKEN
+from tests.cluster.lab import CHECKOUT, HOME, TOKEN, wait_for
 
 pytestmark = [pytest.mark.cluster, pytest.mark.slow]
 
@@ -31,10 +31,13 @@ except InputError as error:
 """
 
 
-def prepare(machine, address="auto", *, status=2, variables=(), **sections):
+def command(machine, address="auto", **sections):
     (machine.home / "driver.py").write_text(DRIVER)
-    line = f"python driver.py {address} '{json.dumps(sections)}'"
-    return machine.run(line, status=status, PYTHONPATH=CHECKOUT, **dict(variables))
+    return f"PYTHONPATH={CHECKOUT} python -u driver.py {address} '{json.dumps(sections)}'"
+
+
+def prepare(machine, address="auto", *, status=2, variables=(), **sections):
+    return machine.run(command(machine, address, **sections), status=status, **dict(variables))
 
 
 def python_without(machine, *packages):
@@ -82,3 +85,18 @@ def test_each_refusal_names_its_cause_and_its_node(lab):
     two.variables["PATH"] = f"{python_without(two, 'timm', 'pyarrow')}:{two.variables['PATH']}"
     two.start_ray("--num-cpus 1")
     assert f"node two ({two.address}) lacks pyarrow, timm" in prepare(head)
+
+
+def test_a_search_waits_for_a_node_that_the_autoscaler_could_start(lab):
+    head = lab.machine("head", checkout=True)
+    pool = {"max_workers": 2, "resources": {"CPU": 2, "GPU": 1}}
+    described = json.dumps({"available_node_types": {"gpu": pool}})
+    (head.home / "ray_bootstrap_config.yaml").write_text(described)
+    head.start_ray("--num-cpus 1 --include-dashboard false")
+    assert "node type gpu has 2 CPUs and 1 GPU" in prepare(head, resources={"cpus_per_trial": 3})
+
+    driver, log = head.start(command(head))
+    wait_for(lambda: "start a node with 1 CPU and 1 GPU" in log.read_text(), "the driver to wait")
+    lab.machine("one").start_ray("--num-cpus 2 --num-gpus 1")
+    assert driver.wait() == 0, log.read_text()
+    assert "1 node, 2 CPUs" in log.read_text()
