@@ -103,12 +103,11 @@ def _open(run: Run, data: str | None) -> Dataset:
 
 def _score(run: Run, contender: Contender, dataset: Dataset) -> list[_Scored]:
     return [
-        _Scored(seed, *_measure(load_trial(run, seed, dataset), dataset))
-        for seed in contender.seeds
+        _Scored(seed, *measure(load_trial(run, seed, dataset), dataset)) for seed in contender.seeds
     ]
 
 
-def _measure(model: Predictor, dataset: Dataset) -> tuple[dict[str, float], Curve]:
+def measure(model: Predictor, dataset: Dataset) -> tuple[dict[str, float], Curve]:
     """The search's own protocol under plain keys, and the others under suffixed ones."""
     world, topk = model.card.recipe.settings.world, model.card.recipe.settings.topk
     other: World = "open" if world == "closed" else "closed"
