@@ -4,7 +4,7 @@ A real launch (Ray Tune, sampler, ASHA, journal, MLflow on SQLite, live leaderbo
 AO-CLEVr space, with trials that answer at once instead of training. It runs to the first size, and
 is then extended to the next. The figures are those of the last trials before each size.
 
-`ratio` is the driver's time per trial at the first size ÷ that at the last: 1 if it does not grow.
+`ratio` is the driver's CPU time per trial at the first size ÷ that at the last: 1 if it is level.
 """
 
 import argparse
@@ -109,7 +109,7 @@ def _call(trial: int, started: float) -> Call:
 
 
 def mlflow_seconds(run: Run, count: int) -> float:
-    """Per trial, if each report is written by itself.
+    """CPU time per trial, if each report is written by itself.
 
     That is the worst case, and the usual one with real trials. Instant ones share their writes.
     """
@@ -117,14 +117,14 @@ def mlflow_seconds(run: Run, count: int) -> float:
 
     copy = shutil.copy(run.folder.parent / "mlflow.db", run.folder / f"{len(run.trials)}.db")
     mirror = Mirror(store.connect(f"sqlite:///{copy}"), run, progress=lambda: None)
-    started = time.perf_counter()
+    started = time.thread_time()
     for number, trial in zip(itertools.count(len(run.trials)), run.trials[-count:]):
         for reported in range(len(trial.evaluations) + 1):
             state = trial.state if reported == len(trial.evaluations) else "running"
             evaluations = trial.evaluations[:reported]
             step = replace(trial, number=number, state=state, evaluations=evaluations)
             mirror.write_trial(run, step, live=True)
-    return (time.perf_counter() - started) / count
+    return (time.thread_time() - started) / count
 
 
 def measure(folder: Path, size: int, window: int, overrides: list[str]) -> dict[str, float]:
@@ -148,8 +148,8 @@ def measure(folder: Path, size: int, window: int, overrides: list[str]) -> dict[
         "report_ms": round(1e3 * statistics.fmean(call.seconds for call in reports), 1),
         "reports_per_trial": round(len(reports) / len(suggestions), 1),
         # Suggestions and reports, with Tune's own work, the leaderboard and summary.json.
-        "loop_ms_per_trial": round(1e3 * loop, 1),
-        "mlflow_ms_per_trial": round(1e3 * mlflow, 1),
+        "loop_cpu_ms_per_trial": round(1e3 * loop, 1),
+        "mlflow_cpu_ms_per_trial": round(1e3 * mlflow, 1),
         "memory_mb": round(memory / 1e6),
         # The two threads share Python's lock, so their times add up.
         "trials_per_minute": round(60 / (loop + mlflow)),

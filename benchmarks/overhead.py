@@ -107,7 +107,7 @@ def stock(
                 verbose=0,
             ),
         ).fit()
-    tables: list[Any] = [result.metrics_dataframe for result in results]
+    tables: list[Any] = [results[n].metrics_dataframe for n in range(trials)]
     return [Stretch(row.end, row.seconds) for table in tables for row in table.itertuples()]
 
 

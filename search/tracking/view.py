@@ -18,7 +18,7 @@ def leaderboard(run: Run) -> str:
     metric = run.space.metric.name
     searched = [parameter.name for parameter in run.space.searched]
     metrics = dict.fromkeys([metric, "val_auc", "epoch"])
-    charts = [
+    charts: list[dict[str, object]] = [
         {
             "type": "LINE",
             "metricKey": f"curve/{metric}",
