@@ -17,7 +17,14 @@ from search.records import Run, Stored
 from search.tracking.entries import WINNER_PREFIX
 from search.tracking.mirror import Mirror, Remote
 
-_RESULTS = ("summary.json", "trials.parquet", "curves.parquet", "best/config.yaml", "report.html")
+_RESULTS = (
+    "summary.json",
+    "trials.parquet",
+    "finalists.parquet",
+    "curves.parquet",
+    "best/config.yaml",
+    "report.html",
+)
 _WEIGHTS = "model.safetensors"
 _DIGEST_TAG = "protoprop.sha256."
 _MODEL = "model"

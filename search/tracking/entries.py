@@ -75,7 +75,7 @@ def trial_entry(run: Run, trial: Trial, known: int, live: bool) -> Entry:
         EVALUATIONS_TAG: len(trial.evaluations),
     }
     return Entry(
-        name=f"trial {trial.source}, seed {trial.seed}" if finalist else f"trial {trial.number}",
+        name=f"trial {trial.source} (seed {trial.seed})" if finalist else f"trial {trial.number}",
         status=_STATUS[trial.state] if live or trial.finished else "KILLED",
         started=_milliseconds(trial.started),
         ended=_milliseconds(trial.ended),
@@ -108,8 +108,7 @@ def search_entry(run: Run, status: str) -> Entry:
     if status != "RUNNING" and run.kind == "search" and (best := selection.winner(run)):
         chosen = {"trial": best.trial.number, **best.params}
         tags |= {WINNER_PREFIX + name: value for name, value in chosen.items()}
-        values = {f"best_val_{key}": value for key, value in best.val.items()}
-        values |= _test_values(run)
+        values = _headline("best_val", best.val, run.metric) | _test_values(run)
     times = [launch.seen for launch in run.launches] + [use.time for use in run.tests]
     return Entry(
         name=space.name,
@@ -137,9 +136,14 @@ def history(run: Run) -> tuple[list[str], list[str]]:
 
 def _test_values(run: Run) -> dict[str, float]:
     """The winner's test. A metric cannot be deleted, so an earlier winner's figures turn NaN."""
-    current = current_test(run)
-    figures = run.tests[-1].test if run.tests else {}
-    return {f"test_{key}": value if current else math.nan for key, value in figures.items()}
+    values = _headline("test", run.tests[-1].test, run.metric) if run.tests else {}
+    return values if current_test(run) else dict.fromkeys(values, math.nan)
+
+
+def _headline(prefix: str, figures: Mapping[str, float], metric: str) -> dict[str, float]:
+    """The few figures that people quote. summary.json has all, and here they would bury these."""
+    shown = (*_CURVES, "hm_at_val_bias", metric)
+    return {f"{prefix}_{k}": v for k, v in figures.items() if k.removesuffix("_se") in shown}
 
 
 def _trial_points(trial: Trial, metric: str, known: int) -> Iterator[Point]:

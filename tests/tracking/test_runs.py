@@ -40,7 +40,7 @@ def test_a_search_is_a_parent_run_with_a_child_a_trial(client, journal, capfd):
     assert statuses(client, journal.run) == [*["FINISHED"] * 3, "FAILED", "FAILED", "FINISHED"]
     assert [child.data.tags["kind"] for child in found] == [*["search"] * 4, "finalist"]
     assert found[3].data.tags["error"] == "out of memory"
-    assert found[4].info.run_name == "trial 0, seed 7"
+    assert found[4].info.run_name == "trial 0 (seed 7)"
     assert (notices, *capfd.readouterr()) == ([], "", "")
 
 
