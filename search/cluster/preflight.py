@@ -31,7 +31,7 @@ def check_packages(nodes: Sequence[Node], with_gpus: bool, notify: Notify) -> di
     # The worker exits after the call, and so gives back its CUDA context.
     task = ray.remote(max_calls=1, runtime_env=seeing_gpus)(take_inventory)
     remedy = "Install the project there, as on this machine."
-    found = dict(_on_each(nodes, task, [with_gpus], "cannot run our code", remedy, notify))
+    found = dict(_on_each(nodes, task, [with_gpus], "list its packages", remedy, notify))
     if lacking := [f"{n.name} lacks {', '.join(i.missing)}" for n, i in found.items() if i.missing]:
         raise InputError(f"node {'; node '.join(lacking)}. {remedy}")
     ours = _torch_release(take_inventory(False))
@@ -52,9 +52,9 @@ def check_storage(nodes: Sequence[Node], store: Store, notify: Notify) -> None:
         raise InputError(redact(f"checkpoints.storage: {problem}. {remedy}")) from None
     try:
         task = ray.remote(node_checks.use_store)
-        problem = f"cannot use checkpoints.storage, {store.location}"
+        work = f"use checkpoints.storage, {store.location}"
         remedy = "Mount it or give credentials there, or remove the key to go through the head."
-        list(_on_each(nodes, task, [store, marker], problem, remedy, notify))
+        list(_on_each(nodes, task, [store, marker], work, remedy, notify))
     finally:
         with suppress(OSError):
             store.delete(name)
@@ -63,9 +63,9 @@ def check_storage(nodes: Sequence[Node], store: Store, notify: Notify) -> None:
 def check_data(nodes: Sequence[Node], site: Site, notify: Notify) -> None:
     """Has each node find the data, or copy it."""
     task = ray.remote(node_checks.find_data)
-    problem = f"lacks the data at {site.data.root}, and cannot copy it"
+    work = f"find or copy the data ({site.data.root})"
     remedy = "Put the data at that path, or point PROTOPROP_CACHE there at a folder with room."
-    for node, copy in _on_each(nodes, task, [site], problem, remedy, notify):
+    for node, copy in _on_each(nodes, task, [site], work, remedy, notify):
         if copy:
             notify(f"Node {node.name} uses a copy of the data, in {copy}.")
 
@@ -78,17 +78,18 @@ def awaited(call: ray.ObjectRef, what: str, notify: Notify) -> Any:
 
 
 def _on_each(
-    nodes: Sequence[Node], task: Any, args: list[Any], problem: str, remedy: str, notify: Notify
+    nodes: Sequence[Node], task: Any, args: list[Any], work: str, remedy: str, notify: Notify
 ) -> Iterator[tuple[Node, Any]]:
     calls = [task.options(**pinned_to(node.id)).remote(*args) for node in nodes]
     for node, call in zip(nodes, calls, strict=True):
         try:
-            yield node, awaited(call, f"node {node.name} to get ready", notify)
+            yield node, awaited(call, f"node {node.name} to {work}", notify)
         except _LOST:
             notify(f"Node {node.name} was lost while it was being checked.")
         except (OSError, ImportError, DamagedFileError, InputError, exceptions.RayError) as error:
             cause = str(error).strip().splitlines()[-1].rstrip(".")
-            raise InputError(redact(f"node {node.name} {problem}: {cause}. {remedy}")) from None
+            message = f"node {node.name} cannot {work}: {cause}. {remedy}"
+            raise InputError(redact(message)) from None
 
 
 def _torch_release(inventory: Inventory) -> str:

@@ -90,6 +90,8 @@ class Machine:
             "PATH": f"{Path(sys.executable).parent}:{os.environ['PATH']}:/usr/sbin",
             "LANG": "C.UTF-8",
             "AWS_EC2_METADATA_DISABLED": "true",
+            # At Ray's usual 15, trials starve on a machine that is busy with other work.
+            "RAY_worker_niceness": "0",
             **variables,
         }
         kept = [*([CHECKOUT] if checkout else []), sys.prefix, sys.base_prefix]
@@ -105,6 +107,8 @@ class Machine:
         self.run(
             f"ip link set lo up && ip addr add {self.address}/24 dev eth0 && ip link set eth0 up"
         )
+        # `ray start` learns its address from the route to 8.8.8.8, so here that is this machine.
+        self.run(f"ip route add local 8.8.8.8 dev lo src {self.address}")
 
     def _command(self, line, variables):
         assignments = [f"{key}={value}" for key, value in (self.variables | variables).items()]

@@ -76,7 +76,7 @@ def test_each_refusal_names_its_cause_and_its_node(lab):
 
     one.run("mkdir -p .cache && mount -t tmpfs -o size=8k tmpfs .cache")
     said = prepare(head)
-    assert f"node one ({one.address}) lacks the data" in said
+    assert f"node one ({one.address}) cannot find or copy the data" in said
     assert "No space left" in said
     one.run("umount .cache")
     assert f"Node one ({one.address}) uses a copy of the data" in prepare(head, status=0)
