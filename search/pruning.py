@@ -15,6 +15,9 @@ _MAX_SAVING = 40
 # Small enough never to outweigh one more correct image in a validation set.
 _TIE_BREAK = 1e-7
 _LATER = 1e-14
+# From its third rung on, a trial must gain this share of its score in the second half of its run.
+_STALL_RUNG = 2
+_LEAST_GAIN = 0.005
 
 
 def plan_rungs(space: Space, train_images: int) -> tuple[float, ...]:
@@ -45,12 +48,16 @@ def _largest(space: Space, name: str) -> float:
 
 def standing(trial: Trial, metric: str, epoch: float = math.inf) -> float:
     """The trial's best score up to `epoch` as one number, for libraries that take only one."""
-    value, tie_break = max(e.score(metric) for e in trial.evaluations if e.epoch <= epoch)
+    scores = (e.score(metric) for e in trial.evaluations if e.epoch <= epoch)
+    value, tie_break = max(scores, default=(0, 0))
     return value + _TIE_BREAK * tie_break
 
 
 class Pruner:
-    """Ray's ASHA, with its rungs filled from the search trials so far."""
+    """Ray's ASHA, with its rungs filled from the search trials so far, and a rule for stalls.
+
+    Neither stops the trial with the best score of the search.
+    """
 
     def __init__(self, space: Space, rungs: Sequence[float], trials: Iterable[Trial]) -> None:
         # Importing Tune takes seconds, which `plan_rungs` alone should not cost.
@@ -68,13 +75,26 @@ class Pruner:
             reduction_factor=eta,
             stop_last_trials=False,
         )
+        self._stall_rungs = rungs[_STALL_RUNG:]
+        self._best = -math.inf
         for trial in trials:
             for evaluation in trial.evaluations:
                 self._falls_behind(trial, evaluation)
+            self._best = max(self._best, standing(trial, self._metric))
 
     def should_stop(self, trial: Trial) -> bool:
         """Record the trial's newest evaluation. Trial 0 is the baseline, and always goes on."""
-        return self._falls_behind(trial, trial.evaluations[-1]) and trial.number != 0
+        score = standing(trial, self._metric)
+        self._best = max(self._best, score)
+        behind = self._falls_behind(trial, trial.evaluations[-1])
+        return trial.number != 0 and (behind or (score < self._best and self._stalls(trial)))
+
+    def _stalls(self, trial: Trial) -> bool:
+        # A decaying learning rate often lifts a flat curve at the very end.
+        if trial.epochs not in self._stall_rungs or trial.params.get("schedule") == "cosine":
+            return False
+        halfway = standing(trial, self._metric, trial.epochs / 2)
+        return standing(trial, self._metric) < halfway * (1 + _LEAST_GAIN)
 
     def _falls_behind(self, trial: Trial, evaluation: Evaluation) -> bool:
         if evaluation.epoch not in self._levels:

@@ -2,6 +2,7 @@
 
 import itertools
 import math
+import random
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
@@ -22,10 +23,15 @@ def key(params: Params) -> Key:
     return frozenset(params.items())
 
 
+def _bounce(start: float, low: float, high: float, share: float) -> float:
+    unit = (start - low) / (high - low) + share
+    return low + (high - low) * (1 - abs(1 - unit % 2))
+
+
 class Axis:
     """One parameter. A list of numbers becomes its ranks, so that neighbours inform each other.
 
-    levels: all its values, in order; empty for a continuous or a logarithmic range.
+    levels: its listed values, numbers in rising order; empty for a range.
     """
 
     def __init__(self, parameter: Parameter) -> None:
@@ -52,6 +58,18 @@ class Axis:
     def decode(self, coordinate: float) -> Value:
         span = self.parameter.range
         return span.nearest(coordinate) if span else self.levels[int(coordinate)]
+
+    def move(self, coordinate: float, step: float, rng: random.Random) -> float:
+        """A Gaussian step, in shares of the whole axis, that bounces off its ends."""
+        distribution = self.distribution
+        if isinstance(distribution, FloatDistribution):
+            scale, unscale = (math.log, math.exp) if distribution.log else (float, float)
+            ends = scale(distribution.low), scale(distribution.high)
+            return unscale(_bounce(scale(coordinate), *ends, rng.gauss(0, step)))
+        count = len(self.levels)
+        if self.ordered:
+            return min(int(_bounce(coordinate + 0.5, 0, count, rng.gauss(0, step))), count - 1)
+        return rng.randrange(count)
 
     def every_value(self) -> Iterator[Value]:
         """In the order given. A continuous range has no end, so it yields ever finer steps."""

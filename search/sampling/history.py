@@ -25,11 +25,12 @@ class Observation:
 
 
 def scores_by_rung(trial: Trial, metric: str, rungs: Sequence[float]) -> tuple[float, ...]:
-    """A trial that is complete before a rung, having fewer epochs, keeps its score from there on."""
+    """A trial with too few `epochs` to reach a rung keeps its last score from there on."""
     if not trial.evaluations:
         return ()
-    reached = [*rungs, math.inf] if trial.state == "complete" else rungs
-    if trial.state != "complete":
+    if trial.state == "complete":
+        reached = [*rungs, math.inf]
+    else:
         reached = [rung for rung in rungs if rung <= trial.epochs]
     first = trial.evaluations[0].epoch
     return tuple(standing(trial, metric, max(rung, first)) for rung in reached)

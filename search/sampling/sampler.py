@@ -6,12 +6,13 @@ import numpy as np
 
 from search.records import Trial
 from search.sampling.axes import Axes, key
+from search.sampling.guided import Guided
 from search.sampling.history import History
 from search.sampling.models import Gp, Tpe
 from search.sampling.sequences import Series, random_series, sobol_series
 from search.space import Params, Space
 
-_MODELS = {"tpe": Tpe, "gp": Gp}
+_MODELS: dict[str, type[Guided | Tpe | Gp]] = {"guided": Guided, "tpe": Tpe, "gp": Gp}
 # Random draws allowed for each trial so far, before the last gaps are looked up in the grid.
 _DRAWS_PER_TRIAL = 8
 

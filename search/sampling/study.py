@@ -2,7 +2,6 @@
 
 import warnings
 from datetime import datetime
-from typing import Any
 
 import optuna
 from optuna.distributions import BaseDistribution, CategoricalDistribution, FloatDistribution
@@ -70,9 +69,9 @@ def importances(run: Run) -> dict[str, float]:
     axes = Axes(run.space)
     study = optuna.create_study(direction="maximize")
     for trial in run.search_trials:
-        scores: Any = scores_by_rung(trial, run.metric, run.rungs)
+        scores = scores_by_rung(trial, run.metric, run.rungs)
         if trial.state == "diverged":
-            scores = [0.0]
+            scores = (0.0,)
         if scores and (point := axes.encode(trial.params)):
             study.add_trial(
                 create_trial(value=scores[0], params=point, distributions=axes.distributions)

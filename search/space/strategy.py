@@ -6,8 +6,8 @@ from pydantic import Field
 
 from search.space.section import Positive, Section
 
-Method = Literal["tpe", "gp", "random", "qmc", "grid"]
-DEFAULT_METHOD: Method = "tpe"
+Method = Literal["guided", "tpe", "gp", "random", "qmc", "grid"]
+DEFAULT_METHOD: Method = "guided"
 
 
 class EarlyTerminate(Section):

@@ -14,8 +14,8 @@ def make_space(parameters=None, **stopping):
     return Space(name="test", data={}, early_terminate=stopping, parameters=parameters or {})
 
 
-def train(pruner, number, scores, auc=0.5):
-    trial = Trial(number, {})
+def train(pruner, number, scores, auc=0.5, **params):
+    trial = Trial(number, params)
     for epoch, score in zip(EPOCHS, scores, strict=False):
         trial.evaluations.append(Evaluation(epoch, {"hm": score, "auc_exact": auc}))
         if pruner.should_stop(trial):
@@ -65,7 +65,25 @@ def test_a_trial_is_stopped_at_the_first_rung_where_it_trails():
     pruner = after([0.5] * 6)
     assert train(pruner, 2, [0.4] * 6).epochs == 0.1
     assert train(pruner, 3, [0.6, 0.6, 0.6, 0.9, 0.9, 0.9]).epochs == 2
-    assert train(pruner, 4, [0.7] * 6).epochs == 0.9
+    assert train(pruner, 4, [0.7, 0.7, 0.7, 0.75, 0.8, 0.8]).epochs == 0.9
+
+
+def test_a_stalled_trial_is_stopped_unless_it_leads_or_its_rate_will_decay():
+    late_leader = [0.1, 0.1, 0.1, 0.1, 0.1, 0.9]
+    flat, rising = [0.5] * 6, [0.4, 0.4, 0.4, 0.5, 0.5, 0.5]
+    assert train(after(late_leader), 2, flat).epochs == 0.9
+    assert train(after(late_leader), 2, rising).epochs == 2
+    assert train(after([0.1] * 6), 2, flat).epochs == 2
+    assert train(after(late_leader), 2, flat, schedule="cosine").epochs == 2
+
+
+def test_the_leader_is_never_stopped():
+    pruner, rng, best = Pruner(make_space(), RUNGS, []), random.Random(2), 0
+    for number in range(300):
+        trial = train(pruner, number, [rng.random() * (1 + number) / 300 for _ in EPOCHS])
+        score = trial.best("hm").val["hm"]
+        assert score < best or trial.epochs == 2
+        best = max(best, score)
 
 
 def test_about_one_in_eta_goes_on():

@@ -15,7 +15,7 @@ from optuna.trial import TrialState
 from search.records import Evaluation, Run, Trial
 from search.sampling import Sampler, build_study, importances
 from search.space import Space
-from search.space.strategy import DEFAULT_METHOD, Method
+from search.space.strategy import Method
 
 METHODS = get_args(Method)
 QUICK_METHODS = [method for method in METHODS if method != "gp"]
@@ -151,7 +151,7 @@ def test_random_gives_the_ends_of_a_whole_range_their_share():
     assert all(80 <= layers.count(value) <= 120 for value in (1, 2, 3))
 
 
-@pytest.mark.parametrize("method", sorted({"tpe", "gp", DEFAULT_METHOD}))
+@pytest.mark.parametrize("method", ["tpe", "gp"])
 def test_stopped_trials_teach_the_sampler_where_to_look(method):
     space = make_space(method, {"lr": MIXED["lr"]})
     trials = search(make_space("qmc", {"lr": MIXED["lr"]}), 30, ("pruned",))
@@ -160,7 +160,7 @@ def test_stopped_trials_teach_the_sampler_where_to_look(method):
     assert statistics.median(map(bowl, found)) > 0.75
 
 
-@pytest.mark.parametrize("method", sorted({"tpe", "gp", DEFAULT_METHOD}))
+@pytest.mark.parametrize("method", ["tpe", "gp"])
 def test_a_good_start_does_not_make_up_for_diverging(method):
     space = make_space(method, {"lr": MIXED["lr"]})
     trials = search(make_space("qmc", {"lr": MIXED["lr"]}), 30, ("pruned",))
@@ -169,6 +169,37 @@ def test_a_good_start_does_not_make_up_for_diverging(method):
     seeds = range(2 if method == "gp" else 15)
     found = [Sampler(space.model_copy(update={"seed": s}), RUNGS).suggest(trials) for s in seeds]
     assert statistics.median(params["lr"] for params in found) < 1e-3
+
+
+def guided_draws(prior, count, states=("pruned",)):
+    """Where `guided` looks after `count` trials, over seeds and its three turns: log10 of lr."""
+    parameters = {"lr": MIXED["lr"] | {"prior": prior}}
+    trials = search(make_space("qmc", parameters), count + 2, states)
+    samplers = [Sampler(make_space("guided", parameters, seed=s), RUNGS) for s in range(60)]
+    return [
+        [math.log10(sampler.suggest(trials[: count + turn])["lr"]) for sampler in samplers]
+        for turn in range(3)
+    ]
+
+
+def turns_near(draws, lr):
+    """Within 1 of a point lies at most half of the range, and two thirds of its neighbours."""
+    return sum(statistics.fmean(abs(x - math.log10(lr)) < 1 for x in d) > 0.62 for d in draws)
+
+
+def test_guided_spends_two_turns_in_three_near_good_priors_from_the_start():
+    assert turns_near(guided_draws(1e-5, 1, ("pending",)), 1e-5) == 2
+    assert turns_near(guided_draws(3e-3, 9), 3e-3) == 2
+
+
+def test_guided_leaves_bad_priors_and_later_follows_the_leader():
+    early, late = guided_draws(1e-5, 6), guided_draws(1e-5, 24)
+    assert turns_near(early, 1e-5) == turns_near(late, 1e-5) == 0
+    assert (turns_near(early, 3e-3), turns_near(late, 3e-3)) == (0, 1)
+
+
+def test_guided_leaves_priors_that_diverged():
+    assert turns_near(guided_draws(1e-5, 1, ("diverged",)), 1e-5) == 0
 
 
 @pytest.mark.parametrize("method", QUICK_METHODS)
@@ -188,7 +219,8 @@ from search.sampling import Sampler
 from search.space import Space
 for method in ("tpe", "qmc", "random"):
     parameters = {"lr": {"min": 0.1, "max": 1}}
-    sampler, trials = Sampler(Space(name="a", data={}, method=method, parameters=parameters), ()), []
+    space = Space(name="a", data={}, method=method, parameters=parameters)
+    sampler, trials = Sampler(space, ()), []
     for number in range(12):
         trials.append(Trial(number, sampler.suggest(trials), state="diverged"))
 """
