@@ -3,6 +3,7 @@
 import itertools
 import math
 from collections.abc import Sequence
+from functools import partial
 from typing import Any, Self
 
 import torch
@@ -168,13 +169,7 @@ def _timm(state: dict[str, Tensor] | None, image_size: int, settings: Settings) 
     if settings.freeze not in ("none", "all"):
         raise InputError(f"freeze: {name} has no numbered stages. Use none or all.")
     try:
-        config = timm.get_pretrained_cfg(name)
-        size = {"img_size": image_size} if config and config.fixed_input_size else {}
-        # timm's own loader resizes position embeddings and drops the classifier.
-        overlay = None if state is None else {"state_dict": state, "custom_load": False}
-        network = timm.create_model(
-            name, state is not None, pretrained_cfg_overlay=overlay, num_classes=0, **size
-        )
+        network = _create_timm(name, state, image_size)
     except (RuntimeError, KeyError, ValueError, AssertionError) as error:
         raise _misfit(settings, error) from None
     try:
@@ -184,3 +179,24 @@ def _timm(state: dict[str, Tensor] | None, image_size: int, settings: Settings) 
             f"backbone: {name} cannot give {settings.scales} feature map(s) at {image_size} px "
             f"({error}). Change data.image_size, scales or the backbone."
         ) from None
+
+
+def _create_timm(name: str, state: dict[str, Tensor] | None, image_size: int) -> nn.Module:
+    import timm
+
+    config = timm.get_pretrained_cfg(name)
+    size: dict[str, Any] = {"img_size": image_size} if config and config.fixed_input_size else {}
+    create = partial(timm.create_model, name, num_classes=0, **size)
+    if state is None:
+        return create()
+    start = torch.get_rng_state()
+    # timm's own loader renames old keys, resizes position embeddings and drops the classifier.
+    network = create(True, pretrained_cfg_overlay={"state_dict": state, "custom_load": False})
+    # For some families it also passes over missing weights in silence, which leaves them random.
+    if absent := [k for k, p in network.named_parameters() if k not in state and p.ndim > 1]:
+        torch.set_rng_state(start)
+        fresh = create()
+        for key in absent:
+            if torch.equal(network.get_parameter(key), fresh.get_parameter(key)):
+                raise ValueError(f"they have no {key}")
+    return network

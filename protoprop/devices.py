@@ -1,8 +1,24 @@
 """Which device and which precision."""
 
+import ctypes
+import platform
+from functools import cache
+
 import torch
 
 from protoprop.config import Settings
+
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
+
+
+@cache
+def keep_freed_memory() -> None:
+    """Stops glibc from handing each step's activations back to the system, only to fault them in
+    again at the next step. With a small network on a CPU, that is a good part of the time."""
+    if platform.libc_ver()[0] == "glibc":
+        libc = ctypes.CDLL(None)
+        libc.mallopt(_M_MMAP_THRESHOLD, 32 << 20)
+        libc.mallopt(_M_TRIM_THRESHOLD, 512 << 20)
 
 
 def default_device() -> torch.device:

@@ -158,8 +158,8 @@ class CompositionGraph(nn.Module):
         """
         count = self.primitives
         nodes = count + len(self.listed)
-        size = (nodes, nodes)
-        adjacency = torch.sparse_coo_tensor(self.edges, self.weights, size, check_invariants=True)
+        with torch.sparse.check_sparse_tensor_invariants():
+            adjacency = torch.sparse_coo_tensor(self.edges, self.weights, (nodes, nodes))
         degrees = self.edges[1].bincount()[:count, None]
         mix, reach = torch.eye(nodes, count), torch.zeros(count, count)
         for depth in range(len(self.layers)):

@@ -102,7 +102,7 @@ class Predictor:
     ) -> list[list[Prediction]]:
         """For each image, its `top` pairs, best first.
 
-        images: paths, PIL images or (height, width, 3) arrays; a single one counts as a list of one.
+        images: paths, PIL images or (height, width, 3) arrays; one alone counts as a list of one.
         world: closed ranks the pairs that the data lists, open every attribute × object.
         """
         indices, probabilities = self._rank(self._decode(images), top, world)

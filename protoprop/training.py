@@ -15,7 +15,7 @@ from protoprop.config import DataConfig, Settings
 from protoprop.data import cached_images
 from protoprop.data.augment import draw_windows
 from protoprop.data.dataset import Dataset
-from protoprop.devices import default_device
+from protoprop.devices import default_device, keep_freed_memory
 from protoprop.errors import InputError
 from protoprop.inputs import Inputs, evaluation_view, training_view
 from protoprop.metrics import Metrics, NaNScoreError
@@ -67,6 +67,8 @@ class Trainer:
         self.steps_per_epoch = len(dataset.train) // self.batch_size
         self.step = self.validations = 0
 
+        if self.device.type == "cpu":
+            keep_freed_memory()
         torch.manual_seed(seed)
         size, native = data.image_size, dataset.native_size
         self.model = build_model(settings, dataset.vocabulary, size).to(self.device)

@@ -100,7 +100,8 @@ def _read(path: Path, wanted: set[bytes]) -> dict[str, Vector]:
 def _entries(file: BufferedReader, wanted: set[bytes]) -> Iterator[tuple[bytes, Vector]]:
     start = len(_BOM) if file.peek(3).startswith(_BOM) else 0
     file.seek(start)
-    first = file.readline(_LONGEST_LINE).split()
+    lines = iter(lambda: file.readline(_LONGEST_LINE), b"")
+    first = next(filter(None, map(bytes.split, lines)), [])
     if len(first) == 2 and all(number.isdigit() for number in first):  # word2vec's "count dim"
         start, dim = file.tell(), int(first[1])
         numbers = file.readline(_LONGEST_LINE).split(maxsplit=1)[1:]

@@ -1,4 +1,4 @@
-"""The driver's decisions. Each is journalled before it takes effect; none of them needs a cluster."""
+"""The driver's decisions. Each is journalled before it takes effect."""
 
 import time
 from collections import Counter
@@ -50,7 +50,9 @@ class Coordinator:
         if (trial := self._agenda.take()) is None:
             return None
         metric, full = self.run.metric, len(self._leaders) == self.run.space.checkpoints.keep
-        bar = score(self._leaders[-1], metric) if full and not _always_kept(trial) else NO_SCORE
+        bar = (
+            score(self._leaders[-1], metric) if full and not self._always_kept(trial) else NO_SCORE
+        )
         progress = trial.checkpoint, len(trial.evaluations), score(trial, metric)
         return Job(trial.number, trial.params, trial.seed, *progress, bar)
 
@@ -130,7 +132,7 @@ class Coordinator:
     def _commit(
         self, trial: Trial, new: Evaluation | None = None, files: tuple[Stored | None, ...] = ()
     ) -> None:
-        """Journals the trial, and only then deletes those of `files` that it no longer points at."""
+        """Journals the trial, and only then deletes those of `files` that it has let go of."""
         self._journal.save_trial(trial, new)
         self._observer.changed(trial)
         for file in files:
@@ -143,11 +145,15 @@ class Coordinator:
         per_epoch = evaluation.seconds / (evaluation.epoch - trial.epochs)
         self._slowest_epoch = max(self._slowest_epoch, per_epoch)
 
+    def _always_kept(self, trial: Trial) -> bool:
+        """Whether its weights may be tested, however it ranks."""
+        return trial.number == 0 or trial.source is not None or self.run.kind == "ablation"
+
     def _retain_leaders(self) -> None:
         metric, keep = self.run.metric, self.run.space.checkpoints.keep
         self._leaders.sort(key=lambda trial: (score(trial, metric), -trial.number), reverse=True)
         for trial in self._leaders[keep:]:
-            if trial.model and not _always_kept(trial):
+            if trial.model and not self._always_kept(trial):
                 model, trial.model = trial.model, None
                 self._commit(trial, files=(model,))
         del self._leaders[keep:]
@@ -158,7 +164,7 @@ class Coordinator:
         files = trial.checkpoint, trial.model
         _end(trial, state)
         trial.error = message
-        if not _always_kept(trial):
+        if not self._always_kept(trial):
             trial.model = None
         self._commit(trial, files=files)
         if state != "failed":
@@ -179,11 +185,6 @@ class Coordinator:
         with path.open("a", encoding="utf-8") as log:
             log.write(f"{time.ctime()}, seed {trial.seed}, {trial.params}\n{text}\n")
         return str(path)
-
-
-def _always_kept(trial: Trial) -> bool:
-    """The final test needs the weights of the priors and of the finalists."""
-    return trial.number == 0 or trial.source is not None
 
 
 def _end(trial: Trial, state: State) -> None:

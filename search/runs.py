@@ -116,7 +116,10 @@ def differences(old: Run, new: Run) -> list[str]:
 
 def _defining(run: Run) -> dict[str, str]:
     flat: dict[str, Any] = {"kind": run.kind, "the data's fingerprint": run.fingerprint}
-    for key, value in run.space.to_dict().items():
+    space = run.space.to_dict()
+    if run.kind == "ablation":  # each of its trials is known by its own settings and seed
+        space = {key: space[key] for key in ("data", "metric", "checkpoints")}
+    for key, value in space.items():
         inner = value.items() if isinstance(value, dict) else [("", value)]
         flat |= {f"{key}.{name}".rstrip("."): item for name, item in inner}
     return {

@@ -58,7 +58,7 @@ class _Launch:
     def tick(self) -> None:
         if (now := time.monotonic()) - self._ticked < _TICK_SECONDS:
             return
-        self._ticked, self.concurrency = now, self._placement.concurrency()
+        self.concurrency = self._placement.concurrency()
         for trial, heard in list(self.heard.items()):
             number = self.numbers[trial.trial_id]
             if now - heard > self.coordinator.allowed_silence(number):
@@ -70,6 +70,9 @@ class _Launch:
                     "If it was only slow, raise faults.timeout_minutes.",
                 )
         self._tick(self.concurrency)
+        self._ticked = (
+            time.monotonic()
+        )  # after the work, so that a slow tick cannot starve the trials
 
 
 # Tune pickles the adapters below, so they hold a key into this table rather than the journal.

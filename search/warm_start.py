@@ -36,7 +36,7 @@ def warm_start(run: Run, old: Run) -> str:
         trial.number = number
     return (
         f"Warm start from {old.folder}: {sum(t.origin is not None for t in run.trials)} results "
-        f"carried over, and {len(run.trials) - known} of its best configurations to be trained again."
+        f"carried over, and {len(run.trials) - known} of its best to be trained again."
     )
 
 
@@ -74,7 +74,7 @@ def _copy_models(run: Run, old: Run) -> None:
 
 
 def _nearest(space: Space, params: Params) -> Params:
-    """`params` moved into `space`: ranges clip, and a value that is not listed becomes the prior."""
+    """`params` moved into `space`: ranges clip, and an unlisted value becomes the prior."""
     chosen: Params = {}
     for name, parameter in space.parameters.items():
         value = params.get(name, getattr(Settings, name))

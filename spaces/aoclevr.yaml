@@ -32,7 +32,7 @@ demo:
   parameters:
     backbone: {value: small}
     weights: {value: none}
-    epochs: {value: 15}
+    epochs: {value: 10}
     batch_size: {value: 64}
     lr: {values: [5e-4, 1e-3, 2e-3, 5e-3], prior: 2e-3}
     schedule: {value: cosine}

@@ -3,6 +3,10 @@ from pathlib import Path
 
 import pytest
 
+from search.offline import silence_telemetry
+
+silence_telemetry()
+
 SHARED = Path(__file__).parents[2] / "shared" / "data"
 
 

@@ -23,20 +23,27 @@ from protoprop.config import DataConfig, Settings
 from protoprop.data import open_dataset
 from protoprop.training import DivergedError, Trainer
 
-FIXED = {"backbone": "small", "weights": "none", "epochs": 30, "batch_size": 64, "eval_every": 1}
+FIXED = {
+    "backbone": "small",
+    "weights": "none",
+    "epochs": 20,
+    "batch_size": 64,
+    "eval_every": 1,
+    "precision": "bfloat16",
+}
 GRID: dict[str, list[Any]] = {
+    "seed": [0, 1],
     "lr": [1e-4, 5e-4, 2e-3, 5e-3],
     "lambda_hsic": [0.0, 1.0, 5.0, 10.0, 25.0, 50.0],
     "graph_layers": [1, 2],
     "lambda_clst": [0.01, 0.1],
-    "seed": [0, 1],
 }
 
 
 @cache
 def _open(root: str) -> Any:
     torch.set_num_threads(1)
-    data = DataConfig(root=root, image_size=64)
+    data = DataConfig(root=root, image_size=48)
     return open_dataset(data), data
 
 

@@ -1,5 +1,6 @@
 """The `protoprop` command. Each subcommand imports what it needs when it runs."""
 
+import io
 import sys
 from collections.abc import Sequence
 from typing import NoReturn
@@ -7,7 +8,7 @@ from typing import NoReturn
 import typer
 
 from protoprop.errors import InputError
-from search.cli import data, model, results, sweep
+from search.cli import ablate, data, model, results, sweep
 from search.errors import Interrupted, SearchError, interruptible, is_disk_full
 from search.offline import silence_telemetry
 from search.redaction import redact
@@ -25,6 +26,8 @@ for command in (
     results.report,
     model.train,
     model.predict,
+    ablate.ablate,
+    ablate.splits,
 ):
     app.command()(command)
 app.add_typer(data.app, name="data")
@@ -32,6 +35,8 @@ app.add_typer(data.app, name="data")
 
 def main(arguments: Sequence[str] | None = None) -> None:
     silence_telemetry()
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # a label may not fit the locale
     if arguments is not None:
         sys.argv[1:] = arguments  # a run records its command line
     try:

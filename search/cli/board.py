@@ -9,11 +9,13 @@ from rich.text import Text
 from search.progress import progress
 from search.records import Run, Trial
 from search.report.tables import metric_text, percent
+from search.report.text import value_text
 from search.selection import finalists, leaderboard
-from search.space import Params, Value
+from search.space import Params
 from search.summary import count_states
 
 _LEADERS, _RUNNING = 8, 4
+_SCORE_WIDTH = 36  # of the columns before the settings
 
 
 def duration(seconds: float) -> str:
@@ -22,14 +24,12 @@ def duration(seconds: float) -> str:
     return f"{seconds / 60:.0f} min" if seconds < 90 * 60 else f"{seconds / 3600:.1f} h"
 
 
-def show(value: Value) -> str:
-    return f"{value:.3g}" if isinstance(value, float) else str(value)
-
-
 def changes(run: Run, params: Params) -> str:
     """How a configuration differs from the priors, which is shorter than all of it."""
     priors = run.space.priors()
-    changed = [f"{k}={show(v)}" for k, v in params.items() if k not in priors or priors[k] != v]
+    changed = [
+        f"{k}={value_text(v)}" for k, v in params.items() if k not in priors or priors[k] != v
+    ]
     return " ".join(changed) or "the priors"
 
 
@@ -49,7 +49,7 @@ def standing(run: Run, active: bool) -> str:
     return ", ".join(parts)
 
 
-def board(run: Run, active: bool) -> RenderableType:
+def board(run: Run, active: bool, width: int) -> RenderableType:
     state = progress(run)
     done, total = (a + b for a, b in zip(state.trials, state.finalists, strict=True))
     counts = count_states(run.search_trials)
@@ -59,37 +59,48 @@ def board(run: Run, active: bool) -> RenderableType:
     title = Text.assemble(
         (run.space.name, "bold"), f" on {run.dataset_name}", (f"  {tally}", "dim")
     )
-    parts: list[RenderableType] = [title, head, _trials(run, active)]
+    parts: list[RenderableType] = [title, head, "", _trials(run, active, width)]
     if ranked := finalists(run):
-        table = _table("finalist", "seeds", "val HM", "val AUC")
+        table = _table("finalists of", "seeds", "val HM", "val AUC")
         for entry in ranked:
             scores = (metric_text(entry.val, key) for key in ("hm", "auc"))
-            settings = Text(changes(run, entry.params))
-            table.add_row(str(entry.trial.number), str(len(entry.seeds)), *scores, settings)
-        parts.append(table)
+            table.add_row(f"trial {entry.trial.number}", str(len(entry.seeds)), *scores)
+        parts += ["", table]
     return Group(*parts)
 
 
 def _table(*columns: str) -> Table:
-    table = Table(box=box.SIMPLE_HEAD, pad_edge=False)
+    table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, padding=(0, 0, 0, 1))
     for column in columns:
         table.add_column(column, justify="left" if column == "state" else "right", no_wrap=True)
-    table.add_column("settings that differ from the priors", overflow="fold")
     return table
 
 
-def _trials(run: Run, active: bool) -> Table:
+def _trials(run: Run, active: bool, width: int) -> Table:
     shown = leaderboard(run)[:_LEADERS]
     numbers = {trial.number for trial in shown}
     shown += [t for t in run.trials if t.state == "running" and t.number not in numbers][:_RUNNING]
-    table = _table("trial", "state", "epochs", "val HM", "val AUC")
-    for trial in shown:
+    settings = _setting_columns(shown, width - _SCORE_WIDTH)
+    table = _table("trial", "state", "epochs", "val\nHM", "val\nAUC", *settings)
+    for trial, *values in zip(shown, *settings.values(), strict=True):
         best = trial.best(run.metric)
         scores = [percent(best.val[key]) if best else "" for key in ("hm", "auc")]
-        state = trial.state if active or trial.finished else "stopped"
-        settings = changes(run, trial.params)
-        if trial.source is not None:
-            settings = f"finalist: trial {trial.source} with seed {trial.seed}"
-        cells = str(trial.number), state, f"{trial.epochs:g}", *scores, Text(settings)
-        table.add_row(*cells, style=None if trial.finished else "cyan")
+        under_way = "stopped" if not active else "running" if trial.source is None else "finalist"
+        cells = str(trial.number), trial.state if trial.finished else under_way, f"{trial.epochs:g}"
+        table.add_row(*cells, *scores, *map(Text, values), style=None if trial.finished else "cyan")
     return table
+
+
+def _setting_columns(trials: list[Trial], room: int) -> dict[str, list[str]]:
+    """The settings in which these trials differ, as many as fit, those with most values first."""
+    columns = {
+        key.replace("_", "\n"): [value_text(trial.params.get(key, "")) for trial in trials]
+        for key in dict.fromkeys(key for trial in trials for key in trial.params)
+    }
+    fitting = set()
+    for header, cells in sorted(columns.items(), key=lambda item: -len(set(item[1]))):
+        width = 2 + max(map(len, header.split() + cells))
+        if len(set(cells)) > 1 and width <= room:
+            fitting.add(header)
+            room -= width
+    return {header: cells for header, cells in columns.items() if header in fitting}

@@ -1,14 +1,17 @@
 """What a search says before it starts, and after it has ended."""
 
 import math
+import os
 
 import typer
 
 from protoprop.config import BUILTIN_ROOT
 from protoprop.data import Dataset
-from search.cli.board import duration, show
+from search.cli.board import duration
+from search.cluster import default_runs_folder
 from search.records import Run
 from search.redaction import redact
+from search.report.text import value_text
 from search.space import Parameter
 from search.verdict import current_test
 
@@ -21,10 +24,10 @@ DEMO_NOTICE = (
 def print_data(run: Run, dataset: Dataset) -> None:
     if run.space.data.root == BUILTIN_ROOT:
         typer.echo(DEMO_NOTICE)
-    words = dataset.vocabulary
+    words, seen = dataset.vocabulary, dataset.vocabulary.seen.sum()
     typer.echo(
         f"Data:     {dataset.name} ({run.fingerprint}): {len(words.attributes)} attributes, "
-        f"{len(words.objects)} objects, {words.seen.sum():,} seen and {(~words.seen).sum():,} unseen "
+        f"{len(words.objects)} objects, {seen:,} seen and {len(words.seen) - seen:,} unseen "
         f"pairs; {len(dataset.train):,} training and {len(dataset.val):,} validation images"
     )
     for warning in run.data_warnings:
@@ -42,7 +45,7 @@ def print_plan(run: Run, dataset: Dataset, stored: Run | None) -> None:
         f"Search:   {space.name}: {space.method} for {space.metric.name}, "
         f"up to {space.run_cap} trials{hours}, {stops}"
     )
-    fixed = [f"{p.name}={show(p.prior)}" for p in space.parameters.values() if p.fixed]
+    fixed = [f"{p.name}={value_text(p.prior)}" for p in space.parameters.values() if p.fixed]
     typer.echo(redact(f"Fixed:    {' '.join(fixed) or 'the defaults'}"))
     for index, parameter in enumerate(space.searched):
         typer.echo(f"{'' if index else 'Searched:':10}{parameter.name}: {_domain(parameter)}")
@@ -57,8 +60,8 @@ def _domain(parameter: Parameter) -> str:
     if span := parameter.range:
         values = f"{span.low:g} to {span.high:g}{', log scale' if span.log else ''}"
     else:
-        values = ", ".join(map(show, parameter.values))
-    return f"{values} (prior {show(parameter.prior)})"
+        values = ", ".join(map(value_text, parameter.values))
+    return f"{values} (prior {value_text(parameter.prior)})"
 
 
 def print_estimate(run: Run, dataset: Dataset) -> None:
@@ -66,8 +69,9 @@ def print_estimate(run: Run, dataset: Dataset) -> None:
 
     cost = estimate(run, dataset)
     search, finalists = (duration(3600 * h) for h in (cost.search_hours, cost.finalist_hours))
+    then = f" and {finalists} for finalists" if cost.finalist_hours else ""
     typer.echo(
-        f"Time:     roughly {search}{f' and {finalists} for finalists' if cost.finalist_hours else ''} "
+        f"Time:     roughly {search}{then} "
         f"on {cost.device}, from a few steps of the priors; divide by the devices you have"
     )
     typer.echo(
@@ -90,7 +94,11 @@ def print_ending(run: Run, page: str | None) -> None:
     typer.echo(f"\nModel:    {run.folder / 'best'}\nReport:   {run.folder / 'report.html'}")
     if page:
         uri = redact(tracking_uri()).rstrip("/")
-        local = "run `mlflow ui`, then open http://127.0.0.1:5000"
+        home = default_runs_folder().parent
+        where = f" in {home}" if home.is_absolute() else ""
+        if os.environ.get("MLFLOW_TRACKING_URI"):
+            where = f" --backend-store-uri {uri}"
+        local = f"run mlflow ui{where}, then open http://127.0.0.1:5000"
         typer.echo(f"MLflow:   {uri if uri.startswith('http') else local}/{page}")
     if not current_test(run):
         typer.echo(f"Next:     when you have finished searching, protoprop test {run.folder}")

@@ -72,13 +72,16 @@ def status(folder: RunFolder, as_json: Json = False) -> None:
 
 
 def _print_standings(run: "Run", active: bool) -> None:
-    from search.cli.board import board, show
+    from search.cli.board import board
     from search.cli.terminal import plain_console
+    from search.report.notices import cautions
     from search.report.tables import metric_text
+    from search.report.text import value_text
     from search.selection import baseline, winner
     from search.verdict import current_test
 
-    plain_console().print("", board(run, active))
+    console = plain_console()
+    console.print("", board(run, active, console.width), "")
     if run.kind != "search" or (best := winner(run)) is None:
         return
     decided = all(trial.finished for trial in run.trials) and not active
@@ -88,7 +91,9 @@ def _print_standings(run: "Run", active: bool) -> None:
         line += f" (the priors: {metric_text(priors.val, 'hm')})"
     typer.echo(f"{'Winner' if decided else 'Leader'}: {line}")
     searched = [p.name for p in run.space.searched if p.name in best.params]
-    typer.echo("".join(f"  {name}={show(best.params[name])}" for name in searched))
+    typer.echo("".join(f"  {name}={value_text(best.params[name])}" for name in searched))
     if test := current_test(run):
         typer.echo()
         print_test(test)
+    for caution in cautions(run):
+        typer.echo(f"{caution.title} {caution.text}")

@@ -50,12 +50,13 @@ class Terminal:
 
     def refresh(self, run: Run) -> None:
         live = self._console.is_terminal
+        now = standing(run, active=True) if self._ended else ""
         for trial in self._ended.values():
-            self._say(f"{_ending(run, trial)} [{standing(run, True)}]", on_screen=not live)
+            self._say(f"{_ending(run, trial)} [{now}]", on_screen=not live)
         self._ended.clear()
         if live:
             self._live.start()
-            self._live.update(board(run, active=True), refresh=True)
+            self._live.update(board(run, True, self._console.width), refresh=True)
         elif time.monotonic() - self._spoke > _HEARTBEAT_SECONDS:
             self.notify(f"Still training: {standing(run, True)}.")
 

@@ -47,8 +47,8 @@ class Document:
             section = section[key]
         section[keys[-1]] = value
         self.places = {k: p for k, p in self.places.items() if k[: len(keys)] != keys}
-        for depth in range(1, len(keys) + 1):
-            self.places.setdefault(keys[:depth], place)
+        # What is wrong with a key above it, such as a prior outside its range, may be this value.
+        self.places |= {keys[:depth]: place for depth in range(1, len(keys) + 1)}
 
     @contextmanager
     def locating(self, *keys: str) -> Iterator[None]:

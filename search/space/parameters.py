@@ -1,4 +1,4 @@
-"""One entry under `parameters:`, in the syntax of Weights & Biases sweeps plus `prior` and `when`."""
+"""One entry under `parameters:`, as in Weights & Biases sweeps, plus `prior` and `when`."""
 
 import math
 from collections.abc import Mapping

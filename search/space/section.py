@@ -13,7 +13,7 @@ Positive = Annotated[float, Field(gt=0)]
 class Section(BaseModel):
     """Immutable, strictly typed, and closed to unknown keys."""
 
-    model_config = ConfigDict(frozen=True, strict=True, allow_inf_nan=False)
+    model_config = ConfigDict(frozen=True, strict=True, allow_inf_nan=False, validate_default=True)
 
     @model_validator(mode="before")
     @classmethod

@@ -1,0 +1,91 @@
+"""The rows of each table, as changes to a base configuration."""
+
+import shlex
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+from protoprop.config import Settings
+from protoprop.errors import FieldError, InputError, did_you_mean
+from search.space import Params
+from search.space.document import read_value
+
+
+@dataclass(frozen=True)
+class Row:
+    label: str
+    changes: Params = field(default_factory=dict)
+
+    def params(self, base: Params) -> Params:
+        return base | {name: Settings.check(name, value) for name, value in self.changes.items()}
+
+    def lacks(self, base: Params) -> str | None:
+        """What the base configuration must supply before this row means anything."""
+        params = self.params(base)
+        needs_words = params.get("model") == "cge" or params.get("node_features") == "words"
+        if needs_words and not params.get("word_vectors"):
+            return "word vectors (--set word_vectors=FILE)"
+        if self.changes.get("freeze", "none") != "none" and params.get("weights") == "none":
+            return "pretrained weights"
+        return None
+
+
+_PROTOPROP = Row("ProtoProp")
+_AUTHORS: Params = {
+    "class_score": "pooled",
+    "hsic_bandwidth": "median_squared",
+    "cluster_metric": "dot",
+}
+
+TABLES: dict[str, list[Row]] = {
+    "table2": [
+        Row("No independence loss", {"lambda_hsic": 0}),
+        Row("Frozen backbone", {"freeze": "all"}),
+        _PROTOPROP,
+        Row("Semantic nodes, no prototypes", {"node_features": "words", "prototype_losses": False}),
+        Row("Semantic nodes, with prototypes", {"node_features": "words"}),
+    ],
+    "table3": [
+        Row("Linear kernel", {"hsic_kernel": "linear"}),
+        Row("Cosine similarity", {"similarity": "cosine"}),
+        Row("Non-linear GCN", {"graph_activation": "relu"}),
+        _PROTOPROP,
+    ],
+    "baselines": [
+        Row("Independent classifiers", {"model": "independent"}),
+        Row("CGE", {"model": "cge"}),
+        _PROTOPROP,
+    ],
+    "variants": [
+        Row("L2 similarity", {"similarity": "l2"}),
+        Row("Multi-scale", {"scales": 3}),
+        Row("Attribute-object edges", {"graph_primitive_edges": True}),
+        Row("As the authors' code", _AUTHORS),
+        _PROTOPROP,
+    ],
+}
+
+
+def choose_tables(names: Sequence[str], own_rows: Sequence[str]) -> dict[str, list[Row]]:
+    """The tables for `--table` and `--row`; with neither, the paper's two."""
+    tables = {}
+    for name in names or ([] if own_rows else ["table2", "table3"]):
+        key = f"table{name}" if name.isdigit() else name
+        if key not in TABLES:
+            raise InputError(f"--table {name}: no such table. {did_you_mean(key, TABLES)}")
+        tables[key] = TABLES[key]
+    if own_rows:
+        tables["rows"] = [Row("Base configuration"), *map(_parse_row, own_rows)]
+    return tables
+
+
+def _parse_row(text: str) -> Row:
+    place, changes = f"--row {text!r}", {}
+    try:
+        for item in shlex.split(text):
+            name, equals, value = item.partition("=")
+            if not equals:
+                raise FieldError(name, "write it as KEY=VALUE, with spaces between several.")
+            changes[name] = Settings.check(name, read_value(value, place))
+    except ValueError as error:
+        raise InputError(f"{place}: {str(error).removeprefix(f'{place}: ')}") from None
+    return Row(text, changes)

@@ -1,0 +1,157 @@
+"""Trains listed configurations over seeds, as resumable trials, and tests each training once."""
+
+import json
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+from protoprop.config import Settings
+from protoprop.data import Dataset
+from protoprop.errors import FieldError, InputError
+from protoprop.files import replacing
+from search import runs
+from search.ablation.rows import Row
+from search.journal import Journal, read_run
+from search.records import Run, Trial
+from search.report.tables import MISSING, Table, metric_text
+from search.searching import check_backbones
+from search.selection import mean_and_error, winner
+from search.space import Params, Space
+from search.sweep import Display, launch
+
+FORMAT = 1
+SCORES_FILE = "ablation.json"
+
+
+@dataclass(frozen=True)
+class Result:
+    """A row's means and standard errors over the seeds that gave a model; empty if none did."""
+
+    label: str
+    seeds: int
+    val: dict[str, float]
+    test: dict[str, float]
+
+
+Results = dict[str, list[Result]]
+
+
+def fixed_space(space: Space, winner_of: Path | None) -> Space:
+    """`space` with every parameter fixed, at its prior or at a search's winning value."""
+    params = space.priors()
+    if winner_of is not None:
+        if (best := winner(read_run(winner_of))) is None:
+            raise InputError(f"--from {winner_of}: that search has no winner. Finish it first.")
+        # What this space fixes stands, so that --set still works.
+        params = best.params | {p.name: p.prior for p in space.parameters.values() if p.fixed}
+    fixed = {name: {"value": value} for name, value in params.items()}
+    changes = {"parameters": fixed, "early_terminate": {"type": "none"}, "finalists": {"top": 0}}
+    return Space.model_validate(space.to_dict() | changes)
+
+
+def run_study(
+    wanted: Run,
+    dataset: Dataset,
+    tables: Mapping[str, Sequence[Row]],
+    seeds: int,
+    address: str | None,
+    display: Display,
+) -> Results:
+    """Each table is written to the run's folder as Markdown, LaTeX and CSV."""
+    base = wanted.space.priors()
+    tables = {name: _possible(rows, base, display.notify) for name, rows in tables.items()}
+    numbers = range(wanted.space.seed, wanted.space.seed + seeds)
+    check_backbones(wanted.space)
+    results: Results = {}
+    with runs.open_run(replace(wanted, kind="ablation")) as journal:
+        runs.retry_failed(journal)
+        trials = {
+            name: [[_trial(journal, row.params(base), seed) for seed in numbers] for row in rows]
+            for name, rows in tables.items()
+        }
+
+        def conclude() -> None:
+            scores = _test_scores(journal.run, dataset)
+            for name, rows in tables.items():
+                pairs = zip(rows, trials[name], strict=True)
+                results[name] = [_result(row, group, scores) for row, group in pairs]
+                as_table(results[name]).save(wanted.folder, name)
+
+        launch(journal, dataset, address, display, conclude)
+    return results
+
+
+def as_table(results: Sequence[Result], first: str = "Configuration") -> Table:
+    keys = "hm_seen", "hm_unseen", "hm", "auc"
+    header = [first, "Seeds", "Val HM", "Test seen", "Test unseen", "Test HM", "Test AUC"]
+    rows = [
+        [r.label, str(r.seeds)]
+        + (
+            [metric_text(r.val, "hm"), *(metric_text(r.test, key) for key in keys)]
+            if r.seeds
+            else [MISSING] * 5
+        )
+        for r in results
+    ]
+    return Table(header, rows)
+
+
+def _possible(rows: Sequence[Row], base: Params, notify: Callable[[str], None]) -> list[Row]:
+    for row in rows:
+        if need := row.lacks(base):
+            notify(f"Left out: {row.label}, which needs {need}.")
+    return [row for row in rows if not row.lacks(base)]
+
+
+def _identity(params: Params) -> Settings:
+    try:
+        settings = Settings.from_dict(params)
+    except FieldError as error:
+        raise InputError(f"--row: {error}") from None
+    return settings if settings.uses_words else replace(settings, word_vectors=None)
+
+
+def _trial(journal: Journal, params: Params, seed: int) -> Trial:
+    """The run's trial of that configuration and seed, added if it is new."""
+    trials, identity = journal.run.trials, _identity(params)
+    for trial in trials:
+        if trial.seed == seed and _identity(trial.params) == identity:
+            return trial
+    journal.add_trial(Trial(len(trials), params, seed))
+    return trials[-1]
+
+
+def _test_scores(run: Run, dataset: Dataset) -> dict[int, dict[str, Any]]:
+    """Each trial at its best validation. Those tested by an earlier launch are not tested again."""
+    from search.export import load_trial
+    from search.final_test import measure
+
+    path, known = run.folder / SCORES_FILE, {}
+    if path.exists():
+        known = {row["weights"]: row["test"] for row in json.loads(path.read_bytes())["trials"]}
+    scores = {}
+    for trial in run.trials:
+        if trial.finished and trial.model and (best := trial.best(run.metric)):
+            digest = trial.model.sha256
+            test = known.get(digest) or measure(load_trial(run, trial, dataset), dataset)[0]
+            scores[trial.number] = {
+                "trial": trial.number,
+                "params": trial.params,
+                "seed": trial.seed,
+                "state": trial.state,
+                "weights": digest,
+                "val": best.val,
+                "test": test,
+            }
+    dataset_record = {"name": run.dataset_name, "fingerprint": run.fingerprint}
+    content = {"format": FORMAT, "dataset": dataset_record, "trials": list(scores.values())}
+    with replacing(path) as scratch:
+        scratch.write_text(json.dumps(content) + "\n", encoding="utf-8")
+    return scores
+
+
+def _result(row: Row, trials: list[Trial], scores: dict[int, dict[str, Any]]) -> Result:
+    rows = [scores[t.number] for t in trials if t.number in scores and t.state != "failed"]
+    val, test = (mean_and_error([r[s] for r in rows]) if rows else {} for s in ("val", "test"))
+    return Result(row.label, len(rows), val, test)

@@ -1,0 +1,117 @@
+"""The `ablate` and `splits` commands."""
+
+from dataclasses import replace
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from protoprop.errors import InputError, did_you_mean
+from search.cli.options import Address, Data, Out, Overrides, SpaceFile
+
+if TYPE_CHECKING:
+    from search.space import Space
+
+Seeds = Annotated[int, typer.Option(metavar="N", min=1, help="Trainings of each configuration.")]
+Winner = Annotated[
+    Path | None,
+    typer.Option("--from", metavar="RUN", help="Start from that search's winner, not the priors."),
+]
+
+
+def ablate(
+    source: SpaceFile,
+    data: Data = None,
+    out: Out = None,
+    overrides: Overrides = None,
+    table: Annotated[
+        list[str] | None,
+        typer.Option(metavar="NAME", help="2, 3, baselines or variants; 2 and 3 by default."),
+    ] = None,
+    row: Annotated[
+        list[str] | None,
+        typer.Option(metavar="'KEY=VALUE ...'", help="A row of your own, beside the base."),
+    ] = None,
+    seeds: Seeds = 5,
+    winner_of: Winner = None,
+    address: Address = None,
+) -> None:
+    """Train and test the paper's ablations over seeds. The same command again resumes."""
+    from search import cluster, runs
+    from search.ablation.rows import choose_tables
+    from search.ablation.study import as_table, run_study
+    from search.cli.plan import print_data
+    from search.cli.terminal import Terminal
+
+    tables = choose_tables(table or (), row or ())
+    space = _base(source, overrides, data, winner_of, address)
+    folder = out or cluster.default_runs_folder() / f"{space.name}-ablation"
+    checked = runs.checked_data(space.data)
+    wanted = runs.new_run(folder, space, checked)
+    print_data(wanted, checked.dataset)
+    with Terminal(folder) as terminal:
+        results = run_study(wanted, checked.dataset, tables, seeds, address, terminal)
+    for name, rows in results.items():
+        typer.echo(f"\n{name}, on {wanted.dataset_name}: percent, mean ± standard error\n")
+        typer.echo(as_table(rows).to_markdown())
+    typer.echo(f"These tables are in {folder}, as Markdown, LaTeX and CSV.")
+
+
+def splits(
+    source: SpaceFile,
+    data: Data = None,
+    out: Out = None,
+    overrides: Overrides = None,
+    ratio: Annotated[
+        list[str] | None, typer.Option(metavar="U:S", help="Such as 4:6; all six by default.")
+    ] = None,
+    seeds: Seeds = 5,
+    winner_of: Winner = None,
+    address: Address = None,
+) -> None:
+    """Train and test one configuration on AO-CLEVr's six splits, and draw the paper's Figure 4."""
+    from search import cluster, runs
+    from search.ablation import figure4
+    from search.ablation.rows import Row
+    from search.ablation.study import as_table, run_study
+    from search.cli.plan import print_data
+    from search.cli.terminal import Terminal
+
+    for name in ratio or ():
+        if name not in figure4.RATIOS:
+            raise InputError(f"--ratio {name}: no such split. {did_you_mean(name, figure4.RATIOS)}")
+    base = _base(source, overrides, data, winner_of, address)
+    folder = out or cluster.default_runs_folder() / f"{base.name}-splits"
+    plans = {}
+    for name in (r for r in figure4.RATIOS if r in (ratio or figure4.RATIOS)):
+        space = base.model_copy(update={"data": replace(base.data, split=name)})
+        checked = runs.checked_data(space.data)
+        plans[name] = runs.new_run(folder / name.replace(":", "-"), space, checked), checked.dataset
+    if len({run.fingerprint for run, _ in plans.values()}) < len(plans):
+        raise InputError(f"{base.data.root}: has one split only. Give data in AO-CLEVr's layout.")
+
+    results = []
+    for name, (wanted, dataset) in plans.items():
+        print_data(wanted, dataset)
+        with Terminal(wanted.folder) as terminal:
+            tables = {"split": [Row(name)]}
+            results += run_study(wanted, dataset, tables, seeds, address, terminal)["split"]
+    table = as_table(results, "Unseen:seen")
+    table.save(folder, "figure4")
+    figure4.draw(results, [run.dataset_name for run, _ in plans.values()], folder)
+    typer.echo(f"\n{table.to_markdown()}\nFigure: {folder / 'figure4.png'}")
+
+
+def _base(
+    source: str,
+    overrides: list[str] | None,
+    data: str | None,
+    winner_of: Path | None,
+    address: str | None,
+) -> "Space":
+    from search import cluster
+    from search.ablation.study import fixed_space
+    from search.space import load_space
+
+    space = load_space(source, overrides or (), data=data, on_cluster=cluster.requested(address))
+    return fixed_space(space, winner_of)
