@@ -189,9 +189,9 @@ def _create_timm(name: str, state: dict[str, Tensor] | None, image_size: int) ->
     create = partial(timm.create_model, name, num_classes=0, **size)
     if state is None:
         return create()
-    start = torch.get_rng_state()
+    start, source = torch.get_rng_state(), {"state_dict": state, "custom_load": False}
     # timm's own loader renames old keys, resizes position embeddings and drops the classifier.
-    network = create(True, pretrained_cfg_overlay={"state_dict": state, "custom_load": False})
+    network = create(pretrained=True, pretrained_cfg_overlay=source)
     # For some families it also passes over missing weights in silence, which leaves them random.
     if absent := [k for k, p in network.named_parameters() if k not in state and p.ndim > 1]:
         torch.set_rng_state(start)

@@ -4,7 +4,7 @@ Plain dataclasses rather than pydantic, because the method must run on a bare Py
 """
 
 import math
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, fields
 from functools import cache
 from types import NoneType, UnionType
@@ -32,9 +32,7 @@ def option(
     return field(default=default, metadata={"low": low, "above": above, "high": high})
 
 
-@cache
-def _annotations(cls: type) -> dict[str, Any]:
-    return get_type_hints(cls)
+_annotations: Callable[[type], dict[str, Any]] = cache(get_type_hints)
 
 
 @dataclass(frozen=True)

@@ -48,9 +48,13 @@ class PairIndex(nn.Module):
         return primitive_scores.gather(1, attributes) + primitive_scores.gather(1, objects)
 
 
-def pair_indices(vocabulary: Vocabulary) -> nn.ModuleDict:
-    worlds = {"closed": vocabulary, "open": vocabulary.opened()}
-    return nn.ModuleDict({world: PairIndex(pairs) for world, pairs in worlds.items()})
+class Worlds(nn.Module):
+    def __init__(self, vocabulary: Vocabulary) -> None:
+        super().__init__()
+        self.closed, self.open = PairIndex(vocabulary), PairIndex(vocabulary.opened())
+
+    def of(self, world: World) -> PairIndex:
+        return self.open if world == "open" else self.closed
 
 
 class CompositionGraph(nn.Module):
@@ -81,7 +85,7 @@ class CompositionGraph(nn.Module):
         self.relu, self.primitive_edges, self.mean_start = relu, primitive_edges, mean_start
         self.primitives = len(vocabulary.attributes) + len(vocabulary.objects)
         self.widest = max(widths)
-        self.worlds = pair_indices(vocabulary)
+        self.worlds = Worlds(vocabulary)
         self.register_buffer("listed", torch.tensor(vocabulary.open_indices()), persistent=False)
         edges, weights = self._adjacency(torch.empty(0, dtype=torch.long))
         self.register_buffer("edges", edges, persistent=False)
@@ -99,8 +103,9 @@ class CompositionGraph(nn.Module):
             prototypes = self.propagate(features, world)
             return lambda embeddings: embeddings @ prototypes.T
 
-        index = self._index(world)
-        factors = [layer.lin.weight for layer in reversed(self.layers)] + [features.T, self.reach.T]
+        index = self.worlds.of(world)
+        thetas = [layer.get_parameter("lin.weight") for layer in self.layers]
+        factors: list[Tensor] = [*reversed(thetas), features.T, self.reach.T]
         if not self.training:
             factors = [torch.linalg.multi_dot(factors)]
         # In training the cheapest order depends on the batch, which multi_dot knows.
@@ -108,12 +113,12 @@ class CompositionGraph(nn.Module):
 
     def propagate(self, features: Tensor, world: World = "closed") -> Tensor:
         """The pairs' prototypes by message passing: (pairs, dim)."""
-        closed = self._index("closed").ends
+        closed = self.worlds.closed.ends
         prototypes = self._convolve(features, closed, self.edges, self.weights)
         if world == "closed":
             return prototypes
 
-        index = self._index("open")
+        index = self.worlds.open
         everything = prototypes.new_empty(len(index.linked), prototypes.shape[1])
         everything[self.listed] = prototypes
         unlisted = torch.ones_like(index.linked).index_fill(0, self.listed, False).nonzero()[:, 0]
@@ -139,7 +144,7 @@ class CompositionGraph(nn.Module):
 
         Those receive messages but send none, so every other node keeps its degree and features.
         """
-        closed, opened = self._index("closed"), self._index("open")
+        closed, opened = self.worlds.closed, self.worlds.open
         ends = torch.cat([closed.ends, opened.ends[:, added]], dim=1)
         linked = torch.cat([closed.linked, opened.linked[added]]).nonzero()[:, 0]
         inward = torch.stack([ends[:, linked].flatten(), (linked + self.primitives).repeat(2)])
@@ -166,8 +171,3 @@ class CompositionGraph(nn.Module):
             mix = adjacency @ mix if depth else mix
             reach = reach / _PAIR_DEGREE + mix[:count] / (_PAIR_DEGREE * degrees).sqrt()
         return reach
-
-    def _index(self, world: World) -> PairIndex:
-        index = self.worlds[world]
-        assert isinstance(index, PairIndex)
-        return index

@@ -54,7 +54,8 @@ class Inputs:
         self.backbone, self.image_size = backbone, image_size
         self.device = backbone.mean.device
         self.precomputed = False
-        arrays, key = [images.pixels], images.key
+        arrays: list[NDArray[Any]] = [images.pixels]
+        key = images.key
         if precompute and backbone.frozen:
             features_key = self._key(images)
             if features := self._cached_features(images, cache_dir() / "features" / features_key):

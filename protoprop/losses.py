@@ -70,7 +70,7 @@ class Objective(nn.Module):
         terms = {}
         if self.settings.prototype_losses:
             terms = self._prototype_terms(*model.match(maps), attributes, objects)
-        weights = {
+        weights: dict[str, Tensor | float] = {
             "clst": self.settings.lambda_clst,
             "sep": self.settings.lambda_sep,
             "hsic": self.hsic_weight,

@@ -9,7 +9,7 @@ from protoprop import word_vectors
 from protoprop.backbone import Backbone, build_backbone
 from protoprop.config import Settings, World
 from protoprop.data.dataset import Vocabulary
-from protoprop.graph import Classifier, CompositionGraph, pair_indices
+from protoprop.graph import Classifier, CompositionGraph, Worlds
 from protoprop.prototypes import Match, PrototypeLayer
 
 
@@ -84,12 +84,14 @@ class Independent(Model):
         super().__init__(backbone, settings)
         self.attributes = nn.Linear(settings.backbone_dim, len(vocabulary.attributes))
         self.objects = nn.Linear(settings.backbone_dim, len(vocabulary.objects))
-        self.worlds = pair_indices(vocabulary)
+        self.worlds = Worlds(vocabulary)
 
     def classifier(self, world: World = "closed") -> Classifier:
+        index = self.worlds.of(world)
+
         def classify(embeddings: Tensor) -> Tensor:
             logs = [head(embeddings).log_softmax(dim=1) for head in (self.attributes, self.objects)]
-            return self.worlds[world].add(torch.cat(logs, dim=1))
+            return index.add(torch.cat(logs, dim=1))
 
         return classify
 
@@ -112,7 +114,7 @@ def build_model(
         model = ProtoProp(backbone, _as_cge(settings), vocabulary, words)
     if trained is not None:
         model.load_state_dict(trained)
-    return model.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+    return model.to(memory_format=torch.channels_last)
 
 
 def _as_cge(settings: Settings) -> Settings:

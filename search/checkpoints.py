@@ -34,13 +34,11 @@ class Store:
     """
 
     def __init__(self, location: str) -> None:
-        self.location = location
+        self.location = self._base = location
+        self._fs = fs.LocalFileSystem()
         try:
-            self._fs, self._base = (
-                fs.FileSystem.from_uri(location)
-                if "://" in location
-                else (fs.LocalFileSystem(), location)
-            )
+            if "://" in location:
+                self._fs, self._base = fs.FileSystem.from_uri(location)
         except (OSError, ValueError) as error:
             raise InputError(
                 f"checkpoints.storage: cannot open {location}: {error}. "

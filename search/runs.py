@@ -25,7 +25,6 @@ _FREE_KEYS = (
     "finalists",
     "resources",
     "faults",
-    "staging",
     "data.root",
     "checkpoints.every_seconds",
     "checkpoints.keep",

@@ -79,6 +79,8 @@ def _train(
 
     from search.tuner import run_trials
 
+    saved = 0.0
+
     def tick(concurrency: int) -> None:
         nonlocal saved
         this = run.launches[-1]
@@ -88,7 +90,6 @@ def _train(
             _leave_note(journal)
         display.refresh(run)
 
-    saved = 0.0
     with cluster.connect(address, run.folder / "logs"):
         placement = cluster.prepare(run.space, dataset, run.fingerprint, store, display.notify)
         run.launches[-1].hardware = placement.hardware

@@ -63,7 +63,8 @@ class _Launch:
             number = self.numbers[trial.trial_id]
             if now - heard > self.coordinator.allowed_silence(number):
                 self.release(trial)
-                ray.kill(trial.temporary_state.ray_actor)
+                if actor := trial.temporary_state.ray_actor:
+                    ray.kill(actor)
                 self.coordinator.fail(
                     number,
                     f"it timed out after {(now - heard) / 60:.1f} minutes without a validation. "

@@ -38,7 +38,7 @@ def read_aoclevr(root: Path, name: str, config: DataConfig) -> Labels:
     name += f" {config.variant} {code}" + (
         f" seen seed {config.seen_seed}" * bool(config.seen_seed)
     )
-    labels = Labels(name, root, [], sources=(source,))
+    labels = Labels(name, root, [])
     _read_pickle(source, labels)
     _add_extras(labels, [folder / METADATA for folder in folders])
     training = [row.file for row in labels.rows if row.split == "train"]
@@ -116,7 +116,6 @@ def _add_extras(labels: Labels, places: list[Path]) -> None:
         row._replace(extras=extras.get(row.file.rpartition("/")[2], unknown)) for row in labels.rows
     ]
     labels.extra_names = names
-    labels.sources += (source,)
 
 
 def _find_images(folders: list[Path], training: list[str]) -> Path:

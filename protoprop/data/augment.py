@@ -37,7 +37,8 @@ def _crop_sizes(aspects: NDArray[np.float32], rng: np.random.Generator) -> NDArr
     """The random resized crop: the first of a few tries that fits, else the largest that does."""
     shape = _CROP_TRIES, len(aspects)
     area = rng.uniform(*_CROP_AREA, shape)
-    stretch = np.exp(rng.uniform(*np.log(_CROP_ASPECT), shape)) / aspects
+    low, high = np.log(_CROP_ASPECT)
+    stretch = np.exp(rng.uniform(low, high, shape)) / aspects
     tries = np.sqrt(np.stack([area * stretch, area / stretch], axis=-1))
     least = aspects.clip(*_CROP_ASPECT) / aspects
     largest = np.stack([least, 1 / least], axis=-1).clip(max=1)

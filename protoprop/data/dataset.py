@@ -68,7 +68,6 @@ class Dataset:
     """Three splits over one vocabulary.
 
     native_size: the images' side where a layout fixes it. They are cached no larger than that.
-    sources: the label files that were read; with the images, all that a copy of the data needs.
     warnings: what the reader found odd but could read.
     unused: the files of rows that are in no split.
     """
@@ -79,7 +78,6 @@ class Dataset:
     val: Split
     test: Split
     native_size: int | None = None
-    sources: tuple[Path, ...] = ()
     warnings: tuple[str, ...] = ()
     unused: tuple[str, ...] = ()
 

@@ -34,7 +34,6 @@ class Labels:
     extra_names: tuple[str, ...] = ()
     listed: dict[SplitName, set[Pair]] = field(default_factory=dict)
     native_size: int | None = None
-    sources: tuple[Path, ...] = ()
     warnings: list[str] = field(default_factory=list)
 
     def to_dataset(self) -> Dataset:
@@ -53,7 +52,6 @@ class Labels:
             val,
             test,
             self.native_size,
-            self.sources,
             tuple(self.warnings),
             tuple(row.file for row in self.rows if row.split == UNUSED),
         )

@@ -39,7 +39,7 @@ def read_labels_table(path: Path, name: str, config: DataConfig) -> Labels:
     root, rows = _anchored(path.parent, rows)
     source = path if root == path.parent else path.parent.resolve() / path.name
     warnings = table.warnings + _straddling_groups(rows)
-    return Labels(name, root, rows, tuple(extras), sources=(source,), warnings=warnings)
+    return Labels(name, root, rows, tuple(extras), warnings=warnings)
 
 
 def _straddling_groups(rows: list[Row]) -> list[str]:

@@ -64,8 +64,7 @@ def read_natural(root: Path, name: str) -> Labels:
 
 def _read(home: Path, labels: Labels, folders: list[Path]) -> Labels:
     lists = {split: home / _LISTS / f"{split}_pairs.txt" for split in SPLITS}
-    labels.sources = (*lists.values(), home / _METADATA)
-    for source in labels.sources:
+    for source in (*lists.values(), home / _METADATA):
         if not source.is_file():
             raise MissingError(
                 f"{home}: {source.relative_to(home)} is missing. {_SPLITS_PUBLISHED}"
