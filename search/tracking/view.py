@@ -1,5 +1,6 @@
 """A saved view for MLflow's UI, whose own default hides the trials and all their figures."""
 
+import colorsys
 import json
 
 from search.records import Run
@@ -13,19 +14,29 @@ def page(experiment: str) -> str:
     return f"#/experiments/{experiment}/runs?workflowType=machine_learning&viewStateShareKey={_KEY}"
 
 
+def colour(trial: int) -> dict[str, str]:
+    """The tag that colours a trial. The UI's own choice is random, and often gives two the same."""
+    # Steps of the golden angle keep any few neighbours' hues apart.
+    shades = colorsys.hls_to_rgb(trial * 0.382 % 1, 0.45, 0.7)
+    return {"mlflow.runColor": "#" + bytes(round(255 * shade) for shade in shades).hex()}
+
+
 def leaderboard(run: Run) -> str:
     """The value of the experiment's `TAG`: search trials, best first, with what was searched."""
     metric = run.space.metric.name
     searched = [parameter.name for parameter in run.space.searched]
+    # Parallel coordinates leave out a trial that lacks one of their parameters.
+    axes = [parameter.name for parameter in run.space.searched if not parameter.when]
     metrics = dict.fromkeys([metric, "val_auc", "epoch"])
     charts: list[dict[str, object]] = [
         {
             "type": "LINE",
             "metricKey": f"curve/{metric}",
+            "useGlobalXaxisKey": True,
             "lineSmoothness": 0,
             "displayPoints": True,
         },
-        {"type": "PARALLEL", "selectedParams": searched, "selectedMetrics": [metric]},
+        {"type": "PARALLEL", "selectedParams": axes, "selectedMetrics": [metric]},
     ]
     state = {
         "searchFilter": f"tags.kind = '{run.kind}'",
