@@ -13,6 +13,7 @@ PACKAGES = (
     "numpy",
     "pandas",
     "pillow",
+    "psutil",
     "pyarrow",
     "pydantic",
     "requests",

@@ -60,7 +60,7 @@ def staged(dataset: Dataset, expected: str, shards: Callable[[], Iterable[bytes]
     """`dataset` over this node's copy, which one process makes while the others wait."""
     folder = cache_dir() / FORMAT / expected
     train, val, test = (replace(s, root=folder, files=_names(s)) for s in dataset.splits)
-    copy = replace(dataset, train=train, val=val, test=test, sources=())
+    copy = replace(dataset, train=train, val=val, test=test)
     with _lock(folder):
         if not folder.is_dir() or fingerprint(copy) != expected:
             _unpack(shards(), folder)

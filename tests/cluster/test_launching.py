@@ -2,7 +2,6 @@
 
 import shutil
 import subprocess
-import sys
 import sysconfig
 
 import pytest
@@ -58,19 +57,16 @@ def test_a_job_brings_its_code_and_a_second_job_extends_its_run(lab):
 
 def lend_packages(machine):
     """With no package index in reach, the launch file's venv sees ours, and pip needs no more."""
-    version = f"python{sys.version_info.major}.{sys.version_info.minor}"
-    site = machine.home / "protoprop-venv" / "lib" / version / "site-packages"
-    site.mkdir(parents=True)
-    ours = sysconfig.get_path("purelib")
-    (site / "lent.pth").write_text(f"import sys; sys.path.insert(1, {ours!r})\n")
-    (machine.home / "protoprop-venv" / "pip.conf").write_text(
-        "[install]\nno-index = true\nno-build-isolation = false\n"
-    )
+    site = machine.make_venv("protoprop-venv")
+    (site / "lent.pth").write_text(sysconfig.get_path("purelib"))
+    (site.parents[2] / "pip.conf").write_text("[install]\nno-index=1\nno-build-isolation=0\n")
 
 
 def serve_ssh(machine, public_key):
     (machine.home / "keys").write_text(public_key)
-    (machine.home / ".bashrc").write_text(f"PATH=$VIRTUAL_ENV/bin:{machine.variables['PATH']}\n")
+    # A login resets PATH, which may then hold another Python.
+    path = f"${{VIRTUAL_ENV:+$VIRTUAL_ENV/bin:}}{machine.variables['PATH']}"
+    (machine.home / ".bashrc").write_text(f"PATH={path}\n")
     (machine.home / "sshd_config").write_text(
         f"HostKey {HOME}/host\nAuthorizedKeysFile {HOME}/keys\nStrictModes no\nPidFile none\n"
         f"SetEnv {' '.join(f'{key}={value}' for key, value in machine.variables.items())}\n"

@@ -1,7 +1,6 @@
 """Joining and the preflight, between machines that share nothing. No trial is trained here."""
 
 import json
-import sys
 import sysconfig
 from pathlib import Path
 
@@ -40,17 +39,12 @@ def prepare(machine, address="auto", *, status=2, variables=(), **sections):
     return machine.run(command(machine, address, **sections), status=status, **dict(variables))
 
 
-def python_without(machine, *packages):
-    """An environment that has all of ours but these. Returns its bin folder."""
-    machine.run(f"{sys.executable} -m venv --without-pip partial")
-    site = next((machine.home / "partial").glob("lib/*/site-packages"))
+def uninstall(machine, *packages):
+    site = machine.make_venv("partial")
     for entry in Path(sysconfig.get_path("purelib")).iterdir():
         if not entry.name.startswith(packages):
             (site / entry.name).symlink_to(entry)
-    script = machine.home / "partial" / "bin" / "ray"
-    script.write_text(f"#!{HOME}/partial/bin/python\nfrom ray.scripts.scripts import main; main()")
-    script.chmod(0o755)
-    return f"{HOME}/partial/bin"
+    machine.variables["PATH"] = f"{HOME}/partial/bin:{machine.variables['PATH']}"
 
 
 def test_each_refusal_names_its_cause_and_its_node(lab):
@@ -82,7 +76,7 @@ def test_each_refusal_names_its_cause_and_its_node(lab):
     assert f"Node one ({one.address}) uses a copy of the data" in prepare(head, status=0)
 
     two = lab.machine("two")
-    two.variables["PATH"] = f"{python_without(two, 'timm', 'pyarrow')}:{two.variables['PATH']}"
+    uninstall(two, "timm", "pyarrow")
     two.start_ray("--num-cpus 1")
     assert f"node two ({two.address}) lacks pyarrow, timm" in prepare(head)
 

@@ -32,6 +32,7 @@ def running(processes):
     return [p for p in processes if p.is_running() and p.status() != psutil.STATUS_ZOMBIE]
 
 
+@pytest.mark.xdist_group("private_ray")
 class TestWhileConnected:
     @pytest.fixture(scope="class", autouse=True)
     @classmethod
