@@ -82,7 +82,8 @@ class Predictor:
         """A model fresh from training, with each world's bias chosen on the validation split."""
         view = evaluation_view(recipe.data, dataset.native_size)
         predictor = cls(Card(recipe, dataset.vocabulary, view, result=result), weights)
-        bias = {world: predictor.evaluate(dataset.val, world).bias for world in get_args(World)}
+        topk = recipe.settings.topk
+        bias = {w: predictor.evaluate(dataset.val, w, topk).bias for w in get_args(World)}
         predictor.card = replace(predictor.card, bias=bias)
         return predictor
 

@@ -5,6 +5,8 @@ file that it supersedes deleted. So the journal never points at half a file.
 """
 
 import hashlib
+import re
+import uuid
 from pathlib import Path
 from typing import Protocol
 
@@ -13,6 +15,13 @@ from pyarrow import fs
 from protoprop.errors import InputError
 from protoprop.files import replacing
 from search.records import Run, Stored
+
+_OURS = re.compile(r"\.?trial-\d+-[0-9a-f]{8}\.")  # with the dot, one that was left half written
+
+
+def new_name(trial: int, suffix: str) -> str:
+    """A name of its own, so that a worker presumed dead cannot overwrite its successor's file."""
+    return f"trial-{trial}-{uuid.uuid4().hex[:8]}.{suffix}"
 
 
 class DamagedFileError(Exception):
@@ -84,6 +93,10 @@ class Store:
         found = self._fs.get_file_info(fs.FileSelector(self._base, allow_not_found=True))
         return [info.base_name for info in found if info.is_file]
 
+    def trial_files(self) -> list[str]:
+        """Whatever else lies here is the user's."""
+        return [name for name in self.names() if _OURS.match(name)]
+
 
 def open_store(run: Run) -> Store:
     """The run's store: its own `checkpoints/` folder unless the space names another place."""
@@ -91,6 +104,4 @@ def open_store(run: Run) -> Store:
     if storage is None:
         return Store(str(run.folder.absolute() / "checkpoints"))
     base, mark, query = storage.partition("?")
-    if "://" not in base:
-        base = str(Path(base).expanduser().absolute())
     return Store(f"{base.rstrip('/')}/{run.id}{mark}{query}")

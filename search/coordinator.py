@@ -122,7 +122,7 @@ class Coordinator:
     def remove_orphans(self) -> None:
         """Deletes the files that the journal does not point at. No worker may be running."""
         kept = {f.name for trial in self.run.trials for f in (trial.checkpoint, trial.model) if f}
-        for name in set(self._store.names()) - kept:
+        for name in set(self._store.trial_files()) - kept:
             self._store.delete(name)
 
     def _add(self, trial: Trial) -> None:

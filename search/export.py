@@ -24,7 +24,7 @@ def load_trial(run: Run, trial: Trial, dataset: Dataset) -> Predictor:
     except DamagedFileError as error:
         raise SearchError(
             f"the weights of trial {trial.number} cannot be had: {error}. "
-            "Run the search command again, and it trains them anew."
+            "Run the command that trained it again, and it trains them anew."
         ) from None
     settings = Settings.from_dict(trial.params)
     recipe = Recipe(

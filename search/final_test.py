@@ -1,6 +1,5 @@
 """The one place where a search meets its test images."""
 
-import os
 import time
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
@@ -12,11 +11,12 @@ from protoprop.errors import InputError
 from protoprop.inference import Predictor
 from search import inspection
 from search.evidence import Curve, Evidence, write_evidence
-from search.export import load_trial
+from search.export import export_winner, load_trial
 from search.journal import Journal
 from search.predictions import predict_split, write_predictions
 from search.records import Run, TestUse, Trial
-from search.selection import Contender, baseline, mean_and_error, winner
+from search.selection import Contender, baseline, mean_and_error, outstanding, winner
+from search.space.loading import absolute
 from search.verdict import compare
 
 _TOP_KS = (1, 2, 3)
@@ -39,6 +39,7 @@ def run_test(journal: Journal, data: str | None = None) -> TestUse:
     run = journal.run
     best, priors = _winner(run), baseline(run)
     dataset = _open(run, data)
+    export_winner(run, dataset)  # a crash may have come between the last trial and the export
     ours = _score(run, best, dataset)
     theirs = _score(run, priors, dataset) if priors and best.trial.number != 0 else []
     use = _use(run, best, ours, theirs)
@@ -65,7 +66,7 @@ def run_test(journal: Journal, data: str | None = None) -> TestUse:
 
 
 def _winner(run: Run) -> Contender:
-    if unfinished := sum(not trial.finished for trial in run.trials):
+    if unfinished := outstanding(run):
         raise InputError(
             f"{run.folder}: {unfinished} of its trials have not ended, so the winner may change. "
             "Run the same search command again to finish them, then test."
@@ -81,7 +82,7 @@ def _winner(run: Run) -> Contender:
 def _open(run: Run, data: str | None) -> Dataset:
     root = run.space.data.root if data is None else data
     if root != BUILTIN_ROOT:
-        root = os.path.abspath(Path(root).expanduser())  # noqa: PTH100
+        root = absolute(root)
         if not Path(root).exists():
             raise InputError(f"{root}: the run's data is not there. Say where it is with --data.")
     dataset = open_dataset(replace(run.space.data, root=root))

@@ -122,12 +122,13 @@ class Journal:
         with self._db:
             _put_trial(self._db, trial, [new] if new else [])
 
-    def restart_trial(self, fresh: Trial) -> None:
-        """Replaces the trial of that number, and drops its evaluations."""
+    def restart_trial(self, trial: Trial) -> None:
+        """Makes the trial pending again, with no evaluations and no files."""
+        fresh = Trial(trial.number, trial.params, trial.seed, trial.source, trial.origin)
         with self._db:
-            self._db.execute("DELETE FROM evaluations WHERE trial = ?", (fresh.number,))
+            self._db.execute("DELETE FROM evaluations WHERE trial = ?", (trial.number,))
             _put_trial(self._db, fresh, [])
-        self.run.trials[fresh.number] = fresh
+        vars(trial).update(vars(fresh))
 
     def add_launch(self, launch: Launch) -> None:
         self.run.launches.append(launch)
@@ -163,7 +164,15 @@ def _put_trial(db: sqlite3.Connection, trial: Trial, new: list[Evaluation]) -> N
 
 
 def _encode_run(run: Run) -> dict[str, Any]:
-    plain = ("id", "kind", "dataset_name", "fingerprint", "rungs", "data_warnings")
+    plain = (
+        "id",
+        "kind",
+        "earlier_test_uses",
+        "dataset_name",
+        "fingerprint",
+        "rungs",
+        "data_warnings",
+    )
     return {name: getattr(run, name) for name in plain} | {"space": run.space.to_dict()}
 
 

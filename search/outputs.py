@@ -6,12 +6,14 @@ from typing import Any
 import pyarrow as pa
 import pyarrow.parquet as pq
 
+from protoprop.config import Settings
 from protoprop.files import replacing
 from search.records import Run, Trial
 from search.report import write_report
 from search.summary import write_summary
 
 FORMAT = 1
+_TYPES = {int: pa.int64(), float: pa.float64(), bool: pa.bool_()}
 
 
 def publish(run: Run) -> None:
@@ -47,8 +49,17 @@ def _row(run: Run, trial: Trial) -> dict[str, Any]:
     )
 
 
+def _type(column: str) -> pa.DataType:
+    """By name, so that a column has one type in every run, even one where it is empty."""
+    if column in Settings.names():
+        return _TYPES.get(Settings.kind(column), pa.string())
+    if column in ("trial", "seed", "source"):
+        return pa.int64()
+    return pa.string() if column in ("state", "error") else pa.float64()
+
+
 def _write(path: Path, rows: list[dict[str, Any]], *always: str) -> None:
     names = dict.fromkeys([*always, *(name for row in rows for name in row)])
-    columns = {name: [row.get(name) for row in rows] for name in names}
+    columns = {name: pa.array([row.get(name) for row in rows], _type(name)) for name in names}
     with replacing(path) as scratch:
         pq.write_table(pa.table(columns, metadata={"format": str(FORMAT)}), scratch)

@@ -126,6 +126,7 @@ class Run:
     id: unique, and kept by copies of the folder. rungs: the epochs at which trials may be stopped.
     trials: search trials and finalists; `trials[n].number == n`.
     kind: an ablation's trials are listed in advance, and it has no winner.
+    earlier_test_uses: of the same test set, by the runs that this one was warm-started from.
     """
 
     folder: Path
@@ -139,6 +140,7 @@ class Run:
     launches: list[Launch] = field(default_factory=list)
     tests: list[TestUse] = field(default_factory=list)
     kind: Literal["search", "ablation"] = "search"
+    earlier_test_uses: int = 0
 
     @property
     def metric(self) -> str:

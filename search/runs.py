@@ -2,7 +2,7 @@
 
 import json
 import uuid
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import closing, contextmanager
 from pathlib import Path
 from typing import Any
@@ -12,9 +12,9 @@ from protoprop.data import DataReport, check_dataset, open_dataset
 from protoprop.errors import FieldError, InputError
 from search import journal
 from search.checkpoints import open_store
+from search.errors import SearchError
 from search.pruning import plan_rungs
 from search.records import Run, Trial
-from search.selection import baseline, winner
 from search.space import Space
 
 # Budgets and logistics: changing them alters no result that the journal holds.
@@ -29,6 +29,7 @@ _FREE_KEYS = (
     "checkpoints.every_seconds",
     "checkpoints.keep",
 )
+_OUTPUTS = "best", "test", "tables", "report.html", "summary.json", "trials.parquet"
 
 
 def checked_data(config: DataConfig) -> DataReport:
@@ -50,6 +51,11 @@ def new_run(folder: Path, space: Space, data: DataReport) -> Run:
 def resumable(wanted: Run) -> Run | None:
     """The run in `wanted`'s folder, if it has anything to lose. One that differs is refused."""
     if not journal.exists(wanted.folder):
+        if taken := [name for name in _OUTPUTS if (wanted.folder / name).exists()]:
+            raise InputError(
+                f"{wanted.folder}: is not a run, but has a {taken[0]} that a run would replace. "
+                "Pass another --out."
+            )
         return None
     stored = journal.read_run(wanted.folder)
     changes = differences(stored, wanted)
@@ -87,21 +93,36 @@ def open_run(
             yield opened
 
 
-def retry_failed(opened: journal.Journal) -> None:
-    for trial in opened.run.trials:
-        if trial.state == "failed":
+def check_store(run: Run) -> None:
+    """A store that is not mounted looks empty, and must not be taken for lost work."""
+    store = open_store(run)
+    pointers = any(trial.model or trial.checkpoint for trial in run.trials)
+    if run.space.checkpoints.storage and pointers and not store.trial_files():
+        raise SearchError(
+            f"checkpoints.storage: {store.location} holds none of this run's files. Mount or "
+            f"restore it. If they are gone, pass a new --out and --warm-start {run.folder}."
+        )
+
+
+def reopen(opened: journal.Journal, trials: Iterable[Trial]) -> None:
+    """Queues ended trials again. One whose best weights were not kept starts over."""
+    for trial in trials:
+        if trial.model:
             trial.state, trial.error, trial.ended = "pending", None, None
             opened.save_trial(trial)
+        else:
+            opened.restart_trial(trial)
 
 
-def retrain_lost_models(opened: journal.Journal, notify: Callable[[str], None]) -> None:
-    """Queues the trials whose weights the export and the test need, but the store has lost."""
-    run, store = opened.run, open_store(opened.run)
-    contenders = [contender for contender in (winner(run), baseline(run)) if contender]
-    for trial in {t.number: t for c in contenders for t in c.seeds if t.finished}.values():
-        if not (trial.model and store.is_intact(trial.model)):
+def retrain_lost_models(
+    opened: journal.Journal, needed: Iterable[Trial], notify: Callable[[str], None]
+) -> None:
+    store = open_store(opened.run)
+    for trial in needed:
+        scored = trial.finished and trial.evaluations
+        if scored and not (trial.model and store.is_intact(trial.model)):
             notify(f"The weights of trial {trial.number} are lost, so it is trained again.")
-            opened.restart_trial(Trial(trial.number, trial.params, trial.seed, trial.source))
+            opened.restart_trial(trial)
 
 
 def differences(old: Run, new: Run) -> list[str]:

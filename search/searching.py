@@ -10,7 +10,7 @@ from search import runs
 from search.errors import SearchError
 from search.journal import Journal, read_run
 from search.records import Run
-from search.selection import winner
+from search.selection import baseline, winner
 from search.space import Space
 from search.sweep import Display, launch
 
@@ -27,24 +27,31 @@ def search(
     wanted: Run, dataset: Dataset, options: Options, display: Display
 ) -> tuple[Run, str | None]:
     """Starts, resumes or extends the search. Returns it, and its page in MLflow."""
-    old = read_run(options.warm_start) if options.warm_start else None
     check_backbones(wanted.space)
 
     def prefill(run: Run) -> None:
         from search.warm_start import warm_start
 
-        if old:
-            display.notify(warm_start(run, old))
+        if options.warm_start:
+            display.notify(warm_start(run, read_run(options.warm_start)))
 
     with runs.open_run(wanted, prefill) as journal:
         run = journal.run
         if ended := sum(trial.finished for trial in run.trials if trial.origin is None):
             display.notify(f"Resuming {run.folder}: {ended} trials have ended, and are kept.")
+        if options.warm_start and run.launches:
+            display.notify("--warm-start only begins a search, and this one has begun.")
+        runs.check_store(run)
         if options.retry_failed:
-            runs.retry_failed(journal)
-        runs.retrain_lost_models(journal, display.notify)
+            runs.reopen(journal, [trial for trial in run.trials if trial.state == "failed"])
+        judged = [seed for c in (winner(run), baseline(run)) if c for seed in c.seeds]
+        runs.retrain_lost_models(journal, judged, display.notify)
         page = launch(
-            journal, dataset, options.address, display, lambda: _conclude(journal, dataset, options)
+            journal,
+            dataset,
+            options.address,
+            display,
+            lambda ended: _conclude(journal, dataset, ended and options.test),
         )
     if winner(run) is None:
         last = run.trials[-1]
@@ -52,7 +59,7 @@ def search(
     return run, page
 
 
-def _conclude(journal: Journal, dataset: Dataset, options: Options) -> None:
+def _conclude(journal: Journal, dataset: Dataset, test: bool) -> None:
     from search.export import export_winner
     from search.outputs import publish
     from search.verdict import current_test
@@ -60,9 +67,8 @@ def _conclude(journal: Journal, dataset: Dataset, options: Options) -> None:
     run = journal.run
     try:
         export_winner(run, dataset)
-        ended = all(trial.finished for trial in run.trials)
         # Running the same command again is not another look at the test set.
-        if options.test and ended and winner(run) and not current_test(run):
+        if test and winner(run) and not current_test(run):
             from search.final_test import run_test
 
             run_test(journal)

@@ -56,6 +56,28 @@ def leaderboard(run: Run) -> list[Trial]:
     return sorted(scored, key=lambda trial: score(trial, run.metric), reverse=True)
 
 
+def missing_finalists(run: Run) -> list[tuple[int, int]]:
+    """The (search trial, seed) pairs still to be trained, once the search trials have ended.
+
+    Finalists from before an extension stay in the running, and are not trained again.
+    """
+    plan, leaders = run.space.finalists, leaderboard(run)
+    if not plan.top or not leaders:
+        return []
+    have = {(trial.source, trial.seed) for trial in run.trials if trial.source is not None}
+    sources = {trial.number for trial in leaders[: plan.top]} | {source for source, _ in have}
+    if run.trials[0].state != "failed":
+        sources.add(0)
+    # Not the search's own seed: the leaders were picked for doing well on that one.
+    seeds = range(run.space.seed + 1, run.space.seed + 1 + plan.seeds)
+    return [(source, s) for source in sorted(sources) for s in seeds if (source, s) not in have]
+
+
+def outstanding(run: Run) -> int:
+    """How many trainings must still end before the winner is decided."""
+    return sum(not trial.finished for trial in run.trials) + len(missing_finalists(run))
+
+
 def finalists(run: Run) -> list[Contender]:
     """The configurations whose fresh seeds have all ended, by mean validation score.
 

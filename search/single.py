@@ -1,7 +1,7 @@
 """The `train` command's workflow: one configuration, with no Ray."""
 
-import itertools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, get_args
@@ -100,11 +100,30 @@ def train(recipe: Recipe, report: Callable[[Evaluation], None]) -> "Predictor":
     return Predictor.calibrated(recipe, data.dataset, best[1], record)
 
 
-def free_folder(out: Path | None) -> Path:
-    """Where to put a new model without replacing another."""
-    if out is None:
-        numbered = (Path("runs") / f"train-{number}" for number in itertools.count(1))
-        return next(folder for folder in numbered if not folder.exists())
-    if out.exists() and (not out.is_dir() or any(out.iterdir())):
-        raise InputError(f"--out {out}: it is in use. Give a new or an empty folder.")
-    return out
+@contextmanager
+def claimed_folder(out: Path | None) -> Iterator[Path]:
+    """A folder for a new model, made first so that no training ends with nowhere to go."""
+    try:
+        folder = _claim(out)
+    except OSError as error:
+        raise InputError(f"{out or 'runs'}: {error.strerror}. Pass another --out.") from None
+    try:
+        yield folder
+    finally:
+        with suppress(OSError):  # it is empty only if the training failed
+            folder.rmdir()
+
+
+def _claim(out: Path | None) -> Path:
+    if out is not None:
+        out.mkdir(parents=True, exist_ok=True)
+        if any(out.iterdir()):
+            raise InputError(f"--out {out}: it is in use. Give a new or an empty folder.")
+        return out
+    Path("runs").mkdir(exist_ok=True)
+    number = 0
+    while True:
+        number += 1
+        with suppress(FileExistsError):
+            (folder := Path("runs") / f"train-{number}").mkdir()
+            return folder

@@ -25,7 +25,7 @@ def summarize(run: Run) -> dict[str, Any]:
         "best": _describe(winner(run)),
         "priors": _describe(baseline(run)),
         "test": test.test if test else None,
-        "test_uses": len(run.tests),
+        "test_uses": run.earlier_test_uses + len(run.tests),
     }
 
 

@@ -46,12 +46,12 @@ def launch(
     dataset: Dataset,
     address: str | None,
     display: Display,
-    conclude: Callable[[], None],
+    conclude: Callable[[bool], None],
 ) -> str | None:
     """Trains whatever the run still lacks, and returns its page in MLflow.
 
-    conclude: writes the results; it is called before MLflow takes them, unless the launch is
-    interrupted or the disk is full.
+    conclude: writes the results before MLflow takes them, and is told whether the launch ran to its
+    end. It is not called after a signal.
     """
     now, command = time.time(), redact(shlex.join(["protoprop", *sys.argv[1:]]))
     earlier = journal.run.launches[-1].hardware if journal.run.launches else ""
@@ -61,11 +61,11 @@ def launch(
             _train(journal, dataset, address, display, tracker)
         except SearchError:
             with suppress(Exception):  # the first error is the one to show
-                conclude()
+                conclude(False)
             raise
         finally:
             _leave_note(journal)
-        conclude()
+        conclude(True)
     return tracker.page
 
 
@@ -111,4 +111,7 @@ def _leave_note(journal: Journal) -> None:
 
 def _versions() -> dict[str, str]:
     versions = {"protoprop-search": protoprop.__version__, "python": platform.python_version()}
-    return versions | {name: metadata.version(name) for name in _PACKAGES}
+    for name in _PACKAGES:
+        with suppress(metadata.PackageNotFoundError):  # it may go by another name: mlflow-skinny
+            versions[name] = metadata.version(name)
+    return versions

@@ -4,7 +4,6 @@ import gc
 import socket
 import time
 import traceback
-import uuid
 from dataclasses import replace
 from typing import Any
 
@@ -15,7 +14,7 @@ from protoprop.config import Settings
 from protoprop.devices import default_device, device_name
 from protoprop.errors import InputError
 from protoprop.training import DivergedError, Trainer
-from search.checkpoints import DamagedFileError
+from search.checkpoints import DamagedFileError, new_name
 from search.cluster import Site
 from search.errors import is_disk_full
 from search.jobs import OUT_OF_MEMORY, Job, Outcome, Status, Terms
@@ -104,10 +103,8 @@ class Attempt:
         return trainer
 
     def _put(self, suffix: str, data: bytes) -> Stored:
-        # A name of its own, so that a worker presumed dead cannot overwrite its successor's file.
-        name = f"trial-{self._job.trial}-{uuid.uuid4().hex[:8]}.{suffix}"
         try:
-            return self._site.store.put(name, data)
+            return self._site.store.put(new_name(self._job.trial, suffix), data)
         except OSError as error:
             raise _StoreError(error) from error
 

@@ -19,6 +19,8 @@ _RETRAINED = 3
 def warm_start(run: Run, old: Run) -> str:
     """Fills the new `run` with its first trials, and says what was carried over."""
     space = run.space
+    if run.fingerprint == old.fingerprint:
+        run.earlier_test_uses = old.earlier_test_uses + len(old.tests)
     adopted = _adoptable(run, old) if _comparable(run, old) else []
     priors = space.priors()
     # Trial 0 is the priors, trained to the end.
@@ -49,11 +51,15 @@ def _comparable(run: Run, old: Run) -> bool:
 
 
 def _adoptable(run: Run, old: Run) -> list[Trial]:
+    # Under other rungs, a trial that was stopped early might not have been.
+    final = (
+        ("complete", "diverged", "pruned") if run.rungs == old.rungs else ("complete", "diverged")
+    )
     adopted = []
     for trial in old.search_trials:
         params = _nearest(run.space, trial.params)
         same = Settings.from_dict(params) == Settings.from_dict(trial.params)
-        if same and trial.state in ("complete", "pruned", "diverged"):
+        if same and trial.state in final:
             adopted.append(replace(trial, params=params, origin=trial.origin or old.id))
     return adopted
 

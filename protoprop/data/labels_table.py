@@ -37,7 +37,6 @@ def read_labels_table(path: Path, name: str, config: DataConfig) -> Labels:
         lines.setdefault(row.pair, line)
     require_one_spelling((f"{path}:{line}", pair) for pair, line in lines.items())
     root, rows = _anchored(path.parent, rows)
-    source = path if root == path.parent else path.parent.resolve() / path.name
     warnings = table.warnings + _straddling_groups(rows)
     return Labels(name, root, rows, tuple(extras), warnings=warnings)
 

@@ -37,15 +37,19 @@ class Result:
 Results = dict[str, list[Result]]
 
 
-def fixed_space(space: Space, winner_of: Path | None) -> Space:
-    """`space` with every parameter fixed, at its prior or at a search's winning value."""
-    params = space.priors()
-    if winner_of is not None:
-        if (best := winner(read_run(winner_of))) is None:
-            raise InputError(f"--from {winner_of}: that search has no winner. Finish it first.")
-        # What this space fixes stands, so that --set still works.
-        params = best.params | {p.name: p.prior for p in space.parameters.values() if p.fixed}
-    fixed = {name: {"value": value} for name, value in params.items()}
+def winning_overrides(folder: Path) -> list[str]:
+    """The `--set` flags that turn any space into the winner of the search in `folder`."""
+    run = read_run(folder)
+    if run.kind != "search" or (best := winner(run)) is None:
+        raise InputError(f"--from {folder}: it has no winner. Give a finished search.")
+    fixed = json.dumps({name: {"value": v} for name, v in best.params.items()}, ensure_ascii=False)
+    data = run.space.data
+    return [f"parameters={fixed}", f"data.image_size={data.image_size}", f"data.crop={data.crop}"]
+
+
+def fixed_space(space: Space) -> Space:
+    """`space` with every parameter fixed at its prior."""
+    fixed = {name: {"value": value} for name, value in space.priors().items()}
     changes = {"parameters": fixed, "early_terminate": {"type": "none"}, "finalists": {"top": 0}}
     return Space.model_validate(space.to_dict() | changes)
 
@@ -65,14 +69,17 @@ def run_study(
     check_backbones(wanted.space)
     results: Results = {}
     with runs.open_run(replace(wanted, kind="ablation")) as journal:
-        runs.retry_failed(journal)
+        runs.check_store(journal.run)
         trials = {
             name: [[_trial(journal, row.params(base), seed) for seed in numbers] for row in rows]
             for name, rows in tables.items()
         }
 
-        def conclude() -> None:
-            scores = _test_scores(journal.run, dataset)
+        asked = {t.number: t for groups in trials.values() for group in groups for t in group}
+        _queue_only(journal, asked, display.notify)
+
+        def conclude(_: bool) -> None:
+            scores = _test_scores(journal.run, dataset, asked)
             for name, rows in tables.items():
                 pairs = zip(rows, trials[name], strict=True)
                 results[name] = [_result(row, group, scores) for row, group in pairs]
@@ -122,7 +129,17 @@ def _trial(journal: Journal, params: Params, seed: int) -> Trial:
     return trials[-1]
 
 
-def _test_scores(run: Run, dataset: Dataset) -> dict[int, dict[str, Any]]:
+def _queue_only(journal: Journal, asked: dict[int, Trial], notify: Callable[[str], None]) -> None:
+    """What an earlier command left unfinished is set aside, with its files, until asked for."""
+    for trial in journal.run.trials:
+        if not trial.finished and trial.number not in asked:
+            trial.state = "pruned"
+            journal.save_trial(trial)
+    runs.reopen(journal, [t for t in asked.values() if t.state in ("pruned", "failed")])
+    runs.retrain_lost_models(journal, asked.values(), notify)
+
+
+def _test_scores(run: Run, dataset: Dataset, asked: dict[int, Trial]) -> dict[int, dict[str, Any]]:
     """Each trial at its best validation. Those tested by an earlier launch are not tested again."""
     from search.export import load_trial
     from search.final_test import measure
@@ -132,8 +149,9 @@ def _test_scores(run: Run, dataset: Dataset) -> dict[int, dict[str, Any]]:
         known = {row["weights"]: row["test"] for row in json.loads(path.read_bytes())["trials"]}
     scores = {}
     for trial in run.trials:
-        if trial.finished and trial.model and (best := trial.best(run.metric)):
-            digest = trial.model.sha256
+        best, digest = trial.best(run.metric), trial.model and trial.model.sha256
+        ended = trial.state in ("complete", "diverged")
+        if best and ended and (digest in known or trial.number in asked):
             test = known.get(digest) or measure(load_trial(run, trial, dataset), dataset)[0]
             scores[trial.number] = {
                 "trial": trial.number,
@@ -152,6 +170,6 @@ def _test_scores(run: Run, dataset: Dataset) -> dict[int, dict[str, Any]]:
 
 
 def _result(row: Row, trials: list[Trial], scores: dict[int, dict[str, Any]]) -> Result:
-    rows = [scores[t.number] for t in trials if t.number in scores and t.state != "failed"]
+    rows = [scores[t.number] for t in trials if t.number in scores]
     val, test = (mean_and_error([r[s] for r in rows]) if rows else {} for s in ("val", "test"))
     return Result(row.label, len(rows), val, test)

@@ -110,8 +110,10 @@ def _base(
     address: str | None,
 ) -> "Space":
     from search import cluster
-    from search.ablation.study import fixed_space
+    from search.ablation.study import fixed_space, winning_overrides
     from search.space import load_space
 
-    space = load_space(source, overrides or (), data=data, on_cluster=cluster.requested(address))
-    return fixed_space(space, winner_of)
+    changes = [*(winning_overrides(winner_of) if winner_of else ()), *(overrides or ())]
+    return fixed_space(
+        load_space(source, changes, data=data, on_cluster=cluster.requested(address))
+    )

@@ -35,9 +35,9 @@ def train(
         typer.echo(f"Epoch {latest.epoch:g}: {loss}{_scores(latest.val)}", err=as_json)
 
     recipe = single.read_recipe(config, overrides or (), data)
-    folder = single.free_folder(out)
-    predictor = single.train(recipe, report)
-    predictor.save(folder)
+    with single.claimed_folder(out) as folder:
+        predictor = single.train(recipe, report)
+        predictor.save(folder)
     result = predictor.card.result
     if as_json:
         typer.echo(json.dumps(result | {"model": str(folder)}, indent=2))

@@ -59,6 +59,7 @@ def search(
 def status(folder: RunFolder, as_json: Json = False) -> None:
     """Show a search's progress and leaderboard, also while it runs."""
     from search import journal
+    from search.selection import outstanding
     from search.summary import summarize
 
     run = journal.read_run(folder)
@@ -67,7 +68,7 @@ def status(folder: RunFolder, as_json: Json = False) -> None:
         return
     active = journal.is_active(folder)
     _print_standings(run, active)
-    if not active and not all(trial.finished for trial in run.trials):
+    if not active and run.launches and outstanding(run):
         typer.echo(f"It was stopped. To resume it: {run.launches[-1].command}")
 
 
@@ -77,14 +78,14 @@ def _print_standings(run: "Run", active: bool) -> None:
     from search.report.notices import cautions
     from search.report.tables import metric_text
     from search.report.text import value_text
-    from search.selection import baseline, winner
+    from search.selection import baseline, outstanding, winner
     from search.verdict import current_test
 
     console = plain_console()
     console.print("", board(run, active, console.width), "")
     if run.kind != "search" or (best := winner(run)) is None:
         return
-    decided = all(trial.finished for trial in run.trials) and not active
+    decided = not (active or outstanding(run))
     seeds = f"over {len(best.seeds)} fresh seed(s)" if best.reseeded else "on the search's seed"
     line = f"trial {best.trial.number}, val HM {metric_text(best.val, 'hm')} {seeds}"
     if (priors := baseline(run)) and best.trial.number:

@@ -8,7 +8,7 @@ from protoprop.config import BUILTIN_ROOT
 from search.records import Run
 from search.report.axes import Axis
 from search.report.text import count, value_text
-from search.selection import winner
+from search.selection import outstanding, winner
 from search.verdict import current_test
 
 
@@ -38,7 +38,7 @@ def advice(run: Run) -> list[Notice]:
 
 
 def _unfinished(run: Run) -> Iterator[Notice]:
-    if waiting := sum(not trial.finished for trial in run.trials):
+    if waiting := outstanding(run):
         yield Notice(
             "The search is unfinished.",
             f"It has {count(waiting, 'training')} still to end, so the winner may change.",
@@ -46,6 +46,12 @@ def _unfinished(run: Run) -> Iterator[Notice]:
 
 
 def _test_history(run: Run) -> Iterator[Notice]:
+    if run.earlier_test_uses:
+        yield Notice(
+            "The test set was used before this search began,",
+            f"{count(run.earlier_test_uses, 'time')}, by the run that it was warm-started from. "
+            "Report every use.",
+        )
     if not run.tests:
         return
     last = run.tests[-1]

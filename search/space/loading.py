@@ -28,7 +28,8 @@ def load_space(
     """Reads a space file, or a shipped space by name, with `--set`, `--data` and `--trials`."""
     path = _find(source)
     document = read_document(path)
-    document.values.setdefault("name", path.stem)
+    if document.values.get("name") is None:
+        document.values["name"] = path.stem
     changes = [parse_override(override) for override in overrides]
     if data is not None:
         changes.append((("data", "root"), data, "--data"))
@@ -50,8 +51,11 @@ def load_space(
         place = document.place(["data", "root"])
         raise InputError(f"{place}: no data is named. Write data: {{root: PATH}} or pass --data.")
     if root != BUILTIN_ROOT:
-        document.values["data"]["root"] = os.path.abspath(Path(root).expanduser())  # noqa: PTH100
+        document.values["data"]["root"] = absolute(root)
     space = _validate(document)
+    if (storage := space.checkpoints.storage) and "://" not in storage:
+        checkpoints = space.checkpoints.model_copy(update={"storage": absolute(storage)})
+        space = space.model_copy(update={"checkpoints": checkpoints})
     if not _exists(root):
         raise InputError(
             f"{document.place(['data', 'root'])}: there is no data at {space.data.root}. "
@@ -59,6 +63,11 @@ def load_space(
             "or pass --data PATH."
         )
     return space
+
+
+def absolute(path: str) -> str:
+    """Links stay as they are: a link may lead elsewhere on each node."""
+    return os.path.abspath(Path(path).expanduser())  # noqa: PTH100
 
 
 def parse_override(override: str) -> tuple[Keys, Any, str]:

@@ -2,6 +2,7 @@
 
 import itertools
 import re
+import unicodedata
 from collections.abc import Mapping
 from dataclasses import asdict
 from typing import Annotated, Any, Literal, Self
@@ -66,6 +67,7 @@ class Space(Section):
     @field_validator("name")
     @classmethod
     def _check_name(cls, name: str) -> str:
+        name = unicodedata.normalize("NFC", name)  # macOS spells accents in file names apart
         if not re.fullmatch(r"\w[\w .+-]*", name):
             raise ValueError(f"name {name!r} cannot name a folder. Use letters, digits, _ and -.")
         return name

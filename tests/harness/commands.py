@@ -95,7 +95,7 @@ class Workspace:
         found = []
         for process in self.processes():
             with suppress(psutil.Error):
-                if " ".join(process.cmdline()).startswith("ray::ProtoPropTrainable"):
+                if " ".join(process.cmdline()).startswith("ray::ResourceTrainable"):
                     found.append(process)
         return found
 

@@ -7,7 +7,10 @@ import pytest
 from protoprop.config import Settings
 from search import journal
 from search.ablation.rows import TABLES
-from tests.harness.commands import sets
+from search.ablation.study import winning_overrides
+from search.selection import winner
+from search.space import load_space
+from tests.harness.commands import finish, sets
 
 QUICK = "--space", "space.yaml", "--out", "study", *sets("epochs=1")
 
@@ -35,6 +38,23 @@ def test_ablate_trains_each_configuration_once_a_seed(workspace):
     expected = f"{statistics.mean(scores):.1f} ± {statistics.stdev(scores) / 2**0.5:.1f}"
     assert read_table(study / "table2.csv")["No independence loss"]["Test HM"] == expected
     assert read_table(study / "rows.csv")["lambda_hsic=0"]["Test HM"] == expected
+
+
+@pytest.mark.xdist_group("finished")
+def test_from_gives_the_winner_whatever_the_space_fixes(finished):
+    space = load_space("custom", winning_overrides(finished.run), data="builtin:shapes")
+    assert (space.priors(), space.data.image_size) == (winner(finished.read()).params, 16)
+
+
+@pytest.mark.slow
+def test_a_row_that_was_given_up_is_not_trained_on(workspace):
+    process = workspace.start("ablate", *QUICK, "--seeds", 1, "--row", "epochs=9999")
+    workspace.run = workspace.folder / "study"
+    workspace.wait_for_evaluations(process, 3)
+    process.terminate()
+    finish(process, 143)
+    workspace.command("ablate", *QUICK, "--seeds", 1, "--row", "epochs=2")
+    assert [t.state for t in workspace.read().trials] == ["complete", "pruned", "complete"]
 
 
 @pytest.mark.slow

@@ -10,11 +10,12 @@ import pytest
 
 from protoprop.errors import InputError
 from search import journal, runs
-from search.checkpoints import open_store
+from search.checkpoints import new_name, open_store
 from search.coordinator import Coordinator
+from search.errors import SearchError
 from search.jobs import Outcome
-from search.records import Evaluation, Launch, Run
-from search.selection import leaderboard, winner
+from search.records import Evaluation, Launch, Run, TestUse
+from search.selection import leaderboard, outstanding, winner
 from search.space import load_space
 from search.warm_start import warm_start
 from tests.harness.commands import SPACE, results
@@ -40,11 +41,14 @@ def work(job, store):
         rng = random.Random(f"{job.params} {job.seed} {epoch}")
         val = {"hm": round(rng.random(), 1), "auc_exact": round(rng.random(), 2)}
         evaluation, model = Evaluation(float(epoch), val, seconds=1.0), None
-        name = f"{job.trial}-{epoch}"
         if evaluation.score("hm") > best:
             best = evaluation.score("hm")
-            model = store.put(f"{name}.model", str(best).encode()) if best >= job.bar else None
-        checkpoint = store.put(f"{name}.checkpoint", b"")
+            model = (
+                store.put(new_name(job.trial, "model"), str(best).encode())
+                if best >= job.bar
+                else None
+            )
+        checkpoint = store.put(new_name(job.trial, "checkpoint"), b"")
         yield Outcome("complete" if epoch == 6 else "running", evaluation, checkpoint, model)
 
 
@@ -122,7 +126,7 @@ def test_a_worker_that_keeps_dying_fails_its_trial_until_the_user_retries(plan):
         while job := coordinator.next_job():
             coordinator.lost(job.trial, "killed")
         assert (opened.run.trials[0].state, opened.run.trials[0].workers_lost) == ("failed", 2)
-        runs.retry_failed(opened)
+        runs.reopen(opened, opened.run.trials)
     assert results(drive(wanted)) == results(drive(plan("other", "run_cap=1")))
 
 
@@ -152,3 +156,51 @@ def test_a_journal_of_a_later_format_or_a_damaged_one_is_refused_untouched(plan)
             drive(plan("run"))
         assert path.read_bytes() == before
         path.write_bytes(b"not a database" * 100)
+
+
+def test_files_that_are_not_the_searchs_are_never_deleted_or_replaced(plan):
+    wanted = plan("run", "run_cap=2")
+    (wanted.folder / "checkpoints").mkdir(parents=True)
+    (mine := wanted.folder / "checkpoints" / "trial-1.pth").write_text("mine")
+    (wanted.folder / "best").mkdir()
+    with pytest.raises(InputError, match="has a best that a run would replace"):
+        drive(wanted)
+    (wanted.folder / "best").rmdir()
+    drive(wanted)
+    assert mine.read_text() == "mine"
+
+
+def test_a_store_that_is_not_mounted_is_not_taken_for_lost_work(plan, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    run = drive(plan("run", "run_cap=1", "checkpoints.storage=nfs"))
+    monkeypatch.chdir(run.folder)
+    runs.check_store(run)
+    (tmp_path / "nfs").rename(tmp_path / "unmounted")
+    with pytest.raises(SearchError, match="Mount or restore it"):
+        runs.check_store(run)
+
+
+def test_a_retried_trial_gets_its_best_weights_back(plan):
+    wanted = plan("run", "run_cap=2", "early_terminate.type=none")
+    drive(replace(wanted, rungs=()), reports=11)
+    with runs.open_run(wanted) as opened:
+        Coordinator(opened, open_store(opened.run), SILENT).fail(1, "broken")
+        runs.reopen(opened, opened.run.trials[1:])
+    run = drive(wanted)
+    retried = run.trials[1]
+    assert open_store(run).get(retried.model).decode() == str(retried.best("hm").score("hm"))
+
+
+def test_a_search_is_undecided_until_its_finalists_have_run(plan):
+    run = drive(plan("run", "run_cap=1", *FINALISTS), reports=6)
+    assert all(trial.finished for trial in run.trials)
+    assert outstanding(run) == 2
+
+
+def test_a_warm_start_keeps_the_test_record_and_distrusts_other_rungs(plan):
+    old = drive(plan("old", "run_cap=10"))
+    old.tests.append(TestUse(0, 10, 0, {}))
+    wanted = replace(plan("new"), rungs=())
+    run = drive(wanted, reports=0, prefill=lambda run: warm_start(run, old))
+    assert run.earlier_test_uses == 1
+    assert "pruned" in {trial.state for trial in old.trials} - {t.state for t in run.trials}

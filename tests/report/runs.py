@@ -15,6 +15,7 @@ from search.journal import Journal, read_run
 from search.records import Evaluation, Launch, Run, TestUse, Trial
 from search.selection import baseline, leaderboard, mean_and_error, winner
 from search.space import Space
+from search.space.schema import Finalists
 from search.verdict import compare
 
 START = 1_750_000_000.0
@@ -31,6 +32,13 @@ PARAMETERS = {
 def make_space(**changes):
     fields = {"name": "shoes", "data": {"root": "/data/shoes"}, "parameters": PARAMETERS}
     return Space.model_validate(fields | changes)
+
+
+def planning(space, trials):
+    """`space` asking for just the finalists that are among `trials`."""
+    seeds = {trial.seed for trial in trials if trial.source is not None}
+    plan = Finalists(top=2, seeds=len(seeds)) if seeds else Finalists(top=0)
+    return space.model_copy(update={"finalists": plan})
 
 
 def metrics(hm):
@@ -51,7 +59,8 @@ def store(folder, trials, space=None, **fields):
     launch = Launch(
         START, START + 900, "protoprop search --space shoes", {"torch": "2.9"}, "2 CPUs"
     )
-    run = Run(folder, "0a1b2c", space or make_space(), "Shoes", "f00dfeed", (1, 3), trials=trials)
+    space = planning(space or make_space(), trials)
+    run = Run(folder, "0a1b2c", space, "Shoes", "f00dfeed", (1, 3), trials=trials)
     vars(run).update(fields)
     with closing(Journal.create(run)) as journal:
         journal.add_launch(launch)

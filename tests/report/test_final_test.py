@@ -58,6 +58,7 @@ def search(folder, data, plan, **fixed):
         trial.evaluations = [Evaluation(TINY["epochs"], trainer.validate().as_dict())]
         trial.model = open_store(run).put(f"model-{number}", trainer.weights())
         run.trials.append(trial)
+    run.space = runs.planning(space, run.trials)
     Journal.create(run).close()
     return folder
 

@@ -11,7 +11,6 @@ import pytest
 from mlflow import MlflowClient
 
 from search.journal import Journal
-from search.records import Trial
 from search.tracking import Tracker, store, sync
 from tests.tracking.searches import (
     assert_mirrored,
@@ -122,7 +121,7 @@ def test_a_trial_that_is_trained_again_or_retried_keeps_one_run(client, journal)
     failed = train(journal, [0.1], "failed", error="out of memory")
     sync(journal.run, print)
 
-    launched(journal).restart_trial(again := Trial(0, journal.run.trials[0].params))
+    launched(journal).restart_trial(again := journal.run.trials[0])
     go_on(journal, again, [0.25, 0.35])
     failed.error = None
     go_on(journal, failed, [0.5])
