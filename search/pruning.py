@@ -1,5 +1,6 @@
 """Early stopping: where the rungs are, and who goes on at each. See docs/search-method.md."""
 
+import itertools
 import math
 from collections.abc import Iterable, Sequence
 from types import SimpleNamespace
@@ -10,13 +11,16 @@ from search.records import Evaluation, Trial
 from search.space import Space
 
 # Before this many optimizer steps, validation says more about the start than about the settings.
-_MIN_STEPS = 30
-_MAX_SAVING = 40
+_MIN_STEPS = 20
+# Shares of a training. Past the latest, stopping saves too little to be worth a mistake.
+_EARLIEST = 1 / 40
+_LATEST = 0.8
+# Soon after the first rung, settings that level off early lead those that end best.
+_GAP = 6
 # Small enough never to outweigh one more correct image in a validation set.
 _TIE_BREAK = 1e-7
-_LATER = 1e-14
-# From its third rung on, a trial must gain this share of its score in the second half of its run.
-_STALL_RUNG = 2
+_PER_TRIAL = 1e-14
+# After the first rung, a trial must gain this share of its score in the second half of its run.
 _LEAST_GAIN = 0.005
 
 
@@ -26,15 +30,25 @@ def plan_rungs(space: Space, train_images: int) -> tuple[float, ...]:
     if stopping.type == "none":
         return ()
     epochs = _largest(space, "epochs")
-    first = stopping.min_epochs
-    if first == "auto":
+    if stopping.min_epochs == "auto":
         steps_per_epoch = max(train_images / _largest(space, "batch_size"), 1)
-        first = max(epochs / _MAX_SAVING, _MIN_STEPS / steps_per_epoch)
-        first = float(f"{min(first, epochs / stopping.eta):.2g}")
-    rungs: list[float] = []
-    while (rung := round(first * stopping.eta ** len(rungs), 9)) < epochs:
-        rungs.append(float(rung))
-    return tuple(rungs)
+        return _automatic_rungs(epochs, steps_per_epoch, stopping.eta)
+    powers = (round(stopping.min_epochs * stopping.eta**k, 9) for k in itertools.count())
+    return tuple(map(float, itertools.takewhile(lambda rung: rung <= _LATEST * epochs, powers)))
+
+
+def _automatic_rungs(epochs: float, steps_per_epoch: float, eta: float) -> tuple[float, ...]:
+    """An early screen, a long gap, and then rungs up to halfway."""
+    first = min(max(epochs * _EARLIEST, _MIN_STEPS / steps_per_epoch), epochs / 2)
+    rungs = [first, epochs / 2] if epochs / 2 >= 2 * first else [first]
+    while rungs[-1] / eta >= _GAP * _tidy(first):
+        rungs.append(rungs[-1] / eta)
+    return tuple(sorted(set(map(_tidy, rungs))))
+
+
+def _tidy(epoch: float) -> float:
+    """Whole epochs where possible, at which the trainer validates anyway."""
+    return float(round(epoch) if epoch >= 0.75 else f"{epoch:.2g}")
 
 
 def _largest(space: Space, name: str) -> float:
@@ -71,11 +85,11 @@ class Pruner:
             time_attr="level",
             metric="score",
             mode="max",
-            max_t=eta ** len(rungs),
+            max_t=math.ceil(eta ** len(rungs)),
             reduction_factor=eta,
             stop_last_trials=False,
         )
-        self._stall_rungs = rungs[_STALL_RUNG:]
+        self._stall_rungs = rungs[1:]
         self._best = -math.inf
         for trial in trials:
             for evaluation in trial.evaluations:
@@ -101,7 +115,7 @@ class Pruner:
             return False
         score = standing(trial, self._metric, evaluation.epoch)
         # ASHA lets ties go on. Of equals only the earlier should, unless neither scores at all.
-        score *= 1 - _LATER * trial.number
+        score *= 1 - _PER_TRIAL * trial.number
         result = {"level": self._levels[evaluation.epoch], "score": score}
         handle = SimpleNamespace(trial_id=trial.number)
         self._asha.on_trial_add(None, handle)

@@ -4,6 +4,7 @@ from collections.abc import Container, Iterator, Sequence
 from weakref import WeakKeyDictionary
 
 import optuna
+from optuna.distributions import BaseDistribution
 from optuna.samplers import BaseSampler, GPSampler, TPESampler
 from optuna.trial import FrozenTrial, TrialState, create_trial
 
@@ -30,6 +31,19 @@ class _Preloaded(optuna.storages.InMemoryStorage):
     ) -> list[FrozenTrial]:
         past = [trial for trial in self._past if states is None or trial.state in states]
         return past + super().get_all_trials(study_id, deepcopy, states)
+
+
+class _TpeInKnownSpace(TPESampler):
+    """Spares TPE the pass over all trials by which it would work out their common space."""
+
+    def __init__(self, distributions: dict[str, BaseDistribution], seed: int) -> None:
+        super().__init__(seed=seed, n_startup_trials=0)
+        self._distributions = distributions
+
+    def infer_relative_search_space(
+        self, study: optuna.Study, trial: FrozenTrial
+    ) -> dict[str, BaseDistribution]:
+        return self._distributions
 
 
 class _Model:
@@ -70,7 +84,7 @@ class Tpe(_Model):
     """Ranks complete trials first, then stopped ones by how far they got, then diverged ones."""
 
     def _sampler(self, seed: int) -> BaseSampler:
-        return TPESampler(seed=seed, n_startup_trials=0)
+        return _TpeInKnownSpace(self._axes.distributions, seed)
 
     def _outcome(self, observation: Observation) -> dict:
         if observation.state in ("pending", "running"):

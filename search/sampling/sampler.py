@@ -14,7 +14,7 @@ from search.space import Params, Space
 
 _MODELS: dict[str, type[Guided | Tpe | Gp]] = {"guided": Guided, "tpe": Tpe, "gp": Gp}
 # Random draws allowed for each trial so far, before the last gaps are looked up in the grid.
-_DRAWS_PER_TRIAL = 8
+_DRAWS_PER_TRIAL = 3
 
 
 class Sampler:

@@ -13,4 +13,4 @@ DEFAULT_METHOD: Method = "guided"
 class EarlyTerminate(Section):
     type: Literal["asha", "none"] = "asha"
     min_epochs: Positive | Literal["auto"] = "auto"
-    eta: Annotated[float, Field(gt=1)] = 3
+    eta: Annotated[float, Field(gt=1)] = 4

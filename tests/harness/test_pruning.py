@@ -6,11 +6,12 @@ from search.pruning import Pruner, plan_rungs
 from search.records import Evaluation, Trial
 from search.space import Space
 
-RUNGS = (0.1, 0.3, 0.9)
+RUNGS = (0.1, 0.9)
 EPOCHS = (0.1, 0.2, 0.3, 0.9, 1.0, 2.0)
 
 
 def make_space(parameters=None, **stopping):
+    stopping = {"eta": 3} | stopping
     return Space(name="test", data={}, early_terminate=stopping, parameters=parameters or {})
 
 
@@ -30,7 +31,7 @@ def after(*curves):
     return pruner
 
 
-def test_given_rungs_grow_by_eta_and_stay_below_the_end():
+def test_given_rungs_grow_by_eta_and_stay_clear_of_the_end():
     assert plan_rungs(make_space(min_epochs=0.125, eta=3), 80_000) == (0.125, 0.375, 1.125, 3.375)
     assert plan_rungs(make_space({"epochs": {"value": 0.9}}, min_epochs=0.1, eta=3), 9) == (
         0.1,
@@ -42,13 +43,19 @@ def test_given_rungs_grow_by_eta_and_stay_below_the_end():
 
 def test_rungs_follow_the_longest_training_of_the_space():
     for epochs in ({"values": [10, 2], "prior": 2}, {"min": 1, "max": 10}):
-        assert plan_rungs(make_space({"epochs": epochs}, min_epochs=1, eta=3), 500) == (1, 3, 9)
+        assert plan_rungs(make_space({"epochs": epochs}, min_epochs=1, eta=3), 500) == (1, 3)
 
 
 def test_automatic_rungs_wait_for_enough_steps_on_small_data():
     space = make_space({"batch_size": {"values": [64, 256]}})
     assert plan_rungs(space, 80_000)[0] < 0.5
     assert plan_rungs(space, 2_000)[0] * 2_000 / 256 >= 10
+
+
+def test_automatic_rungs_are_a_screen_a_gap_and_halfway():
+    space = make_space({"epochs": {"value": 50}}, eta=4)
+    assert plan_rungs(space, 80_000) == (1, 6, 25)
+    assert plan_rungs(make_space(eta=4), 80_000) == (0.12, 2)
 
 
 def test_automatic_rungs_are_always_usable():
@@ -126,7 +133,7 @@ def test_a_rebuilt_pruner_decides_as_the_original():
         rebuilt = Pruner(make_space(), RUNGS, trials)
         trials.append(train(original, number, curve))
         assert train(rebuilt, number, curve) == trials[-1]
-    assert {trial.epochs for trial in trials} >= {0.1, 0.3, 2}
+    assert {trial.epochs for trial in trials} == {0.1, 0.9, 2}
 
 
 def test_a_trial_resumed_from_before_a_rung_that_it_passed_is_not_judged_twice():
