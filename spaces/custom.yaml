@@ -14,7 +14,7 @@ metric: {name: val_hm, goal: maximize}
 run_cap: 32                   # trials; run again with a higher --trials to extend
 # max_hours: 8
 seed: 0
-early_terminate: {type: asha, min_epochs: auto, eta: 3}   # or {type: none}
+early_terminate: {type: asha, min_epochs: auto, eta: 4}   # or {type: none}
 finalists: {top: 3, seeds: 5}                             # top: 0 skips them
 resources: {gpus_per_trial: auto, concurrency: auto}
 

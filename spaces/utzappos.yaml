@@ -4,7 +4,7 @@ data: {root: data/ut-zap50k, image_size: 224, crop: center}  # crop: whole keeps
 metric: {name: val_hm, goal: maximize}
 run_cap: 64
 seed: 0
-early_terminate: {type: asha, min_epochs: auto, eta: 3}
+early_terminate: {type: asha, min_epochs: auto, eta: 4}
 finalists: {top: 3, seeds: 5}
 resources: {gpus_per_trial: auto, concurrency: auto}
 
