@@ -41,9 +41,9 @@ def test_a_job_brings_its_code_and_a_second_job_extends_its_run(lab):
     (first,) = journal.read_run(folder).trials
     assert ran_on(first, one)
 
-    # The second node joins after the preflight, and the first then leaves.
+    # After the preflight, the only worker is lost and a fresh one joins.
     job, log = head.start(f"{submit} --trials 3")
-    wait_for(lambda: job.poll() is not None or "Training on" in log.read_text(), "the preflight")
+    wait_for(lambda: any(t.started for t in journal.read_run(folder).trials[1:]), "a new trial")
     one.power_off()
     two.start_ray(GPU_WORKER)
     assert job.wait() == 0, log.read_text()
