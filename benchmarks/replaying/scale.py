@@ -41,7 +41,7 @@ def report(tables: Sequence[Table], seeds: int) -> dict[str, float]:
         print(f"| {workers} | {' | '.join(cells)} |", flush=True)
     print("\n| method | trials | ms a suggestion | ms a rung | s to resume | MB |")
     print("| --- " * 6 + "|")
-    for method in dict.fromkeys([DEFAULT_METHOD, "tpe", "random"]):
+    for method in (DEFAULT_METHOD, "tpe"):
         for count in (200, 2000):
             costs = " | ".join(f"{cost:.2f}" for cost in _driver_costs(method, count))
             print(f"| {method} | {count} | {costs} |", flush=True)
@@ -61,12 +61,14 @@ def _driver_costs(method: str, count: int) -> tuple[float, float, float, float]:
     del keys["demo"]
     space = Space.model_validate(keys | {"method": method})
     rungs, trials = plan_rungs(space, _PAPER_IMAGES), list[Trial]()
-    filler = Sampler(space.model_copy(update={"method": "random"}), rungs)
+    filler = Sampler(space.model_copy(update={"method": DEFAULT_METHOD}), rungs)
     _extend(trials, count, filler, Pruner(space, rungs, []), rungs)
 
     def resume() -> tuple[Sampler, Pruner]:
         sampler = Sampler(space, rungs)
-        sampler.suggest(trials)
+        # Each of the default method's three turns has something to catch up on.
+        for end in range(count - 2, count + 1):
+            sampler.suggest(trials[:end])
         return sampler, Pruner(space, rungs, trials)
 
     started = time.process_time()

@@ -1,7 +1,7 @@
 """The default method: in turn anywhere, near the priors, and near the leader.
 
-The three sources are PriorBand's (Mallik et al. 2023). Here they take fixed turns, which costs
-next to nothing and needs no start-up trials, and priors that do badly lose theirs.
+The three sources are PriorBand's. Here they take fixed turns, which costs next to nothing and
+needs no start-up trials, and priors that do badly lose theirs.
 """
 
 import random
