@@ -10,6 +10,7 @@ from importlib import metadata
 from typing import Protocol
 
 import protoprop
+from protoprop.config import Settings
 from protoprop.data import Dataset
 from search import cluster
 from search.checkpoints import open_store
@@ -91,7 +92,10 @@ def _train(
         display.refresh(run)
 
     with cluster.connect(address, run.folder / "logs"):
-        placement = cluster.prepare(run.space, dataset, run.fingerprint, store, display.notify)
+        queued = [Settings.from_dict(trial.params) for trial in run.trials if not trial.finished]
+        placement = cluster.prepare(
+            run.space, dataset, run.fingerprint, store, display.notify, queued
+        )
         run.launches[-1].hardware = placement.hardware
         display.notify(f"Training on {placement.hardware}, {placement.concurrency()} at a time.")
         run_trials(coordinator, placement, tick)

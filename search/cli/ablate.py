@@ -8,8 +8,10 @@ import typer
 
 from protoprop.errors import InputError, did_you_mean
 from search.cli.options import Address, Data, Out, Overrides, SpaceFile
+from search.errors import SearchError
 
 if TYPE_CHECKING:
+    from search.ablation.study import Result
     from search.space import Space
 
 Seeds = Annotated[int, typer.Option(metavar="N", min=1, help="Trainings of each configuration.")]
@@ -55,6 +57,7 @@ def ablate(
         typer.echo(f"\n{name}, on {wanted.dataset_name}: percent, mean ± standard error\n")
         typer.echo(as_table(rows).to_markdown())
     typer.echo(f"These tables are in {folder}, as Markdown, LaTeX and CSV.")
+    _require_all([result for rows in results.values() for result in rows], seeds)
 
 
 def splits(
@@ -100,6 +103,15 @@ def splits(
     table.save(folder, "figure4")
     figure4.draw(results, [run.dataset_name for run, _ in plans.values()], folder)
     typer.echo(f"\n{table.to_markdown()}\nFigure: {folder / 'figure4.png'}")
+    _require_all(results, seeds)
+
+
+def _require_all(results: list["Result"], seeds: int) -> None:
+    if short := dict.fromkeys(result.label for result in results if result.seeds < seeds):
+        raise SearchError(
+            f"some seeds gave no model, for: {'; '.join(short)}. The causes are above, and in "
+            "logs/. The same command tries the failed ones again."
+        )
 
 
 def _base(

@@ -2,7 +2,7 @@
 
 import itertools
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from protoprop.config import Settings
@@ -26,9 +26,14 @@ _HEAVY: dict[str, tuple[Value, ...]] = {
 _BYTES_A_PIXEL = 600
 
 
-def weight_files(space: Space) -> dict[tuple[str, str], Path]:
+def naming_files(space: Space) -> list[Settings]:
+    """Configurations that, between them, name every file of the space."""
+    return list(_variants(space, _NAMING_FILES, {}))
+
+
+def weight_files(variants: Sequence[Settings]) -> dict[tuple[str, str], Path]:
     """Fetches every backbone's weights, once."""
-    named = {(s.backbone, s.weights) for s in _variants(space, _NAMING_FILES, {})}
+    named = {(s.backbone, s.weights) for s in variants}
     if not (named := {pair for pair in named if pair[1] != "none"}):
         return {}
     from protoprop.weights import fetch_weights
@@ -37,9 +42,8 @@ def weight_files(space: Space) -> dict[tuple[str, str], Path]:
     return {pair: file.absolute() for pair, file in files.items() if file}
 
 
-def word_vector_files(space: Space, vocabulary: Vocabulary) -> dict[str, Path]:
+def word_vector_files(variants: Sequence[Settings], vocabulary: Vocabulary) -> dict[str, Path]:
     """Each file of word vectors, cut down to this vocabulary."""
-    variants = _variants(space, _NAMING_FILES, {})
     if not (named := {s.word_vectors for s in variants if s.uses_words and s.word_vectors}):
         return {}
     from protoprop.word_vectors import extract

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 import ray
 
+from protoprop.config import Settings
 from protoprop.data import Dataset
 from protoprop.errors import InputError
 from search.checkpoints import Store
@@ -46,13 +47,22 @@ class Placement:
 
 
 def prepare(
-    space: Space, dataset: Dataset, fingerprint: str, store: Store, notify: Notify
+    space: Space,
+    dataset: Dataset,
+    fingerprint: str,
+    store: Store,
+    notify: Notify,
+    queued: Sequence[Settings] = (),
 ) -> Placement:
-    """Checks the nodes, gets them the data, and sizes a trial. Call it inside `connect`."""
+    """Checks the nodes, gets them the data, and sizes a trial. Call it inside `connect`.
+
+    queued: configurations that wait to be trained; an ablation's lie outside its space.
+    """
     pools = [] if is_private() else worker_pools()
     least = _least_request(space, pools)
     _refuse_impossible(least, pools)
-    files = demands.weight_files(space), demands.word_vector_files(space, dataset.vocabulary)
+    variants = [*demands.naming_files(space), *queued]
+    files = demands.weight_files(variants), demands.word_vector_files(variants, dataset.vocabulary)
     site = Site(store, space.data, fingerprint, *files)
 
     hosts = _await_hosts(least, notify)

@@ -27,12 +27,35 @@ def test_each_row_is_a_valid_configuration_of_its_own():
 
 
 def test_ablate_trains_each_configuration_once_a_seed(workspace):
+    names = [
+        "blue",
+        "brown",
+        "cyan",
+        "gray",
+        "green",
+        "purple",
+        "red",
+        "yellow",
+        "cube",
+        "cylinder",
+        "sphere",
+    ]
+    lines = [f"{name} {index} {index % 3} 1\n" for index, name in enumerate(names)]
+    (workspace.folder / "words.txt").write_text("".join(lines))
     output = workspace.command(
-        "ablate", *QUICK, "--seeds", 2, "--row", "lambda_hsic=0", "--table", 2
+        "ablate",
+        *QUICK,
+        *sets("word_vectors=words.txt"),
+        "--seeds",
+        2,
+        "--row",
+        "lambda_hsic=0",
+        "--table",
+        2,
     )
     study = workspace.folder / "study"
     assert "Left out: Frozen backbone" in output
-    assert len(journal.read_run(study).trials) == 4
+    assert len(journal.read_run(study).trials) == 4 * 2
     trials = json.loads((study / "ablation.json").read_text())["trials"]
     scores = [100 * trial["test"]["hm"] for trial in trials if trial["params"]["lambda_hsic"] == 0]
     expected = f"{statistics.mean(scores):.1f} ± {statistics.stdev(scores) / 2**0.5:.1f}"
