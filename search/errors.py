@@ -3,7 +3,7 @@
 import errno
 import signal
 import sqlite3
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from types import FrameType
 
@@ -21,20 +21,41 @@ class Interrupted(BaseException):
 
 
 @contextmanager
-def interruptible() -> Iterator[None]:
-    """Turns the signals that ask a process to end into `Interrupted`."""
-
-    def interrupt(number: int, _: FrameType | None) -> None:
-        raise Interrupted(number)
-
+def _handling_signals(handler: Callable[[int, FrameType | None], None]) -> Iterator[None]:
     # A hang-up that nohup has told us to ignore stays ignored.
     hangup = [] if signal.getsignal(signal.SIGHUP) == signal.SIG_IGN else [signal.SIGHUP]
-    before = {n: signal.signal(n, interrupt) for n in (signal.SIGINT, signal.SIGTERM, *hangup)}
+    before = {n: signal.signal(n, handler) for n in (signal.SIGINT, signal.SIGTERM, *hangup)}
     try:
         yield
     finally:
-        for number, handler in before.items():
-            signal.signal(number, handler)
+        for number, previous in before.items():
+            signal.signal(number, previous)
+
+
+@contextmanager
+def interruptible(at_once: bool = True) -> Iterator[Callable[[], None]]:
+    """Turns the signals that ask a process to end into `Interrupted`.
+
+    at_once: false leaves the first signal until the yielded function is called. That is for code
+    which waits inside Ray, where an exception from a signal handler is mangled or taken for a
+    worker's.
+    """
+    received: list[int] = []
+
+    def check() -> None:
+        if received:
+            raise Interrupted(received[0]) from None
+
+    def handle(number: int, _: FrameType | None) -> None:
+        received.append(number)
+        if at_once or len(received) > 1:
+            check()
+
+    with _handling_signals(handle):
+        try:
+            yield check
+        finally:
+            check()  # whatever a library has made of the first one
 
 
 def is_disk_full(error: BaseException) -> bool:

@@ -20,6 +20,7 @@ from ray.tune.schedulers import FIFOScheduler
 
 from search.cluster import Placement
 from search.coordinator import Coordinator
+from search.errors import interruptible
 from search.jobs import OUT_OF_MEMORY, Terms
 from search.redaction import redact
 
@@ -43,8 +44,13 @@ class _Launch:
     """The trials that Tune holds, by its ids for them."""
 
     def __init__(
-        self, coordinator: Coordinator, placement: Placement, tick: Callable[[int], None]
+        self,
+        coordinator: Coordinator,
+        placement: Placement,
+        tick: Callable[[int], None],
+        check_signals: Callable[[], None],
     ) -> None:
+        self._check_signals = check_signals
         self.coordinator, self._placement, self._tick = coordinator, placement, tick
         self.numbers: dict[str, int] = {}
         self.heard: dict[TuneTrial, float] = {}
@@ -56,6 +62,7 @@ class _Launch:
         return self.numbers.pop(trial.trial_id, None)
 
     def tick(self) -> None:
+        self._check_signals()
         if (now := time.monotonic()) - self._ticked < _TICK_SECONDS:
             return
         self.concurrency = self._placement.concurrency()
@@ -159,9 +166,12 @@ def run_trials(coordinator: Coordinator, placement: Placement, tick: Callable[[i
     terms = Terms(run.metric, run.rungs, placement.threads, run.space.checkpoints.every_seconds)
     trainable = tune.with_parameters(ProtoPropTrainable, site=placement.site, terms=terms)
     os.environ.update(_ENVIRONMENT)
-    _launches[key] = _Launch(coordinator, placement, tick)
     try:
-        with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as scratch:
+        with (
+            interruptible(at_once=False) as check_signals,
+            tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as scratch,
+        ):
+            _launches[key] = _Launch(coordinator, placement, tick, check_signals)
             tune.Tuner(
                 tune.with_resources(trainable, tune.PlacementGroupFactory([placement.resources])),
                 tune_config=tune.TuneConfig(
@@ -182,4 +192,4 @@ def run_trials(coordinator: Coordinator, placement: Placement, tick: Callable[[i
     except _Abort as abort:
         raise abort.args[0] from None
     finally:
-        del _launches[key]
+        _launches.pop(key, None)
