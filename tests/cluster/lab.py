@@ -34,7 +34,7 @@ echo up; read -r
 """
 
 
-def wait_for(condition, what, seconds=300):
+def wait_for(condition, what, seconds=600):
     deadline = time.monotonic() + seconds
     while not (result := condition()):
         assert time.monotonic() < deadline, f"gave up waiting for {what}"

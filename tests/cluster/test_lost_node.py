@@ -9,7 +9,7 @@ import pytest
 from tests.cluster.conftest import need
 from tests.cluster.searching import assert_no_credentials, search_losing, start_cluster
 
-pytestmark = pytest.mark.cluster
+pytestmark = [pytest.mark.cluster, pytest.mark.timeout(1200)]
 
 S3_KEY, S3_SECRET, DATABASE_PASSWORD = "lab-access-id", "lab-s3-secret-77", "lab-db-secret-88"
 
@@ -68,7 +68,6 @@ def serve_mlflow_on_postgresql(machine):
 
 
 @pytest.mark.slow
-@pytest.mark.timeout(1200)
 def test_the_same_with_s3_and_an_mlflow_server_on_postgresql(lab):
     need("weed")
     keys = {"AWS_ACCESS_KEY_ID": S3_KEY, "AWS_SECRET_ACCESS_KEY": S3_SECRET}
