@@ -2,7 +2,7 @@
 name: set-cards
 data: {root: data/set-cards/labels.csv, image_size: 64}
 run_cap: 24
-finalists: {top: 3, seeds: 3}
+finalists: {top: 3, seeds: 5}
 parameters:
   backbone: {value: small}
   weights: {value: none}
