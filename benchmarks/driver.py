@@ -136,7 +136,7 @@ def measure(folder: Path, size: int, window: int, overrides: list[str]) -> dict[
         patch("search.trial.ProtoPropTrainable", InstantTrainable),
         timed_calls() as (suggestions, reports),
     ):
-        sweep.launch(journal, data.dataset, None, terminal, conclude=lambda: None)
+        sweep.launch(journal, data.dataset, None, terminal, conclude=lambda ended: None)
     memory = psutil.Process().memory_info().rss
 
     suggestions = suggestions[-window:]

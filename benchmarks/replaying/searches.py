@@ -7,7 +7,7 @@ from typing import Any, Protocol
 
 import numpy as np
 import optuna
-from optuna.distributions import CategoricalDistribution, FloatDistribution
+from optuna.distributions import BaseDistribution, CategoricalDistribution, FloatDistribution
 from ray.tune.schedulers import ASHAScheduler
 
 from benchmarks.replaying.tables import Table
@@ -86,7 +86,7 @@ class StockTpe(StockAsha):
         sampler = optuna.samplers.TPESampler(seed=seed)
         self._study = optuna.create_study(sampler=sampler, direction="maximize")
         self._untold: set[int] = set()
-        self._distributions = {
+        self._distributions: dict[str, BaseDistribution] = {
             name: CategoricalDistribution(entry["values"])
             if "values" in entry
             else FloatDistribution(entry["min"], entry["max"])
