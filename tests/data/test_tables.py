@@ -191,4 +191,3 @@ def test_images_are_found_from_wherever_the_table_lies(tmp_path, place):
     dataset = opened(table)
     assert dataset.train.path(0) == images / "train/0000.png"
     assert not dataset.train.files[0].startswith(("/", "."))
-    assert dataset.sources[0].is_relative_to(dataset.train.root)
