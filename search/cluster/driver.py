@@ -1,5 +1,6 @@
 """What starting a private Ray and joining a cluster have in common."""
 
+import gc
 import logging
 import signal
 import threading
@@ -58,6 +59,21 @@ def init(address: str, import_paths: Sequence[Path] = (), **options: Any) -> Non
     finally:
         if handler is not None and threading.current_thread() is threading.main_thread():
             signal.signal(signal.SIGTERM, handler)
+
+
+def shutdown() -> None:
+    """Ray ends the process if another thread frees one of its references while it shuts down.
+
+    Tune leaves such references in cycles, which a collection on MLflow's thread would free.
+    """
+    gc.collect()
+    collecting = gc.isenabled()
+    gc.disable()
+    try:
+        ray.shutdown(wait_for_processes=True)
+    finally:
+        if collecting:
+            gc.enable()
 
 
 @contextmanager

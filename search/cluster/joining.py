@@ -6,7 +6,6 @@ from contextlib import contextmanager
 from typing import Any
 from urllib.parse import urlsplit
 
-import ray
 from ray._private.services import canonicalize_bootstrap_address, find_node_ids
 from ray.exceptions import AuthenticationError
 
@@ -25,7 +24,7 @@ def joined(address: str) -> Iterator[None]:
         _join(address)
         yield
     finally:
-        ray.shutdown()
+        driver.shutdown()
 
 
 def _join(address: str) -> None:
@@ -69,6 +68,8 @@ def _find_head(address: str) -> str:
         ) from None
     try:
         socket.create_connection(_host_and_port(str(head)), _CONNECT_SECONDS).close()
+    except UnicodeError:
+        raise _refusal(address, "its host is not a valid name. Give HOST:PORT.") from None
     except OSError as error:
         raise _refusal(
             address,

@@ -10,7 +10,6 @@ from pathlib import Path
 from typing import Any
 from unittest.mock import patch
 
-import ray
 from ray._private import ray_constants
 from ray._private.node import Node
 
@@ -39,7 +38,7 @@ def private_ray(logs: Path) -> Iterator[None]:
     folder = _temporary_folder()
     with janitor.watching(folder), ExitStack() as stack:
         stack.callback(_keep_logs, folder / "session_latest" / "logs", logs / "ray")
-        stack.callback(ray.shutdown, wait_for_processes=True)
+        stack.callback(driver.shutdown)
         _start(folder)
         yield
 

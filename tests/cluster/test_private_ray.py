@@ -127,3 +127,26 @@ def test_a_killed_driver_leaves_no_process_and_no_folder(tmp_path):
         wait_for(lambda: not running(processes), "Ray to end", 30)
         assert driver.stdout.read() == ""
     assert not folder.exists()
+
+
+COLLECTING_DRIVER = """
+import gc, pathlib, sys, threading, time, ray
+from search import cluster
+
+def collect_during_shutdown():
+    while ray.is_initialized():
+        time.sleep(0.0001)
+    gc.collect()
+
+with cluster.connect("local", pathlib.Path(sys.argv[1])):
+    cycle = [ray.put(number) for number in range(100)]
+    cycle.append(cycle)
+    del cycle
+    threading.Thread(target=collect_during_shutdown).start()
+print("survived")
+"""
+
+
+def test_the_driver_survives_a_collection_on_another_thread_while_ray_shuts_down(tmp_path):
+    command = [sys.executable, "-c", COLLECTING_DRIVER, tmp_path]
+    assert subprocess.check_output(command, cwd=CHECKOUT, text=True) == "survived\n"
