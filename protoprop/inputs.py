@@ -46,6 +46,7 @@ class Inputs:
     """One split's rows, and how a batch of them becomes the backbone's fixed features.
 
     precompute: run the frozen stages once for all trials. That needs images that never vary.
+    feature_bytes: what that takes on disk for one image.
     """
 
     def __init__(
@@ -60,6 +61,7 @@ class Inputs:
             features_key = self._key(images)
             if features := self._cached_features(images, cache_dir() / "features" / features_key):
                 arrays, key, self.precomputed = features, features_key, True
+        self.feature_bytes = sum(array[:1].nbytes for array in arrays) if self.precomputed else 0
         self.rows = Rows(arrays, key, self.device)
 
     def features(self, batch: list[Tensor], windows: Tensor | None = None) -> list[Tensor]:

@@ -13,11 +13,15 @@ from protoprop.training import Trainer
 
 @dataclass(frozen=True)
 class Probe:
-    """peak_bytes: GPU memory that PyTorch reserved, without its context's; 0 on a CPU."""
+    """peak_bytes: GPU memory that PyTorch reserved, without its context's; 0 on a CPU.
+
+    feature_bytes: of cached features, for one training image and for one validation image.
+    """
 
     peak_bytes: int
     seconds_per_epoch: float
     checkpoint_bytes: int
+    feature_bytes: tuple[int, int]
 
 
 def probe(settings: Settings, dataset: Dataset, data: DataConfig) -> Probe:
@@ -35,4 +39,5 @@ def probe(settings: Settings, dataset: Dataset, data: DataConfig) -> Probe:
     if on_gpu:
         embed_split(trainer.model, trainer.val_inputs)
     peak = torch.cuda.max_memory_reserved() if on_gpu else 0
-    return Probe(peak, seconds, len(trainer.checkpoint()))
+    features = trainer.train_inputs.feature_bytes, trainer.val_inputs.feature_bytes
+    return Probe(peak, seconds, len(trainer.checkpoint()), features)

@@ -14,8 +14,9 @@ from pyarrow import fs
 
 from protoprop.errors import InputError
 from protoprop.files import replacing
-from search.records import Run, Stored
+from search.records import Launch, Run, Stored
 
+LAUNCH_MARK = "launch-"
 _OURS = re.compile(r"\.?trial-\d+-[0-9a-f]{8}\.")  # with the dot, one that was left half written
 
 
@@ -93,9 +94,23 @@ class Store:
         found = self._fs.get_file_info(fs.FileSelector(self._base, allow_not_found=True))
         return [info.base_name for info in found if info.is_file]
 
+    def require_reachable(self) -> None:
+        try:
+            self.names()
+        except OSError as error:
+            raise InputError(
+                f"checkpoints.storage: cannot list {self.location}: {error}. "
+                "Check the address and this node's credentials."
+            ) from None
+
     def trial_files(self) -> list[str]:
         """Whatever else lies here is the user's."""
         return [name for name in self.names() if _OURS.match(name)]
+
+
+def launch_mark(launch: Launch) -> str:
+    """The name of the empty file by which a launch signs a store that copies of its run share."""
+    return f"{LAUNCH_MARK}{launch.started:.6f}"
 
 
 def open_store(run: Run) -> Store:

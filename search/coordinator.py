@@ -85,7 +85,7 @@ class Coordinator:
         trial.checkpoint = outcome.checkpoint or trial.checkpoint
         trial.evaluations.append(evaluation)
         behind = trial.source is None and self._pruner.should_stop(trial)
-        if outcome.state == "complete" or behind:
+        if outcome.state == "complete" or (behind and trial.epochs >= trial.reached):
             _end(trial, "complete" if outcome.state == "complete" else "pruned")
         self._commit(trial, evaluation, files)
         if trial.finished and trial.source is None:
@@ -122,8 +122,9 @@ class Coordinator:
     def remove_orphans(self) -> None:
         """Deletes the files that the journal does not point at. No worker may be running."""
         kept = {f.name for trial in self.run.trials for f in (trial.checkpoint, trial.model) if f}
-        for name in set(self._store.trial_files()) - kept:
-            self._store.delete(name)
+        with suppress(OSError):  # they only take room, and the next launch gets them
+            for name in set(self._store.trial_files()) - kept:
+                self._store.delete(name)
 
     def _add(self, trial: Trial) -> None:
         self._journal.add_trial(trial)

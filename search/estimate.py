@@ -1,5 +1,8 @@
 """`--dry-run`'s guess at a search's hours and disk, from a few real steps on this machine."""
 
+import itertools
+import math
+import statistics
 from dataclasses import dataclass, replace
 
 import torch
@@ -11,6 +14,8 @@ from protoprop.inputs import evaluation_view, training_view
 from protoprop.probe import probe
 from protoprop.schedule import validation_epochs
 from search.records import Run
+from search.sampling.axes import Axes
+from search.space import Space
 
 _CPU_BATCH = 16
 _VALIDATION_COST = 1 / 3  # of a training step on as many images
@@ -37,11 +42,13 @@ def estimate(run: Run, dataset: Dataset) -> Estimate:
     cost = probe(replace(settings, weights="none", batch_size=batch), sample, space.data)
 
     train, val = len(dataset.train), len(dataset.val)
+    settings = replace(settings, epochs=_typical_epochs(space))
     validations = len(validation_epochs(settings, train, val, run.rungs))
     images = settings.epochs * train + _VALIDATION_COST * validations * val
     trial_hours = images * cost.seconds_per_epoch / len(sample.train) / 3600
     finalists = (space.finalists.top + 1) * space.finalists.seeds if space.finalists.top else 0
-    trials = 1 + (space.run_cap - 1) * _share_trained(run, settings.epochs)
+    count = sum(1 for _ in itertools.islice(Axes(space).grid(), space.run_cap))
+    search_hours = trial_hours * (1 + (count - 1) * _share_trained(run, settings.epochs))
 
     running = 1 if space.resources.concurrency == "auto" else space.resources.concurrency
     models = space.checkpoints.keep + finalists + running + 2  # and the priors', and best/
@@ -49,14 +56,24 @@ def estimate(run: Run, dataset: Dataset) -> Estimate:
         (train, training_view(space.data, dataset.native_size, settings.augmentation)),
         (val + len(dataset.test), evaluation_view(space.data, dataset.native_size)),
     )
+    features = train * cost.feature_bytes[0] + val * cost.feature_bytes[1]
     threads = f"{torch.get_num_threads()} CPU threads"
     return Estimate(
         device_name(device) if device.type == "cuda" else threads,
-        trials * trial_hours,
+        min(search_hours, (space.max_hours or math.inf) + trial_hours),
         finalists * trial_hours,
         cost.checkpoint_bytes * (running + models / _CHECKPOINT_TO_WEIGHTS),
-        sum(3 * count * view.size**2 for count, view in views),
+        sum(3 * count * view.size**2 for count, view in views) + features,
     )
+
+
+def _typical_epochs(space: Space) -> float:
+    epochs = space.parameters.get("epochs")
+    if epochs is None:
+        return Settings.epochs
+    if epochs.range:
+        return epochs.range.middle()
+    return statistics.fmean(value for value in epochs.values if isinstance(value, int | float))
 
 
 def _share_trained(run: Run, epochs: float) -> float:

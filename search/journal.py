@@ -123,8 +123,7 @@ class Journal:
             _put_trial(self._db, trial, [new] if new else [])
 
     def restart_trial(self, trial: Trial) -> None:
-        """Makes the trial pending again, with no evaluations and no files."""
-        fresh = Trial(trial.number, trial.params, trial.seed, trial.source, trial.origin)
+        fresh = trial.restarted()
         with self._db:
             self._db.execute("DELETE FROM evaluations WHERE trial = ?", (trial.number,))
             _put_trial(self._db, fresh, [])

@@ -1,5 +1,6 @@
 """How far a search is, and how long the rest should take. Loads neither torch nor Ray."""
 
+import math
 import statistics
 from dataclasses import dataclass
 
@@ -31,9 +32,11 @@ def progress(run: Run) -> Progress:
         # The first trials run longest, as no rung stops them yet; the latest say more.
         ended = [trial.seconds for trial in trials if trial.finished]
         typical = statistics.fmean(ended[len(ended) // 3 :]) if ended else whole
-        work = to_start * typical + (planned - len(finalists)) * whole
+        workers = run.launches[-1].concurrency if run.launches else 1
+        allowed = max((space.max_hours or math.inf) - run.hours, 0) * 3600 * workers
+        work = min(to_start * typical, allowed) + (planned - len(finalists)) * whole
         work += sum(max(whole - t.seconds, 0) for t in run.trials if not t.finished)
-        seconds = work / (run.launches[-1].concurrency if run.launches else 1)
+        seconds = work / workers
     return Progress(
         (sum(trial.finished for trial in trials), len(trials) + to_start),
         (sum(trial.finished for trial in finalists), planned),

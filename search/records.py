@@ -51,6 +51,7 @@ class Trial:
     origin: for a result carried over by --warm-start, the run that it came from.
     checkpoint: what a running trial resumes from. model: the weights of its best evaluation.
     workers_lost: how often its worker died. node, device, threads: where it last ran.
+    reached: the epoch that it had got to before it was restarted. No rung stops it short of that.
     """
 
     number: int
@@ -69,6 +70,7 @@ class Trial:
     node: str | None = None
     device: str | None = None
     threads: int | None = None
+    reached: float = 0.0
 
     @property
     def finished(self) -> bool:
@@ -81,6 +83,11 @@ class Trial:
     @property
     def seconds(self) -> float:
         return sum(evaluation.seconds for evaluation in self.evaluations)
+
+    def restarted(self) -> "Trial":
+        """Pending again, with no evaluations and no files."""
+        reached = max(self.reached, self.epochs)
+        return Trial(self.number, self.params, self.seed, self.source, self.origin, reached=reached)
 
     def best(self, metric: str) -> Evaluation | None:
         """The evaluation that this trial is judged by; of equals, the earliest."""

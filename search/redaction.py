@@ -11,6 +11,7 @@ _SHORTEST_VALUE = 6
 
 # Up to the last @, because people leave / and @ in a password unescaped.
 _USERINFO = re.compile(r"(?<=://)(?:[^\s/:@\[]*:(?!\d+[/?])\S*|[^\s/?'\"]+)@")
+_URI_PASSWORD = re.compile(r"://[^/:@]*:(.+)@")
 _ASSIGNMENT = re.compile(
     rf"((?:(?:{_SECRET})s?(?:[_-]?(?:key|id))?|[?&;](?:sig|key|pwd))=['\"]?)[^\s&;'\"]+",
     re.IGNORECASE,
@@ -32,6 +33,9 @@ def mask_inline(text: str) -> str:
 
 
 def _secret_values() -> list[str]:
-    values = (value for name, value in os.environ.items() if _SECRET_VARIABLE.search(name))
+    values = [value for name, value in os.environ.items() if _SECRET_VARIABLE.search(name)]
+    # A parser that trips over a password's / or # quotes a piece of it, outside any URI.
+    if match := _URI_PASSWORD.search(os.environ.get("MLFLOW_TRACKING_URI", "")):
+        values += [match[1], *re.split(r"[/?#@]", match[1])]
     # Longest first, so that a secret which holds another is masked whole.
     return sorted((v for v in values if len(v) >= _SHORTEST_VALUE), key=len, reverse=True)

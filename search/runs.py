@@ -11,7 +11,7 @@ from protoprop.config import DataConfig
 from protoprop.data import DataReport, check_dataset, open_dataset
 from protoprop.errors import FieldError, InputError
 from search import journal
-from search.checkpoints import open_store
+from search.checkpoints import LAUNCH_MARK, launch_mark, open_store
 from search.errors import SearchError
 from search.pruning import plan_rungs
 from search.records import Run, Trial
@@ -94,14 +94,37 @@ def open_run(
 
 
 def check_store(run: Run) -> None:
-    """A store that is not mounted looks empty, and must not be taken for lost work."""
+    """Refuses an outside store in which a launch would destroy work."""
+    if not run.space.checkpoints.storage:
+        return
     store = open_store(run)
-    pointers = any(trial.model or trial.checkpoint for trial in run.trials)
-    if run.space.checkpoints.storage and pointers and not store.trial_files():
+    store.require_reachable()
+    marks = {name for name in store.names() if name.startswith(LAUNCH_MARK)}
+    if foreign := marks - set(map(launch_mark, run.launches)):
+        raise InputError(
+            f"{run.folder}: another copy of this run has gone on in {store.location}, and resuming "
+            "this one would delete its files. Go on with that copy, or pass a new --out and "
+            f"--warm-start {run.folder}. If it is gone, delete {', '.join(sorted(foreign))} there."
+        )
+    # A store that is not mounted looks empty, and must not be taken for lost work.
+    if any(trial.model or trial.checkpoint for trial in run.trials) and not store.trial_files():
         raise SearchError(
             f"checkpoints.storage: {store.location} holds none of this run's files. Mount or "
             f"restore it. If they are gone, pass a new --out and --warm-start {run.folder}."
         )
+
+
+def sign_store(run: Run) -> None:
+    """Call it once the launch is in the journal."""
+    if run.space.checkpoints.storage:
+        store = open_store(run)
+        try:
+            store.put(launch_mark(run.launches[-1]), b"")
+        except OSError as error:
+            raise InputError(
+                f"checkpoints.storage: cannot write to {store.location}: {error}. "
+                "Check that it exists, that it has room, and this node's credentials."
+            ) from None
 
 
 def reopen(opened: journal.Journal, trials: Iterable[Trial]) -> None:

@@ -8,7 +8,7 @@ from protoprop.config import Settings
 from protoprop.data import Dataset
 from search import runs
 from search.errors import SearchError
-from search.journal import Journal, read_run
+from search.journal import Journal
 from search.records import Run
 from search.selection import baseline, winner
 from search.space import Space
@@ -30,10 +30,10 @@ def search(
     check_backbones(wanted.space)
 
     def prefill(run: Run) -> None:
-        from search.warm_start import warm_start
+        from search.warm_start import read_source, warm_start
 
         if options.warm_start:
-            display.notify(warm_start(run, read_run(options.warm_start)))
+            display.notify(warm_start(run, read_source(options.warm_start)))
 
     with runs.open_run(wanted, prefill) as journal:
         run = journal.run

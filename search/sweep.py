@@ -12,7 +12,7 @@ from typing import Protocol
 import protoprop
 from protoprop.config import Settings
 from protoprop.data import Dataset
-from search import cluster
+from search import cluster, runs
 from search.checkpoints import open_store
 from search.coordinator import Coordinator, Observer
 from search.errors import SearchError, is_disk_full
@@ -80,15 +80,21 @@ def _train(
 
     from search.tuner import run_trials
 
-    saved = 0.0
+    runs.sign_store(run)
+    saved, hosted = 0.0, True
 
     def tick(concurrency: int) -> None:
-        nonlocal saved
+        nonlocal saved, hosted
         this = run.launches[-1]
         this.seen, this.concurrency = time.time(), concurrency
         if this.seen - saved > _SAVE_SECONDS:
             saved = this.seen
             _leave_note(journal)
+            before, hosted = hosted, placement.has_host()
+            if before and not hosted:
+                display.notify(
+                    f"No node is left with {placement.request}. Waiting for one to join."
+                )
         display.refresh(run)
 
     with cluster.connect(address, run.folder / "logs"):

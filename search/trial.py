@@ -23,7 +23,7 @@ from search.redaction import redact
 
 
 class _StoreError(Exception):
-    """The checkpoint store cannot be used."""
+    """The checkpoint store, or the place that data is staged from, cannot be used."""
 
 
 class ProtoPropTrainable(tune.Trainable):
@@ -90,8 +90,11 @@ class Attempt:
 
     def _start(self) -> Trainer:
         job, site = self._job, self._site
-        settings = site.localise(Settings.from_dict(job.params))
-        trainer = Trainer(settings, site.dataset(), site.data, job.seed, self._terms.rungs)
+        try:
+            settings, dataset = site.localise(Settings.from_dict(job.params)), site.dataset()
+        except OSError as error:  # a node that joined late has had no preflight
+            raise _StoreError(error) from error
+        trainer = Trainer(settings, dataset, site.data, job.seed, self._terms.rungs)
         if job.checkpoint:
             try:
                 trainer.restore(site.store.get(job.checkpoint))

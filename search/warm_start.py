@@ -6,14 +6,24 @@ comparable, so the best of their configurations are merely trained first.
 """
 
 from dataclasses import replace
+from pathlib import Path
 
 from protoprop.config import Settings
+from protoprop.errors import InputError
 from search.checkpoints import DamagedFileError, open_store
+from search.journal import read_run
 from search.records import Run, Trial
 from search.selection import leaderboard, score
 from search.space import Params, Space
 
 _RETRAINED = 3
+
+
+def read_source(folder: Path) -> Run:
+    old = read_run(folder)
+    if old.kind != "search":
+        raise InputError(f"--warm-start {folder}: it is an {old.kind}. Give a search's folder.")
+    return old
 
 
 def warm_start(run: Run, old: Run) -> str:
@@ -67,6 +77,8 @@ def _adoptable(run: Run, old: Run) -> list[Trial]:
 def _copy_models(run: Run, old: Run) -> None:
     """Weights come along. Where a leader's or the priors' are gone, it is trained again."""
     source, target = open_store(old), open_store(run)
+    source.require_reachable()
+    target.require_reachable()
     ranked = sorted(run.trials, key=lambda trial: score(trial, run.metric), reverse=True)
     leaders = [trial for trial in ranked if trial.state in ("complete", "pruned")]
     needed = {id(trial) for trial in [run.trials[0], *leaders[:1]]}
@@ -76,7 +88,7 @@ def _copy_models(run: Run, old: Run) -> None:
         except DamagedFileError:
             trial.model = None
         if trial.model is None and id(trial) in needed:
-            run.trials[index] = Trial(index, trial.params, trial.seed)
+            run.trials[index] = replace(trial.restarted(), origin=None)
 
 
 def _nearest(space: Space, params: Params) -> Params:

@@ -76,7 +76,7 @@ def print_estimate(run: Run, dataset: Dataset) -> None:
     )
     typer.echo(
         f"Disk:     about {_size(cost.run_bytes)} for the run, and {_size(cost.cache_bytes)} of "
-        "decoded images on each node"
+        "cache on each node"
     )
 
 

@@ -36,12 +36,15 @@ def search(
     from search.cli import plan
     from search.cli.terminal import Terminal
     from search.space import load_space
+    from search.warm_start import read_source
 
     on_cluster = cluster.requested(address)
     space = load_space(source, overrides or (), data=data, trials=trials, on_cluster=on_cluster)
     checked = runs.checked_data(space.data)
     wanted = runs.new_run(out or cluster.default_runs_folder() / space.name, space, checked)
     stored = runs.resumable(wanted)
+    if warm_start and not stored:
+        read_source(warm_start)
     plan.print_plan(wanted, checked.dataset, stored)
     if dry_run:
         plan.print_estimate(wanted, checked.dataset)

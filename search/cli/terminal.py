@@ -58,7 +58,7 @@ class Terminal:
             self._live.start()
             self._live.update(board(run, True, self._console.width), refresh=True)
         elif time.monotonic() - self._spoke > _HEARTBEAT_SECONDS:
-            self.notify(f"Still training: {standing(run, True)}.")
+            self.notify(f"So far: {standing(run, True)}.")
 
     def _say(self, message: str, on_screen: bool) -> None:
         self._spoke, message = time.monotonic(), redact(message)

@@ -45,6 +45,9 @@ class Placement:
         room = capacity(self.request, live_nodes(), self.pools)
         return max(1, min(room, self.limit or room))
 
+    def has_host(self) -> bool:
+        return any(self.request.slots(node.shape) for node in live_nodes())
+
 
 def prepare(
     space: Space,

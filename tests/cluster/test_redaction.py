@@ -65,3 +65,8 @@ def test_storage_with_credentials_is_refused_without_repeating_them(key, tmp_pat
     with pytest.raises(InputError, match=r"space.yaml:3.*AWS_SECRET_ACCESS_KEY") as refusal:
         load_space(file)
     assert "hunter2" not in str(refusal.value)
+
+
+def test_a_piece_of_the_tracking_password_is_masked_outside_its_uri(monkeypatch):
+    monkeypatch.setenv("MLFLOW_TRACKING_URI", "http://lab:Xy7kQp2zLm/9w@127.0.0.1:9")
+    assert redact("'lab:Xy7kQp2zLm' is not a valid host") == "'lab:***' is not a valid host"

@@ -1,6 +1,7 @@
 """The driver's decisions on a real journal and store, with made-up scores in place of workers."""
 
 import random
+import shutil
 import sqlite3
 from contextlib import closing
 from dataclasses import replace
@@ -14,10 +15,11 @@ from search.checkpoints import new_name, open_store
 from search.coordinator import Coordinator
 from search.errors import SearchError
 from search.jobs import Outcome
+from search.progress import progress
 from search.records import Evaluation, Launch, Run, TestUse
 from search.selection import leaderboard, outstanding, winner
 from search.space import load_space
-from search.warm_start import warm_start
+from search.warm_start import read_source, warm_start
 from tests.harness.commands import SPACE, results
 
 SILENT = SimpleNamespace(changed=lambda trial: None, notify=lambda message: None)
@@ -204,3 +206,44 @@ def test_a_warm_start_keeps_the_test_record_and_distrusts_other_rungs(plan):
     run = drive(wanted, reports=0, prefill=lambda run: warm_start(run, old))
     assert run.earlier_test_uses == 1
     assert "pruned" in {trial.state for trial in old.trials} - {t.state for t in run.trials}
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_a_trial_that_is_trained_again_gets_as_far_as_it_had(plan, seed):
+    wanted = plan("run", "run_cap=24", f"seed={seed}")
+    before = drive(wanted)
+    with runs.open_run(wanted) as opened:
+        for trial in opened.run.trials:
+            if trial.state == "complete":
+                opened.restart_trial(trial)
+    assert results(drive(wanted)) == results(before)
+
+
+def test_a_copy_is_refused_once_the_original_has_gone_on_in_their_shared_store(plan, tmp_path):
+    wanted = plan("run", "run_cap=1", f"checkpoints.storage={tmp_path / 'nfs'}")
+    shutil.copytree(drive(wanted).folder, tmp_path / "copy")
+    runs.check_store(copy := journal.read_run(tmp_path / "copy"))
+    with runs.open_run(wanted) as opened:
+        opened.add_launch(Launch(1, 1, "", {}, ""))
+        runs.sign_store(opened.run)
+    runs.check_store(journal.read_run(wanted.folder))
+    with pytest.raises(InputError, match="another copy of this run has gone on"):
+        runs.check_store(copy)
+
+
+def test_a_store_that_cannot_be_listed_is_bad_input(plan, tmp_path):
+    with pytest.raises(InputError, match=r"checkpoints.storage: cannot list"):
+        runs.check_store(plan("run", f"checkpoints.storage={tmp_path / ('x' * 300)}"))
+
+
+def test_an_ablation_is_no_warm_start(plan):
+    with runs.open_run(replace(plan("study"), kind="ablation")) as opened:
+        folder = opened.run.folder
+    with pytest.raises(InputError, match="it is an ablation"):
+        read_source(folder)
+
+
+def test_the_time_left_stays_within_max_hours(plan):
+    run = drive(plan("run", "run_cap=100000", "max_hours=1"), reports=6)
+    run.launches.append(Launch(0, 1800, "", {}, ""))
+    assert progress(run).seconds_left == 1800

@@ -54,4 +54,5 @@ def test_the_search_resumes_from_its_checkpoint(old):
     assert "trained again" not in output
     assert results(after)[: len(ended)] == results(before)[:-1]
     assert resumed.evaluations[: len(stopped.evaluations)] == stopped.evaluations
-    assert resumed.state == "complete"
+    assert resumed.epochs > stopped.epochs
+    assert resumed.state in ("complete", "pruned")
