@@ -120,3 +120,16 @@ def open_store(run: Run) -> Store:
         return Store(str(run.folder.absolute() / "checkpoints"))
     base, mark, query = storage.partition("?")
     return Store(f"{base.rstrip('/')}/{run.id}{mark}{query}")
+
+
+def sign_store(run: Run) -> None:
+    """Call it once the launch is in the journal."""
+    if run.space.checkpoints.storage:
+        store = open_store(run)
+        try:
+            store.put(launch_mark(run.launches[-1]), b"")
+        except OSError as error:
+            raise InputError(
+                f"checkpoints.storage: cannot write to {store.location}: {error}. "
+                "Check that it exists, that it has room, and this node's credentials."
+            ) from None

@@ -114,19 +114,6 @@ def check_store(run: Run) -> None:
         )
 
 
-def sign_store(run: Run) -> None:
-    """Call it once the launch is in the journal."""
-    if run.space.checkpoints.storage:
-        store = open_store(run)
-        try:
-            store.put(launch_mark(run.launches[-1]), b"")
-        except OSError as error:
-            raise InputError(
-                f"checkpoints.storage: cannot write to {store.location}: {error}. "
-                "Check that it exists, that it has room, and this node's credentials."
-            ) from None
-
-
 def reopen(opened: journal.Journal, trials: Iterable[Trial]) -> None:
     """Queues ended trials again. One whose best weights were not kept starts over."""
     for trial in trials:

@@ -12,8 +12,8 @@ from typing import Protocol
 import protoprop
 from protoprop.config import Settings
 from protoprop.data import Dataset
-from search import cluster, runs
-from search.checkpoints import open_store
+from search import cluster
+from search.checkpoints import open_store, sign_store
 from search.coordinator import Coordinator, Observer
 from search.errors import SearchError, is_disk_full
 from search.journal import Journal
@@ -80,7 +80,7 @@ def _train(
 
     from search.tuner import run_trials
 
-    runs.sign_store(run)
+    sign_store(run)
     saved, hosted = 0.0, True
 
     def tick(concurrency: int) -> None:

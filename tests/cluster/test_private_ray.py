@@ -130,19 +130,22 @@ def test_a_killed_driver_leaves_no_process_and_no_folder(tmp_path):
 
 
 COLLECTING_DRIVER = """
-import gc, pathlib, sys, threading, time, ray
+import pathlib, sys, threading, time, ray
 from search import cluster
 
-def collect_during_shutdown():
+def leave_to_the_collector(references):
     while ray.is_initialized():
         time.sleep(0.0001)
-    gc.collect()
+    while references:
+        cycle = [references.pop()]
+        cycle.append(cycle)
+        del cycle
+        [[] for _ in range(1000)]  # enough to start a collection
+        time.sleep(0.0001)
 
 with cluster.connect("local", pathlib.Path(sys.argv[1])):
-    cycle = [ray.put(number) for number in range(100)]
-    cycle.append(cycle)
-    del cycle
-    threading.Thread(target=collect_during_shutdown).start()
+    references = [ray.put(number) for number in range(1000)]
+    threading.Thread(target=leave_to_the_collector, args=[references]).start()
 print("survived")
 """
 

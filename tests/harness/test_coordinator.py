@@ -11,7 +11,7 @@ import pytest
 
 from protoprop.errors import InputError
 from search import journal, runs
-from search.checkpoints import new_name, open_store
+from search.checkpoints import new_name, open_store, sign_store
 from search.coordinator import Coordinator
 from search.errors import SearchError
 from search.jobs import Outcome
@@ -225,7 +225,7 @@ def test_a_copy_is_refused_once_the_original_has_gone_on_in_their_shared_store(p
     runs.check_store(copy := journal.read_run(tmp_path / "copy"))
     with runs.open_run(wanted) as opened:
         opened.add_launch(Launch(1, 1, "", {}, ""))
-        runs.sign_store(opened.run)
+        sign_store(opened.run)
     runs.check_store(journal.read_run(wanted.folder))
     with pytest.raises(InputError, match="another copy of this run has gone on"):
         runs.check_store(copy)

@@ -11,8 +11,10 @@ import pytest
 
 import protoprop
 from protoprop.data import open_dataset
-from search import journal
+from search import journal, runs
+from search.estimate import estimate
 from search.selection import leaderboard, winner
+from search.space import load_space
 from tests.data.builders import split_table_dataset
 from tests.harness.commands import ROOT, finish, mlflow_runs, results, sets
 from tests.harness.conftest import FINALISTS
@@ -189,3 +191,17 @@ def test_a_dry_run_prints_the_plan_and_starts_nothing(workspace):
 def test_bad_input_exits_2_with_one_message(workspace, arguments, expected):
     assert expected in workspace.command(*arguments, status=2).splitlines()[-1]
     assert not workspace.run.exists()
+
+
+def test_the_estimate_heeds_the_size_of_the_space_and_max_hours(workspace):
+    def trainings(*overrides):
+        """The search's hours, in units of one finalist's training."""
+        changes = "run_cap=5000", "finalists={top: 1, seeds: 1}", "early_terminate.type=none"
+        space = load_space(workspace.folder / "space.yaml", [*changes, *overrides])
+        data = runs.checked_data(space.data)
+        cost = estimate(runs.new_run(workspace.run, space, data), data.dataset)
+        return 2 * cost.search_hours / cost.finalist_hours
+
+    assert trainings() == pytest.approx(5000)
+    assert trainings("lr=1e-3") == pytest.approx(3)
+    assert trainings("max_hours=1e-9") == pytest.approx(1, abs=0.01)
