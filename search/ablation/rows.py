@@ -12,8 +12,11 @@ from search.space.document import read_value
 
 @dataclass(frozen=True)
 class Row:
+    """needs: a setting, and the number that the base must exceed for the change to act."""
+
     label: str
     changes: Params = field(default_factory=dict)
+    needs: tuple[str, int] | None = None
 
     def params(self, base: Params) -> Params:
         return base | {name: Settings.check(name, value) for name, value in self.changes.items()}
@@ -26,6 +29,10 @@ class Row:
             return "word vectors (--set word_vectors=FILE)"
         if self.changes.get("freeze", "none") != "none" and params.get("weights") == "none":
             return "pretrained weights"
+        if self.needs:
+            name, floor = self.needs
+            if Settings.check(name, base.get(name, getattr(Settings, name))) <= floor:
+                return f"{name} above {floor}"
         return None
 
 
@@ -38,16 +45,16 @@ _AUTHORS: Params = {
 
 TABLES: dict[str, list[Row]] = {
     "table2": [
-        Row("No independence loss", {"lambda_hsic": 0}),
+        Row("No independence loss", {"lambda_hsic": 0}, needs=("lambda_hsic", 0)),
         Row("Frozen backbone", {"freeze": "all"}),
         _PROTOPROP,
         Row("Semantic nodes, no prototypes", {"node_features": "words", "prototype_losses": False}),
         Row("Semantic nodes, with prototypes", {"node_features": "words"}),
     ],
     "table3": [
-        Row("Linear kernel", {"hsic_kernel": "linear"}),
+        Row("Linear kernel", {"hsic_kernel": "linear"}, needs=("lambda_hsic", 0)),
         Row("Cosine similarity", {"similarity": "cosine"}),
-        Row("Non-linear GCN", {"graph_activation": "relu"}),
+        Row("Non-linear GCN", {"graph_activation": "relu"}, needs=("graph_layers", 1)),
         _PROTOPROP,
     ],
     "baselines": [

@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -38,13 +38,15 @@ Results = dict[str, list[Result]]
 
 
 def winning_overrides(folder: Path) -> list[str]:
-    """The `--set` flags that turn any space into the winner of the search in `folder`."""
+    """The `--set` flags that turn any space into the winner of the search in `folder`.
+
+    The data comes too: under another split, images that chose the winner would be test images.
+    """
     run = read_run(folder)
     if run.kind != "search" or (best := winner(run)) is None:
         raise InputError(f"--from {folder}: it has no winner. Give a finished search.")
     fixed = json.dumps({name: {"value": v} for name, v in best.params.items()}, ensure_ascii=False)
-    data = run.space.data
-    return [f"parameters={fixed}", f"data.image_size={data.image_size}", f"data.crop={data.crop}"]
+    return [f"parameters={fixed}", f"data={json.dumps(asdict(run.space.data), ensure_ascii=False)}"]
 
 
 def fixed_space(space: Space) -> Space:
@@ -146,13 +148,16 @@ def _test_scores(run: Run, dataset: Dataset, asked: dict[int, Trial]) -> dict[in
 
     path, known = run.folder / SCORES_FILE, {}
     if path.exists():
-        known = {row["weights"]: row["test"] for row in json.loads(path.read_bytes())["trials"]}
+        # Rows that differ only in how they are evaluated can have the same weights.
+        stored = json.loads(path.read_bytes())["trials"]
+        known = {(row["trial"], row["weights"]): row["test"] for row in stored}
     scores = {}
     for trial in run.trials:
         best, digest = trial.best(run.metric), trial.model and trial.model.sha256
         ended = trial.state in ("complete", "diverged")
-        if best and ended and (digest in known or trial.number in asked):
-            test = known.get(digest) or measure(load_trial(run, trial, dataset), dataset)[0]
+        test = known.get((trial.number, digest))
+        if best and ended and (test or trial.number in asked):
+            test = test or measure(load_trial(run, trial, dataset), dataset)[0]
             scores[trial.number] = {
                 "trial": trial.number,
                 "params": trial.params,

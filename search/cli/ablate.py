@@ -73,6 +73,7 @@ def splits(
     address: Address = None,
 ) -> None:
     """Train and test one configuration on AO-CLEVr's six splits, and draw the paper's Figure 4."""
+    from protoprop.data.layouts import read_labels
     from search import cluster, runs
     from search.ablation import figure4
     from search.ablation.rows import Row
@@ -85,13 +86,14 @@ def splits(
             raise InputError(f"--ratio {name}: no such split. {did_you_mean(name, figure4.RATIOS)}")
     base = _base(source, overrides, data, winner_of, address)
     folder = out or cluster.default_runs_folder() / f"{base.name}-splits"
+    names = [name for name in figure4.RATIOS if name in (ratio or figure4.RATIOS)]
+    if "split" not in read_labels(replace(base.data, split=names[0])).options:
+        raise InputError(f"{base.data.root}: has one split only. Give data in AO-CLEVr's layout.")
     plans = {}
-    for name in (r for r in figure4.RATIOS if r in (ratio or figure4.RATIOS)):
+    for name in names:
         space = base.model_copy(update={"data": replace(base.data, split=name)})
         checked = runs.checked_data(space.data)
         plans[name] = runs.new_run(folder / name.replace(":", "-"), space, checked), checked.dataset
-    if len({run.fingerprint for run, _ in plans.values()}) < len(plans):
-        raise InputError(f"{base.data.root}: has one split only. Give data in AO-CLEVr's layout.")
 
     results = []
     for name, (wanted, dataset) in plans.items():

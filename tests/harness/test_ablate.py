@@ -5,6 +5,7 @@ import statistics
 import pytest
 
 from protoprop.config import Settings
+from protoprop.data import open_dataset
 from search import journal
 from search.ablation.rows import TABLES
 from search.ablation.study import winning_overrides
@@ -27,19 +28,8 @@ def test_each_row_is_a_valid_configuration_of_its_own():
 
 
 def test_ablate_trains_each_configuration_once_a_seed(workspace):
-    names = [
-        "blue",
-        "brown",
-        "cyan",
-        "gray",
-        "green",
-        "purple",
-        "red",
-        "yellow",
-        "cube",
-        "cylinder",
-        "sphere",
-    ]
+    words = open_dataset(load_space(workspace.folder / "space.yaml").data).vocabulary
+    names = words.attributes + words.objects
     lines = [f"{name} {index} {index % 3} 1\n" for index, name in enumerate(names)]
     (workspace.folder / "words.txt").write_text("".join(lines))
     output = workspace.command(
@@ -65,8 +55,24 @@ def test_ablate_trains_each_configuration_once_a_seed(workspace):
 
 @pytest.mark.xdist_group("finished")
 def test_from_gives_the_winner_whatever_the_space_fixes(finished):
-    space = load_space("custom", winning_overrides(finished.run), data="builtin:shapes")
-    assert (space.priors(), space.data.image_size) == (winner(finished.read()).params, 16)
+    space, run = load_space("aoclevr", winning_overrides(finished.run)), finished.read()
+    assert (space.priors(), space.data) == (winner(run).params, run.space.data)
+
+
+def test_rows_that_would_change_nothing_are_left_out():
+    base = {"lambda_hsic": 0, "graph_layers": 1}
+    kept = [row.label for row in TABLES["table3"] if not row.lacks(base)]
+    assert kept == ["Cosine similarity", "ProtoProp"]
+
+
+@pytest.mark.slow
+def test_rows_with_the_same_weights_keep_their_own_scores_on_a_second_run(workspace):
+    command = "ablate", *QUICK, *sets("eval_every=1"), "--seeds", 1, "--row", "topk=3"
+    workspace.command(*command)
+    first = read_table(workspace.folder / "study" / "rows.csv")
+    workspace.command(*command)
+    assert read_table(workspace.folder / "study" / "rows.csv") == first
+    assert first["topk=3"]["Test HM"] != first["Base configuration"]["Test HM"]
 
 
 @pytest.mark.slow
