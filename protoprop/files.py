@@ -1,17 +1,31 @@
 """Where derived files live, and how to write a file so that a crash never leaves half of one."""
 
+import errno
 import os
 import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
+from protoprop.errors import InputError
+
 
 def cache_dir() -> Path:
     """The folder for what can be rebuilt: decoded images, frozen features, staged data."""
     if chosen := os.environ.get("PROTOPROP_CACHE"):
-        return Path(chosen).expanduser().absolute()
-    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "protoprop"
+        folder = Path(chosen).expanduser().absolute()
+    else:
+        folder = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "protoprop"
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+    except OSError as error:
+        if error.errno in (errno.ENOSPC, errno.EDQUOT):
+            raise
+        raise InputError(
+            f"{folder}: cannot hold the cache: {error.strerror}. Set PROTOPROP_CACHE to a folder "
+            "that you can write to."
+        ) from None
+    return folder
 
 
 @contextmanager

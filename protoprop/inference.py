@@ -227,6 +227,11 @@ def load(path: str | PathLike[str], device: str | torch.device | None = None) ->
             )
     card = read_card(folder / CONFIG_FILE)
     try:
+        torch.empty(0, device=device)
+    except (RuntimeError, AssertionError) as error:  # a build without CUDA asserts
+        cause = str(error).splitlines()[0]
+        raise InputError(f"device {device!r} cannot be used ({cause}). Give 'cpu'.") from None
+    try:
         return Predictor(card, (folder / WEIGHTS_FILE).read_bytes(), device)
     except (safetensors.SafetensorError, RuntimeError) as error:
         raise InputError(

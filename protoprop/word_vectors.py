@@ -3,6 +3,7 @@
 import gzip
 import hashlib
 import re
+import zlib
 from collections.abc import Iterator
 from io import BufferedReader
 from pathlib import Path
@@ -20,6 +21,8 @@ Vector = NDArray[np.float32]
 _FASTTEXT_MODEL = (793712314).to_bytes(4, "little")
 _BOM = b"\xef\xbb\xbf"
 _LONGEST_LINE = 1 << 20
+# Left out of word2vec's GoogleNews vectors, and UT-Zappos has Shoes.Clogs.and.Mules.
+_STOP_WORDS = "a", "and", "of", "to"
 
 
 def node_features(path: str, vocabulary: Vocabulary) -> Vector:
@@ -72,7 +75,7 @@ def _lookup(name: str, table: dict[str, Vector]) -> Vector | None:
     for spelling in _spellings(name):
         if spelling in table:
             return table[spelling]
-    words = _words(name)
+    words = [word for word in _words(name) if word in table or word not in _STOP_WORDS]
     found = [] if words == [name] else [_lookup(word, table) for word in words]
     vectors = [vector for vector in found if vector is not None]
     return np.mean(vectors, axis=0) if vectors and len(vectors) == len(words) else None
@@ -89,7 +92,7 @@ def _read(path: Path, wanted: set[bytes]) -> dict[str, Vector]:
                 if not np.isfinite(vector).all():
                     raise ValueError(f"the vector of {word.decode()!r} is not finite")
                 table.setdefault(word.decode(), vector)
-        except (ValueError, EOFError, gzip.BadGzipFile) as error:
+        except (ValueError, EOFError, gzip.BadGzipFile, zlib.error) as error:
             raise InputError(
                 f"{path}: not readable as word vectors: {error}. Give a word2vec, GloVe or "
                 "fastText .vec file in UTF-8, with a word and its numbers on each line."

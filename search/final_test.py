@@ -7,6 +7,7 @@ from typing import Any
 
 from protoprop.config import BUILTIN_ROOT, Settings, World
 from protoprop.data import Dataset, fingerprint, open_dataset
+from protoprop.data.survey import survey
 from protoprop.errors import InputError
 from protoprop.inference import Predictor
 from search import inspection
@@ -98,6 +99,13 @@ def _open(run: Run, data: str | None) -> Dataset:
             f"{root}: the test split has no image of {'an unseen' if seen.all() else 'a seen'} "
             "pair, so HM is undefined. Split the data anew with `protoprop data split`, and "
             "search again."
+        )
+    files = dataset.test.files
+    findings = zip(files, survey(dataset.test.root, files, decode=True), strict=True)
+    if bad := [f"\n  {file}: {finding.problem}" for file, finding in findings if finding.problem]:
+        raise InputError(
+            f"{root}: some test images cannot be used. Restore or replace the files; without "
+            f"their rows it would be other data than was searched:{''.join(bad)}"
         )
     return dataset
 

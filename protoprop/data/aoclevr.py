@@ -1,5 +1,6 @@
 """AO-CLEVr's published layout: images/, metadata_pickles/ and objects_metadata.csv."""
 
+import filecmp
 import re
 from pathlib import Path
 from typing import Any
@@ -38,7 +39,7 @@ def read_aoclevr(root: Path, name: str, config: DataConfig) -> Labels:
     name += f" {config.variant} {code}" + (
         f" seen seed {config.seen_seed}" * bool(config.seen_seed)
     )
-    labels = Labels(name, root, [])
+    labels = Labels(name, root, [], options=("split", "variant", "split_id", "seen_seed"))
     _read_pickle(source, labels)
     _add_extras(labels, [folder / METADATA for folder in folders])
     training = [row.file for row in labels.rows if row.split == "train"]
@@ -52,7 +53,8 @@ def read_aoclevr(root: Path, name: str, config: DataConfig) -> Labels:
 def _find_pickle(folders: list[Path], wanted: str) -> Path:
     present = [path for folder in folders for path in sorted(folder.glob(_ANY_PICKLE))]
     matches = [path for path in present if path.name == wanted]
-    if len({path.resolve() for path in matches}) > 1:
+    # An archive that is kept beside what it unpacks to gives the same file twice.
+    if not all(filecmp.cmp(matches[0], path, shallow=False) for path in matches[1:]):
         places = some(str(path.parent) for path in matches)
         raise InputError(f"{folders[0]}: holds several data sets ({places}). Name one of them.")
     if matches:

@@ -6,6 +6,7 @@ import tarfile
 import zipfile
 import zlib
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 from pathlib import Path, PurePosixPath
 from typing import IO
 
@@ -19,10 +20,16 @@ from protoprop.files import cache_dir
 
 _FOLDER = "unpacked-v1"
 _SUFFIXES = (".zip", ".tar", ".tar.gz", ".tgz")
+_UTF8_FLAG = 0x800
 
 
 def is_archive(path: Path) -> bool:
     return path.name.lower().endswith(_SUFFIXES) and path.is_file()
+
+
+def without_suffix(name: str) -> str:
+    """The name that an archive's folder would have had, had the user unpacked it."""
+    return next((name[: -len(end)] for end in _SUFFIXES if name.lower().endswith(end)), name)
 
 
 def unpacked(contents: list[Path]) -> Path:
@@ -93,7 +100,7 @@ def _members(archive: Path, room: int) -> Iterator[tuple[str, IO[bytes]]]:
             _require_room(archive, sum(member.file_size for member in files), room)
             for file in tracked(files, title):
                 with zipped.open(file) as source:
-                    yield file.filename, source
+                    yield _name(file), source
         return
     with tarfile.open(archive) as tar:
         members = [member for member in tar if member.isfile()]
@@ -101,6 +108,14 @@ def _members(archive: Path, room: int) -> Iterator[tuple[str, IO[bytes]]]:
         for member in tracked(members, title):
             if stream := tar.extractfile(member):
                 yield member.name, stream
+
+
+def _name(member: zipfile.ZipInfo) -> str:
+    """macOS writes UTF-8 without saying so, which zipfile takes for code page 437."""
+    if not member.flag_bits & _UTF8_FLAG:
+        with suppress(UnicodeError):
+            return member.filename.encode("cp437").decode()
+    return member.filename
 
 
 def _require_room(archive: Path, needed: int, room: int) -> None:

@@ -5,6 +5,7 @@ They may stand inside `images/`, and inside `train/`, `val/` and `test/`.
 
 from pathlib import Path
 
+from protoprop.data.archives import without_suffix
 from protoprop.data.images import images_below
 from protoprop.data.labels import Labels, Pair, Row
 from protoprop.data.locating import MissingError
@@ -35,12 +36,13 @@ def read_folders(root: Path, name: str) -> Labels:
         labels.warnings.append(
             f"Left out {counted(len(loose), 'image')} in no pair's folder: {some(loose)}."
         )
-    if all(len(names) == 2 and "_" in names[0] for names in labelled.values()):
-        attribute, obj = rows[0].pair
-        labels.warnings.append(
-            f"{attribute}/{obj} was read as the attribute {attribute!r} and the object {obj!r}. "
-            f"If {attribute} is a pair, move the images up into it."
-        )
+    attribute, obj = first = rows[0].pair
+    for level, name in enumerate(first):
+        if all(len(names) == 2 and "_" in names[level] for names in labelled.values()):
+            labels.warnings.append(
+                f"{attribute}/{obj} was read as the attribute {attribute!r} and the object "
+                f"{obj!r}. If {name} is a pair, put its images directly in {root / name}."
+            )
     return labels
 
 
@@ -50,6 +52,9 @@ def _folder(file: str) -> str:
 
 def _parts(folder: str) -> list[str]:
     names = [name for name in folder.split("/") if name]
+    if names and (stem := without_suffix(names[0])) != names[0]:
+        # An archive stands for a folder of its name, unless it wraps its content in that folder.
+        names = names[1:] if names[1:2] == [stem] else [stem, *names[1:]]
     return names[1:] if names and names[0].lower() == "images" else names
 
 

@@ -26,7 +26,10 @@ class Row(NamedTuple):
 
 @dataclass
 class Labels:
-    """A data set by names. `listed` holds the pairs that a split declares, with images or not."""
+    """A data set by names. `listed` holds the pairs that a split declares, with images or not.
+
+    options: the keys of `DataConfig` that chose these rows and their split.
+    """
 
     name: str
     root: Path
@@ -35,6 +38,7 @@ class Labels:
     listed: dict[SplitName, set[Pair]] = field(default_factory=dict)
     native_size: int | None = None
     warnings: list[str] = field(default_factory=list)
+    options: tuple[str, ...] = ()
 
     def to_dataset(self) -> Dataset:
         rows = {name: [row for row in self.rows if row.split == name] for name in SPLITS}

@@ -9,9 +9,10 @@ from collections import Counter
 from pathlib import Path
 
 from protoprop.config import DataConfig
+from protoprop.data.archives import is_archive
 from protoprop.data.columns import REQUIRED, Columns
 from protoprop.data.labels import SPLITS, Labels, Pair, Row
-from protoprop.data.locating import holds_any, prefix
+from protoprop.data.locating import entries, holds_any, prefix
 from protoprop.data.names import SPLIT_NAMES, require_one_spelling, tidy
 from protoprop.data.tables import Table, read_table
 from protoprop.data.wording import counted, some
@@ -31,14 +32,38 @@ def read_labels_table(path: Path, name: str, config: DataConfig) -> Labels:
         for index, title in enumerate(table.header)
         if index not in table.roles.values() and not _INDEX_COLUMN.fullmatch(title)
     }
+    if "split" not in table.roles and "split" not in config.columns:
+        _refuse_unnamed_split(path, table, extras)
     rows = [_row(path, line, cells, table, extras) for line, cells in table.records]
     lines: dict[Pair, int] = {}
     for (line, _), row in zip(table.records, rows, strict=True):
         lines.setdefault(row.pair, line)
     require_one_spelling((f"{path}:{line}", pair) for pair, line in lines.items())
     root, rows = _anchored(path.parent, rows)
+    _refuse_packed_images(path, root, rows)
     warnings = table.warnings + _straddling_groups(rows)
     return Labels(name, root, rows, tuple(extras), warnings=warnings)
+
+
+def _refuse_unnamed_split(path: Path, table: Table, extras: dict[str, int]) -> None:
+    """An automatic split would train on the user's test images."""
+    for title, index in extras.items():
+        if all(cells[index].lower() in SPLIT_NAMES for _, cells in table.records):
+            raise InputError(
+                f"{path}: the column {title!r} looks like a split. Use it with --column "
+                f"split={title} (in a space file, data.columns: {{split: {title}}}), or pass it "
+                """over with --column split= (data.columns: {split: ""})."""
+            )
+
+
+def _refuse_packed_images(path: Path, root: Path, rows: list[Row]) -> None:
+    if holds_any(root, [row.file for row in rows]):
+        return
+    if archives := [entry.name for entry in entries(path.parent) if is_archive(entry)]:
+        raise InputError(
+            f"{path}: its images, such as {rows[0].file}, are not there. If they are in "
+            f"{some(archives)}, unpack that beside the table."
+        )
 
 
 def _straddling_groups(rows: list[Row]) -> list[str]:

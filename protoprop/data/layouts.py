@@ -17,12 +17,20 @@ from protoprop.data.splitting import split_labels
 from protoprop.data.wording import some
 from protoprop.errors import InputError
 
+_AUTOMATIC_SPLIT = "unseen", "unseen_pairs", "split_seed"
+_SPLIT_KEYS = "split", "variant", "split_id", "seen_seed", "images_per_pair", *_AUTOMATIC_SPLIT
+
 
 def open_dataset(config: DataConfig) -> Dataset:
     """Reads the labels at `config.root`, and splits them if they bring no split of their own."""
     labels = read_labels(config)
     if not any(row.split for row in labels.rows):
         labels = split_labels(labels, config)
+        labels.options = _AUTOMATIC_SPLIT
+    for key in _SPLIT_KEYS:
+        if key not in labels.options and getattr(config, key) != getattr(DataConfig, key):
+            heeded = f" It heeds {', '.join(labels.options)}." if labels.options else ""
+            labels.warnings.append(f"data.{key} has no effect on this data.{heeded}")
     return labels.to_dataset()
 
 

@@ -10,7 +10,7 @@ from protoprop.data.splitting import split_labels
 from protoprop.data.survey import survey
 from protoprop.data.wording import counted, some
 from protoprop.errors import InputError
-from protoprop.files import replacing
+from protoprop.files import cache_dir, replacing
 
 
 def write_split(config: DataConfig, target: Path, *, overwrite: bool = False) -> Dataset:
@@ -18,6 +18,11 @@ def write_split(config: DataConfig, target: Path, *, overwrite: bool = False) ->
     if target.suffix.lower() != ".csv" or target.is_dir():
         raise InputError(f"{target}: the split is written as CSV. Name a file that ends in .csv.")
     labels = read_labels(config)
+    if labels.root.is_relative_to(cache_dir()):
+        raise InputError(
+            f"{config.root}: its images exist only in the cache, where a table cannot rely on "
+            "them. Unpack them into a folder, and split that."
+        )
     if any(row.split for row in labels.rows):
         labels.warnings.append("The data has a split of its own, which this one does not follow.")
     files = [row.file for row in labels.rows]

@@ -100,3 +100,9 @@ def test_split_replaces_another_file_only_when_forced(tmp_path):
     assert read_rows(tmp_path / "split.csv") == first
     run(*command, "--seed", 1, "--force")
     assert read_rows(tmp_path / "split.csv") != first
+
+
+def test_split_writes_no_path_into_the_cache(tmp_path):
+    folder = builders.folder_dataset(tmp_path / "mine")
+    archive = shutil.make_archive(folder, "zip", folder)
+    assert "Unpack them" in refusal("split", archive, "--to", tmp_path / "split.csv")

@@ -284,3 +284,57 @@ def test_an_ambiguous_folder_is_refused(tmp_path, folder, message):
     builders.write_image(builders.folder_dataset(tmp_path, per_pair=1) / folder / "0.png", PAIRS[0])
     with pytest.raises(InputError, match=message):
         opened(tmp_path)
+
+
+@pytest.mark.parametrize("wrapped", [False, True])
+def test_an_archive_a_split_keeps_the_users_split(tmp_path, wrapped):
+    (downloads := tmp_path / "downloads").mkdir()
+    for split, pairs in builders.PAIR_LISTS.items():
+        folder = builders.folder_dataset(tmp_path / "plain" / split, pairs, per_pair=1)
+        start = (folder.parent, split) if wrapped else (folder, ".")
+        shutil.make_archive(downloads / split, "zip", *start)
+    assert fingerprint(opened(downloads)) == fingerprint(opened(tmp_path / "plain"))
+
+
+def test_pair_folders_inside_other_folders_are_warned_of(tmp_path):
+    for day in ("day1", "day2"):
+        builders.folder_dataset(tmp_path / day)
+    assert "If blue_cube is a pair" in opened(tmp_path).warnings[0]
+
+
+def test_a_zip_with_undeclared_utf8_names_keeps_its_labels(tmp_path):
+    folder = builders.folder_dataset(
+        tmp_path / "mine", [(c.replace("green", "grXXn"), s) for c, s in PAIRS]
+    )
+    archive = tmp_path / "mine.zip"
+    shutil.make_archive(folder, "zip", folder)
+    archive.write_bytes(archive.read_bytes().replace(b"grXXn", "grün".encode()))
+    assert "grün" in opened(archive).vocabulary.attributes
+
+
+def test_a_table_beside_its_packed_images_says_to_unpack_them(tmp_path):
+    root = builders.table_dataset(tmp_path / "mine")
+    pack(root, ["images"], root / "images")
+    with pytest.raises(InputError, match=r"images\.zip, unpack that"):
+        opened(root)
+
+
+def test_aoclevr_may_be_half_unpacked_with_its_archives_kept(tmp_path):
+    root = builders.aoclevr_dataset(tmp_path / "ao_clevr")
+    expected = fingerprint(opened(root))
+    shutil.make_archive(root / "split_metadata_pickles", "zip", root, "metadata_pickles")
+    pack(root, ["images"], root / "aoclevr_images")
+    assert fingerprint(opened(root)) == expected
+
+
+def test_a_key_that_the_data_does_not_heed_is_warned_of(tmp_path):
+    root = builders.table_dataset(tmp_path)
+    assert not opened(root, unseen=0.3, split_seed=1).warnings
+    assert "data.split has no effect" in opened(root, split="2:8").warnings[0]
+
+
+def test_a_cache_that_cannot_be_made_is_named(tmp_path, monkeypatch):
+    (tmp_path / "file").touch()
+    monkeypatch.setenv("PROTOPROP_CACHE", str(tmp_path / "file" / "cache"))
+    with pytest.raises(InputError, match="Set PROTOPROP_CACHE"):
+        opened("builtin:shapes")

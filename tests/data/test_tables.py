@@ -191,3 +191,13 @@ def test_images_are_found_from_wherever_the_table_lies(tmp_path, place):
     dataset = opened(table)
     assert dataset.train.path(0) == images / "train/0000.png"
     assert not dataset.train.files[0].startswith(("/", "."))
+
+
+def test_a_split_under_an_unknown_name_is_not_ignored(tmp_path):
+    table = split_table_dataset(tmp_path) / "labels.csv"
+    expected = contents(opened(table))
+    table.write_text(table.read_text().replace(",split", ",partition"))
+    with pytest.raises(InputError, match="--column split=partition"):
+        opened(table)
+    assert contents(opened(table, columns={"split": "partition"})) == expected
+    assert contents(opened(table, columns={"split": ""})) != expected

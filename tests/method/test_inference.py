@@ -91,3 +91,9 @@ def test_labels_stay_text_in_the_configuration(tmp_path):
     assert (card.recipe, card.bias, card.vocabulary.objects) == (recipe, bias, names)
     assert np.array_equal(card.vocabulary.seen, vocabulary.seen)
     assert np.array_equal(card.vocabulary.pairs, pairs)
+
+
+def test_a_bad_device_is_not_blamed_on_the_model(save, tmp_path):
+    save()
+    with pytest.raises(InputError, match="device 'gpu' cannot be used"):
+        protoprop.load(tmp_path, device="gpu")

@@ -49,8 +49,13 @@ def test_each_format_gives_the_same_vectors(tmp_path, content):
         (BINARY[:-5], "ends in the middle"),
         ((793712314).to_bytes(4, "little") + bytes(20), r"\.vec"),
         (b"", "holds no vector"),
+        (gzip.compress(b"")[:10] + b"\xff" * 20, "not readable"),
     ],
 )
 def test_a_bad_file_names_its_fault(tmp_path, content, cause):
     with pytest.raises(InputError, match=cause):
         read(tmp_path / "words", content)
+
+
+def test_a_stop_word_that_the_file_lacks_is_passed_over(tmp_path):
+    assert read(tmp_path / "words", TEXT.encode(), "Fur.and.Faux").tolist() == [[0.5, 1.5]] * 2

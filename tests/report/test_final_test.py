@@ -207,6 +207,16 @@ def test_other_data_is_refused(folder, data, tmp_path):
     assert read_run(folder).tests == []
 
 
+def test_every_bad_test_image_is_named(folder, data, tmp_path):
+    other = shutil.copytree(data, tmp_path / "other")
+    files = open_dataset(read_run(folder).space.data).test.files[:2]
+    for file in files:
+        (other / file).write_text("not an image")
+    with pytest.raises(InputError, match="Restore or replace") as refusal:
+        use_test_set(folder, other)
+    assert all(file in str(refusal.value) for file in files)
+
+
 def test_an_unfinished_search_is_refused(folder):
     with closing(Journal(folder)) as journal:
         journal.save_trial(replace(journal.run.trials[-1], state="running"))
