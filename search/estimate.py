@@ -46,8 +46,9 @@ def estimate(run: Run, dataset: Dataset) -> Estimate:
     validations = len(validation_epochs(settings, train, val, run.rungs))
     images = settings.epochs * train + _VALIDATION_COST * validations * val
     trial_hours = images * cost.seconds_per_epoch / len(sample.train) / 3600
-    finalists = (space.finalists.top + 1) * space.finalists.seeds if space.finalists.top else 0
     count = sum(1 for _ in itertools.islice(Axes(space).grid(), space.run_cap))
+    plan = space.finalists
+    finalists = min(plan.top + 1, count) * plan.seeds if plan.top else 0
     search_hours = trial_hours * (1 + (count - 1) * _share_trained(run, settings.epochs))
 
     running = 1 if space.resources.concurrency == "auto" else space.resources.concurrency
