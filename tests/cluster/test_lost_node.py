@@ -6,8 +6,17 @@ from pathlib import Path
 
 import pytest
 
+from search import journal
 from tests.cluster.conftest import need
-from tests.cluster.searching import assert_no_credentials, search_losing, start_cluster
+from tests.cluster.lab import wait_for
+from tests.cluster.searching import (
+    GPU_WORKER,
+    SEARCH,
+    assert_no_credentials,
+    search_losing,
+    start_cluster,
+    write_space,
+)
 
 pytestmark = [pytest.mark.cluster, pytest.mark.timeout(1200)]
 
@@ -25,6 +34,28 @@ def test_a_lost_workers_trial_finishes_on_the_other(lab):
         assert not list(worker.home.parent.rglob("mlflow.db"))
     assert run.launches[0].hardware.startswith("2 nodes")
     assert_no_credentials(run.folder, output)
+
+
+@pytest.mark.slow
+def test_a_search_that_loses_its_last_worker_says_so_and_waits_for_another(lab):
+    head, one = lab.machine("head", checkout=True), lab.machine("one")
+    head.start_ray("--num-cpus 0 --include-dashboard false")
+    one.start_ray(GPU_WORKER)
+    write_space(head.home / "lab.yaml", trials=1, epochs=30)
+    search, log = head.start(f"{SEARCH} --space lab.yaml --address auto")
+    folder = head.home / "runs" / "lab"
+
+    def trials():
+        assert search.poll() is None, log.read_text()
+        return journal.read_run(folder).trials if journal.exists(folder) else []
+
+    wait_for(lambda: any(trial.checkpoint for trial in trials()), "a checkpoint")
+    one.power_off()
+    wait_for(lambda: "No node is left" in log.read_text(), "the notice")
+    lab.machine("two").start_ray(GPU_WORKER)
+    assert search.wait(400) == 0, log.read_text()
+    (trial,) = journal.read_run(folder).trials
+    assert (trial.state, trial.workers_lost) == ("complete", 1)
 
 
 def serve_s3(machine):
