@@ -9,6 +9,8 @@ from pathlib import Path
 
 from protoprop.errors import InputError
 
+DISK_FULL = errno.ENOSPC, errno.EDQUOT
+
 
 def cache_dir() -> Path:
     """The folder for what can be rebuilt: decoded images, frozen features, staged data."""
@@ -19,7 +21,7 @@ def cache_dir() -> Path:
     try:
         folder.mkdir(parents=True, exist_ok=True)
     except OSError as error:
-        if error.errno in (errno.ENOSPC, errno.EDQUOT):
+        if error.errno in DISK_FULL:
             raise
         raise InputError(
             f"{folder}: cannot hold the cache: {error.strerror}. Set PROTOPROP_CACHE to a folder "

@@ -7,6 +7,7 @@ file that it supersedes deleted. So the journal never points at half a file.
 import hashlib
 import re
 import uuid
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Protocol
 
@@ -15,6 +16,7 @@ from pyarrow import fs
 from protoprop.errors import InputError
 from protoprop.files import replacing
 from search.records import Launch, Run, Stored
+from search.redaction import redact
 
 LAUNCH_MARK = "launch-"
 _OURS = re.compile(r"\.?trial-\d+-[0-9a-f]{8}\.")  # with the dot, one that was left half written
@@ -23,6 +25,11 @@ _OURS = re.compile(r"\.?trial-\d+-[0-9a-f]{8}\.")  # with the dot, one that was 
 def new_name(trial: int, suffix: str) -> str:
     """A name of its own, so that a worker presumed dead cannot overwrite its successor's file."""
     return f"trial-{trial}-{uuid.uuid4().hex[:8]}.{suffix}"
+
+
+def trial_files(names: Iterable[str]) -> set[str]:
+    """Whatever else lies in a store is not ours to delete."""
+    return set(filter(_OURS.match, names))
 
 
 class DamagedFileError(Exception):
@@ -94,18 +101,24 @@ class Store:
         found = self._fs.get_file_info(fs.FileSelector(self._base, allow_not_found=True))
         return [info.base_name for info in found if info.is_file]
 
-    def require_reachable(self) -> None:
+    def checked_names(self) -> list[str]:
+        """`names`, before a launch: a failure then is the user's to mend."""
         try:
-            self.names()
+            return self.names()
         except OSError as error:
             raise InputError(
                 f"checkpoints.storage: cannot list {self.location}: {error}. "
                 "Check the address and this node's credentials."
             ) from None
 
-    def trial_files(self) -> list[str]:
-        """Whatever else lies here is the user's."""
-        return [name for name in self.names() if _OURS.match(name)]
+    def checked_put(self, name: str, data: bytes) -> Stored:
+        """`put`, before a launch."""
+        try:
+            return self.put(name, data)
+        except OSError as error:
+            problem = f"cannot write to {self.location}: {error}"
+            remedy = "Check the location and the credentials, or remove checkpoints.storage."
+            raise InputError(redact(f"checkpoints.storage: {problem}. {remedy}")) from None
 
 
 def launch_mark(launch: Launch) -> str:
@@ -125,11 +138,4 @@ def open_store(run: Run) -> Store:
 def sign_store(run: Run) -> None:
     """Call it once the launch is in the journal."""
     if run.space.checkpoints.storage:
-        store = open_store(run)
-        try:
-            store.put(launch_mark(run.launches[-1]), b"")
-        except OSError as error:
-            raise InputError(
-                f"checkpoints.storage: cannot write to {store.location}: {error}. "
-                "Check that it exists, that it has room, and this node's credentials."
-            ) from None
+        open_store(run).checked_put(launch_mark(run.launches[-1]), b"")

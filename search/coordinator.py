@@ -7,7 +7,7 @@ from dataclasses import replace
 from typing import Protocol
 
 from search.agenda import Agenda
-from search.checkpoints import Store
+from search.checkpoints import Store, trial_files
 from search.errors import SearchError
 from search.jobs import Job, Outcome
 from search.journal import Journal
@@ -123,7 +123,7 @@ class Coordinator:
         """Deletes the files that the journal does not point at. No worker may be running."""
         kept = {f.name for trial in self.run.trials for f in (trial.checkpoint, trial.model) if f}
         with suppress(OSError):  # they only take room, and the next launch gets them
-            for name in set(self._store.trial_files()) - kept:
+            for name in trial_files(self._store.names()) - kept:
                 self._store.delete(name)
 
     def _add(self, trial: Trial) -> None:

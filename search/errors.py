@@ -1,11 +1,12 @@
 """The ways in which a launch ends early, other than by bad input."""
 
-import errno
 import signal
 import sqlite3
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from types import FrameType
+
+from protoprop.files import DISK_FULL
 
 
 class SearchError(RuntimeError):
@@ -61,4 +62,4 @@ def interruptible(at_once: bool = True) -> Iterator[Callable[[], None]]:
 def is_disk_full(error: BaseException) -> bool:
     if isinstance(error, sqlite3.Error):
         return getattr(error, "sqlite_errorcode", None) == sqlite3.SQLITE_FULL
-    return isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT)
+    return isinstance(error, OSError) and error.errno in DISK_FULL

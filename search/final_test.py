@@ -7,7 +7,7 @@ from typing import Any
 
 from protoprop.config import BUILTIN_ROOT, Settings, World
 from protoprop.data import Dataset, fingerprint, open_dataset
-from protoprop.data.survey import survey
+from protoprop.data.survey import problem_lines, survey
 from protoprop.errors import InputError
 from protoprop.inference import Predictor
 from search import inspection
@@ -101,8 +101,8 @@ def _open(run: Run, data: str | None) -> Dataset:
             "search again."
         )
     files = dataset.test.files
-    findings = zip(files, survey(dataset.test.root, files, decode=True), strict=True)
-    if bad := [f"\n  {file}: {finding.problem}" for file, finding in findings if finding.problem]:
+    findings = dict(zip(files, survey(dataset.test.root, files, decode=True), strict=True))
+    if bad := problem_lines(findings):
         raise InputError(
             f"{root}: some test images cannot be used. Restore or replace the files; without "
             f"their rows it would be other data than was searched:{''.join(bad)}"

@@ -11,7 +11,7 @@ from protoprop.config import DataConfig
 from protoprop.data import DataReport, check_dataset, open_dataset
 from protoprop.errors import FieldError, InputError
 from search import journal
-from search.checkpoints import LAUNCH_MARK, launch_mark, open_store
+from search.checkpoints import LAUNCH_MARK, launch_mark, open_store, trial_files
 from search.errors import SearchError
 from search.pruning import plan_rungs
 from search.records import Run, Trial
@@ -98,8 +98,8 @@ def check_store(run: Run) -> None:
     if not run.space.checkpoints.storage:
         return
     store = open_store(run)
-    store.require_reachable()
-    marks = {name for name in store.names() if name.startswith(LAUNCH_MARK)}
+    names = store.checked_names()
+    marks = {name for name in names if name.startswith(LAUNCH_MARK)}
     if foreign := marks - set(map(launch_mark, run.launches)):
         raise InputError(
             f"{run.folder}: another copy of this run has gone on in {store.location}, and resuming "
@@ -107,7 +107,7 @@ def check_store(run: Run) -> None:
             f"--warm-start {run.folder}. If it is gone, delete {', '.join(sorted(foreign))} there."
         )
     # A store that is not mounted looks empty, and must not be taken for lost work.
-    if any(trial.model or trial.checkpoint for trial in run.trials) and not store.trial_files():
+    if any(trial.model or trial.checkpoint for trial in run.trials) and not trial_files(names):
         raise SearchError(
             f"checkpoints.storage: {store.location} holds none of this run's files. Mount or "
             f"restore it. If they are gone, pass a new --out and --warm-start {run.folder}."

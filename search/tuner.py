@@ -78,9 +78,8 @@ class _Launch:
                     "If it was only slow, raise faults.timeout_minutes.",
                 )
         self._tick(self.concurrency)
-        self._ticked = (
-            time.monotonic()
-        )  # after the work, so that a slow tick cannot starve the trials
+        # After the work, so that a slow tick cannot starve the trials.
+        self._ticked = time.monotonic()
 
 
 # Tune pickles the adapters below, so they hold a key into this table rather than the journal.

@@ -77,8 +77,8 @@ def _adoptable(run: Run, old: Run) -> list[Trial]:
 def _copy_models(run: Run, old: Run) -> None:
     """Weights come along. Where a leader's or the priors' are gone, it is trained again."""
     source, target = open_store(old), open_store(run)
-    source.require_reachable()
-    target.require_reachable()
+    for store in source, target:
+        store.checked_names()  # refuses one that is out of reach
     ranked = sorted(run.trials, key=lambda trial: score(trial, run.metric), reverse=True)
     leaders = [trial for trial in ranked if trial.state in ("complete", "pruned")]
     needed = {id(trial) for trial in [run.trials[0], *leaders[:1]]}

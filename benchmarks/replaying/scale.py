@@ -5,24 +5,22 @@ import statistics
 import time
 import tracemalloc
 from collections.abc import Sequence
-from pathlib import Path
 
 import numpy as np
-from ruamel.yaml import YAML
 
 from benchmarks.replaying.measures import mean_and_error
 from benchmarks.replaying.searches import Product
 from benchmarks.replaying.simulation import simulate
 from benchmarks.replaying.tables import Table
+from protoprop.config import BUILTIN_ROOT
 from search.pruning import Pruner, plan_rungs
 from search.records import Evaluation, Trial
 from search.sampling import Sampler
-from search.space import Space
+from search.space import load_space
 from search.space.strategy import DEFAULT_METHOD
 
 WORKERS = (1, 4, 16, 64, 256)
 TRIALS = 512
-_PAPER_SPACE = Path(__file__).parents[2] / "spaces" / "aoclevr.yaml"
 _PAPER_IMAGES = 80_000
 _TIMED_TRIALS = 20
 
@@ -57,9 +55,7 @@ def _search(table: Table, seed: int, workers: int) -> tuple[float, float, float]
 
 def _driver_costs(method: str, count: int) -> tuple[float, float, float, float]:
     """CPU time and memory on the paper's space, after `count` trials with random scores."""
-    keys = YAML(typ="safe").load(_PAPER_SPACE)
-    del keys["demo"]
-    space = Space.model_validate(keys | {"method": method})
+    space = load_space("aoclevr", [f"method={method}"], data=BUILTIN_ROOT)
     rungs, trials = plan_rungs(space, _PAPER_IMAGES), list[Trial]()
     filler = Sampler(space.model_copy(update={"method": DEFAULT_METHOD}), rungs)
     _extend(trials, count, filler, Pruner(space, rungs, []), rungs)

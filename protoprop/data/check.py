@@ -11,7 +11,7 @@ import numpy as np
 from protoprop.data.dataset import Dataset, Split
 from protoprop.data.identity import fingerprint
 from protoprop.data.report import DataReport, pair_counts
-from protoprop.data.survey import Finding, survey
+from protoprop.data.survey import Finding, problem_lines, survey
 from protoprop.data.wording import counted, some
 
 # With fewer images, an accuracy near 50% has a standard error above 5 points.
@@ -41,11 +41,10 @@ def check_dataset(dataset: Dataset, *, open_test: bool) -> DataReport:
 
 
 def _bad_images(root: Path, findings: Mapping[str, Finding]) -> Iterator[str]:
-    if bad := {file: finding.problem for file, finding in findings.items() if finding.problem}:
+    if bad := problem_lines(findings):
         yield (
             f"{root}: {counted(len(bad), 'image')} cannot be used. "
-            "Restore the files or remove their rows:"
-            + "".join(f"\n  {file}: {problem}" for file, problem in sorted(bad.items()))
+            f"Restore the files or remove their rows:{''.join(bad)}"
         )
 
 

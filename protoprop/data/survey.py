@@ -3,7 +3,7 @@
 import hashlib
 import json
 import os
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
@@ -39,6 +39,12 @@ def survey(root: Path, files: Sequence[str], *, decode: bool = False) -> list[Fi
         if fresh:
             _remember(memory, known)
     return [known[file] for file in files]
+
+
+def problem_lines(findings: Mapping[str, Finding]) -> list[str]:
+    """For a message: an indented line for each file that cannot be used."""
+    bad = sorted((file, finding.problem) for file, finding in findings.items() if finding.problem)
+    return [f"\n  {file}: {problem}" for file, problem in bad]
 
 
 def short_hash(*parts: object) -> str:

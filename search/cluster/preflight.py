@@ -44,12 +44,7 @@ def check_packages(nodes: Sequence[Node], with_gpus: bool, notify: Notify) -> di
 def check_storage(nodes: Sequence[Node], store: Store, notify: Notify) -> None:
     """This machine and each of `nodes` must read and write the same files."""
     name = f"preflight-{uuid.uuid4().hex}"
-    remedy = "Check the location and the credentials, or remove checkpoints.storage."
-    try:
-        marker = store.put(name, name.encode())
-    except OSError as error:
-        problem = f"cannot write to {store.location}: {error}"
-        raise InputError(redact(f"checkpoints.storage: {problem}. {remedy}")) from None
+    marker = store.checked_put(name, name.encode())
     try:
         task = ray.remote(node_checks.use_store)
         work = f"use checkpoints.storage, {store.location}"
