@@ -51,6 +51,7 @@ def test_each_format_gives_the_same_vectors(tmp_path, content):
         (b"", "holds no vector"),
         (gzip.compress(b"")[:10] + b"\xff" * 20, "not readable"),
     ],
+    ids=["absent", "short", "nan", "truncated", "fasttext", "empty", "gzip"],
 )
 def test_a_bad_file_names_its_fault(tmp_path, content, cause):
     with pytest.raises(InputError, match=cause):
