@@ -1,6 +1,5 @@
 """Archives as downloaded. They are unpacked once, into the cache; their folder is left alone."""
 
-import errno
 import shutil
 import tarfile
 import zipfile
@@ -16,7 +15,7 @@ from protoprop.data.images import is_junk
 from protoprop.data.progress import tracked
 from protoprop.data.survey import short_hash
 from protoprop.errors import InputError
-from protoprop.files import cache_dir
+from protoprop.files import DISK_FULL, cache_dir
 
 _FOLDER = "unpacked-v1"
 _SUFFIXES = (".zip", ".tar", ".tar.gz", ".tgz")
@@ -79,7 +78,7 @@ def _unpack(archive: Path, folder: Path) -> None:
     except (zipfile.BadZipFile, tarfile.TarError, zlib.error, EOFError, RuntimeError) as error:
         raise _damaged(archive, error) from None
     except OSError as error:
-        if error.errno == errno.ENOSPC:
+        if error.errno in DISK_FULL:
             raise
         raise _damaged(archive, error) from None
 
