@@ -25,7 +25,7 @@ from benchmarks.replaying.searches import (
     StockTpe,
 )
 from benchmarks.replaying.simulation import simulate
-from benchmarks.replaying.tables import Table, read_grid, read_taskset
+from benchmarks.replaying.tables import GRID, HELD_OUT_GRID, Table, read_grid, read_taskset
 from protoprop.errors import InputError
 from search.space import Params
 
@@ -127,7 +127,9 @@ def _percent(by_task: list[np.ndarray]) -> str:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--curves", type=Path, help="TaskSet's folder, in place of our own grid")
+    source = parser.add_mutually_exclusive_group()
+    source.add_argument("--curves", type=Path, help="TaskSet's folder, in place of our own grid")
+    source.add_argument("--held-out", action="store_true", help="our grid on its held-out seeds")
     parser.add_argument("--seeds", type=int, default=50, help="search seeds a table (default 50)")
     parser.add_argument("--also", action="append", default=[], help="another `method` to replay")
     parser.add_argument("--in-sample", action="store_true", help="score on what was searched")
@@ -136,7 +138,10 @@ def main() -> None:
     if arguments.seeds < 2:
         parser.error("error bars need --seeds 2 or more")
     try:
-        tasks = [[t] for t in read_taskset(arguments.curves)] if arguments.curves else [read_grid()]
+        if arguments.curves:
+            tasks = [[table] for table in read_taskset(arguments.curves)]
+        else:
+            tasks = [read_grid(HELD_OUT_GRID if arguments.held_out else GRID)]
     except InputError as error:
         parser.error(str(error))
     if arguments.in_sample:

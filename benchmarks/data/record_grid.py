@@ -1,6 +1,8 @@
-"""Records the table that benchmarks/replay.py replays: a full grid, never stopped early.
+"""Records a table that benchmarks/replay.py replays: a full grid, never stopped early.
 
 python benchmarks/data/record_grid.py data/set-cards/labels.csv --processes 4
+
+The held-out table adds `--seeds 2 3 4 5 --precision float32 --to FILE`.
 """
 
 import argparse
@@ -29,10 +31,8 @@ FIXED = {
     "epochs": 20,
     "batch_size": 64,
     "eval_every": 1,
-    "precision": "bfloat16",
 }
 GRID: dict[str, list[Any]] = {
-    "seed": [0, 1],
     "lr": [1e-4, 5e-4, 2e-3, 5e-3],
     "lambda_hsic": [0.0, 1.0, 5.0, 10.0, 25.0, 50.0],
     "graph_layers": [1, 2],
@@ -47,8 +47,8 @@ def _open(root: str) -> Any:
     return open_dataset(data), data
 
 
-def curve(root: str, point: dict[str, Any]) -> list[dict[str, Any]]:
-    settings = Settings.from_dict(FIXED | {k: v for k, v in point.items() if k != "seed"})
+def curve(root: str, precision: str, point: dict[str, Any]) -> list[dict[str, Any]]:
+    settings = Settings.from_dict(FIXED | {"precision": precision} | {k: point[k] for k in GRID})
     dataset, data = _open(root)
     trainer, rows = Trainer(settings, dataset, data, point["seed"]), []
     with suppress(DivergedError):
@@ -65,12 +65,16 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("labels")
     parser.add_argument("--processes", type=int, default=1)
+    parser.add_argument("--seeds", type=int, nargs="+", default=[0, 1])
+    parser.add_argument("--precision", default="bfloat16")
     parser.add_argument("--to", default=Path(__file__).with_name("set-cards-grid.parquet"))
     arguments = parser.parse_args()
-    points = [dict(zip(GRID, values, strict=True)) for values in itertools.product(*GRID.values())]
+    axes = {"seed": arguments.seeds} | GRID
+    points = [dict(zip(axes, values, strict=True)) for values in itertools.product(*axes.values())]
+    record = partial(curve, arguments.labels, arguments.precision)
     rows = []
     with ProcessPoolExecutor(arguments.processes, multiprocessing.get_context("spawn")) as pool:
-        for done, part in enumerate(pool.map(partial(curve, arguments.labels), points), 1):
+        for done, part in enumerate(pool.map(record, points), 1):
             rows += part
             pq.write_table(pa.Table.from_pylist(rows), arguments.to, compression="zstd")
             print(f"{done}/{len(points)}", end=" ", flush=True)

@@ -14,6 +14,8 @@ from search.records import Evaluation
 from search.space import Params, Space
 
 GRID = Path(__file__).parents[1] / "data" / "set-cards-grid.parquet"
+# The same configurations on other training seeds. It checks the defaults, so never tune on it.
+HELD_OUT_GRID = GRID.with_name("set-cards-grid-held-out.parquet")
 _GRID_PRIOR = {"lr": 2e-3, "lambda_hsic": 10, "graph_layers": 2, "lambda_clst": 0.01}
 _GRID_STEPS_PER_EPOCH = 22
 
@@ -106,7 +108,7 @@ def _cut_at_divergence(scores: np.ndarray) -> np.ndarray:
 
 
 def read_grid(path: Path = GRID) -> list[Table]:
-    """One table for each of the two training seeds, which is scored on the other."""
+    """One table for each training seed, which is scored on the mean of the others."""
     recorded = pq.read_table(path)
     settings, row = np.unique(
         np.column_stack([recorded[name] for name in _GRID_PRIOR]), axis=0, return_inverse=True

@@ -10,7 +10,7 @@ from benchmarks import replay
 from benchmarks.replaying import measures
 from benchmarks.replaying.searches import Product, Random, StockAsha, StockTpe
 from benchmarks.replaying.simulation import simulate
-from benchmarks.replaying.tables import read_grid, read_taskset
+from benchmarks.replaying.tables import GRID, HELD_OUT_GRID, read_grid, read_taskset
 
 RATES = (1e-4, 5e-4, 2e-3, 5e-3)
 
@@ -73,13 +73,19 @@ def test_a_saving_counts_only_from_when_the_quality_is_kept():
     assert measures.overall([16, 0]) == pytest.approx(4)
 
 
-def test_the_recorded_grid_is_whole():
-    tables = read_grid()
-    assert len(tables) == 2
+@pytest.mark.parametrize(("path", "seeds"), [(GRID, [0, 1]), (HELD_OUT_GRID, [2, 3, 4, 5])])
+def test_the_recorded_grid_is_whole(path, seeds):
+    tables = read_grid(path)
+    assert [table.name for table in tables] == [f"seed {seed}" for seed in seeds]
     for table in tables:
         assert len(table.settings) == np.prod([len(e["values"]) for e in table.entries.values()])
         assert np.isfinite(table.scores[:, 0]).all()
         assert table.params(table.row(table.prior)) == table.prior
+
+
+def test_with_more_seeds_a_table_is_scored_on_the_mean_of_the_others():
+    own, *others = read_grid(HELD_OUT_GRID)
+    assert own.held_out[:, -1] == pytest.approx(np.mean([t.final for t in others], axis=0))
 
 
 def test_taskset_holds_out_the_test_loss_at_the_best_validation(shared_data):
