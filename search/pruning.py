@@ -15,8 +15,6 @@ _MIN_STEPS = 20
 # Shares of a training. Past the latest, stopping saves too little to be worth a mistake.
 _EARLIEST = 1 / 40
 _LATEST = 0.8
-# Soon after the first rung, settings that level off early lead those that end best.
-_GAP = 6
 # Small enough never to outweigh one more correct image in a validation set.
 _TIE_BREAK = 1e-7
 _PER_TRIAL = 1e-14
@@ -33,16 +31,19 @@ def plan_rungs(space: Space, train_images: int) -> tuple[float, ...]:
     if stopping.min_epochs == "auto":
         steps_per_epoch = max(train_images / _largest(space, "batch_size"), 1)
         return _automatic_rungs(epochs, steps_per_epoch, stopping.eta)
-    powers = (round(stopping.min_epochs * stopping.eta**k, 9) for k in itertools.count())
-    return tuple(map(float, itertools.takewhile(lambda rung: rung <= _LATEST * epochs, powers)))
+    return _multiples(stopping.min_epochs, stopping.eta, up_to=_LATEST * epochs)
+
+
+def _multiples(first: float, eta: float, up_to: float) -> tuple[float, ...]:
+    powers = (round(first * eta**k, 9) for k in itertools.count())
+    return tuple(map(float, itertools.takewhile(lambda rung: rung <= up_to, powers)))
 
 
 def _automatic_rungs(epochs: float, steps_per_epoch: float, eta: float) -> tuple[float, ...]:
-    """An early screen, a long gap, and then rungs up to halfway."""
+    """An early screen, its multiples up to a quarter of the training, and one at halfway."""
     first = min(max(epochs * _EARLIEST, _MIN_STEPS / steps_per_epoch), epochs / 2)
     rungs = [first, epochs / 2] if epochs / 2 >= 2 * first else [first]
-    while rungs[-1] / eta >= _GAP * _tidy(first):
-        rungs.append(rungs[-1] / eta)
+    rungs += _multiples(_tidy(first), eta, up_to=epochs / 4)
     return tuple(sorted(set(map(_tidy, rungs))))
 
 

@@ -62,9 +62,7 @@ def _driver_costs(method: str, count: int) -> tuple[float, float, float, float]:
 
     def resume() -> tuple[Sampler, Pruner]:
         sampler = Sampler(space, rungs)
-        # Each of the default method's three turns has something to catch up on.
-        for end in range(count - 2, count + 1):
-            sampler.suggest(trials[:end])
+        sampler.suggest(trials)
         return sampler, Pruner(space, rungs, trials)
 
     started = time.process_time()

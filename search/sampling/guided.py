@@ -1,4 +1,4 @@
-"""The default method: in turn anywhere, near the priors, and near the leader.
+"""`method: guided`: in turn anywhere, near the priors, and near the leader.
 
 The three sources are PriorBand's. Here they take fixed turns, which costs next to nothing and
 needs no start-up trials, and priors that do badly lose theirs.
@@ -34,7 +34,7 @@ class Guided:
     def _centre(self, observations: Sequence[Observation]) -> dict[str, float] | None:
         inside = [observation for observation in observations if observation.point is not None]
         priors = next(observation for observation in inside if observation.key == self._priors)
-        ahead = sum(_merit(observation) > _merit(priors) for observation in inside)
+        ahead = sum(_starts_better(observation, priors) for observation in inside)
         trusted = ahead < len(inside) / 3 and priors.state != "diverged"
         turn = len(observations) % 3
         if turn == 2 and trusted:
@@ -48,6 +48,13 @@ class Guided:
             name: axis.move(centre[name], _STEP, rng) if rng.random() < _MOVED else centre[name]
             for name, axis in self._axes.by_name.items()
         }
+
+
+def _starts_better(observation: Observation, priors: Observation) -> bool:
+    # The priors always run to the end, where even bad ones outscore trials that were stopped early.
+    if _merit(observation) <= 0:
+        return False
+    return observation.scores[:1] > priors.scores[:1]
 
 
 def _merit(observation: Observation) -> float:

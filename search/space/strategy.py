@@ -7,7 +7,7 @@ from pydantic import Field
 from search.space.section import Positive, Section
 
 Method = Literal["guided", "tpe", "gp", "random", "qmc", "grid"]
-DEFAULT_METHOD: Method = "guided"
+DEFAULT_METHOD: Method = "random"
 
 
 class EarlyTerminate(Section):

@@ -52,10 +52,10 @@ def test_automatic_rungs_wait_for_enough_steps_on_small_data():
     assert plan_rungs(space, 2_000)[0] * 2_000 / 256 >= 10
 
 
-def test_automatic_rungs_are_a_screen_a_gap_and_halfway():
+def test_automatic_rungs_grow_by_eta_and_end_halfway():
     space = make_space({"epochs": {"value": 50}}, eta=4)
-    assert plan_rungs(space, 80_000) == (1, 6, 25)
-    assert plan_rungs(make_space(eta=4), 80_000) == (0.12, 2)
+    assert plan_rungs(space, 80_000) == (1, 4, 25)
+    assert plan_rungs(make_space(eta=4), 80_000) == (0.12, 0.48, 2)
 
 
 def test_automatic_rungs_are_always_usable():

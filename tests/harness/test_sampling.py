@@ -198,6 +198,16 @@ def test_guided_leaves_bad_priors_and_later_follows_the_leader():
     assert (turns_near(early, 3e-3), turns_near(late, 3e-3)) == (0, 1)
 
 
+def test_guided_does_not_trust_priors_for_having_trained_longer():
+    space = make_space("guided", {"lr": MIXED["lr"] | {"prior": 1e-5}})
+    priors = trained(0, space.priors())
+    priors.evaluations[-1].val["hm"] = 0.95
+    trials = [priors, *(trained(n, {"lr": n * 1e-3}, "pruned") for n in range(1, 7))]
+    samplers = [Sampler(space.model_copy(update={"seed": s}), RUNGS) for s in range(60)]
+    draws = [[math.log10(s.suggest(trials[:n])["lr"]) for s in samplers] for n in (5, 6, 7)]
+    assert turns_near(draws, 1e-5) == 0
+
+
 def test_guided_leaves_priors_that_diverged():
     assert turns_near(guided_draws(1e-5, 1, ("diverged",)), 1e-5) == 0
 
