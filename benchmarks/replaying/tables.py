@@ -14,7 +14,7 @@ from search.records import Evaluation
 from search.space import Params, Space
 
 GRID = Path(__file__).parents[1] / "data" / "set-cards-grid.parquet"
-# The same configurations on other training seeds. It checks the defaults, so never tune on it.
+# The same configurations on other training seeds. It checks the defaults: do not tune on it.
 HELD_OUT_GRID = GRID.with_name("set-cards-grid-held-out.parquet")
 _GRID_PRIOR = {"lr": 2e-3, "lambda_hsic": 10, "graph_layers": 2, "lambda_clst": 0.01}
 _GRID_STEPS_PER_EPOCH = 22
