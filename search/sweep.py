@@ -78,8 +78,9 @@ def _train(
     if not coordinator.has_work():
         return
 
-    from search.tuner import run_trials
+    from search.tuner import configure_tune, run_trials
 
+    configure_tune()
     sign_store(run)
     saved, hosted = 0.0, True
 

@@ -157,6 +157,11 @@ class _Events(tune.Callback):
                 launch.coordinator.lost(number, cause)
 
 
+def configure_tune() -> None:
+    """Call it before `cluster.connect`, inside which no environment variable may be added."""
+    os.environ.update(_ENVIRONMENT)
+
+
 def run_trials(coordinator: Coordinator, placement: Placement, tick: Callable[[int], None]) -> None:
     """Runs until the coordinator has no job left. tick: called each second with the concurrency."""
     from search.trial import ProtoPropTrainable
@@ -164,7 +169,6 @@ def run_trials(coordinator: Coordinator, placement: Placement, tick: Callable[[i
     run, key = coordinator.run, uuid.uuid4().hex
     terms = Terms(run.metric, run.rungs, placement.threads, run.space.checkpoints.every_seconds)
     trainable = tune.with_parameters(ProtoPropTrainable, site=placement.site, terms=terms)
-    os.environ.update(_ENVIRONMENT)
     try:
         with (
             interruptible(at_once=False) as check_signals,

@@ -51,9 +51,9 @@ class Workspace:
         self.env = inherited | {"PYTHONPATH": str(ROOT), _MARK: uuid.uuid4().hex}
         self.env |= {"CUDA_VISIBLE_DEVICES": "", "RAY_ADDRESS": "", "SPT_NOENV": "1"}
 
-    def start(self, *arguments, prefix=()):
+    def start(self, *arguments, prefix=(), entry=("-m", "search")):
         return subprocess.Popen(
-            [*prefix, sys.executable, "-m", "search", *map(str, arguments)],
+            [*prefix, sys.executable, *entry, *map(str, arguments)],
             cwd=self.folder,
             env=self.env,
             text=True,

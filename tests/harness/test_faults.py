@@ -121,3 +121,25 @@ def test_a_full_disk_stops_the_search_cleanly_and_it_resumes(workspace):
     assert stopped.state == "running"
     assert stopped.evaluations == first.evaluations[: len(stopped.evaluations)] != []
     assert (first.state, second.finished) == ("complete", True)
+
+
+WATCHING_THE_ENVIRONMENT = """
+import os, sys
+
+def watch(event, arguments):
+    ray = sys.modules.get("ray._private.worker")
+    if event == "os.putenv" and arguments[0] not in os.environb:
+        running = getattr(getattr(ray, "global_worker", None), "node", None) is not None
+        print("added", "under" if running else "before", "Ray:", arguments[0].decode())
+
+sys.addaudithook(watch)
+from search.cli import main
+main()
+"""
+
+
+def test_the_driver_adds_no_environment_variable_while_rays_threads_may_read_them(workspace):
+    arguments = "search", "--space", "space.yaml", "--trials", "1", *sets("epochs=1")
+    output = finish(workspace.start(*arguments, entry=("-c", WATCHING_THE_ENVIRONMENT)))
+    assert "added before Ray: RAY_AUTH_TOKEN" in output
+    assert not [line for line in output.splitlines() if "added under Ray" in line]
