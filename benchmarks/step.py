@@ -1,13 +1,17 @@
 """Training speed over whole epochs, loading included, against a bare ResNet-18 step.
 
-The baseline is channels-last, with fused Adam and our precision, on one ready tensor. Rounds
-alternate between the two, and each figure is the median round's. Runs on CUDA where there is one.
+The baseline is channels-last, with fused Adam and our precision, on one ready tensor. A round is
+an epoch of each, and each figure is the median round's. Runs on CUDA where there is one.
+
+On a CPU the two take turns at every step, as a shared host's speed drifts within an epoch by more
+than they differ. On CUDA a turn is the whole epoch, since reading the clock drains the queue.
 """
 
 import json
 import statistics
 import sys
 import time
+from collections import defaultdict
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
@@ -73,10 +77,14 @@ def measure(name: str, folder: Path, device: torch.device) -> dict[str, float]:
         step, nothing = bare_step(settings, size, device), [torch.zeros(1, device=device)]
         baselines["bare_graphed"] = partial(GraphedStep(), step, nothing)
 
-    rounds = []
-    for epoch in range(1, ROUNDS + 2):
-        times = {key: seconds(step, steps, device) for key, step in baselines.items()}
-        rounds.append(times | {"ours": seconds(partial(trainer.train_to, epoch), 1, device)})
+    turn = steps if device.type == "cuda" else 1
+    rounds: list[dict[str, float]] = [defaultdict(float) for _ in range(ROUNDS + 1)]
+    for times in rounds:
+        for _ in range(steps // turn):
+            for key, baseline in baselines.items():
+                times[key] += seconds(baseline, turn, device)
+            ours = partial(trainer.train_to, (trainer.step + turn) / steps)
+            times["ours"] += seconds(ours, 1, device)
     del rounds[0]  # the warm-up
     result = {key: steps * batch / statistics.median(r[key] for r in rounds) for key in rounds[0]}
     result["ratio"] = statistics.median(r["bare"] / r["ours"] for r in rounds)
