@@ -38,7 +38,7 @@ def opened(root: str) -> Dataset:
 def train(job: Job, root: str) -> Job:
     torch.set_num_threads(1)
     torch.backends.cudnn.benchmark = True
-    started, dataset = time.perf_counter(), opened(root)
+    started, cpu_started, dataset = time.perf_counter(), time.process_time(), opened(root)
     settings = Settings.from_dict(job["settings"])
     data = DataConfig(root=root, crop=job.get("crop", "whole"))
     trainer, metric = Trainer(settings, dataset, data, job["seed"]), job.get("metric", "hm")
@@ -56,8 +56,12 @@ def train(job: Job, root: str) -> Job:
         model = Predictor.calibrated(Recipe(settings, data), dataset, weights, {})
         test = model.evaluate(dataset.test)
         best["test"] = test.as_dict() | {"hm_at_val_bias": test.hm_at(model.bias["closed"])}
-    seconds = round(time.perf_counter() - started, 1)
-    return job | best | {"curve": curve, "seconds": seconds, "device": device_name(trainer.device)}
+    cost = {
+        "seconds": round(time.perf_counter() - started, 1),
+        "cpu_seconds": round(time.process_time() - cpu_started, 1),
+        "device": device_name(trainer.device),
+    }
+    return job | best | {"curve": curve} | cost
 
 
 def read_lines(path: Path) -> list[Job]:
