@@ -56,11 +56,12 @@ def trials(folder: Path) -> dict[str, float]:
 
 
 def laptop_trainer(folder: Path) -> Trainer:
-    """A DINOv2 with no blocks, on tiny images, fills a cache of the real one's shape in seconds."""
+    """A DINOv2 with few blocks, on tiny images, fills a cache of the real one's shape in seconds."""
     space = load_space(ROOT / "spaces" / "utzappos-laptop.yaml", data=str(folder))
     settings, patch = space.settings(space.priors()), 8
     size = patch * (settings.patch_grid or 1)
-    config = {"hidden_size": DINOV2_WIDTH, "num_hidden_layers": 0, "patch_size": patch}
+    config = {"hidden_size": DINOV2_WIDTH, "patch_size": patch, "mlp_ratio": 1}
+    config["num_hidden_layers"] = settings.pooled_blocks
     (backbone := folder / "dinov2").mkdir()
     (backbone / "config.json").write_text(json.dumps({"model_type": "dinov2", **config}))
     (backbone / "preprocessor_config.json").write_text('{"do_normalize": false}')

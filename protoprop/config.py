@@ -177,6 +177,8 @@ class Settings(Checked):
     causal_independence: float = option(1.0, low=0)
     compcos_temperature: float = option(0.02, above=0)
 
+    pooled_blocks: int = option(1, low=1, high=64)
+
     def __post_init__(self) -> None:
         super().__post_init__()
         if self.uses_words and self.word_vectors is None:

@@ -1,7 +1,7 @@
 """What every backbone is: a frozen part, whose output can be cached, and a tuned part."""
 
 import hashlib
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import cached_property
 from typing import NamedTuple, Self
 
@@ -29,25 +29,22 @@ class Features(NamedTuple):
 
 
 class Output(NamedTuple):
-    """A network's last `scales` maps and, if it has one, its own summary of the image."""
+    """A block's map and, if the network has one there, its own summary of the image."""
 
-    maps: list[Tensor]
+    map: Tensor
     token: Tensor | None = None
 
-
-def _mean(output: Output) -> Tensor:
-    return output.maps[-1].mean(dim=(2, 3))
-
-
-def _token(output: Output) -> Tensor:
-    return _mean(output) if output.token is None else output.token.float()
-
-
-def _max(output: Output) -> Tensor:
-    return output.maps[-1].amax(dim=(2, 3))
+    def pooled(self, kinds: slice) -> Tensor:
+        """(batch, kinds, channels)."""
+        patches = self.map.float()
+        pools: list[Callable[[], Tensor]] = [
+            lambda: patches.mean(dim=(2, 3)) if self.token is None else self.token.float(),
+            lambda: patches.mean(dim=(2, 3)),
+            lambda: patches.amax(dim=(2, 3)),
+        ]
+        return torch.stack([pool() for pool in pools[kinds]], dim=1)
 
 
-_POOLS = [_token, _mean, _max]
 _POOLINGS = {
     "token": slice(0, 1),
     "mean": slice(1, 2),
@@ -62,6 +59,7 @@ class Backbone(nn.Module):
     A subclass is a chain of `blocks`, of which the first `cut` are frozen. It supplies `_start` and
     `_finish`, the two sides of that cut.
 
+    depth: of how many blocks, the last ones, `_finish` gives the output.
     frozen: the modules that are never trained, batch statistics included.
     widths, pooled_width: the channels of the maps and of the pooled vector.
     capturable: whether its forward pass is known to suit a CUDA graph.
@@ -79,7 +77,8 @@ class Backbone(nn.Module):
     ) -> None:
         super().__init__()
         self.settings, self.blocks = settings, blocks
-        self.scales = settings.scales
+        self.scales, self._pooled = settings.scales, _pooled_blocks(settings, len(blocks))
+        self.depth = max(self.scales, -self._pooled[0])
         self.cut = _frozen_blocks(settings, len(blocks))
         self.is_frozen = settings.frozen_backbone
         self.frozen: list[nn.Module] = []
@@ -94,7 +93,7 @@ class Backbone(nn.Module):
     @property
     def kept_at_cut(self) -> int:
         """How many of the frozen blocks' outputs `_finish` needs."""
-        return max(1, self.scales - len(self.blocks) + self.cut)
+        return max(1, self.depth - len(self.blocks) + self.cut)
 
     def fixed_features(self, images: Tensor) -> list[Tensor]:
         """All that training cannot change. images: (batch, 3, size, size), from 0 to 255."""
@@ -115,14 +114,14 @@ class Backbone(nn.Module):
         """Normalised images through the first `cut` blocks: what `_finish` needs of them."""
         raise NotImplementedError
 
-    def _finish(self, fixed: list[Tensor]) -> Output:
+    def _finish(self, fixed: list[Tensor]) -> list[Output]:
         """The other blocks."""
         raise NotImplementedError
 
-    def _reduce(self, output: Output, kinds: slice) -> list[Tensor]:
-        """The maps, then the last one pooled in each way: (batch, kinds, channels)."""
-        output = Output([feature_map.float() for feature_map in output.maps], output.token)
-        maps, pooled = output.maps, torch.stack([pool(output) for pool in _POOLS[kinds]], dim=1)
+    def _reduce(self, outputs: list[Output], kinds: slice) -> list[Tensor]:
+        """The maps, then the pooled blocks side by side: (batch, kinds, channels)."""
+        maps = [output.map.float() for output in outputs[-self.scales :]]
+        pooled = torch.cat([outputs[index].pooled(kinds) for index in self._pooled], dim=2)
         if side := self.settings.patch_grid:
             maps = [adaptive_avg_pool2d(m, side) if m.shape[-1] > side else m for m in maps]
         return [*maps, pooled]
@@ -165,6 +164,17 @@ def _frozen_blocks(settings: Settings, blocks: int) -> int:
     if settings.freeze == "all":
         return blocks if settings.frozen_backbone else 0
     return _FROZEN_STAGES[settings.freeze]
+
+
+def _pooled_blocks(settings: Settings, blocks: int) -> list[int]:
+    """Evenly spaced up to the last, which is -1."""
+    count = settings.pooled_blocks
+    if count > max(1, blocks):
+        raise InputError(
+            f"pooled_blocks: {settings.backbone} has {blocks} blocks, so {count} cannot be pooled. "
+            f"Give {max(1, blocks)} at most."
+        )
+    return [-1 - step * blocks // count for step in reversed(range(count))]
 
 
 def refuse_stages(settings: Settings) -> None:

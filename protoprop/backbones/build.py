@@ -100,9 +100,9 @@ def _completed(
         backbone.measure(image_size)
     except (RuntimeError, ValueError, AttributeError, AssertionError) as error:
         raise InputError(
-            f"backbone: {settings.backbone} cannot give {backbone.scales} feature map(s) at "
+            f"backbone: {settings.backbone} cannot give {backbone.depth} feature map(s) at "
             f"{image_size} px ({' '.join(str(error).split())[:200]}). "
-            "Change image_size, scales or the backbone."
+            "Change image_size, scales, pooled_blocks or the backbone."
         ) from None
     for module in backbone.frozen:
         module.requires_grad_(False)

@@ -18,8 +18,8 @@ class StagedBackbone(Backbone):
     def _start(self, images: Tensor) -> list[Tensor]:
         return chain([images], self.frozen, self.kept_at_cut)
 
-    def _finish(self, fixed: list[Tensor]) -> Output:
-        return Output(chain(fixed, self.blocks[self.cut :], self.scales))
+    def _finish(self, fixed: list[Tensor]) -> list[Output]:
+        return [Output(found) for found in chain(fixed, self.blocks[self.cut :], self.depth)]
 
 
 def small(state: State | None, settings: Settings) -> Backbone:

@@ -68,7 +68,7 @@ class TimmBackbone(Backbone):
         for parameter in network.parameters(recurse=False):  # class token, position embeddings
             parameter.requires_grad_(False)
         with suppress(RuntimeError, TypeError, AssertionError, ValueError):
-            self._rest = ran[first:] if self.scales == 1 else []
+            self._rest = ran[first:] if self.depth == 1 else []
             if self._rest and torch.allclose(self._last(self._start(image)[0]), expected):
                 return
         self._rest = []
@@ -87,14 +87,14 @@ class TimmBackbone(Backbone):
             return [reached.args[0]]
         raise AssertionError("`divide` saw the block run")
 
-    def _finish(self, fixed: list[Tensor]) -> Output:
+    def _finish(self, fixed: list[Tensor]) -> list[Output]:
         earlier = []
-        if self.scales > 1:
-            last, maps = self.network.forward_intermediates(fixed[0], indices=self.scales)
+        if self.depth > 1:
+            last, maps = self.network.forward_intermediates(fixed[0], indices=self.depth)
             earlier = maps[:-1]
         else:
             last = self._last(fixed[0])
-        return Output([*earlier, self._as_map(last)], self._token(last))
+        return [*map(Output, earlier), Output(self._as_map(last), self._token(last))]
 
     def _last(self, hidden: Tensor) -> Tensor:
         steps: list[Callable[[Tensor], Tensor]] = [*self._rest] or [self.network.forward_features]

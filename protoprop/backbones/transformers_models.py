@@ -63,8 +63,8 @@ class ResNet(_Tower):
     def _start(self, images: Tensor) -> list[Tensor]:
         return chain([images], self.frozen, self.kept_at_cut)
 
-    def _finish(self, fixed: list[Tensor]) -> Output:
-        return Output(chain(fixed, self.blocks[self.cut :], self.scales))
+    def _finish(self, fixed: list[Tensor]) -> list[Output]:
+        return [Output(found) for found in chain(fixed, self.blocks[self.cut :], self.depth)]
 
 
 class Transformer(_Tower):
@@ -90,19 +90,19 @@ class Transformer(_Tower):
             return [images]
         return self._chain([self._embed(images)], self.blocks[: self.cut], self.kept_at_cut)
 
-    def _finish(self, fixed: list[Tensor]) -> Output:
+    def _finish(self, fixed: list[Tensor]) -> list[Output]:
         hidden = fixed if self.cut else [self._embed(fixed[0])]
-        outputs = self._chain(hidden, self.blocks[self.cut :], self.scales)
+        *earlier, last = self._chain(hidden, self.blocks[self.cut :], self.depth)
+        return [*map(self._output, earlier), self._output(last, self._parts.get("head"))]
+
+    def _output(self, tokens: Tensor, head: nn.Module | None = None) -> Output:
+        """head: SigLIP's attention pooling, which it has in place of a class token."""
         norm = self._parts.get("layernorm") or self._parts["post_layernorm"]
-        token: Tensor | None
         if self._family == "clip":
-            token = norm(outputs[-1][:, 0])
-        else:
-            outputs = [norm(tokens) for tokens in outputs]
-            token = outputs[-1][:, 0]
-        if self._family == "siglip":  # attention pooling in place of a class token
-            token = self._parts["head"](outputs[-1]) if "head" in self._parts else None
-        return Output([patches_as_map(tokens, self._side) for tokens in outputs], token)
+            return Output(patches_as_map(tokens, self._side), norm(tokens[:, 0]))
+        tokens = norm(tokens)
+        token = head(tokens) if head else None if self._family == "siglip" else tokens[:, 0]
+        return Output(patches_as_map(tokens, self._side), token)
 
     def _embed(self, images: Tensor) -> Tensor:
         resize = {} if self._family == "dinov2" else {"interpolate_pos_encoding": True}

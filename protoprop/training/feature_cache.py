@@ -60,6 +60,7 @@ class FeatureCache:
             reduction,
             self._device.type,
             dtype,
+            settings.pooled_blocks,
         )
         # The layers too: the same values can sit in networks that compute different things.
         network = backbone.fixed_digest, backbone.frozen

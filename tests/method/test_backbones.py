@@ -61,6 +61,25 @@ def test_a_timm_backbone_cut_before_its_last_block_computes_the_same(name):
     assert not next(cut.parameters()).requires_grad
 
 
+@pytest.mark.parametrize("name", ["small", "test_vit", "test_convnext", "test_resnet"])
+def test_pooling_an_earlier_block_puts_its_mean_before_the_lasts(name):
+    def output(**settings):
+        torch.manual_seed(0)
+        backbone = build_backbone(Settings(backbone=name, weights="none", **settings), 64).eval()
+        return backbone(backbone.fixed_features(255 * torch.rand(2, 3, 64, 64)))
+
+    count = 3 if name == "test_vit" else 2  # of 6 blocks, and of 4 stages
+    *_, earlier, _, last = output(scales=3).maps
+    expected = torch.cat([earlier.mean(dim=(2, 3)), last.mean(dim=(2, 3))], dim=1)
+    pooled = output(pooled_blocks=count, freeze="all").pooled
+    assert_close(pooled[:, -expected.shape[1] :], expected)
+
+
+def test_pooling_more_blocks_than_there_are_is_an_error():
+    with pytest.raises(InputError, match="small has 4 blocks, so 5 cannot be pooled"):
+        build_backbone(Settings(backbone="small", weights="none", pooled_blocks=5), 64)
+
+
 def test_a_transformers_weights_are_loaded_for_another_image_size(tmp_path):
     reference = timm.create_model("test_vit")
     safetensors.torch.save_file(reference.state_dict(), path := tmp_path / "weights")

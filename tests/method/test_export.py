@@ -70,7 +70,8 @@ def test_evaluate_and_onnx_agree_with_the_trained_model(backbone, shapes, tmp_pa
     elif backbone != "small":
         save_repository(backbone, folder := tmp_path / backbone)
         settings = {"backbone": str(folder), "weights": "torchvision", "tuned_blocks": 1}
-    model = trained(shapes, head_weight=0.3, patch_grid=3, pooling="token_mean_max", **settings)
+    pooling = {"patch_grid": 3, "pooling": "token_mean_max", "pooled_blocks": 2}
+    model = trained(shapes, head_weight=0.3, **pooling, **settings)
     stored, found = model.card.result["val"], assess(model, validation_labels()).metrics
     assert {name: found[name] for name in stored} == pytest.approx(stored, abs=1e-4)
     exported, predicted = check_export(model, shapes.val, path := tmp_path / "model.onnx")

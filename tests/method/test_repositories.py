@@ -50,6 +50,22 @@ def test_each_familys_features_are_its_librarys_wherever_it_is_cut(tmp_path, fam
         assert_close((features.maps[-1], features.pooled), (hidden, pooled), atol=1e-4, rtol=1e-4)
 
 
+@pytest.mark.parametrize("family", FAMILIES)
+def test_pooled_blocks_are_the_librarys_hidden_states_evenly_spaced(tmp_path, family):
+    reference, images = save_repository(family, tmp_path), pictures(48)
+    hidden = reference(normalised(images), output_hidden_states=True).hidden_states
+    if family == "resnet":
+        expected = hidden[2].mean(dim=(2, 3))  # the second stage of four
+    else:
+        norm = getattr(reference, "layernorm", None) or reference.post_layernorm
+        expected = norm(hidden[2]).mean(dim=1) if family == "siglip" else norm(hidden[2])[:, 0]
+    last = ours(images, backbone=str(tmp_path))
+    for part in PARTS:
+        features = ours(images, backbone=str(tmp_path), pooled_blocks=2, **part)
+        assert_close(features.pooled, torch.cat([expected, last.pooled], 1), atol=1e-4, rtol=1e-4)
+        assert_close(features.maps, last.maps, atol=1e-4, rtol=1e-4)
+
+
 @pytest.mark.parametrize("part", PARTS, ids=str)
 def test_a_timm_repositorys_features_are_timms_under_its_own_normalisation(tmp_path, part):
     reference, images = save_repository("timm", tmp_path), pictures(160)

@@ -87,6 +87,7 @@ def test_a_training_resumed_in_mid_epoch_is_bit_identical(make_trainer, extra):
         {"adapter": "lora"},
         {"pooling": "token_mean_max"},
         {"patch_grid": 1},
+        {"pooled_blocks": 2},
         {"image_mlp": True, "feature_dropout": 0.1, "mlp_dropout": 0.1},
         {"prototype_init": 0.05},
         {"graph_bias": True},
