@@ -1,8 +1,24 @@
 """From the backbone's pooled vector to the embedding that pairs are scored against."""
 
-from torch import nn
+import torch
+from torch import Tensor, nn
 
 from protoprop.config import Settings
+
+_LEVELS = 1 << 16
+
+
+class Dropout(nn.Dropout):
+    """On a CPU torch draws 64 bits for each element, which takes an eighth of a step on cached
+    features. Here four elements share a draw, so `p` is rounded down to 16 bits."""
+
+    def forward(self, input: Tensor) -> Tensor:
+        if not (self.training and self.p and input.device.type == "cpu"):
+            return super().forward(input)
+        count, dropped = input.numel(), int(self.p * _LEVELS)
+        draws = torch.empty(-(-count // 4), dtype=torch.int64).random_(-(1 << 63), None)
+        kept = draws.view(torch.int16)[:count].view(input.shape) >= dropped - _LEVELS // 2
+        return input * kept.to(input.dtype).mul_(_LEVELS / (_LEVELS - dropped))
 
 
 def image_embedding(width: int, settings: Settings) -> nn.Module:
@@ -10,11 +26,11 @@ def image_embedding(width: int, settings: Settings) -> nn.Module:
     if settings.image_mlp:
         return nn.Sequential(
             nn.BatchNorm1d(width, affine=False),  # a token, a mean and a maximum differ in scale
-            nn.Dropout(settings.feature_dropout),
+            Dropout(settings.feature_dropout),
             nn.Linear(width, dim),
             nn.LayerNorm(dim),
             nn.GELU(),
-            nn.Dropout(settings.mlp_dropout),
+            Dropout(settings.mlp_dropout),
         )
     if dim == width:
         return nn.Identity()

@@ -11,6 +11,7 @@ from torch.testing import assert_close
 from protoprop.backbones.base import Features
 from protoprop.config import Settings
 from protoprop.data import Vocabulary
+from protoprop.methods.embedding import Dropout
 from protoprop.methods.protoprop.graph import CompositionGraph
 from protoprop.methods.protoprop.losses import cluster_cost, dependence, separation_cost
 from protoprop.methods.protoprop.prototypes import PrototypeLayer
@@ -187,3 +188,16 @@ def test_opening_the_world_leaves_the_listed_pairs_scores_alone():
     features, images = torch.randn(7, 5), torch.randn(4, 6)
     opened = graph.classifier(features, "open")(images)
     assert torch.equal(opened[:, VOCABULARY.open_indices()], graph.classifier(features)(images))
+
+
+@pytest.mark.parametrize("p", [0, 0.1, 0.5, 0.9])
+def test_dropout_drops_each_element_independently_and_keeps_the_mean(p):
+    torch.manual_seed(0)
+    layer, ones = Dropout(p), torch.ones(401, 251)
+    out = layer(ones)
+    assert out[out > 0].unique().tolist() == pytest.approx([1 / (1 - p)], rel=1e-3)
+    # Four neighbours share a draw.
+    dropped = (out == 0).flatten()[:100_000].view(-1, 4).float()
+    expected = torch.full((4, 4), p * p).fill_diagonal_(p).float()
+    assert_close(dropped.T @ dropped / len(dropped), expected, atol=0.01, rtol=0)
+    assert layer.eval()(ones).equal(ones)
