@@ -18,7 +18,7 @@ from protoprop.errors import InputError
 from protoprop.methods.registry import build_model
 from protoprop.metrics import Metrics, NaNScoreError
 from protoprop.model_file import serialise
-from protoprop.training.inputs import training_inputs
+from protoprop.training.inputs import Inputs, training_inputs
 from protoprop.training.optimizer import Optimizer
 from protoprop.training.schedule import validation_epochs
 
@@ -71,7 +71,7 @@ class Trainer:
         torch.manual_seed(seed)
         size = data.sized_for(settings).image_size
         self.model = build_model(settings, dataset.vocabulary, size).to(self.device)
-        self.train_inputs, self.val_inputs = training_inputs(self.model.backbone, dataset, data)
+        self.train_inputs, self.val_inputs = self._inputs(data)
         self.optimizer = Optimizer(self.model, self.train_inputs, self._step_at(settings.epochs))
 
     @property
@@ -146,6 +146,9 @@ class Trainer:
         torch.set_rng_state(state["rng"])
         if self.device.type == "cuda" and state["cuda_rng"] is not None:
             torch.cuda.set_rng_state(state["cuda_rng"], self.device)
+
+    def _inputs(self, data: DataConfig) -> tuple[Inputs, Inputs]:
+        return training_inputs(self.model.backbone, self.dataset, data)
 
     def _step_at(self, epoch: float) -> int:
         return max(1, round(epoch * self.steps_per_epoch))

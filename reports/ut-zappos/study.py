@@ -2,8 +2,9 @@
 
     python reports/ut-zappos/study.py PLAN --data data/ut-zap50k --out results.jsonl
 
-Each line of PLAN has `row`, `settings` and `seeds`, and may have `crop`, `metric` and `test`. A
-training is judged at its best validation, and meets the test set only if its line says so.
+Each line of PLAN has `row`, `settings` and `seeds`, and may have `crop`, `metric`, `test` and
+`folds`. A training is judged at its best validation, and meets the test set only if its line says
+so. `folds` lists where to validate: null is the official set, and a number one of folds.py.
 Trainings that --out holds are not repeated.
 """
 
@@ -19,7 +20,9 @@ from typing import Any
 
 import torch
 
-sys.path[0] = str(Path(__file__).parents[2])
+sys.path.insert(0, str(Path(__file__).parents[2]))
+
+from folds import FoldTrainer
 
 from protoprop import DataConfig, Predictor, Settings
 from protoprop.card import Recipe
@@ -41,7 +44,8 @@ def train(job: Job, root: str) -> Job:
     started, cpu_started, dataset = time.perf_counter(), time.process_time(), opened(root)
     settings = Settings.from_dict(job["settings"])
     data = DataConfig(root=root, crop=job.get("crop", "whole"))
-    trainer, metric = Trainer(settings, dataset, data, job["seed"]), job.get("metric", "hm")
+    arguments, metric = (settings, dataset, data, job["seed"]), job.get("metric", "hm")
+    trainer = Trainer(*arguments) if job["fold"] is None else FoldTrainer(*arguments, job["fold"])
     curve: list[list[float]] = []
     best: Job = {}
     weights = b""
@@ -75,17 +79,19 @@ def main() -> None:
     parser.add_argument("--out", type=Path, required=True)
     parser.add_argument("--processes", type=int, default=1)
     args = parser.parse_args()
-    done = {(result["row"], result["seed"]) for result in read_lines(args.out)}
+    done = {(result["row"], result["seed"], result.get("fold")) for result in read_lines(args.out)}
     jobs = [
-        {key: value for key, value in line.items() if key != "seeds"} | {"seed": seed}
+        {key: value for key, value in line.items() if key not in ("seeds", "folds")}
+        | {"seed": seed, "fold": fold}
         for line in read_lines(args.plan)
         for seed in line["seeds"]
-        if (line["row"], seed) not in done
+        for fold in line.get("folds", [None])
+        if (line["row"], seed, fold) not in done
     ]
     with ProcessPoolExecutor(args.processes, get_context("spawn")) as pool:
         futures = {pool.submit(train, job, args.data): job for job in jobs}
         for future in as_completed(futures):
-            name = "{row}, seed {seed}".format(**futures[future])
+            name = "{row}, seed {seed}, fold {fold}".format(**futures[future])
             if error := future.exception():
                 print(f"{name} failed: {error!r}", flush=True)
                 continue
