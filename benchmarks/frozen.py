@@ -56,7 +56,7 @@ def trials(folder: Path) -> dict[str, float]:
 
 
 def laptop_trainer(folder: Path) -> Trainer:
-    """A DINOv2 with few blocks, on tiny images, fills a cache of the real one's shape in seconds."""
+    """A shallow DINOv2, on tiny images, fills a cache of the real one's shape in seconds."""
     space = load_space(ROOT / "spaces" / "utzappos-laptop.yaml", data=str(folder))
     settings, patch = space.settings(space.priors()), 8
     size = patch * (settings.patch_grid or 1)
