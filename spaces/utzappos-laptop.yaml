@@ -1,18 +1,19 @@
 # UT-Zappos with no GPU: ProtoProp on a frozen DINOv2, whose features are computed once.
 # The priors and ranges were chosen on validation; reports/ut-zappos has the results.
 name: utzappos-laptop
-data: {root: data/ut-zap50k, image_size: 126}  # the photographs are 136 × 102
+data: {root: data/ut-zap50k, image_size: 168}  # above the photographs' 136 × 102, for finer patches
 metric: {name: val_auc, goal: maximize}
-budget: 20
+budget: 30
 seed: 0
-early_terminate: {type: asha, min_epochs: 1}
-finalists: {seeds: 3}
+early_terminate: {type: asha, min_epochs: 3}  # an earlier rung favours too little dropout
+finalists: {top: 4, seeds: 3}
 
 parameters:
   backbone: {value: facebook/dinov2-small}
   freeze: {value: all}
   patch_grid: {value: 3}
   pooling: {value: token_mean_max}
+  pooled_blocks: {value: 3}
   image_mlp: {value: true}
   prototype_dim: {value: 64}
   graph_hidden_dim: {value: 256}
@@ -25,9 +26,9 @@ parameters:
   eval_every: {value: 1}
   lr: {min: 1e-3, max: 1e-2, distribution: log_uniform_values, prior: 3e-3}
   temperature: {min: 0.05, max: 1, distribution: log_uniform_values, prior: 0.3}
-  feature_dropout: {values: [0.15, 0.3, 0.45, 0.6], prior: 0.3}
-  mlp_dropout: {values: [0.1, 0.3, 0.5], prior: 0.3}
-  ema_decay: {values: [0, 0.99, 0.997], prior: 0.997}
-  head_weight: {values: [0, 0.3, 0.6], prior: 0.3}
+  feature_dropout: {values: [0.3, 0.45, 0.6], prior: 0.3}
+  mlp_dropout: {values: [0.3, 0.5], prior: 0.3}
+  ema_decay: {values: [0.99, 0.997], prior: 0.997}
+  head_weight: {values: [0, 0.3], prior: 0.3}
   graph_layers: {values: [2, 3], prior: 2}
   lambda_hsic: {values: [0, 1, 10], prior: 0}
