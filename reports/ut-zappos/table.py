@@ -15,6 +15,7 @@ from search.report.tables import Table, metric_text
 from search.state.ranking import mean_and_error
 
 Seeds = dict[int, dict[str, Any]]
+WITH, WITHOUT = "lambda_hsic 10", "lambda_hsic 0"  # how the names of two rows to compare end
 TESTED = [("test", key) for key in ("auc", "hm", "best_seen", "best_unseen")] + [("val", "auc")]
 VALIDATED = [("val", "auc"), ("val", "hm")]
 PAIRED = [("test", "auc"), ("test", "hm"), *VALIDATED]
@@ -29,9 +30,9 @@ def means(rows: dict[str, Seeds], columns: list[tuple[str, str]]) -> Table:
     for name, seeds in rows.items():
         results = seeds.values()
         scores = [metric_text(mean_and_error([r[s] for r in results]), key) for s, key in columns]
-        seconds = statistics.median(r["seconds"] for r in results)
+        seconds = statistics.median(r.get("cpu_seconds", r["seconds"]) for r in results)
         lines.append([name, *scores, str(len(seeds)), f"{seconds:.0f}"])
-    return Table(["row", *(title(*column) for column in columns), "seeds", "seconds a seed"], lines)
+    return Table(["row", *(title(*column) for column in columns), "seeds", "CPU seconds"], lines)
 
 
 def paired(ours: Seeds, theirs: Seeds) -> Table:
@@ -50,14 +51,17 @@ def main() -> None:
     path = Path(sys.argv[1]) if sys.argv[1:] else Path(__file__).with_name("results.jsonl")
     rows: dict[str, Seeds] = defaultdict(dict)
     for result in sorted(map(json.loads, path.read_text().splitlines()), key=lambda r: r["row"]):
-        rows[result["row"]][result["seed"]] = result
+        fold = "" if result.get("fold") is None else f", fold {result['fold']}"
+        rows[result["row"] + fold][result["seed"]] = result
     tested = {name: seeds for name, seeds in rows.items() if "test" in next(iter(seeds.values()))}
-    tables = (
-        means(tested, TESTED),
-        paired(rows["paper, lambda_hsic 10"], rows["paper, lambda_hsic 0"]),
-        means({name: seeds for name, seeds in rows.items() if name not in tested}, VALIDATED),
-    )
-    print(*(table.to_markdown() for table in tables), sep="\n")
+    gains = [
+        paired(seeds, tested[other])
+        for name, seeds in tested.items()
+        if name.endswith(WITH) and (other := name.replace(WITH, WITHOUT)) in tested
+    ]
+    untested = {name: seeds for name, seeds in rows.items() if name not in tested}
+    tables = (means(tested, TESTED), *gains, means(untested, VALIDATED))
+    print(*(table.to_markdown() for table in tables if table.rows), sep="\n")
 
 
 if __name__ == "__main__":
