@@ -1,5 +1,5 @@
 # UT-Zappos with no GPU: ProtoProp on a frozen DINOv2, whose features are computed once.
-# The priors and ranges were chosen on validation; reports/ut-zappos has the results.
+# reports/ut-zappos has the results, and how the priors and ranges were chosen.
 name: utzappos-laptop
 data: {root: data/ut-zap50k, image_size: 168}  # above the photographs' 136 × 102, for finer patches
 metric: {name: val_auc, goal: maximize}

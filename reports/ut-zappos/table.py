@@ -30,9 +30,9 @@ def means(rows: dict[str, Seeds], columns: list[tuple[str, str]]) -> Table:
     for name, seeds in rows.items():
         results = seeds.values()
         scores = [metric_text(mean_and_error([r[s] for r in results]), key) for s, key in columns]
-        seconds = statistics.median(r.get("cpu_seconds", r["seconds"]) for r in results)
+        seconds = statistics.median(r["seconds"] for r in results)
         lines.append([name, *scores, str(len(seeds)), f"{seconds:.0f}"])
-    return Table(["row", *(title(*column) for column in columns), "seeds", "CPU seconds"], lines)
+    return Table(["row", *(title(*column) for column in columns), "seeds", "seconds a seed"], lines)
 
 
 def paired(ours: Seeds, theirs: Seeds) -> Table:
