@@ -47,6 +47,20 @@ def paired(ours: Seeds, theirs: Seeds) -> Table:
     return Table([f"over {len(seeds)} seeds", "gain from HSIC", "95% interval", "p"], lines)
 
 
+def curves(rows: dict[str, Seeds]) -> Table:
+    """Validation AUC as training goes on, as the mean over seeds."""
+    means_by_row = {}
+    for name, seeds in rows.items():
+        aucs = defaultdict(list)
+        for result in seeds.values():
+            for epoch, auc, _ in result["curve"]:
+                aucs[epoch].append(auc)
+        means_by_row[name] = {epoch: f"{100 * statistics.mean(a):.1f}" for epoch, a in aucs.items()}
+    epochs = sorted({epoch for row in means_by_row.values() for epoch in row})
+    lines = [[name, *(row.get(e, "") for e in epochs)] for name, row in means_by_row.items()]
+    return Table(["val AUC at epoch", *(f"{epoch:g}" for epoch in epochs)], lines)
+
+
 def main() -> None:
     path = Path(sys.argv[1]) if sys.argv[1:] else Path(__file__).with_name("results.jsonl")
     rows: dict[str, Seeds] = defaultdict(dict)
@@ -60,7 +74,7 @@ def main() -> None:
         if name.endswith(WITH) and (other := name.replace(WITH, WITHOUT)) in tested
     ]
     untested = {name: seeds for name, seeds in rows.items() if name not in tested}
-    tables = (means(tested, TESTED), *gains, means(untested, VALIDATED))
+    tables = (means(tested, TESTED), *gains, curves(tested), means(untested, VALIDATED))
     print(*(table.to_markdown() for table in tables if table.rows), sep="\n")
 
 
