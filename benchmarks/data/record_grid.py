@@ -43,7 +43,7 @@ GRID: dict[str, list[Any]] = {
 @cache
 def _open(root: str) -> Any:
     torch.set_num_threads(1)
-    data = DataConfig(root=root, image_size=48, copies="identical")
+    data = DataConfig(root, 48, copies="identical", unseen_pairs="same", split_method="balanced")
     return open_dataset(data), data
 
 

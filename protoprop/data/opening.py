@@ -17,11 +17,12 @@ from protoprop.data.readers.text import EncodingError
 from protoprop.data.splits.leaks import photographs_of, separated
 from protoprop.data.splits.made import lacks_validation, split_labels, take_validation
 from protoprop.settings import DataConfig
+from protoprop.settings.released import RELEASED
 from protoprop.support.errors import InputError
 from protoprop.support.files import cache_dir, encodable, replacing
 from protoprop.support.wording import counted, some
 
-_AUTOMATIC_SPLIT = "unseen", "unseen_pairs", "split_seed"
+_AUTOMATIC_SPLIT = "unseen", "unseen_pairs", "split_seed", "split_method"
 _SPLIT_KEYS = "split", "variant", "split_id", "seen_seed", "images_per_pair", *_AUTOMATIC_SPLIT
 _ROWS_FORMAT = b"split rows 1\n"
 # What formats 1 and 2 assumed without these keys. The fingerprint tells whether one of them did.
@@ -142,7 +143,8 @@ def _completed(labels: Labels, config: DataConfig, names: Mapping[str, str]) -> 
         labels = take_validation(labels, config.split_seed, names)
         labels.options += ("split_seed",)
     for key in _SPLIT_KEYS:
-        if key not in labels.options and getattr(config, key) != getattr(DataConfig, key):
+        defaults = getattr(DataConfig, key), RELEASED["data"][key]  # a stored run keeps its own
+        if key not in labels.options and getattr(config, key) not in defaults:
             heeded = f" It heeds {', '.join(labels.options)}." if labels.options else ""
             labels.warnings.append(f"data.{key} has no effect on this data.{heeded}")
     return labels

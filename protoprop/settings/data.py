@@ -32,7 +32,8 @@ class DataConfig(Checked):
     columns: dict[str, str] = field(default_factory=dict)
     # Tables and folders that bring no split of their own.
     unseen: float = option(0.4, above=0, high=1)
-    unseen_pairs: Literal["same", "different"] = "same"
+    unseen_pairs: Literal["same", "different"] = "different"
+    split_method: Literal["stable", "balanced"] = "stable"
     split_seed: int = option(0, low=0)
     # Which images stay on one side of a split, as copies of each other.
     copies: Literal["alike", "identical"] = "alike"

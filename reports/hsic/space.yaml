@@ -1,6 +1,6 @@
 # The base shapes-small of README.md. The other settings are the paper's, which are the defaults.
 name: hsic
-data: {root: "builtin:shapes", split: "4:6", image_size: 64}
+data: {root: "builtin:shapes", split: "4:6", image_size: 64, unseen_pairs: same}
 parameters:
   backbone: {value: small}
   weights: {value: none}

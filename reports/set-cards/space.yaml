@@ -1,6 +1,11 @@
 # The paper's ranges with the small backbone. It starts from scratch, so the rates are higher.
 name: set-cards
-data: {root: data/set-cards/labels.csv, image_size: 64, copies: identical}
+data:
+  root: data/set-cards/labels.csv
+  image_size: 64
+  copies: identical
+  unseen_pairs: same
+  split_method: balanced
 run_cap: 24
 finalists: {top: 3, seeds: 5}
 parameters:

@@ -21,7 +21,10 @@ from search.state.ranking import winner
 from search.state.records import Run
 from search.workflows import resume
 
-_SPLIT_KEYS = "split", "unseen", "variant", "split_id", "seen_seed", "split_seed", "unseen_pairs"
+_SPLIT_KEYS = (
+    *("split", "unseen", "variant", "split_id", "seen_seed"),
+    *("split_seed", "unseen_pairs", "split_method"),
+)
 
 
 @dataclass(frozen=True)

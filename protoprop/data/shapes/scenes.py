@@ -12,7 +12,7 @@ from PIL import Image
 from protoprop.data.images.seals import filling_cache
 from protoprop.data.labels import SPLITS, Labels, Pair, Row
 from protoprop.data.shapes.render import SIZE, Scene, render
-from protoprop.data.splits.made import choose_unseen
+from protoprop.data.splits.made import SHARED_PAIRS, choose_unseen
 from protoprop.data.splits.ratio import unseen_percent
 from protoprop.settings import DataConfig
 from protoprop.support.files import cache_dir
@@ -37,17 +37,24 @@ _RADII = {"small": (0.23, 0.25), "large": (0.27, 0.3)}
 
 def read_shapes(config: DataConfig) -> Labels:
     unseen = choose_unseen(_PAIRS, unseen_percent(config.split) / 100, config.split_seed)
+    barred: dict[str, list[Pair]] = {"train": unseen, "val": [], "test": []}
+    # Runs of the `balanced` method shared their unseen pairs, whatever `unseen_pairs` said.
+    different = config.unseen_pairs == "different" and config.split_method == "stable"
+    if different and len(unseen) > 1:
+        barred |= {"val": unseen[1::2], "test": unseen[::2]}
     rows = [
         _row(pair, split, number)
         for split in SPLITS
         for pair in _PAIRS
-        if split != "train" or pair not in unseen
+        if pair not in barred[split]
         for number in range(config.images_per_pair if split == "train" else _HELD_OUT_PER_PAIR)
     ]
     root = cache_dir() / _FOLDER
     _draw_missing(root, rows)
     labels = Labels(NAME, root, rows, ("size", "material"), native_size=SIZE, compares=False)
-    labels.options = "split", "split_seed", "images_per_pair"
+    labels.options = "split", "split_seed", "images_per_pair", "unseen_pairs"
+    if different and len(unseen) == 1:
+        labels.warnings.append(SHARED_PAIRS)
     if len(unseen) < round(unseen_percent(config.split) / 100 * len(_PAIRS)):
         labels.warnings.append(
             f"Only {len(unseen)} of {len(_PAIRS)} pairs are unseen, not {config.split}, "

@@ -2,12 +2,17 @@
 
 Chance comes from hashes of names, so a split depends neither on the order of the rows nor on
 any library's random generator. Results are recorded on these splits: keep them as they are.
+
+The `stable` method lets each pair's and each unit's own draw decide, and overrules it only where a
+share would be far off. Low draws train and high ones test, so what drifts as a table grows
+drifts through validation. `balanced` meets every share exactly, so one more row may move many.
 """
 
 import hashlib
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
+from itertools import product
 from typing import NamedTuple
 
 from protoprop.data.labels import SPLITS, UNSEEN_PAIRS, Labels, Pair, Row
@@ -17,41 +22,66 @@ from protoprop.support.errors import InputError
 from protoprop.support.wording import counted, some
 
 TRAIN_SHARE = 0.7
+SHARED_PAIRS = (
+    "There are too few pairs or groups to give the test unseen pairs of its own, so it shares "
+    "validation's. A search is tuned on those, which may flatter its test."
+)
 _VAL_SHARE = 0.15  # of a given training set's pairs, and of each remaining pair's images
+_PAIR_SHARES = 0.6, 0.8  # the least and the most of one pair's images that `stable` trains on
+
+_Barred = Mapping[str, set[Pair]]  # by side, the pairs that it may not hold
 
 
 class _Unit(NamedTuple):
-    """Rows that must stay on one side."""
+    """Rows that must stay on one side. draw: its chance, from 0 to 1."""
 
     members: list[int]
     pairs: Counter[Pair]
+    draw: float
 
 
 def split_labels(labels: Labels, config: DataConfig, copies: Mapping[str, str]) -> Labels:
     """Gives every row a split. copies: by file, a name that its copies share."""
-    rows, seed = labels.rows, config.split_seed
-    unseen = choose_unseen({row.pair for row in rows}, config.unseen, seed)
-    different = config.unseen_pairs == "different"
-    barred = {
-        "train": set(unseen),
-        "val": set(unseen[1::2] if different else ()),
-        "test": set(unseen[::2] if different else ()),
-    }
+    # With very few pairs or groups, only a later one of these gives each side what it needs.
+    ways = product((config.unseen_pairs, "same"), (config.split_method, "balanced"))
+    for unseen_pairs, method in dict.fromkeys(ways):
+        way = replace(config, unseen_pairs=unseen_pairs, split_method=method)
+        placed, notes = _placed(labels.rows, way, copies)
+        if not _lacking(placed, SPLITS[1:]):
+            break
+    _require_seen_and_unseen(labels.name, placed, SPLITS[1:])
+    if unseen_pairs != config.unseen_pairs:
+        notes.append(SHARED_PAIRS)
+    return replace(labels, rows=placed, warnings=[*labels.warnings, *notes])
+
+
+def _placed(
+    rows: list[Row], config: DataConfig, copies: Mapping[str, str]
+) -> tuple[list[Row], list[str]]:
+    """The rows with their sides, and warnings."""
+    pairs, seed = {row.pair for row in rows}, config.split_seed
+    stable = config.split_method == "stable"
+    unseen = choose_unseen(pairs, config.unseen, seed, stable=stable)
+    barred = {"train": set(unseen), "val": set(), "test": set()}
+    if config.unseen_pairs == "different":
+        halves = _halve_pairs(unseen, seed) if stable else (unseen[::2], unseen[1::2])
+        barred["test"], barred["val"] = map(set, halves)
     shown = _showing_unseen(rows, barred["train"], copies)
-    train, held_out = _hold_out(_units(shown, copies, seed), barred["train"], TRAIN_SHARE, 2)
+    units = _units(shown, copies, seed, stable=stable)
+    train, held_out = _hold_out(units, barred["train"], TRAIN_SHARE, 2, stable=stable)
+    sides = {"train": train, **(_halve_by_draw if stable else _halve)(held_out, barred)}
     placed = list(rows)
-    for side, units in {"train": train, **_halve(held_out, barred)}.items():
-        for index in (index for unit in units for index in unit.members):
+    for side, own in sides.items():
+        for index in (index for unit in own for index in unit.members):
             usable = shown[index].pair not in barred[side]
             placed[index] = rows[index]._replace(split=side if usable else UNSEEN_PAIRS)
-    _require_seen_and_unseen(labels.name, placed, ("val", "test"))
-    pairs, notes = len({row.pair for row in rows}), []
-    if len(unseen) < round(config.unseen * pairs):
+    wanted, notes = round(config.unseen * len(pairs)), []
+    if len(unseen) < wanted - (_slack(wanted, len(pairs)) if stable else 0):
         notes.append(
-            f"Only {len(unseen)} of {pairs} pairs are unseen, not {config.unseen:.0%}, "
+            f"Only {len(unseen)} of {len(pairs)} pairs are unseen, not {config.unseen:.0%}, "
             "so that every attribute and object stays in training."
         )
-    return replace(labels, rows=placed, warnings=[*labels.warnings, *notes])
+    return placed, notes
 
 
 def lacks_validation(labels: Labels) -> bool:
@@ -88,18 +118,29 @@ def _showing_unseen(rows: Sequence[Row], unseen: set[Pair], copies: Mapping[str,
     ]
 
 
-def choose_unseen(pairs: Iterable[Pair], share: float, seed: int) -> list[Pair]:
-    """About `share` of the pairs, spread evenly, leaving every attribute and object a seen pair."""
+def choose_unseen(
+    pairs: Iterable[Pair], share: float, seed: int, *, stable: bool = False
+) -> list[Pair]:
+    """About `share` of the pairs, spread evenly, leaving every attribute and object a seen pair.
+
+    stable: those whose draw is under `share`, as far as that is about as many and as even.
+    """
     order = sorted(pairs, key=lambda pair: _rank(seed, *pair))
     wanted = max(1, round(share * len(order)))
     # enumerate() tells the attribute "orange" from the object "orange".
     left = Counter(primitive for pair in order for primitive in enumerate(pair))
     fair = {primitive: max(1, round((1 - share) * count)) for primitive, count in left.items()}
+    rounds = [(order, fair, wanted), (order, dict.fromkeys(fair, 1), wanted)]
+    if stable:
+        drawn = [pair for pair in order if _draw(seed, *pair) < share]
+        loose = {primitive: max(1, count // 2) for primitive, count in fair.items()}
+        slack = _slack(wanted, len(order))
+        rounds = [(drawn, loose, wanted + slack), *((order, f, n - slack) for _, f, n in rounds)]
     unseen: dict[Pair, None] = {}
-    for floor in (fair, dict.fromkeys(fair, 1)):
-        for pair in order:
+    for candidates, floor, most in rounds:
+        for pair in candidates:
             spare = all(left[primitive] > floor[primitive] for primitive in enumerate(pair))
-            if spare and pair not in unseen and len(unseen) < wanted:
+            if spare and pair not in unseen and len(unseen) < most:
                 unseen[pair] = None
                 left.subtract(enumerate(pair))
     return list(unseen)
@@ -110,30 +151,70 @@ def _rank(seed: int, *names: str) -> bytes:
     return hashlib.sha256(text.encode(errors="surrogateescape")).digest()
 
 
-def _units(rows: Sequence[Row], copies: Mapping[str, str], seed: int) -> list[_Unit]:
-    """Rows joined by a group or a photograph, in seeded order."""
+def _draw(seed: int, *names: str) -> float:
+    return int.from_bytes(_rank(seed, *names)[:6]) / 2**48
+
+
+def _slack(wanted: int, total: int) -> int:
+    """How far the draws may miss `wanted` of `total` before they are overruled."""
+    return min(wanted, total - wanted) // 4
+
+
+def _about_half(drawn: int, total: int) -> int:
+    least = total // 2 - _slack(total // 2, total)
+    return min(max(drawn, least), total - least)
+
+
+def _halve_pairs(unseen: list[Pair], seed: int) -> tuple[list[Pair], list[Pair]]:
+    """Validation's and the test's."""
+    draws = {pair: _draw(seed, "side", *pair) for pair in unseen}
+    order = sorted(unseen, key=draws.__getitem__)
+    cut = _about_half(sum(draw < 0.5 for draw in draws.values()), len(order))
+    return order[:cut], order[cut:]
+
+
+def _units(
+    rows: Sequence[Row], copies: Mapping[str, str], seed: int, *, stable: bool = False
+) -> list[_Unit]:
+    """Rows joined by a group or a photograph, in seeded order.
+
+    stable: a unit draws by its group if it has one, as that stays when it gains a row.
+    """
     images = [copies.get(row.file, row.file) for row in rows]
     # Without `copies`, this is the split of formats 1 and 2.
-    groups = [group_of(row) if copies else row.group for row in rows]
+    groups = [group_of(row) if copies or stable else row.group for row in rows]
     members = defaultdict(list)
     for index, tie in enumerate(ties(images, groups)):
         members[tie].append(index)
-    ordered = sorted(members.values(), key=lambda m: _rank(seed, min(rows[i].file for i in m)))
-    return [_Unit(unit, Counter(rows[index].pair for index in unit)) for unit in ordered]
+    units = []
+    for unit in members.values():
+        named = [groups[index] for index in unit if stable and groups[index]]
+        name = ("group", min(named)) if named else (min(rows[index].file for index in unit),)
+        units.append(_Unit(unit, Counter(rows[index].pair for index in unit), _draw(seed, *name)))
+    return sorted(units, key=lambda unit: unit.draw)
 
 
 def _hold_out(
-    units: list[_Unit], unseen: set[Pair], share: float, sides: int
+    units: list[_Unit], unseen: set[Pair], share: float, sides: int, *, stable: bool = False
 ) -> tuple[list[_Unit], list[_Unit]]:
-    """Training units and the rest. Training takes those with the fewest unseen images to waste."""
+    """Training units and the rest. Training takes those with the fewest unseen images to waste.
+
+    stable: `share` is of all seen pairs' images together, and a single pair's may stray from it.
+    """
     totals = Counter(pair for unit in units for pair in unit.pairs.elements())
     # A small pair still leaves an image for each of the other sides.
-    quota = {pair: max(1, min(round(share * n), n - sides)) for pair, n in totals.items()}
+    least, most = (
+        {pair: max(1, min(round(part * n), n - sides)) for pair, n in totals.items()}
+        for part in (_PAIR_SHARES if stable else (share, share))
+    )
+    ahead = share * sum(n for pair, n in totals.items() if pair not in unseen)
     taken: Counter[Pair] = Counter()
     train: list[_Unit] = []
     held_out: list[_Unit] = []
     for unit in sorted(units, key=lambda unit: _count(unit, unseen) / len(unit.members)):
         seen = {pair: n for pair, n in unit.pairs.items() if pair not in unseen}
+        quota = most if ahead > sum(seen.values()) / 2 else least
+        ahead -= sum(seen.values())
         room = sum(n * (quota[pair] - taken[pair] - n / 2) for pair, n in seen.items())
         if room > 0 or any(taken[pair] == 0 for pair in seen):
             taken.update(seen)
@@ -155,7 +236,7 @@ def _give_back(train: list[_Unit], held_out: list[_Unit], taken: Counter[Pair], 
             lacking -= 1
 
 
-def _halve(units: list[_Unit], barred: Mapping[str, set[Pair]]) -> dict[str, list[_Unit]]:
+def _halve(units: list[_Unit], barred: _Barred) -> dict[str, list[_Unit]]:
     """Deals each unit to the side that can use more of it, else that has fewer of its pairs."""
     sides: dict[str, list[_Unit]] = {"val": [], "test": []}
     held: dict[str, Counter[Pair]] = {side: Counter() for side in sides}
@@ -174,19 +255,59 @@ def _halve(units: list[_Unit], barred: Mapping[str, set[Pair]]) -> dict[str, lis
     return sides
 
 
+def _halve_by_draw(units: list[_Unit], barred: _Barred) -> dict[str, list[_Unit]]:
+    """Deals each unit to the side that can use more of it, else to the side that it draws."""
+
+    def leaning(unit: _Unit) -> tuple[int, float]:
+        """Above (0, 0), to the test. Of seen pairs alone, training has taken the low draws."""
+        middle = 0.5 if _count(unit, barred["train"]) else (1 + TRAIN_SHARE) / 2
+        return _count(unit, barred["val"]) - _count(unit, barred["test"]), unit.draw - middle
+
+    order = sorted(units, key=leaning)
+    sides = ["test" if leaning(unit) > (0, 0) else "val" for unit in order]
+    with_seen = [i for i, unit in enumerate(order) if unit.pairs.keys() - barred["train"]]
+    cut = _about_half(sum(sides[index] == "val" for index in with_seen), len(with_seen))
+    for place, index in enumerate(with_seen):
+        sides[index] = "val" if place < cut else "test"
+
+    held: dict[str, Counter[Pair]] = {"val": Counter(), "test": Counter()}
+    for unit, side in zip(order, sides, strict=True):
+        held[side].update(unit.pairs)
+    # A side that lacks a pair gets the nearest unit that the other can spare at no loss.
+    for side, other, step in (("test", "val", -1), ("val", "test", 1)):
+        for index, unit in list(enumerate(order))[::step]:
+            if (
+                sides[index] == other
+                and not leaning(unit)[0]
+                and any(not held[side][pair] for pair in unit.pairs)
+                and all(held[other][pair] > n for pair, n in unit.pairs.items())
+            ):
+                sides[index] = side
+                held[side].update(unit.pairs)
+                held[other].subtract(unit.pairs)
+    return {side: [u for u, s in zip(order, sides, strict=True) if s == side] for side in held}
+
+
 def _count(unit: _Unit, pairs: set[Pair]) -> int:
     return sum(n for pair, n in unit.pairs.items() if pair in pairs)
 
 
-def _require_seen_and_unseen(name: str, rows: Sequence[Row], sides: Sequence[str]) -> None:
+def _lacking(rows: Sequence[Row], sides: Sequence[str]) -> list[str]:
     seen = {row.pair for row in rows if row.split == "train"}
     present = {(row.split, row.pair in seen) for row in rows}
-    for side in sides:
-        for kind in ("unseen", "seen"):
-            if (side, kind == "seen") not in present:
-                raise InputError(
-                    f"{name}: cannot be split: {side} would have no image of {kind} pairs. "
-                    "A split needs attributes and objects that occur in several pairs, and "
-                    "3 or more distinct images or groups a pair. Add images, try another seed, or "
-                    f"give a split column. {HOW_TO_LOOSEN}"
-                )
+    return [
+        f"{side} would have no image of {kind} pairs"
+        for side in sides
+        for kind in ("unseen", "seen")
+        if (side, kind == "seen") not in present
+    ]
+
+
+def _require_seen_and_unseen(name: str, rows: Sequence[Row], sides: Sequence[str]) -> None:
+    if lacking := _lacking(rows, sides):
+        raise InputError(
+            f"{name}: cannot be split: {lacking[0]}. "
+            "A split needs attributes and objects that occur in several pairs, and "
+            "3 or more distinct images or groups a pair. Add images, try another seed, or "
+            f"give a split column. {HOW_TO_LOOSEN}"
+        )

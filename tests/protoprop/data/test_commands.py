@@ -31,9 +31,9 @@ def test_check_prints_counts_and_the_grid_with_labels_as_text(tmp_path):
     pairs = [(color.replace("red", "[red]"), shape) for color, shape in builders.PAIRS]
     result = run("check", builders.table_dataset(tmp_path / "mine", pairs))
     assert result.exit_code == 0
-    assert "mine: 72 images, 4 attributes, 3 objects, 12 pairs (7 seen, 5 unseen)" in result.stdout
+    assert "mine: 72 images, 4 attributes, 3 objects, 12 pairs (8 seen, 4 unseen)" in result.stdout
     [row] = [line.split() for line in result.stdout.splitlines() if line.startswith("[red]")]
-    assert set(row[1:]) == {"4/1/1", "-/3/3"}
+    assert {"4/1/1"} < set(row[1:]) <= {"4/1/1", "-/6/0", "-/0/6"}
 
 
 def test_check_still_prints_its_json_when_it_fails(tmp_path):

@@ -6,6 +6,7 @@ import sys
 import pytest
 
 from protoprop.data import View, cached_images, check_dataset, load_image
+from protoprop.data.splits.made import SHARED_PAIRS
 from protoprop.settings import BUILTIN_ROOT
 from protoprop.support.errors import InputError
 from tests.protoprop.data.reading import opened
@@ -22,7 +23,7 @@ def shapes(images_per_pair=2, **config):
 
 
 def test_the_pictures_that_results_were_recorded_on_do_not_change():
-    pixels = cached_images(shapes().val, View(64, "stretch")).pixels
+    pixels = cached_images(shapes(unseen_pairs="same").val, View(64, "stretch")).pixels
     assert hashlib.sha256(pixels).hexdigest()[:16] == "1e2fed2fa5c906dd"
 
 
@@ -35,9 +36,26 @@ def test_every_ratio_trains_every_colour_and_shape(split, unseen):
     assert [warning[:13] for warning in report.warnings] == ["Only 16 of 24"] * (split == "7:3")
 
 
+@pytest.mark.parametrize(
+    ("config", "shared", "warned"),
+    [
+        ({}, 0, False),
+        ({"split": "1:24"}, 1, True),
+        ({"unseen_pairs": "same"}, 10, False),
+        ({"split_method": "balanced"}, 10, False),
+    ],
+)
+def test_the_test_has_unseen_pairs_of_its_own_if_there_are_enough(config, shared, warned):
+    dataset = shapes(**config)
+    train, val, test = (set(split.labels) for split in dataset.splits)
+    assert val - train and test - train
+    assert len((val & test) - train) == shared
+    assert dataset.warnings == (SHARED_PAIRS,) * warned
+
+
 def test_more_training_images_leave_validation_and_test_alone():
     small, large = shapes(2), shapes(3)
-    assert (len(small.train), len(large.train), len(large.val)) == (28, 42, 960)
+    assert (len(small.train), len(large.train), len(large.val)) == (28, 42, 760)
     assert (small.val.files, small.test.files) == (large.val.files, large.test.files)
     assert set(large.val.extras["size"]) == {"small", "large"}
     assert set(large.val.extras["material"]) == {"rubber", "metal"}

@@ -1,18 +1,21 @@
 import random
-from collections import defaultdict
+from collections import Counter, defaultdict
 from itertools import product
 from pathlib import Path
 
+import numpy as np
 import pytest
 
 from protoprop.data import fingerprint
 from protoprop.data.labels import SPLITS, Labels, Row
-from protoprop.data.splits.made import split_labels
+from protoprop.data.splits.made import SHARED_PAIRS, split_labels
 from protoprop.settings import DataConfig
+from protoprop.settings.released import RELEASED
 from protoprop.support.errors import InputError
 from tests.protoprop.data.reading import opened
 
 GRID = list(product("abcdef", "abcde"))
+AS_RELEASED = {key: RELEASED["data"][key] for key in ("split_method", "unseen_pairs")}
 
 
 def make_rows(pairs=GRID, per_pair=20, group=lambda number: ""):
@@ -50,8 +53,44 @@ def test_a_split_trains_every_primitive_and_leaks_nothing(seed):
     assert [row._replace(split="") for row in labels.rows] == rows
 
 
-def test_seen_pairs_go_70_15_15_and_unseen_ones_half_and_half():
-    dataset = split(make_rows()).to_dataset()
+@pytest.mark.parametrize("seed", range(8))
+def test_the_test_stays_when_a_long_tailed_table_grows_by_a_fifth(seed):
+    chance, rows = random.Random(seed), []
+    for number, pair in enumerate(chance.sample(list(product("abcdefghijkl", repeat=2)), 100)):
+        size = 8 + int(chance.expovariate(1 / 12))
+        groups = [f"{number}-{chance.randrange(size)}" for _ in range(size)]
+        rows += [Row(f"{number}/{n}.png", pair, group=group) for n, group in enumerate(groups)]
+    rows.sort(key=lambda row: row.pair)  # so that the last sixth brings pairs and attributes
+    count = len(rows) * 5 // 6
+    now = {row.file: row.split for row in split(rows, split_seed=seed).rows}
+    for earlier in (rows[:count], chance.sample(rows, count)):
+        before = split(earlier, split_seed=seed).rows
+        went = Counter(now[row.file] for row in before if row.split == "test")
+        assert went["test"] >= 0.9 * went.total() > 0
+        assert went["train"] < 0.02 * went.total()
+
+
+@pytest.mark.parametrize("seed", range(8))
+def test_the_shares_are_about_those_asked_and_a_small_pair_is_on_every_side(seed):
+    for per_pair in (3, 6, 40):
+        dataset = split(make_rows(per_pair=per_pair), split_seed=seed).to_dataset()
+        seen = dataset.vocabulary.seen
+        counts = np.array([np.bincount(side.labels, minlength=30) for side in dataset.splits])
+        assert 9 <= (~seen).sum() <= 15
+        assert counts[:, seen].all()
+        assert (counts[:, ~seen].max(axis=0) == per_pair).all()
+    assert counts[:, seen].mean(axis=1) / 40 == pytest.approx([0.7, 0.15, 0.15], abs=0.04)
+
+
+def test_one_unseen_pair_is_shared_with_a_warning():
+    labels = split(make_rows(list(product("ab", "xy"))), unseen=0.25)
+    [unseen] = pairs_in(labels, "test") - pairs_in(labels, "train")
+    assert unseen in pairs_in(labels, "val")
+    assert labels.warnings == [SHARED_PAIRS]
+
+
+def test_the_balanced_method_meets_every_share_exactly():
+    dataset = split(make_rows(), **AS_RELEASED).to_dataset()
     assert (~dataset.vocabulary.seen).sum() == 12
     for index, seen in enumerate(dataset.vocabulary.seen):
         counts = [(side.labels == index).sum() for side in dataset.splits]
@@ -66,8 +105,10 @@ def test_a_split_follows_the_seed_and_not_the_order_of_rows():
 
 def test_three_large_groups_are_enough():
     labels = split(make_rows(per_pair=30, group=lambda number: str(number // 300)))
+    unseen = len(GRID) - len(pairs_in(labels, "train"))
     assert len({(row.group, row.split) for row in labels.rows if row.split in SPLITS}) == 3
-    assert labels.to_dataset().left_out == {"unseen_pairs": 120}
+    assert labels.to_dataset().left_out == {"unseen_pairs": 20 * unseen}
+    assert not labels.warnings
 
 
 def test_too_high_a_share_of_unseen_pairs_is_lowered_and_said():
@@ -84,6 +125,6 @@ def test_data_that_cannot_be_split_is_refused(rows):
 
 
 def test_the_split_that_results_were_recorded_on_does_not_move(shared_data):
-    dataset = opened(shared_data / "set-cards", copies="identical")
+    dataset = opened(shared_data / "set-cards", copies="identical", **AS_RELEASED)
     assert [len(side) for side in dataset.splits] == [1432, 598, 593]
     assert fingerprint(dataset) == "e9e627b90db13131"
