@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 
 from protoprop.data.dataset import Dataset, Split
 from protoprop.data.identity import fingerprint
-from protoprop.data.images.survey import Finding, problem_lines, survey
+from protoprop.data.images.survey import Finding, gone, problem_lines, survey
 from protoprop.data.labels import SPLITS, UNUSED
 from protoprop.data.splits.leaks import HOW_TO_LOOSEN
 from protoprop.support.errors import InputError
@@ -21,10 +21,16 @@ from protoprop.support.wording import counted, some
 
 # With fewer images, an accuracy near 50% has a standard error above 5 points.
 _ENOUGH_UNSEEN_IMAGES = 100
+HOW_TO_FIND = (
+    "Put them in or below the table's folder, unpacked (addresses are not fetched), or choose the "
+    "column that has their paths (--column image=NAME)."
+)
+_HOW_TO_SKIP = "--missing skip (in a space file, data.missing) leaves out those that are gone"
 _REASONS = {
     "copies": "of training or validation whose photograph a later split has too",
     "groups": "of training or validation whose group a later split has too",
     "unseen_pairs": "whose pair is held out from the side that their photograph or group is on",
+    "missing": "whose image is gone",
     "test": "of the test whose photograph or group was trained or validated on",
 }
 
@@ -87,6 +93,9 @@ def check_dataset(dataset: Dataset, *, open_test: bool) -> DataReport:
     files = [file for split in opened for file in split.files]
     files += dataset.unused if open_test else ()
     findings = dict(zip(files, survey(dataset.train.root, files, decode=True), strict=True))
+    if dataset.skips_missing:
+        for file in gone(dataset.train.root, dataset.unused) if open_test else ():
+            del findings[file]
     errors = [*_bad_images(dataset.train.root, findings), *_empty_sides(dataset)]
     warnings = [
         *dataset.warnings,
@@ -101,19 +110,19 @@ def check_dataset(dataset: Dataset, *, open_test: bool) -> DataReport:
 
 
 def _bad_images(root: Path, findings: Mapping[str, Finding]) -> Iterator[str]:
-    """Where most of them are missing there is one cause, and a line for each would hide it."""
-    missing = [file for file, finding in findings.items() if finding.problem == "missing"]
+    """Where most of them are missing there is one cause, which comes first."""
+    missing = {file: found for file, found in findings.items() if found.problem == "missing"}
     if len(missing) > max(len(findings) / 2, 1):
         yield (
-            f"{root}: {len(missing):,} of {len(findings):,} images are not there, such as "
-            f"{missing[0]}. Put them in or below the table's folder, unpacked (addresses are not "
-            "fetched), or choose the column that has their paths (--column image=NAME)."
+            f"{root}: {len(missing):,} of {len(findings):,} images are not there. {HOW_TO_FIND} "
+            f"Or {_HOW_TO_SKIP}:{''.join(problem_lines(missing))}"
         )
-        findings = {file: found for file, found in findings.items() if found.problem != "missing"}
+        findings, missing = {f: found for f, found in findings.items() if f not in missing}, {}
     if bad := problem_lines(findings):
         yield (
             f"{root}: {counted(len(bad), 'image')} cannot be used. "
-            f"Replace the files or remove their rows:{''.join(bad)}"
+            f"Replace the files or remove their rows{f'. {_HOW_TO_SKIP}' if missing else ''}:"
+            + "".join(bad)
         )
 
 

@@ -76,6 +76,7 @@ class Dataset:
     places: for each row of the source, its index in `labels.PLACES`.
     compares: whether re-saved and resized images count as copies, beside identical files.
     white: the value that stands for white in images of more than 8 bits; see `View`.
+    skips_missing: whether a row whose image is gone is left out, and no error.
     """
 
     name: str
@@ -90,6 +91,7 @@ class Dataset:
     places: bytes = b""
     compares: bool = True
     white: float | None = None
+    skips_missing: bool = False
 
     @property
     def splits(self) -> tuple[Split, Split, Split]:

@@ -13,8 +13,8 @@ from protoprop.support.files import encodable
 Pair = tuple[str, str]
 SPLITS: tuple[SplitName, ...] = ("train", "val", "test")
 UNUSED = "unused"
-LEFT_OUT = COPIES, GROUPS, UNSEEN_PAIRS = "copies", "groups", "unseen_pairs"
-PLACES = (*SPLITS, UNUSED, *LEFT_OUT)  # Stored runs hold indices into this.
+LEFT_OUT = COPIES, GROUPS, UNSEEN_PAIRS, MISSING = "copies", "groups", "unseen_pairs", "missing"
+PLACES = (*SPLITS, UNUSED, *LEFT_OUT)  # Stored runs hold indices into this, so only append.
 
 
 class Row(NamedTuple):

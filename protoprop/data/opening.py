@@ -7,9 +7,11 @@ from dataclasses import replace
 from pathlib import Path
 
 from protoprop.data import identity
+from protoprop.data.check import HOW_TO_FIND
 from protoprop.data.dataset import Dataset
 from protoprop.data.images.depth import white_of
-from protoprop.data.labels import PLACES, Labels
+from protoprop.data.images.survey import gone
+from protoprop.data.labels import MISSING, PLACES, Labels
 from protoprop.data.readers.columns import Columns
 from protoprop.data.readers.labels_table import format_labels_table
 from protoprop.data.readers.layouts import read_labels
@@ -58,11 +60,11 @@ def write_split(config: DataConfig, target: Path, *, overwrite: bool = False) ->
         labels.rows, labels.listed = [row._replace(split="") for row in labels.rows], {}
     labels.compares = config.copies == "alike"  # also of a benchmark's images
     names = photographs_of(labels)
-    if unread := [row.file for row in labels.rows if row.file not in names]:
+    labels = _split(labels, config, names)
+    if unread := [r.file for r in labels.rows if r.file not in names and r.split != MISSING]:
         labels.warnings.append(
             f"{counted(len(unread), 'image')} could not be read, nor compared: {some(unread)}."
         )
-    labels = _split(labels, config, names)
     text = format_labels_table(labels, target.parent)
     if odd := [encodable(line) for line in text.splitlines() if encodable(line) != line]:
         raise InputError(f"{target}: cannot hold file names that are not UTF-8: {some(odd, 2)}.")
@@ -132,7 +134,20 @@ def _split(labels: Labels, config: DataConfig, names: Mapping[str, str]) -> Labe
     if labels.has_split:
         labels = separated(labels, names)
     # Taking validation from training makes more pairs unseen.
-    return separated(_completed(labels, config, names), names)
+    labels = separated(_completed(labels, config, names), names)
+    # Last, so that the other rows stay where they were before a file went.
+    return without_missing(labels) if config.missing == "skip" else labels
+
+
+def without_missing(labels: Labels) -> Labels:
+    """Gives the rows whose image is gone the place MISSING."""
+    lost = gone(labels.root, [row.file for row in labels.rows])
+    rows = [row._replace(split=MISSING) if row.file in lost else row for row in labels.rows]
+    if all(row.split == MISSING for row in rows):
+        raise InputError(
+            f"{labels.root}: none of the images is there, such as {min(lost)}. {HOW_TO_FIND}"
+        )
+    return replace(labels, rows=rows)
 
 
 def _completed(labels: Labels, config: DataConfig, names: Mapping[str, str]) -> Labels:
@@ -151,7 +166,7 @@ def _completed(labels: Labels, config: DataConfig, names: Mapping[str, str]) -> 
 
 
 def _dataset(labels: Labels, config: DataConfig) -> Dataset:
-    dataset = labels.to_dataset()
+    dataset = replace(labels.to_dataset(), skips_missing=config.missing == "skip")
     if dataset.native_size:  # AO-CLEVr and the built-in shapes have 8 bits.
         return dataset
     return replace(dataset, white=white_of(dataset.train, config.white))

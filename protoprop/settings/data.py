@@ -39,6 +39,8 @@ class DataConfig(Checked):
     copies: Literal["alike", "identical"] = "alike"
     # Of a table's text and an archive's names; None reads only Unicode.
     encoding: str | None = None
+    # What becomes of a row whose image file is gone.
+    missing: Literal["error", "skip"] = "error"
 
     def sized_for(self, settings: Settings) -> Self:
         """With the settings' own `image_size`, if they have one."""

@@ -6,14 +6,14 @@ from pathlib import Path
 
 from protoprop.support.errors import InputError
 
-_MOST_LINES = 100
+_FEW = 5
 
 
 def counted(number: int, noun: str) -> str:
     return f"{number:,} {noun}{'' if number == 1 else 's'}"
 
 
-def some(names: Iterable[str], most: int = 5) -> str:
+def some(names: Iterable[str], most: int = _FEW) -> str:
     listed = list(names)
     rest = f" and {len(listed) - most:,} more" if len(listed) > most else ""
     return ", ".join(listed[:most]) + rest
@@ -38,6 +38,9 @@ class Faults:
         messages = []
         for remedy, causes in self._found.items():
             first, *others = sorted(causes)
-            rest = f" (also line {some(map(str, others), _MOST_LINES)})" if others else ""
-            messages.append(f"{self._path}:{first}: {causes[first]}{rest}. {remedy}")
+            rest, listed = f" (also line {some(map(str, others))})" if others else "", ""
+            if len(others) > _FEW:
+                rest = f" (also {len(others):,} more lines)"
+                listed = "".join(f"\n  line {line}: {causes[line]}" for line in others)
+            messages.append(f"{self._path}:{first}: {causes[first]}{rest}. {remedy}{listed}")
         return messages

@@ -9,6 +9,7 @@ import typer
 
 from protoprop.support.errors import InputError
 from search.cli import compare, data, model, runs
+from search.cli.shortening import shortened
 from search.errors import Interrupted, SearchError, explained, interruptible
 from search.privacy.redaction import redact
 from search.privacy.telemetry import silence_telemetry
@@ -46,5 +47,5 @@ def main(arguments: Sequence[str] | None = None) -> None:
 
 
 def _leave(message: str, status: int) -> NoReturn:
-    print(redact(message), file=sys.stderr)
+    print(shortened(redact(message)), file=sys.stderr)
     sys.exit(status)

@@ -9,12 +9,14 @@ from search.cli.options import (
     Address,
     Data,
     Encoding,
+    Missing,
     Out,
     Overrides,
     SpaceFile,
     TrustCode,
     command_line,
     with_encoding,
+    with_missing,
 )
 from search.errors import SearchError
 
@@ -66,6 +68,7 @@ def compare(
     ] = False,
     trust_code: TrustCode = False,
     encoding: Encoding = None,
+    missing: Missing = None,
 ) -> None:
     """Search several models at one budget, and write their table. The same command resumes."""
     from search.api.compare import make_comparison
@@ -74,7 +77,7 @@ def compare(
     from search.terminal.console import say
     from search.workflows.lineup import listed
 
-    overrides = with_encoding(overrides, encoding)
+    overrides = with_missing(with_encoding(overrides, encoding), missing)
     flags = address, test, None, retry_failed, dry_run, budget
     shared = Request(command_line(), space or "", data, out, trials, overrides, *flags)
     grid = listed(models or ()), listed(splits or ())
@@ -108,12 +111,13 @@ def ablate(
     address: Address = None,
     trust_code: TrustCode = False,
     encoding: Encoding = None,
+    missing: Missing = None,
 ) -> None:
     """Train and test the paper's ablations over seeds. The same command again resumes."""
     from search.api import ablation
     from search.api.request import Request
 
-    overrides = with_encoding(overrides, encoding)
+    overrides = with_missing(with_encoding(overrides, encoding), missing)
     request = Request(command_line(), source, data, out, overrides=overrides, address=address)
     ablation.ablate(ablation.Study(request, seeds, winner_of, trust_code), table or (), row or ())
 
@@ -132,11 +136,12 @@ def splits(
     address: Address = None,
     trust_code: TrustCode = False,
     encoding: Encoding = None,
+    missing: Missing = None,
 ) -> None:
     """Train and test one configuration on several splits, and draw the paper's Figure 4."""
     from search.api import ablation
     from search.api.request import Request
 
-    overrides = with_encoding(overrides, encoding)
+    overrides = with_missing(with_encoding(overrides, encoding), missing)
     request = Request(command_line(), source, data, out, overrides=overrides, address=address)
     ablation.splits(ablation.Study(request, seeds, winner_of, trust_code), ratio or ())

@@ -14,7 +14,7 @@ from rich.text import Text
 
 from protoprop.settings import DataConfig
 from protoprop.support.errors import FieldError, InputError
-from search.cli.options import Encoding
+from search.cli.options import Encoding, Missing
 
 app = typer.Typer(help="Check a data set, or write down a split of it.", no_args_is_help=True)
 
@@ -54,6 +54,7 @@ def check_data(
     split_id: Annotated[int, typer.Option(help="AO-CLEVr: the split's id.")] = _DEFAULT.split_id,
     seen_seed: Annotated[int, typer.Option(help="AO-CLEVr: the seen seed.")] = _DEFAULT.seen_seed,
     encoding: Encoding = None,
+    missing: Missing = _DEFAULT.missing,
     copies: Copies = _DEFAULT.copies,
     white: Annotated[
         float | None, typer.Option(help="The value of white in images of more than 8 bits.")
@@ -65,7 +66,7 @@ def check_data(
     with _blaming_flags():
         config = _config(path, column, encoding, unseen=unseen, unseen_pairs=unseen_pairs)
         config |= {"split": split, "variant": variant, "split_id": split_id, "seen_seed": seen_seed}
-        config |= {"split_seed": seed, "white": white, "copies": copies}
+        config |= {"split_seed": seed, "white": white, "copies": copies, "missing": missing}
         dataset = open_dataset(DataConfig.from_dict(config))
     report = check_dataset(dataset, open_test=True)
     if as_json:
@@ -85,6 +86,7 @@ def split_data(
     column: Column = None,
     force: Annotated[bool, typer.Option("--force", help="Replace FILE if it exists.")] = False,
     encoding: Encoding = None,
+    missing: Missing = _DEFAULT.missing,
     copies: Copies = _DEFAULT.copies,
 ) -> None:
     """Write a complete labels CSV with a split column."""
@@ -93,7 +95,7 @@ def split_data(
 
     with _blaming_flags():
         config = _config(labels, column, encoding, unseen=unseen, unseen_pairs=unseen_pairs)
-        config |= {"split_seed": seed, "copies": copies}
+        config |= {"split_seed": seed, "copies": copies, "missing": missing}
         dataset = write_split(DataConfig.from_dict(config), to, overwrite=force)
     seen = dataset.vocabulary.seen
     images = ", ".join(f"{len(split):,} {split.name}" for split in dataset.splits)

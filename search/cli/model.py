@@ -11,7 +11,7 @@ import protoprop
 from protoprop.support.errors import InputError
 from protoprop.support.wording import counted, raise_all, some
 from search.cli.data import Column, column_roles
-from search.cli.options import Data, Encoding, Json, Overrides, TrustCode, with_encoding
+from search.cli.options import Data, Encoding, Json, Missing, Overrides, TrustCode, with_encoding
 from search.report.tables import percent
 
 if TYPE_CHECKING:
@@ -121,6 +121,7 @@ def evaluate(
     ] = None,
     column: Column = None,
     encoding: Encoding = None,
+    missing: Missing = None,
     as_json: Json = False,
     trust_code: TrustCode = False,
 ) -> None:
@@ -128,7 +129,7 @@ def evaluate(
     from search.workflows import evaluate as workflow
 
     predictor = protoprop.load(model, trust_code=trust_code)
-    config = workflow.data_config(predictor.card, data, column_roles(column), encoding)
+    config = workflow.data_config(predictor.card, data, column_roles(column), encoding, missing)
     found = workflow.evaluate(predictor, model, config, split, world)
     typer.echo(json.dumps(found, indent=2) if as_json else "\n".join(_described(found)))
 

@@ -4,7 +4,7 @@ import json
 import shlex
 import sys
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Literal
 
 import typer
 
@@ -21,6 +21,10 @@ Data = Annotated[str | None, typer.Option(metavar="PATH", help="Replaces data.ro
 Encoding = Annotated[
     str | None,
     typer.Option(metavar="NAME", help="Of a table's text or an archive's names, such as cp1251."),
+]
+Missing = Annotated[
+    Literal["error", "skip"] | None,
+    typer.Option(help="skip leaves out the rows whose image is gone, which are an error."),
 ]
 Out = Annotated[
     Path | None, typer.Option(metavar="RUN", help="The run's folder, in runs/ by default.")
@@ -49,6 +53,11 @@ TrustCode = Annotated[
 def with_encoding(overrides: list[str] | None, encoding: str | None) -> list[str]:
     """`--encoding` as one more `--set`."""
     return [*(overrides or ()), *([f"data.encoding={json.dumps(encoding)}"] if encoding else ())]
+
+
+def with_missing(overrides: list[str], missing: str | None) -> list[str]:
+    """`--missing` as one more `--set`."""
+    return [*overrides, *([f"data.missing={missing}"] if missing else ())]
 
 
 def command_line() -> str:

@@ -12,12 +12,14 @@ from search.cli.options import (
     Data,
     Encoding,
     Json,
+    Missing,
     Out,
     Overrides,
     SpaceFile,
     TrustCode,
     command_line,
     with_encoding,
+    with_missing,
 )
 
 RunFolder = Annotated[Path, typer.Argument(metavar="RUN", help="A search's folder.")]
@@ -43,12 +45,13 @@ def search(
         bool, typer.Option("--retry-failed", help="Give failed trials another go.")
     ] = False,
     encoding: Encoding = None,
+    missing: Missing = None,
     budget: Budget = None,
 ) -> None:
     """Search a space. The same command again resumes; a higher --budget extends."""
     from search.api.request import Request, carry_out
 
-    overrides = with_encoding(overrides, encoding)
+    overrides = with_missing(with_encoding(overrides, encoding), missing)
     flags = address, test, warm_start, retry_failed, dry_run, budget
     carry_out(Request(command_line(), source, data, out, trials, overrides, *flags))
 

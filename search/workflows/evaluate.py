@@ -4,7 +4,7 @@ from collections import Counter
 from contextlib import nullcontext, suppress
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 from protoprop.data import (
     Dataset,
@@ -15,7 +15,8 @@ from protoprop.data import (
     with_clean_test,
 )
 from protoprop.data.dataset import SplitName
-from protoprop.data.labels import Labels, Row
+from protoprop.data.labels import MISSING, Labels, Row
+from protoprop.data.opening import without_missing
 from protoprop.data.readers.layouts import read_labels
 from protoprop.model.card import Card
 from protoprop.model.labelled import assess
@@ -27,14 +28,19 @@ from search.space.loading import absolute
 from search.state import journal
 
 
-def data_config(card: Card, root: str, columns: dict[str, str], encoding: str | None) -> DataConfig:
+def data_config(
+    card: Card,
+    root: str,
+    columns: dict[str, str],
+    encoding: str | None,
+    missing: Literal["error", "skip"] | None = None,
+) -> DataConfig:
     """The model's keys, so that its own data splits as it did. Its columns fit only that data."""
     own = card.recipe.data
     if root != own.root and Path(absolute(root)).resolve() != Path(own.root).resolve():
-        own = replace(own, columns={}, encoding=None)
-    return replace(
-        own, root=root, columns=columns or own.columns, encoding=encoding or own.encoding
-    )
+        own = replace(own, columns={}, encoding=None, missing="error")
+    own = replace(own, encoding=encoding or own.encoding, missing=missing or own.missing)
+    return replace(own, root=root, columns=columns or own.columns)
 
 
 def evaluate(
@@ -48,7 +54,12 @@ def evaluate(
     here = _as_trained(card, data, rows)
     there = here if data == card.recipe.data else _as_trained(card, card.recipe.data, rows)
     labels = _chosen(data, split, here) if split else read_labels(data)
-    notes, files = list(labels.warnings), [row.file for row in labels.rows]
+    notes, listed = list(labels.warnings), len(labels.rows)
+    if data.missing == "skip":
+        labels.rows = [row for row in without_missing(labels).rows if row.split != MISSING]
+        if lost := listed - len(labels.rows):
+            notes.append(f"Left out {counted(lost, 'row')} whose image is gone.")
+    files = [row.file for row in labels.rows]
     met = Counter(sides := met_in(own, labels.root, files) if (own := there or here) else [])
     if not own:
         notes.append(
@@ -100,8 +111,12 @@ def _chosen(data: DataConfig, name: SplitName, own: Dataset | None) -> Labels:
         if name != "val":
             raise InputError(f"{data.root}: has no {name} images. Choose another --split, or none.")
     dataset = own or open_dataset(data)
-    split = with_clean_test(dataset).test if name == "test" else getattr(dataset, name)
+    clean = with_clean_test(dataset) if name == "test" else dataset
+    split = getattr(clean, name)
     pair = dataset.vocabulary.pair_name
     rows = [Row(file, pair(label)) for file, label in zip(split.files, split.labels, strict=True)]
     listed = {name: set(map(pair, (split.candidate & ~dataset.vocabulary.seen).nonzero()[0]))}
-    return Labels(dataset.name, split.root, rows, listed=listed, warnings=list(dataset.warnings))
+    notes = list(dataset.warnings)
+    if lost := clean.left_out.get(MISSING):
+        notes.append(f"The data's split left out {counted(lost, 'row')} whose image is gone.")
+    return Labels(dataset.name, split.root, rows, listed=listed, warnings=notes)

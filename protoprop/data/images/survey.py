@@ -61,6 +61,12 @@ def survey(
     return [known[file] for file in files]
 
 
+def gone(root: Path, files: Sequence[str]) -> set[str]:
+    """The files that are not there. One that is there but damaged is not among them."""
+    findings = zip(files, survey(root, files), strict=True)
+    return {file for file, finding in findings if finding.problem == "missing"}
+
+
 def problem_lines(findings: Mapping[str, Finding]) -> list[str]:
     """For a message: an indented line for each file that cannot be used."""
     bad = sorted((file, finding.problem) for file, finding in findings.items() if finding.problem)

@@ -1,6 +1,7 @@
 """Keeping a photograph, and a group, on one side of a split."""
 
 import re
+from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from itertools import compress
@@ -10,8 +11,8 @@ import numpy as np
 
 from protoprop.data.dataset import Dataset
 from protoprop.data.images.likeness import alike
-from protoprop.data.images.survey import recall, remember, short_hash, survey
-from protoprop.data.labels import COPIES, GROUPS, SPLITS, UNSEEN_PAIRS, Labels, Row
+from protoprop.data.images.survey import gone, recall, remember, short_hash, survey
+from protoprop.data.labels import COPIES, GROUPS, MISSING, SPLITS, UNSEEN_PAIRS, Labels, Row
 
 HOW_TO_LOOSEN = (
     "If groups need not stay together, give --column group=. If distinct images look the same, "
@@ -106,13 +107,19 @@ def with_clean_test(dataset: Dataset) -> Dataset:
     """`dataset` less the test images that share a photograph or a group with an earlier split.
 
     `open_dataset` gives none such, but a stored run's split may. The fingerprint changes.
+    If the data skips missing images, those that have gone since are left out too.
     """
     test, splits = dataset.test, dataset.splits
     images = photographs([(split.root, split.files) for split in splits], dataset.compares)
     start = len(images) - len(test)
     met, groups = set(images[:start]) - {""}, {*dataset.train.groups, *dataset.val.groups} - {""}
-    own = zip(images[start:], test.groups or [""] * len(test), strict=True)
-    keep = [image not in met and group not in groups for image, group in own]
+    lost = gone(test.root, test.files) if dataset.skips_missing else set()
+    own = zip(test.files, images[start:], test.groups or [""] * len(test), strict=True)
+    reasons = [
+        MISSING if file in lost else "test" if image in met or group in groups else ""
+        for file, image, group in own
+    ]
+    keep = [not reason for reason in reasons]
     if all(keep):
         return dataset
     clean = replace(
@@ -122,4 +129,5 @@ def with_clean_test(dataset: Dataset) -> Dataset:
         groups=tuple(compress(test.groups, keep)),
         extras={name: tuple(compress(values, keep)) for name, values in test.extras.items()},
     )
-    return replace(dataset, test=clean, left_out=dataset.left_out | {"test": keep.count(False)})
+    left_out = Counter(dataset.left_out) + Counter(filter(None, reasons))
+    return replace(dataset, test=clean, left_out=dict(left_out))

@@ -106,6 +106,17 @@ def test_a_missing_image_is_named(run):
         text(run, table([*(rows := rows_of("val")), ("gone.png", *rows[0][1:])]))
 
 
+def test_missing_images_are_skipped_and_counted_if_asked(run):
+    rows = rows_of("val")
+    found = scored(run, table([*rows, ("gone.png", *rows[0][1:])]), "--missing", "skip")
+    assert found["images"] == len(rows)
+    assert "Left out 1 row whose image is gone." in found["notes"]
+    Path(rows_of("test")[0][0]).unlink()
+    found = scored(run, "data", "--split", "test", "--missing", "skip")
+    assert found["images"] == len(rows_of("test")) - 1
+    assert "left out 1 row whose image is gone" in " ".join(found["notes"])
+
+
 def test_its_test_images_count_as_a_use_whatever_they_are_called(run):
     before = uses(run)
     assert "trained on" in " ".join(scored(run, "data")["notes"])

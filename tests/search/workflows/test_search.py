@@ -16,7 +16,7 @@ from search.state import journal
 from search.state.ranking import leaderboard, winner
 from search.workflows import resume
 from search.workflows.estimate import estimate
-from tests.protoprop.data.builders import split_table_dataset
+from tests.protoprop.data.builders import split_table_dataset, table_dataset
 from tests.search.commands import ROOT, finish, mlflow_runs, results, sets
 from tests.search.conftest import FINALISTS
 
@@ -204,3 +204,15 @@ def test_the_estimate_heeds_the_size_of_the_space_and_max_hours(workspace):
     assert trainings() == pytest.approx(5000, rel=0.01)
     assert trainings("lr=1e-3") == pytest.approx(3, rel=0.01)
     assert trainings("max_hours=1e-9") == pytest.approx(1, abs=0.01)
+
+
+def test_a_search_that_skips_missing_images_resumes_and_tests(workspace):
+    root = table_dataset(workspace.folder / "data")
+    whole = open_dataset(protoprop.DataConfig(str(root)))
+    whole.train.path(0).unlink()
+    flags = "--data", root, "--missing", "skip", *sets("epochs=1")
+    assert "Left out 1 row whose image is gone" in workspace.search(*flags, "--trials", 1)
+    whole.test.path(0).unlink()
+    assert "Resuming" in workspace.search(*flags, "--trials", 2, "--test")
+    summary = json.loads((workspace.run / "summary.json").read_text())
+    assert summary["left_out"] == {"missing": 2} and summary["test"]
