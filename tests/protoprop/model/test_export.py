@@ -102,7 +102,8 @@ def test_a_method_that_fixes_the_batch_size_is_refused(shapes, tmp_path, monkeyp
 def test_a_pair_missing_from_the_list_changes_no_score_that_evaluate_gives(shapes):
     model, labels = trained(shapes, model="independent"), validation_labels()
     whole = model.vocabulary
-    kept = np.arange(len(whole.seen)) != (gone := int(np.flatnonzero(~whole.seen)[0]))
+    gone = int(np.flatnonzero(~whole.seen & shapes.val.candidate)[0])
+    kept = np.arange(len(whole.seen)) != gone
     fewer = replace(whole, pairs=whole.pairs[kept], seen=whole.seen[kept])
     other = Predictor(replace(model.card, vocabulary=fewer), model._weights)
     found, expected = assess(other, labels), assess(model, labels)

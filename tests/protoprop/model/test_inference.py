@@ -39,9 +39,9 @@ def test_predictions_from_files_get_the_validation_accuracy(
     val, words = shapes.val, shapes.vocabulary
     predictor = protoprop.load(tmp_path, "cpu")
     ranked = predictor.predict(map(val.path, range(len(val))), top=24)
-    right = np.array(
-        [r[0][:2] == words.pair_name(y) for r, y in zip(ranked, val.labels, strict=True)]
-    )
+    own = set(map(words.pair_name, np.flatnonzero(val.candidate)))  # not the test's unseen pairs
+    best = [next(p[:2] for p in answers if p[:2] in own) for answers in ranked]
+    right = np.array([p == words.pair_name(y) for p, y in zip(best, val.labels, strict=True)])
     seen = words.seen[val.labels]
     assert predictor.bias["closed"] == validation.bias
     assert (right[seen].mean(), right[~seen].mean()) == (validation.hm_seen, validation.hm_unseen)
@@ -82,12 +82,12 @@ def test_paths_images_and_arrays_are_read_alike(predictor, shapes):
 
 
 def test_the_best_images_for_a_pair_are_those_most_likely_to_show_it(predictor, shapes):
-    files = [shapes.val.path(index) for index in range(0, 900, 45)]
+    files = [shapes.val.path(index) for index in range(0, 760, 38)]
     chances = [
-        next(p.probability for p in ranked if p[:2] == ("red", "cube"))
+        next(p.probability for p in ranked if p[:2] == ("gray", "cube"))
         for ranked in predictor.predict(files, top=99, world="open")
     ]
-    found = predictor.retrieve(files, "red", "cube", top=3, world="open")
+    found = predictor.retrieve(files, "gray", "cube", top=3, world="open")
     assert [hit.image for hit in found] == np.argsort(chances)[::-1][:3].tolist()
     with pytest.raises(InputError, match="Did you mean 'cube'"):
         predictor.retrieve(files, "red", "cubes")
