@@ -171,6 +171,15 @@ class Backbone(nn.Module):
         ]
         return hashlib.sha256("".join(sorted(digests)).encode()).hexdigest()
 
+    @property
+    def fixed_identity(self) -> str:
+        """Two backbones that have it in common give the same `fixed_features`."""
+        settings = self.settings
+        reduction = settings.patch_grid if self.is_frozen else "unreduced"
+        # The layers too: the same values can sit in networks that compute different things.
+        network = self.fixed_digest, self.frozen, self.description
+        return repr((settings.scales, settings.pooled_blocks, reduction, network))
+
 
 def _frozen_blocks(settings: Settings, blocks: int) -> int:
     if settings.tuned_blocks is not None:

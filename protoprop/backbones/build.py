@@ -18,6 +18,7 @@ from protoprop.backbones.sources import Config
 from protoprop.backbones.weights import State, fitted, fitting
 from protoprop.settings import Settings
 from protoprop.support.errors import InputError
+from protoprop.support.linear import hasten
 
 # A repository's config.json, as bytes among the tensors: a stored model needs no other file.
 _ARCHITECTURE = "architecture"
@@ -120,3 +121,4 @@ def _complete(backbone: Backbone, config: Config, image_size: int) -> None:
         ) from None
     for module in backbone.frozen:
         module.requires_grad_(False)
+    hasten(backbone)

@@ -1,12 +1,16 @@
-"""The frozen part of a backbone, computed once into files that all trials map into memory."""
+"""The frozen part of a backbone, computed once into files that all trials map into memory.
+
+A network has a folder, with one inside it for each list of images. A new list takes what it can
+from the others, so no image is computed twice when a table grows or is split anew.
+"""
 
 import errno
 import hashlib
 import math
 import shutil
-from collections.abc import Iterable
-from contextlib import ExitStack
-from itertools import starmap
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import ExitStack, suppress
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -14,74 +18,113 @@ import numpy as np
 import torch
 from filelock import FileLock
 from numpy.typing import NDArray
-from torch import Tensor
 
 from protoprop.backbones.base import Backbone
 from protoprop.data import CachedImages
 from protoprop.data.images.augment import to_images
 from protoprop.data.images.seals import is_intact, seal
 from protoprop.data.images.views import inference_batch
+from protoprop.support.devices import keep_freed_memory
 from protoprop.support.files import cache_dir, replacing
 from protoprop.support.progress import tracked
 
-_FORMAT = 3
+_FORMAT = 4
 _DISK_SHARE = 0.25  # of the free space, for one split's features
+_INDEX = "images.txt"
+
+Arrays = list[NDArray[Any]]
+# A row's number, and its part of each array.
+Entry = tuple[int, Sequence[NDArray[Any]]]
 
 
 def cached_features(
     images: CachedImages, backbone: Backbone, size: int, dtype: torch.dtype, sides: int, title: str
-) -> tuple[list[NDArray[Any]], str]:
+) -> tuple[Arrays, str]:
     """A read-only float32 array for each tensor of `fixed_features`, and a key to their content.
 
     Each has a row an image and, with two `sides`, a row for each image mirrored. Maps are
     channels-last, as the layers after them like it. What is missing or damaged is computed in
     `dtype`, while other processes wait. A lack of room, even foreseen, is a full disk's OSError.
     """
-    settings, device, count = backbone.settings, backbone.mean.device, len(images.pixels)
-    reduction = settings.patch_grid if backbone.is_frozen else "unreduced"
-    setup = _FORMAT, images.key, size, settings.scales, reduction, device.type, dtype
-    # The layers too: the same values can sit in networks that compute different things.
-    network = backbone.fixed_digest, backbone.frozen, backbone.description
-    content = repr(((*setup, settings.pooled_blocks), network))
-    key = hashlib.sha256(content.encode()).hexdigest()[:24]
+    device, count = backbone.mean.device, len(images.pixels)
+    setup = _FORMAT, images.framing, size, device.type, dtype, backbone.fixed_identity
+    network = hashlib.sha256(repr(setup).encode()).hexdigest()[:24]
 
-    def compute(start: int, batch: int, mirror: int) -> list[Tensor]:
-        pixels = torch.tensor(images.pixels[start : start + batch], device=device)
-        inputs = to_images(pixels.flip(2) if mirror else pixels, size)
+    def compute(rows: Sequence[int]) -> Iterator[Entry]:
+        mirrored, places = np.divmod(rows, count)
+        pixels = images.pixels[places]
+        pixels[mirrored == 1] = pixels[mirrored == 1, :, ::-1]
         with torch.autocast(device.type, dtype, dtype != torch.float32):
-            fixed = backbone.fixed_features(inputs)
-        return [(t.permute(0, 2, 3, 1) if t.ndim == 4 else t).float() for t in fixed]
+            fixed = backbone.fixed_features(to_images(torch.tensor(pixels, device=device), size))
+        parts = [(t.permute(0, 2, 3, 1) if t.ndim == 4 else t).float().cpu().numpy() for t in fixed]
+        return zip(rows, zip(*parts, strict=True), strict=True)
 
-    shapes = [rows.shape[1:] for rows in compute(0, 1, mirror=False)]
-    widths = [4 * math.prod(shape) for shape in shapes]
-    (folder := cache_dir() / "features" / key).mkdir(parents=True, exist_ok=True)
-    paths = [folder / f"{index}.float32" for index in range(len(shapes))]
+    shapes = [part.shape for part in next(compute([0]))[1]]
+    (folder := cache_dir() / "features" / network / images.key).mkdir(parents=True, exist_ok=True)
     with FileLock(folder / "lock"):
-        sizes = [path.stat().st_size if is_intact(path) else 0 for path in paths]
-        have = next((n for n in (1, 2) if sizes == [n * count * w for w in widths]), 0)
-        if have < sides:
-            _make_room(folder, sides * count * sum(widths))
-            batch = inference_batch(size, device)
-            jobs = [
-                (at, batch, side) for side in range(have, sides) for at in range(0, count, batch)
-            ]
-            _write(paths, starmap(compute, tracked(jobs, f"{title}, in batches")), have > 0)
-        return [
-            np.memmap(path, np.float32, "r", shape=(sides * count, *shape))
+        if len((arrays := _open(folder, shapes))[0]) < sides * count:
+            _make_room(folder, 4 * sides * count * sum(map(math.prod, shapes)))
+            keep_freed_memory()
+            known = _known(folder.parent, shapes, images.digests, sides)
+            rest = [row for row in range(sides * count) if row not in known]
+            step = inference_batch(size, device)
+            jobs = [rest[start : start + step] for start in range(0, len(rest), step)]
+            computed = chain.from_iterable(map(compute, tracked(jobs, f"{title}, in batches")))
+            _write(folder, len(shapes), chain(sorted(known.items()), computed))
+            with replacing(folder / _INDEX) as scratch:
+                scratch.write_text("\n".join(images.digests))
+            seal(folder / _INDEX)
+            arrays = _open(folder, shapes)
+    return [array[: sides * count] for array in arrays], network + images.key
+
+
+def _files(folder: Path, count: int) -> list[Path]:
+    return [folder / f"{index}.float32" for index in range(count)]
+
+
+def _open(folder: Path, shapes: list[tuple[int, ...]]) -> Arrays:
+    """With no rows, unless the files are whole and belong together."""
+    if all(map(is_intact, paths := _files(folder, len(shapes)))):
+        arrays: Arrays = [
+            np.asarray(np.memmap(path, np.float32, "r")).reshape(-1, *shape)
             for path, shape in zip(paths, shapes, strict=True)
-        ], key
+        ]
+        if len(set(map(len, arrays))) == 1:
+            return arrays
+    return [np.empty(0)]
 
 
-def _write(paths: list[Path], batches: Iterable[list[Tensor]], append: bool) -> None:
+def _known(
+    network: Path, shapes: list[tuple[int, ...]], digests: Sequence[str], sides: int
+) -> dict[int, Sequence[NDArray[Any]]]:
+    """The rows that the network's other lists hold, by their number in this one."""
+    known: dict[int, Sequence[NDArray[Any]]] = {}
+    for index in filter(is_intact, sorted(network.glob(f"*/{_INDEX}"))):
+        with suppress(OSError):  # someone is clearing the cache
+            theirs = index.read_text().split()
+            places = {digest: place for place, digest in enumerate(theirs)}
+            shared = {
+                side * len(digests) + row: side * len(theirs) + places[digest]
+                for side in range(sides)
+                for row, digest in enumerate(digests)
+                if digest in places
+            }
+            if wanted := shared.keys() - known.keys():
+                arrays = _open(index.parent, shapes)
+                held = (row for row in wanted if shared[row] < len(arrays[0]))
+                known |= {row: [array[shared[row]] for array in arrays] for row in held}
+    return known
+
+
+def _write(folder: Path, count: int, entries: Iterable[Entry]) -> None:
+    paths = _files(folder, count)
     with ExitStack() as stack:
         scratch = [stack.enter_context(replacing(path)) for path in paths]
-        if append:
-            for path, copy in zip(paths, scratch, strict=True):
-                shutil.copyfile(path, copy)
-        files = [stack.enter_context(path.open("ab")) for path in scratch]
-        for batch in batches:
-            for file, rows in zip(files, batch, strict=True):
-                file.write(rows.cpu().numpy().tobytes())
+        files = [stack.enter_context(path.open("wb")) for path in scratch]
+        for row, parts in entries:
+            for file, part in zip(files, parts, strict=True):
+                file.seek(row * part.nbytes)
+                file.write(part.tobytes())
     for path in paths:
         seal(path)
 

@@ -18,12 +18,15 @@ from protoprop.settings import CACHEABLE
 from protoprop.support.devices import precision_advice
 from protoprop.support.files import DISK_FULL, cache_dir
 
+_READY_BATCH = 256  # where no network is left to run
+
 
 class Inputs:
     """One split's rows, and how a batch of them becomes the backbone's fixed features.
 
     precomputed: whether those come from the cache. uncached: why not, where a part is frozen.
     feature_bytes: what the cache takes for one image.
+    chosen: the rows of `images` that it has; all by default.
     """
 
     def __init__(
@@ -34,7 +37,9 @@ class Inputs:
         name: str,
         augmentation: str = "none",
         dtype: torch.dtype = torch.float32,
+        chosen: NDArray[np.int64] | None = None,
     ) -> None:
+        self.chosen = np.arange(len(images.pixels)) if chosen is None else chosen
         self.images, self.backbone, self.image_size = images, backbone, image_size
         self.device = backbone.mean.device
         self.precomputed, self.uncached = False, _obstacle(backbone, augmentation)
@@ -69,6 +74,7 @@ class Inputs:
         self, order: NDArray[np.int64], windows: NDArray[np.float32], size: int
     ) -> Iterator[list[Tensor]]:
         """The rows for the images `order`, each to be seen through its row of `windows`."""
+        order = self.chosen[order]
         if self.precomputed and windows.size:
             order = order + len(self.images.pixels) * (windows[:, 0] < 0)
         return self.rows.batches(order, size)
@@ -80,9 +86,9 @@ class Inputs:
 
     def in_order(self) -> Iterator[list[Tensor]]:
         """The fixed features of the images as they are."""
-        order = np.arange(len(self.images.pixels))
-        batches = self.rows.batches(order, inference_batch(self.image_size, self.device))
-        return map(self.features, batches)
+        ready = self.precomputed and self.backbone.is_frozen
+        size = _READY_BATCH if ready else inference_batch(self.image_size, self.device)
+        return map(self.features, self.rows.batches(self.chosen, size))
 
 
 def _obstacle(backbone: Backbone, augmentation: str) -> str | None:

@@ -1,6 +1,7 @@
 """A data set as labels and file names. Nothing here opens an image."""
 
 from dataclasses import dataclass, field
+from itertools import compress
 from pathlib import Path
 from typing import Literal
 
@@ -48,6 +49,7 @@ class Split:
     candidate: (pairs,) the closed world of this split: training pairs plus its own.
     extras: further label columns (size, material), a value for each image.
     groups: for each image its group or ""; empty if there are none.
+    within: the split that it was selected from, whose caches it shares, and its rows there.
     """
 
     name: SplitName
@@ -57,12 +59,28 @@ class Split:
     candidate: NDArray[np.bool_]
     extras: dict[str, tuple[str, ...]] = field(default_factory=dict)
     groups: tuple[str, ...] = ()
+    within: "tuple[Split, NDArray[np.int64]] | None" = None
 
     def __len__(self) -> int:
         return len(self.files)
 
     def path(self, index: int) -> Path:
         return self.root / self.files[index]
+
+    def select(
+        self, name: SplitName, keep: NDArray[np.bool_], candidate: NDArray[np.bool_] | None = None
+    ) -> "Split":
+        whole, rows = self.within or (self, np.arange(len(self)))
+        return Split(
+            name,
+            self.root,
+            tuple(compress(self.files, keep)),
+            self.labels[keep],
+            self.candidate if candidate is None else candidate,
+            {column: tuple(compress(values, keep)) for column, values in self.extras.items()},
+            tuple(compress(self.groups, keep)),
+            (whole, rows[keep]),
+        )
 
 
 @dataclass(frozen=True, eq=False)

@@ -4,6 +4,7 @@ import torch
 from torch import Tensor, nn
 
 from protoprop.settings import Settings
+from protoprop.support.linear import Linear
 
 _LEVELS = 1 << 16
 
@@ -28,11 +29,11 @@ def image_embedding(width: int, settings: Settings) -> nn.Module:
         return nn.Sequential(
             nn.BatchNorm1d(width, affine=False),  # a token, a mean and a maximum differ in scale
             Dropout(settings.feature_dropout),
-            nn.Linear(width, dim),
+            Linear(width, dim),
             nn.LayerNorm(dim),
             nn.GELU(),
             Dropout(settings.mlp_dropout),
         )
     if dim == width:
         return nn.Identity()
-    return nn.Sequential(nn.Linear(width, dim), nn.ReLU(), nn.BatchNorm1d(dim))
+    return nn.Sequential(Linear(width, dim), nn.ReLU(), nn.BatchNorm1d(dim))

@@ -6,7 +6,7 @@ import torch
 
 from protoprop.backbones.base import Backbone
 from protoprop.backbones.inputs import Inputs
-from protoprop.data import Dataset, cached_images
+from protoprop.data import Dataset, Split, View, cached_images
 from protoprop.data.images.views import evaluation_view, training_view
 from protoprop.settings import DataConfig
 
@@ -20,10 +20,15 @@ def training_inputs(
     """For training and for validation. The first call with a frozen part fills the cache."""
     settings = backbone.settings
     data, augmentation = data.sized_for(settings), settings.augmentation
-    train = _images(dataset.train, training_view(data, dataset, augmentation))
-    val = _images(dataset.val, evaluation_view(data, dataset))
     dtype = torch.bfloat16 if settings.precision == "bfloat16" else torch.float32
-    for_training = Inputs(train, backbone, data.image_size, "train", augmentation, dtype)
-    for_validation = Inputs(val, backbone, data.image_size, "val")
+
+    def inputs(split: Split, view: View, augmentation: str) -> Inputs:
+        whole, rows = split.within or (split, None)
+        precision = dtype if whole.name == "train" else torch.float32
+        images, size = _images(whole, view), data.image_size
+        return Inputs(images, backbone, size, whole.name, augmentation, precision, rows)
+
+    for_training = inputs(dataset.train, training_view(data, dataset, augmentation), augmentation)
+    for_validation = inputs(dataset.val, evaluation_view(data, dataset), "none")
     for_training.uncached = for_training.uncached or for_validation.uncached
     return for_training, for_validation

@@ -158,9 +158,10 @@ class Trainer:
         rng = np.random.default_rng([self.seed, epoch])
         order = rng.permutation(len(self.dataset.train))[done * size : (done + steps) * size]
         images, kind = self.train_inputs.images, self.settings.augmentation
-        windows = np.empty((len(images.aspects), 0), dtype=np.float32)
+        aspects = images.aspects[self.train_inputs.chosen]
+        windows = np.empty((len(aspects), 0), dtype=np.float32)
         if kind != "none":
-            windows = draw_windows(kind, images.aspects, images.pixels.shape[1], rng)
+            windows = draw_windows(kind, aspects, images.pixels.shape[1], rng)
 
         columns = (self.dataset.train.labels, windows)
         on_device = [torch.from_numpy(c[order]).to(self.device).split(size) for c in columns]

@@ -25,11 +25,14 @@ class CachedImages:
     """pixels: (images, size, size, 3), read-only. aspects: width / height of each original.
 
     key: changes with the images' content, their order or the view.
+    digests, framing: each image's content, and what else decides its pixels.
     """
 
     pixels: np.memmap
     aspects: NDArray[np.float32]
     key: str
+    digests: tuple[str, ...]
+    framing: str
 
 
 def cached_images(split: Split, view: View) -> CachedImages:
@@ -37,7 +40,8 @@ def cached_images(split: Split, view: View) -> CachedImages:
     for index, finding in enumerate(findings):
         if finding.problem:
             raise ImageError(str(split.path(index)), finding.problem)
-    key = short_hash(_VERSION, astuple(view), [finding.digest for finding in findings])
+    digests = tuple(finding.digest for finding in findings)
+    key, framing = short_hash(_VERSION, astuple(view), digests), short_hash(_VERSION, astuple(view))
     place = short_hash(str(split.root.resolve()), astuple(view), split.files)
     folder = cache_dir() / f"images-v{_VERSION}" / place
     paths = folder / f"{key}.pixels.npy", folder / f"{key}.aspects.npy"
@@ -45,7 +49,7 @@ def cached_images(split: Split, view: View) -> CachedImages:
         with filling_cache(folder):
             if not all(map(is_intact, paths)):  # Another process may have built it meanwhile.
                 _build(paths, split, view)
-    return CachedImages(np.load(paths[0], mmap_mode="r"), np.load(paths[1]), key)
+    return CachedImages(np.load(paths[0], mmap_mode="r"), np.load(paths[1]), key, digests, framing)
 
 
 def _build(paths: tuple[Path, Path], split: Split, view: View) -> None:

@@ -7,6 +7,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import cosine_similarity, normalize
 
+from protoprop.support.linear import Linear
+
 
 @dataclass(frozen=True)
 class Match:
@@ -61,7 +63,7 @@ class PrototypeLayer(nn.Module):
         """spread: the prototypes' standard deviation at the start; None for uniform in [0, 1)."""
         super().__init__()
         # A 1×1 convolution, applied to the patches as rows.
-        self.project = nn.Sequential(nn.Linear(channels, dim), nn.ReLU(), nn.BatchNorm1d(dim))
+        self.project = nn.Sequential(Linear(channels, dim), nn.ReLU(), nn.BatchNorm1d(dim))
         start = spread * torch.randn(classes, dim) if spread else torch.rand(classes, dim)
         self.prototypes = nn.Parameter(start)
         self.similarity = similarity
