@@ -44,7 +44,8 @@ def open_world(activation: str) -> dict[str, float]:
     with synthetic.scratch_folder() as folder:
         split = synthetic.dataset(folder, vocabulary, 8, 0, IMAGES).val
     started = time.perf_counter()
-    scoring.measure(model, torch.randn(IMAGES, 512), vocabulary, split, "open", 1)
+    blocks = scoring.score_blocks(model, torch.randn(IMAGES, 512), "open")
+    scoring.measure(blocks, vocabulary, split, "open", 1)
     # Not getrusage, whose peak a new process inherits from its parent.
     (peak,) = re.findall(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())
     return {"s": round(time.perf_counter() - started, 1), "peak_gb": round(int(peak) * 1024e-9, 2)}

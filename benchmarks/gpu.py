@@ -22,9 +22,10 @@ import torch
 sys.path[0] = str(Path(__file__).parents[1])
 
 from benchmarks.synthetic import hardware
-from protoprop import DataConfig, InputError, Predictor, Settings
+from protoprop import DataConfig, InputError, Settings
 from protoprop.data import Dataset, fingerprint, open_dataset
-from protoprop.model.card import Recipe
+from protoprop.model.assembly import Trained, for_protocol
+from protoprop.model.card import Member, Recipe
 from protoprop.support.files import checksum, replacing
 from protoprop.training.loop import Trainer
 
@@ -94,7 +95,7 @@ def train(recipe: Recipe, dataset: Dataset, file: Path, deadline: float) -> dict
     if not trainer.done:
         print(f"stopped at epoch {trainer.step / trainer.steps_per_epoch:.2f}", file=sys.stderr)
         return None
-    model = Predictor.calibrated(recipe, dataset, state["weights"], {})
+    model = for_protocol(Trained(Member(recipe, recipe.settings.epochs), state["weights"]), dataset)
     test = model.evaluate(dataset.test)
     return {key: state[key] for key in ("epoch", "val", "curve", "seconds")} | {
         "test": test.as_dict() | {"hm_at_val_bias": test.hm_at(model.bias["closed"])},

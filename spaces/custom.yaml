@@ -18,8 +18,8 @@ finalists: {top: auto, seeds: auto}               # as the budget allows; top: 0
 resources: {gpus_per_trial: auto, concurrency: auto}
 
 # Each parameter has a value, a list of values, or a min and a max. Trial 0 trains the priors.
+# With a GPU: a ResNet-18, fine-tuned.
 parameters:
-  # Without a GPU: --set backbone=small --set weights=none --set data.image_size=64 --set epochs=30
   backbone: {value: resnet18}
   weights: {value: torchvision}
   epochs: {value: 15}
@@ -35,3 +35,35 @@ parameters:
   lambda_hsic: {values: [0, 1, 5, 10, 25, 50], prior: 10}
   lambda_clst: {values: [0, 0.005, 0.01, 0.05, 0.1], prior: 0.01}
   lambda_sep: {values: [0, 0.005, 0.01, 0.05, 0.1], prior: 0.01}
+
+# In place of the above on a machine with no GPU: a frozen DINOv2, whose features are computed once.
+without_gpu:
+  data: {image_size: auto}    # near the images' own size
+  budget: 40
+  early_terminate: {min_epochs: 5}   # an earlier rung favours too little dropout
+  checkpoints: {keep: 6}
+  parameters:
+    backbone: {value: facebook/dinov2-small}
+    freeze: {value: all}
+    patch_grid: {value: 3}
+    pooling: {value: token_mean_max}
+    pooled_blocks: {value: 3}
+    image_mlp: {value: true}
+    prototype_dim: {value: 64}
+    graph_hidden_dim: {value: 256}
+    softmax_pairs: {value: seen}
+    optimizer: {value: adamw}
+    weight_decay: {value: 0.01}
+    schedule: {value: cosine}
+    ema_decay: {value: 0.99}
+    epochs: {value: 15}
+    batch_size: {value: 128}
+    eval_every: {value: 5}
+    lr: {min: 2e-3, max: 2e-2, distribution: log_uniform_values, prior: 5e-3}
+    temperature: {min: 0.05, max: 1, distribution: log_uniform_values, prior: 0.2}
+    feature_dropout: {values: [0.3, 0.45, 0.6, 0.75], prior: 0.6}
+    mlp_dropout: {values: [0.1, 0.3, 0.5], prior: 0.5}
+    head_weight: {values: [0, 0.3, 0.6], prior: 0.3}
+    graph_layers: {values: [1, 2], prior: 2}
+    graph_activation: {values: [none, relu], prior: none, when: {graph_layers: [2]}}
+    lambda_hsic: {values: [0, 5], prior: 0}

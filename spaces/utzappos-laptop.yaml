@@ -3,10 +3,11 @@
 name: utzappos-laptop
 data: {root: data/ut-zap50k, image_size: 168}  # above the photographs' 136 × 102, for finer patches
 metric: {name: val_auc, goal: maximize}
-budget: 30
+budget: 60
 seed: 0
 early_terminate: {type: asha, min_epochs: 3}  # an earlier rung favours too little dropout
-finalists: {top: 4, seeds: 3}
+finalists: {top: 6, seeds: 3}
+checkpoints: {keep: 8}  # so that each finalist can join the ensemble
 
 parameters:
   known_pairs: {value: listed}  # the papers' closed world; for open-world figures, use all
@@ -30,6 +31,7 @@ parameters:
   feature_dropout: {values: [0.3, 0.45, 0.6], prior: 0.3}
   mlp_dropout: {values: [0.3, 0.5], prior: 0.3}
   ema_decay: {values: [0.99, 0.997], prior: 0.997}
-  head_weight: {values: [0, 0.3], prior: 0.3}
-  graph_layers: {values: [2, 3], prior: 2}
+  head_weight: {values: [0, 0.3, 0.6, 1], prior: 0.3}
+  graph_layers: {values: [1, 2], prior: 2}
+  graph_activation: {values: [none, relu], prior: none, when: {graph_layers: [2]}}
   lambda_hsic: {values: [0, 1, 10], prior: 0}

@@ -1,6 +1,7 @@
 """What the tuned part of a backbone is fed: images, or its frozen part's cached features."""
 
 from collections.abc import Iterator
+from functools import lru_cache
 from typing import Any
 
 import numpy as np
@@ -10,7 +11,7 @@ from torch import Tensor
 
 from protoprop.backbones.base import Backbone
 from protoprop.backbones.feature_cache import cached_features
-from protoprop.data import CachedImages
+from protoprop.data import CachedImages, Split, View, cached_images
 from protoprop.data.images.augment import to_images
 from protoprop.data.images.batches import Rows
 from protoprop.data.images.views import inference_batch
@@ -18,7 +19,9 @@ from protoprop.settings import CACHEABLE
 from protoprop.support.devices import precision_advice
 from protoprop.support.files import DISK_FULL, cache_dir
 
-_READY_BATCH = 256  # where no network is left to run
+_READY_BATCH = 256
+# Finding a split's cache looks at each of its files, which a worker need not do for every trial.
+_images = lru_cache(maxsize=4)(cached_images)
 
 
 class Inputs:
@@ -62,6 +65,11 @@ class Inputs:
         self.rows = Rows(arrays, key, self.device)
 
     @property
+    def ready(self) -> bool:
+        """Whether no part of the backbone is left to run."""
+        return self.precomputed and self.backbone.is_frozen
+
+    @property
     def advice(self) -> str | None:
         """What the user should know about the speed of this training."""
         if self.uncached:
@@ -86,9 +94,18 @@ class Inputs:
 
     def in_order(self) -> Iterator[list[Tensor]]:
         """The fixed features of the images as they are."""
-        ready = self.precomputed and self.backbone.is_frozen
-        size = _READY_BATCH if ready else inference_batch(self.image_size, self.device)
+        size = _READY_BATCH if self.ready else inference_batch(self.image_size, self.device)
         return map(self.features, self.rows.batches(self.chosen, size))
+
+
+def split_inputs(
+    backbone: Backbone, split: Split, view: View, image_size: int, augmentation: str = "none"
+) -> Inputs:
+    """A selection shares its whole split's caches. Only training images' can be in bfloat16."""
+    whole, rows = split.within or (split, None)
+    halved = whole.name == "train" and backbone.settings.precision == "bfloat16"
+    dtype = torch.bfloat16 if halved else torch.float32
+    return Inputs(_images(whole, view), backbone, image_size, whole.name, augmentation, dtype, rows)
 
 
 def _obstacle(backbone: Backbone, augmentation: str) -> str | None:

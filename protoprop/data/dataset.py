@@ -95,6 +95,7 @@ class Dataset:
     compares: whether re-saved and resized images count as copies, beside identical files.
     white: the value that stands for white in images of more than 8 bits; see `View`.
     skips_missing: whether a row whose image is gone is left out, and no error.
+    benchmark: whether its layout is a benchmark's, whose list of pairs is part of the task.
     """
 
     name: str
@@ -110,7 +111,14 @@ class Dataset:
     compares: bool = True
     white: float | None = None
     skips_missing: bool = False
+    benchmark: bool = False
 
     @property
     def splits(self) -> tuple[Split, Split, Split]:
         return self.train, self.val, self.test
+
+    def fold(self, number: int) -> "Dataset":
+        """A pair fold: a view of the training rows, which shares their caches."""
+        from protoprop.data.splits.folds import pair_fold
+
+        return pair_fold(self, number)

@@ -32,7 +32,7 @@ class Labels:
     """A data set by names. `listed` holds the pairs that a split declares, with images or not.
 
     options: the keys of `DataConfig` that chose these rows and their split.
-    compares: as in `Dataset`. Not in a benchmark, whose split should stay as it is published.
+    benchmark, compares: as in `Dataset`. A benchmark's split should stay as it is published.
     doubt: why no new split may be made, if the data seems to state one that cannot be read.
     slips: errors for labels that a typing mistake seems to have made.
     tables: those that the rows were read from.
@@ -46,6 +46,7 @@ class Labels:
     native_size: int | None = None
     warnings: list[str] = field(default_factory=list)
     options: tuple[str, ...] = ()
+    benchmark: bool = False
     compares: bool = True
     doubt: str = ""
     slips: list[str] = field(default_factory=list)
@@ -78,6 +79,7 @@ class Labels:
             dict(Counter(row.split for row in self.rows if row.split in LEFT_OUT)),
             bytes(PLACES.index(row.split) for row in self.rows),
             self.compares,
+            benchmark=self.benchmark,
         )
 
     def _split(

@@ -6,12 +6,14 @@ from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
+import numpy as np
+
 from protoprop.data import identity
 from protoprop.data.check import HOW_TO_FIND
 from protoprop.data.dataset import Dataset
 from protoprop.data.images.depth import white_of
-from protoprop.data.images.survey import gone
-from protoprop.data.labels import MISSING, PLACES, Labels
+from protoprop.data.images.survey import gone, problem_lines, survey
+from protoprop.data.labels import MISSING, PLACES, UNUSED, Labels
 from protoprop.data.readers.columns import Columns
 from protoprop.data.readers.labels_table import format_labels_table
 from protoprop.data.readers.layouts import read_labels
@@ -42,6 +44,19 @@ def open_dataset(config: DataConfig) -> Dataset:
     if labels.doubt:
         raise InputError(labels.doubt)
     return _dataset(_split(labels, config, photographs_of(labels)), config)
+
+
+def open_whole(config: DataConfig) -> Dataset:
+    """Every labelled image as a training image, but for rows that the data itself sets aside."""
+    labels = read_labels(config)
+    labels.rows = [row._replace(split="train") for row in labels.rows if row.split != UNUSED]
+    labels.listed = {"val": set().union(*labels.listed.values())}
+    dataset = _dataset(without_missing(labels) if config.missing == "skip" else labels, config)
+    train = dataset.train
+    findings = survey(train.root, train.files, decode=True)
+    if bad := problem_lines(dict(zip(train.files, findings, strict=True))):
+        raise InputError(f"{config.root}: some images cannot be used:{''.join(bad)}")
+    return replace(dataset, val=train.select("val", np.zeros(len(train), dtype=bool)))
 
 
 def write_split(config: DataConfig, target: Path, *, overwrite: bool = False) -> Dataset:

@@ -1,6 +1,6 @@
 """The one evaluation loop, for validation, the final test and prediction alike."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 
 import torch
 from torch import Tensor
@@ -24,20 +24,28 @@ def embed(model: Model, batches: Iterable[list[Tensor]]) -> Tensor:
 
 
 @torch.no_grad()
-def score_blocks(model: Model, embeddings: Tensor, pairs: int, world: World) -> Iterator[Tensor]:
-    """The images × pairs scores, a block of rows at a time."""
-    classify = model.eval().listed_classifier(world)
+def in_blocks(
+    score: Callable[[Sequence[Tensor]], Tensor], embeddings: Sequence[Tensor], pairs: int
+) -> Iterator[Tensor]:
+    """The images × pairs scores, a block of rows at a time. embeddings: one tensor a member."""
     # Too few rows would stream a large matrix of prototypes through memory for next to nothing.
-    rows = max(block_rows(pairs, embeddings.device), 16)
-    for start in range(0, len(embeddings), rows):
-        yield classify(embeddings[start : start + rows])
+    parts = (own.split(max(block_rows(pairs, own.device), 16)) for own in embeddings)
+    yield from map(score, zip(*parts, strict=True))
+
+
+@torch.no_grad()
+def score_blocks(model: Model, embeddings: Tensor, world: World) -> Iterator[Tensor]:
+    classify, pairs = (
+        model.eval().listed_classifier(world),
+        in_world(model.listed_vocabulary, world),
+    )
+    return in_blocks(lambda own: classify(own[0]), [embeddings], len(pairs.seen))
 
 
 def measure(
-    model: Model, embeddings: Tensor, vocabulary: Vocabulary, split: Split, world: World, topk: int
+    blocks: Iterable[Tensor], vocabulary: Vocabulary, split: Split, world: World, topk: int
 ) -> Metrics:
     seen = in_world(vocabulary, world).seen
-    blocks = score_blocks(model, embeddings, len(seen), world)
     if world == "open":
         return evaluate_blocks(blocks, vocabulary.open_indices()[split.labels], seen, None, topk)
     return evaluate_blocks(blocks, split.labels, seen, split.candidate, topk)

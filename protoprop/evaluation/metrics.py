@@ -15,6 +15,7 @@ from numpy.typing import ArrayLike, NDArray
 from torch import Tensor
 from torch.nn.functional import pad
 
+from protoprop.evaluation.noise import PairTotal, hm_totals, pair_totals
 from protoprop.support.errors import InputError
 
 _LARGE_BIAS = 1000.0
@@ -48,12 +49,14 @@ class Margins(NamedTuple):
     rival: the score on the other side that it must beat to be in the top k; infinite if k pairs
         of its own side are ahead of it.
     kth_seen: the k-th highest seen score, from which the published protocol takes its biases.
+    pair: the true pair.
     """
 
     seen: NDArray[np.bool_]
     true: NDArray[np.float32]
     rival: NDArray[np.float32]
     kth_seen: NDArray[np.float32]
+    pair: NDArray[np.int64]
 
     def right(self, bias: ArrayLike) -> NDArray[np.bool_]:
         """(biases, images), in float32 as the field's evaluator adds them."""
@@ -63,6 +66,31 @@ class Margins(NamedTuple):
     def curve_at(self, biases: ArrayLike) -> Curve:
         right = self.right(biases)
         return Curve(right[:, self.seen].mean(axis=1), right[:, ~self.seen].mean(axis=1))
+
+    def exact_curve(self) -> Curve:
+        """The accuracies below every threshold, then just above each distinct one."""
+        seen_until, unseen_from = map(np.sort, self._thresholds())
+        thresholds = np.unique(np.concatenate([[-np.inf], seen_until, unseen_from]))
+        thresholds = thresholds[thresholds < np.inf]
+        return Curve(
+            1 - seen_until.searchsorted(thresholds, side="right") / len(seen_until),
+            unseen_from.searchsorted(thresholds, side="right") / len(unseen_from),
+        )
+
+    def area_totals(self) -> list[PairTotal]:
+        """The AUC is the chance that one bias gets both a seen and an unseen image right."""
+        seen_until, unseen_from = self._thresholds()
+        shares = np.empty(len(self.seen))
+        shares[self.seen] = np.sort(unseen_from).searchsorted(seen_until) / len(unseen_from)
+        shares[~self.seen] = np.sort(-seen_until).searchsorted(-unseen_from) / len(seen_until)
+        return pair_totals(shares, self.pair, self.seen)
+
+    def _thresholds(self) -> tuple[NDArray[np.float64], NDArray[np.float64]]:
+        """The biases until which each seen image is right, and from which each unseen one is."""
+        with np.errstate(invalid="ignore"):
+            lead = self.true.astype(np.float64) - self.rival
+        lead[np.isnan(lead)] = -np.inf  # an infinite score does not beat another
+        return lead[self.seen], -lead[~self.seen]
 
 
 @dataclass(frozen=True)
@@ -87,6 +115,13 @@ class Metrics:
     def hm_at(self, bias: float) -> float:
         """The harmonic mean at a bias that was chosen elsewhere, such as on validation."""
         return float(self._margins.curve_at(bias).harmonic_means()[0])
+
+    def by_pair(self, metric: str) -> list[PairTotal]:
+        """What `pair_noise` needs for an HM or an AUC."""
+        margins = self._margins
+        if metric.startswith("auc"):
+            return margins.area_totals()
+        return hm_totals(margins.right(self.bias)[0], margins.pair, margins.seen)
 
 
 def evaluate(
@@ -134,7 +169,7 @@ def evaluate_blocks(
     margins = _margins(blocks, truth, is_seen, allowed, topk)
 
     biases = _published_biases(margins)
-    published, exact = margins.curve_at(biases), _exact_curve(margins)
+    published, exact = margins.curve_at(biases), margins.exact_curve()
     means = published.harmonic_means()
     best = int(means.argmax())
     return Metrics(
@@ -175,7 +210,7 @@ def _margins(
     # With r pairs of its own side ahead, an image must beat the other side's (k - r)-th.
     rival = others.gather(1, k - 1 - hit.int().argmax(dim=1, keepdim=True))[:, 0]
     rival = rival.where(hit.any(dim=1), math.inf)
-    return Margins(image_seen.numpy(), true.numpy(), rival.numpy(), scores[0, :, -1].numpy())
+    return Margins(*(t.numpy() for t in (image_seen, true, rival, scores[0, :, -1], labels)))
 
 
 def _top(block: Tensor, columns: Tensor, k: int) -> tuple[Tensor, Tensor]:
@@ -192,20 +227,6 @@ def _published_biases(margins: Margins) -> NDArray[np.float32]:
     gaps = np.sort((margins.kth_seen - margins.true)[reachable] - np.float32(_GAP_MARGIN))
     kept = gaps[:: max(len(gaps) // _CURVE_POINTS, 1)].clip(min=-np.finfo(np.float32).max)
     return np.append(kept, np.float32(_LARGE_BIAS))
-
-
-def _exact_curve(margins: Margins) -> Curve:
-    """The accuracies below every threshold, then just above each distinct one."""
-    with np.errstate(invalid="ignore"):
-        lead = margins.true.astype(np.float64) - margins.rival
-    lead[np.isnan(lead)] = -np.inf  # an infinite score does not beat another
-    seen_until, unseen_from = np.sort(lead[margins.seen]), np.sort(-lead[~margins.seen])
-    thresholds = np.unique(np.concatenate([[-np.inf], seen_until, unseen_from]))
-    thresholds = thresholds[thresholds < np.inf]
-    return Curve(
-        1 - seen_until.searchsorted(thresholds, side="right") / len(seen_until),
-        unseen_from.searchsorted(thresholds, side="right") / len(unseen_from),
-    )
 
 
 def _as_tensor(values: Any) -> Tensor:

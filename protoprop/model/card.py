@@ -1,22 +1,24 @@
 """`config.yaml`: all that is needed, beside its weights, to use a model or to train it again."""
 
 import re
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, get_args
 
 import numpy as np
 import yaml
 
 from protoprop.data import View
 from protoprop.data.dataset import Vocabulary
-from protoprop.settings import DataConfig, Settings
+from protoprop.evaluation.calibration import Calibration
+from protoprop.settings import DataConfig, Settings, World
 from protoprop.settings.own_method import Plugin
 from protoprop.settings.released import RELEASED
 from protoprop.support.errors import InputError
 from protoprop.support.files import checksum
 
-FORMAT = 2  # 1 had no `plugins`, no checksums, and fewer settings
+FORMAT = 3  # 2 had no `members`, `world` or `calibration`; 1 no `plugins` or checksums either
+MARKS_FILE = "images.json.gz"  # beside a refit model: what its training images can be known by
 
 
 @dataclass(frozen=True)
@@ -36,26 +38,46 @@ class Recipe:
 
 
 @dataclass(frozen=True)
+class Member:
+    """One training in a model. epoch: at which it was taken. weight: of its scores."""
+
+    recipe: Recipe
+    epoch: float
+    weight: float = 1.0
+    trial: int | None = None
+
+
+@dataclass(frozen=True)
 class Card:
     """A trained model's description.
 
+    members: they differ only in settings, seed and threads. The first stands for the model.
     view: how an image is framed and sized before the model enlarges it to `data.image_size`.
-    bias: world -> what is added to unseen pairs' scores, as chosen on validation.
+    world: the one that it predicts in, unless it is told another.
     result: the data's fingerprint, the epoch, the validation metrics and the weights' SHA-256.
     """
 
-    recipe: Recipe
+    members: tuple[Member, ...]
     vocabulary: Vocabulary
     view: View
-    bias: dict[str, float] = field(default_factory=dict)
+    calibration: dict[World, Calibration]
+    world: World = "closed"
     result: dict[str, Any] = field(default_factory=dict)
+
+    @property
+    def recipe(self) -> Recipe:
+        return self.members[0].recipe
+
+    @property
+    def image_size(self) -> int:
+        return self.recipe.data.sized_for(self.recipe.settings).image_size
 
     @property
     def rests_on_list(self) -> bool:
         """Whether its open-world scores depend on which unseen pairs its data lists."""
         words = self.vocabulary
         partial = len(words.pairs) < len(words.attributes) * len(words.objects)
-        return partial and self.recipe.settings.known_pairs == "listed"
+        return partial and any(m.recipe.settings.known_pairs == "listed" for m in self.members)
 
     def to_yaml(self) -> str:
         recipe, vocabulary = self.recipe, self.vocabulary
@@ -69,7 +91,13 @@ class Card:
             "rungs": list(recipe.rungs),
             "plugins": [plugin.to_dict() for plugin in recipe.settings.plugins],
             "result": self.result,
-            "bias": self.bias,
+            "members": [_describe(member, recipe.settings) for member in self.members],
+            "world": self.world,
+            "bias": {world: own.bias for world, own in self.calibration.items()},
+            "calibration": {
+                world: {key: value for key, value in asdict(own).items() if key != "bias"}
+                for world, own in self.calibration.items()
+            },
             "preprocessing": asdict(self.view),
             "vocabulary": {
                 "attributes": list(vocabulary.attributes),
@@ -81,6 +109,20 @@ class Card:
         # At the top, where a file that is cut short keeps it.
         content = {"format": FORMAT, "checksum": _checksum(content)} | content
         return yaml.dump(content, Dumper=_Dumper, sort_keys=False, allow_unicode=True, width=100)
+
+
+def _describe(member: Member, first: Settings) -> dict[str, Any]:
+    own = member.recipe
+    changes = {k: v for k, v in asdict(own.settings).items() if v != getattr(first, k)}
+    numbers = {"trial": member.trial, "seed": own.seed, "threads": own.threads}
+    return numbers | {"epoch": member.epoch, "weight": member.weight, "settings": changes}
+
+
+def _member(
+    first: Recipe, seed: int, threads: int, settings: dict[str, Any], **rest: Any
+) -> Member:
+    own = replace(first.settings, **settings).alone()
+    return Member(replace(first, settings=own, seed=seed, threads=threads), **rest)
 
 
 def read_card(path: Path) -> Card:
@@ -97,12 +139,18 @@ def read_card(path: Path) -> Card:
             tuple(content["rungs"]),
             content["metric"],
         )
-        bias = {world: float(content["bias"][world]) for world in ("closed", "open")}
+        result, fitted = dict(content["result"]), content.get("calibration", {})
+        members = tuple(_member(recipe, **member) for member in content.get("members", ()))
+        calibration = {
+            world: Calibration(float(content["bias"][world]), **fitted.get(world, {}))
+            for world in get_args(World)
+        }
         view = View(**content["preprocessing"])
         stated = content.pop("checksum", None)
         if stated not in (None, _checksum(content)):
             raise ValueError("it does not fit its checksum, so it is damaged or was edited")
-        return Card(recipe, vocabulary, view, bias, dict(content["result"]))
+        members = members or (Member(recipe, result.get("epoch", recipe.settings.epochs)),)
+        return Card(members, vocabulary, view, calibration, content.get("world", "closed"), result)
     except (yaml.YAMLError, ValueError, LookupError, TypeError, AttributeError) as error:
         cause = f"it lacks {error}" if isinstance(error, KeyError) else " ".join(str(error).split())
         raise InputError(

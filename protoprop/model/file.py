@@ -1,10 +1,14 @@
 """A model as the bytes of a safetensors file.
 
 A trial stores one at each new best, so it leaves out a repository's backbone that is all frozen,
-and holds that backbone's digest in its place. `completed` puts the backbone back.
+and holds that backbone's digest in its place. `combined` puts the backbone back.
+
+The tensors of an ensemble's further members have a prefix, and a shared backbone is stored once.
 """
 
+import copy
 import hashlib
+from collections.abc import Sequence
 from pathlib import Path
 
 import safetensors.torch
@@ -15,6 +19,7 @@ from protoprop.backbones.weights import State
 from protoprop.data.dataset import Vocabulary
 from protoprop.methods.base import Model
 from protoprop.methods.registry import assemble
+from protoprop.model.ensemble import backbone_owners
 from protoprop.settings import Settings
 from protoprop.support.errors import InputError
 
@@ -27,19 +32,63 @@ def serialise(model: Model) -> bytes:
     # Copies, as safetensors refuses a layer that a method holds under two names.
     state = {k: v.clone() for k, v in _without_backbone(model.state_dict()).items()}
     if not (backbone.is_frozen and settings.from_repository) or settings.weights == "none":
-        return _joined(state, stored_state(backbone))
+        return to_bytes(state | _prefixed(stored_state(backbone)))
     digest = torch.tensor(list(bytes.fromhex(backbone.fixed_digest)), dtype=torch.uint8)
-    return _joined(state | {_LEFT_OUT: digest}, {})
+    return to_bytes(state | {_LEFT_OUT: digest})
+
+
+def combined(
+    members: Sequence[tuple[Settings, bytes]], image_size: int, kin: Path | None = None
+) -> State:
+    """From what each one's training stored. kin: a model file that may hold the same backbone."""
+    whole: State = {}
+    owners = backbone_owners([settings for settings, _ in members])
+    for place, (settings, weights) in enumerate(members):
+        state = safetensors.torch.load(weights)
+        digest = state.pop(_LEFT_OUT, None)
+        if owners[place] != place:
+            state = _without_backbone(state)
+        elif digest is not None:
+            state |= _prefixed(
+                _published(settings, image_size, digest.numpy().tobytes().hex(), kin)
+            )
+        whole |= {_prefix(place) + name: tensor for name, tensor in state.items()}
+    return whole
 
 
 def deserialise(
-    weights: bytes, settings: Settings, vocabulary: Vocabulary, image_size: int
-) -> Model:
-    state = safetensors.torch.load(weights)
-    backbone = restore_backbone(settings, image_size, _backbone_part(state))
-    model = assemble(backbone, vocabulary, state.get("words"))
-    model.load_state_dict(_without_backbone(state) | backbone.state_dict(prefix=_BACKBONE))
-    return model
+    whole: State, members: Sequence[Settings], vocabulary: Vocabulary, image_size: int
+) -> list[Model]:
+    models: list[Model] = []
+    for place, (settings, owner) in enumerate(zip(members, backbone_owners(members), strict=True)):
+        state = part_of(whole, _prefix(place))
+        if owner == place:
+            backbone = restore_backbone(settings, image_size, _backbone_part(state))
+        else:
+            backbone = copy.copy(models[owner].backbone)  # the same tensors
+            backbone.settings = settings
+            if settings.pooling != members[owner].pooling:
+                backbone.measure(image_size)
+        models.append(model := assemble(backbone, vocabulary, state.get("words")))
+        model.load_state_dict(_without_backbone(state) | backbone.state_dict(prefix=_BACKBONE))
+    return models
+
+
+def part_of(whole: State, prefix: str) -> State:
+    """A prefix ends in a colon, which no tensor's own name has."""
+    return {name[len(prefix) :]: t for name, t in whole.items() if _prefix_of(name) == prefix}
+
+
+def _prefix_of(name: str) -> str:
+    return "".join(name.rpartition(":")[:2])
+
+
+def _prefix(member: int) -> str:
+    return f"member{member}:" if member else ""
+
+
+def to_bytes(state: State) -> bytes:
+    return safetensors.torch.save({k: v.cpu().contiguous() for k, v in state.items()})
 
 
 def read_verified(path: Path, digest: str | None) -> bytes:
@@ -59,22 +108,17 @@ def read_verified(path: Path, digest: str | None) -> bytes:
     return weights
 
 
-def completed(weights: bytes, settings: Settings, image_size: int, kin: Path | None) -> bytes:
-    """kin: a whole model file to take the backbone from, if it holds the same one."""
-    state = safetensors.torch.load(weights)
-    if _LEFT_OUT not in state:
-        return weights
-    digest = state.pop(_LEFT_OUT).numpy().tobytes().hex()
+def _published(settings: Settings, image_size: int, digest: str, kin: Path | None) -> State:
     with torch.random.fork_rng(devices=[]):
         if kin and (shared := _backbone_of(kin, settings, image_size, digest)):
-            return _joined(state, shared)
+            return shared
         backbone = build_backbone(settings, image_size)
     if backbone.fixed_digest != digest:
         raise InputError(
             f"the pretrained weights of {settings.backbone} are not those that this model was "
             "trained on. Restore them, or start a new search."
         )
-    return _joined(state, stored_state(backbone))
+    return stored_state(backbone)
 
 
 def _backbone_of(file: Path, settings: Settings, image_size: int, digest: str) -> State | None:
@@ -94,6 +138,5 @@ def _without_backbone(state: State) -> State:
     return {k: v for k, v in state.items() if not k.startswith(_BACKBONE)}
 
 
-def _joined(state: State, backbone: State) -> bytes:
-    state = state | {_BACKBONE + name: tensor for name, tensor in backbone.items()}
-    return safetensors.torch.save({k: v.cpu().contiguous() for k, v in state.items()})
+def _prefixed(backbone: State) -> State:
+    return {_BACKBONE + name: tensor for name, tensor in backbone.items()}

@@ -5,12 +5,11 @@ from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
-import torch
-from numpy.typing import NDArray
 
 from protoprop.data.dataset import Split
 from protoprop.data.images.survey import problem_lines, survey
 from protoprop.data.labels import Labels
+from protoprop.evaluation.answers import accuracies, calibration_error
 from protoprop.evaluation.metrics import evaluate_blocks
 from protoprop.model.predictor import Predictor
 from protoprop.settings import World
@@ -20,13 +19,16 @@ from protoprop.support.wording import some
 _CONFUSIONS = 10
 
 
-def assess(model: Predictor, labels: Labels, world: World | None = None) -> dict[str, Any]:
+def assess(
+    model: Predictor, labels: Labels, world: World | None = None, new_share: float | None = None
+) -> dict[str, Any]:
     """What `evaluate --json` prints (docs/models.md), with the metrics that these images define.
 
-    world: the model's own by default. Pairs that its data does not list join the closed one.
+    world: the model's own by default. The accuracies are of `predict`'s answers there. The field's
+    metrics have the images' own pairs as candidates, whether or not the model's data lists them.
     """
     vocabulary, settings = model.vocabulary, model.card.recipe.settings
-    world, opened = world or settings.world, vocabulary.opened()
+    world, opened = world or model.world, vocabulary.opened()
     if world == "open" and settings.world == "closed" and model.card.rests_on_list:
         raise InputError(
             "this model was trained with known_pairs: listed, so its open-world scores would "
@@ -47,7 +49,8 @@ def assess(model: Predictor, labels: Labels, world: World | None = None) -> dict
     findings = survey(labels.root, files, decode=True)
     if bad := problem_lines(dict(zip(files, findings, strict=True))):
         raise InputError(
-            f"{labels.root}: some images cannot be used. Restore or remove them:{''.join(bad)}"
+            f"{labels.root}: some images cannot be used. Restore or remove them; --missing skip "
+            f"passes over those that are gone:{''.join(bad)}"
         )
 
     # Indices are the open world's, whichever world is scored.
@@ -56,22 +59,22 @@ def assess(model: Predictor, labels: Labels, world: World | None = None) -> dict
     new = np.setdiff1d(truth, vocabulary.open_indices())
     scored: World = "open" if len(new) else world
     columns = np.arange(len(opened.seen)) if scored == "open" else vocabulary.open_indices()
-    ranked = np.isin(columns, [*vocabulary.open_indices(), *new]) | (world == "open")
     candidate = opened.seen[columns] | np.isin(columns, [*truth, *declared]) | (world == "open")
     split = Split("val", labels.root, files, columns.searchsorted(truth), candidate)
 
-    shift = np.where(ranked, model.bias[world] * ~opened.seen[columns], -np.inf)
-    offsets = torch.tensor(shift, dtype=torch.float32, device=model.device)
-    best = [(block + offsets).argmax(dim=1) for block in model.scores(split, scored)]
-    predicted, seen = columns[torch.cat(best).cpu().numpy()], opened.seen[truth]
-    metrics = _accuracies(opened.pairs[truth] == opened.pairs[predicted], seen)
+    guesses, seen = model.guess(split, world, new_share), opened.seen[truth]
+    right = opened.pairs[truth] == guesses.pairs
+    metrics = accuracies(right, seen)
+    metrics["ece"] = calibration_error(right.all(axis=1), guesses.probability)
     if seen.any() and not seen.all():
-        blocks = model.scores(split, scored)
+        blocks = model.scores(split, scored, weighted=scored == world)
         curve = evaluate_blocks(
             blocks, split.labels, opened.seen[columns], candidate, settings.topk
         )
-        metrics |= curve.as_dict() | {"hm_at_val_bias": curve.hm_at(model.bias[world])}
+        bias = model.card.calibration[world].bias_at(new_share)
+        metrics |= curve.as_dict() | {"hm_at_val_bias": curve.hm_at(bias)}
 
+    predicted = guesses.pairs @ [len(vocabulary.objects), 1]
     wrong = Counter(zip(truth[truth != predicted], predicted[truth != predicted], strict=True))
     commonest = sorted(wrong.items(), key=lambda item: (-item[1], item[0]))[:_CONFUSIONS]
     return metrics | {
@@ -90,16 +93,3 @@ def assess(model: Predictor, labels: Labels, world: World | None = None) -> dict
 
 def _strangers(names: Iterable[str], known: tuple[str, ...]) -> dict[str, int]:
     return {name: count for name, count in sorted(Counter(names).items()) if name not in known}
-
-
-def _accuracies(right: NDArray[np.bool_], seen: NDArray[np.bool_]) -> dict[str, float]:
-    """right: (images, 2) whether the attribute and the object are."""
-    both = right[:, 0] & right[:, 1]
-    hits = {
-        "accuracy": both,
-        "attribute_accuracy": right[:, 0],
-        "object_accuracy": right[:, 1],
-        "seen_accuracy": both[seen],
-        "unseen_accuracy": both[~seen],
-    }
-    return {name: float(values.mean()) for name, values in hits.items() if len(values)}

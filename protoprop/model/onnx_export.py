@@ -26,30 +26,29 @@ _MOST_BYTES = 2**31 - 2**24  # protobuf's limit, less room for the graph
 class _Scorer(nn.Module):
     """The classifier is made beforehand, so the file holds its result and not the pairs' graph."""
 
-    def __init__(self, predictor: Predictor, world: World) -> None:
+    def __init__(self, predictor: Predictor, world: World, new_share: float | None) -> None:
         super().__init__()
-        self.model, self.size = predictor.model, predictor.data.image_size
-        self.classify = predictor.model.listed_classifier(world)
-        unseen = ~scoring.in_world(predictor.vocabulary, world).seen
-        self.bias = predictor.bias[world] * torch.tensor(unseen, device=predictor.device)
+        self.ensemble, self.size = predictor.ensemble, predictor.card.image_size
+        self.logits = predictor.logits(world, new_share)
 
     def forward(self, images: Tensor) -> Tensor:
         if images.shape[-1] != self.size:
             images = interpolate(images, size=(self.size, self.size), mode="bilinear")
-        backbone = self.model.backbone
-        features = backbone(backbone.fixed_features(255 * images))
-        return self.classify(self.model.embed(features)) + self.bias
+        return self.logits(self.ensemble.embed(self.ensemble.features(255 * images)))
 
 
 @torch.no_grad()
-def export_onnx(predictor: Predictor, path: Path, world: World = "closed") -> None:
+def export_onnx(
+    predictor: Predictor, path: Path, world: World | None = None, new_share: float | None = None
+) -> None:
+    world = world or predictor.world
     if not find_spec("onnxscript"):
         raise InputError("export needs the onnx extra. In the checkout: pip install '.[onnx]'.")
     from onnxscript.ir.passes.common import ClearMetadataAndDocStringPass
 
-    if (size := sum(t.nbytes for t in predictor.model.state_dict().values())) > _MOST_BYTES:
+    if (size := sum(t.nbytes for t in predictor.ensemble.parameters())) > _MOST_BYTES:
         raise InputError(f"the model takes {size / 1e9:.1f} GB, and one ONNX file holds 2 at most.")
-    side, scorer = predictor.view.size, _Scorer(predictor, world).eval()
+    side, scorer = predictor.view.size, _Scorer(predictor, world, new_share).eval()
     example = torch.zeros(2, 3, side, side, device=predictor.device)
     with _exporting(predictor.card.recipe.settings.model):
         # Traced here, as the ONNX exporter would fall back on a fixed batch size.

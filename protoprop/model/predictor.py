@@ -1,30 +1,31 @@
 """Using a trained model: `protoprop.load(path).predict(images)`."""
 
-import hashlib
 import warnings
-from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from itertools import islice
 from os import PathLike
 from pathlib import Path
 from typing import Any, NamedTuple, get_args
 
 import numpy as np
-import safetensors
+import safetensors.torch
 import torch
 from numpy.typing import NDArray
 from PIL.Image import Image
 from torch import Tensor
 
-from protoprop.backbones.inputs import Inputs
-from protoprop.data import cached_images, load_image
-from protoprop.data.dataset import Dataset, Split, Vocabulary
+from protoprop.backbones.base import Features
+from protoprop.data import load_image
+from protoprop.data.dataset import Split, Vocabulary
 from protoprop.data.images.augment import to_images
-from protoprop.data.images.views import evaluation_view, inference_batch
+from protoprop.data.images.views import inference_batch
 from protoprop.evaluation import loop as scoring
 from protoprop.evaluation.metrics import Metrics
-from protoprop.model.card import Card, Recipe, read_card
-from protoprop.model.file import completed, deserialise, read_verified
+from protoprop.model import familiarity
+from protoprop.model.card import Card, read_card
+from protoprop.model.ensemble import Ensemble
+from protoprop.model.file import deserialise, part_of, read_verified
+from protoprop.model.results import Answer, Explanation, Guesses, Prediction, Retrieval
 from protoprop.settings import World
 from protoprop.settings.own_method import require_trust
 from protoprop.support.devices import default_device
@@ -37,78 +38,42 @@ WEIGHTS_FILE, CONFIG_FILE = "model.safetensors", "config.yaml"
 ImageLike = str | PathLike[str] | Image | NDArray[Any]
 Images = ImageLike | Iterable[ImageLike]
 Pixels = NDArray[np.uint8]
-Ranking = tuple[NDArray[np.int64], NDArray[np.float32]]
 OnError = Callable[[int, InputError], object]
+Scorer = Callable[[Sequence[Tensor]], Tensor]
 
 
-class Prediction(NamedTuple):
-    """probability: the softmax over the world's pairs, after the validation bias."""
-
-    attribute: str
-    object: str
-    probability: float
-    seen: bool
-
-
-class Retrieval(NamedTuple):
-    """image: a position in the images that were searched."""
-
-    image: int
-    probability: float
-
-
-@dataclass(frozen=True)
-class Explanation:
-    """maps: (images, classes, height, width) patch-prototype similarities.
-
-    patches: (images, dim) the softmax-pooled patch of each image's top-scoring class.
-    """
-
-    attribute_maps: NDArray[np.float32]
-    object_maps: NDArray[np.float32]
-    attribute_patches: NDArray[np.float32]
-    object_patches: NDArray[np.float32]
+class _Embedded(NamedTuple):
+    members: list[Tensor]
+    familiar: Tensor
 
 
 class Predictor:
-    """A trained model with its vocabulary, preprocessing and validation biases."""
+    """A trained model with its vocabulary, preprocessing and calibration.
+
+    model: its first member. world: the one that it predicts in by default.
+    """
 
     def __init__(self, card: Card, weights: bytes, device: str | torch.device | None = None):
         self.card, self._weights = card, weights
-        self.vocabulary, self.view, settings = card.vocabulary, card.view, card.recipe.settings
-        self.data = card.recipe.data.sized_for(settings)
-        self.device = torch.device(device or default_device())
+        self.vocabulary, self.view, self.world = card.vocabulary, card.view, card.world
+        self.device, state = (
+            torch.device(device or default_device()),
+            safetensors.torch.load(weights),
+        )
+        settings = [member.recipe.settings for member in card.members]
         with torch.random.fork_rng(devices=[]):  # building draws weights that are then replaced
-            model = deserialise(weights, settings, self.vocabulary, self.data.image_size)
-        self.model = model.to(self.device).eval()
-        self._embedded: tuple[Split, Tensor] | None = None
-
-    @classmethod
-    def calibrated(
-        cls,
-        recipe: Recipe,
-        dataset: Dataset,
-        weights: bytes,
-        result: dict[str, Any],
-        kin: Path | None = None,
-    ) -> "Predictor":
-        """A model fresh from training, with each world's bias chosen on the validation split.
-
-        kin: a model file that may hold the same frozen backbone.
-        """
-        data = recipe.data.sized_for(recipe.settings)
-        view = evaluation_view(data, dataset)
-        weights = completed(weights, recipe.settings, data.image_size, kin)
-        result = result | {"weights": hashlib.sha256(weights).hexdigest()}
-        predictor = cls(Card(recipe, dataset.vocabulary, view, result=result), weights)
-        topk = recipe.settings.topk
-        bias = {w: predictor.evaluate(dataset.val, w, topk).bias for w in get_args(World)}
-        predictor.card = replace(predictor.card, bias=bias)
-        return predictor
+            models = deserialise(state, settings, self.vocabulary, card.image_size)
+        self.ensemble = Ensemble(
+            models, [member.weight for member in card.members], card.image_size
+        )
+        self.model = self.ensemble.to(self.device).eval().models[0]
+        stored = part_of(state, familiarity.PREFIX)
+        self._familiarity = familiarity.Familiarity(**stored) if stored else None
+        self._last: tuple[Split, _Embedded] | None = None
 
     @property
-    def bias(self) -> dict[str, float]:
-        return self.card.bias
+    def bias(self) -> dict[World, float]:
+        return {world: own.bias for world, own in self.card.calibration.items()}
 
     def save(self, folder: Path) -> None:
         with replacing(folder / CONFIG_FILE) as config, replacing(folder / WEIGHTS_FILE) as weights:
@@ -118,26 +83,50 @@ class Predictor:
             (folder / CONFIG_FILE).unlink(missing_ok=True)
 
     def predict(
-        self, images: Images, top: int = 1, world: World = "closed", on_error: OnError | None = None
+        self,
+        images: Images,
+        top: int = 1,
+        world: World | None = None,
+        on_error: OnError | None = None,
+        *,
+        new_share: float | None = None,
+        min_confidence: float | None = None,
     ) -> list[list[Prediction]]:
-        """For each image, its `top` pairs, best first; none for one that cannot be read.
+        """For each image, its `top` pairs, best first; none if it is unreadable or abstained on.
 
         images: paths, PIL images or (height, width, 3) arrays; one alone counts as a list of one.
         world: closed ranks the pairs that the data lists, open every attribute × object.
         on_error: gets the position and error of each unreadable image. Without it each is a
         warning, unless no image can be read: that is an error.
+        new_share: the share of images that you expect to show a pair that was never trained on.
+        min_confidence: it abstains below this probability, and on images unlike any in training.
         """
-        _check_request(top, world)
-        embeddings, read = self._embed_readable(sources := _listed(images), on_error)
-        pairs, probabilities = self._rank(embeddings, top, world)
-        vocabulary = scoring.in_world(self.vocabulary, world)
-        answers: list[list[Prediction]] = [[] for _ in sources]
-        for position, *row in zip(read, pairs.tolist(), probabilities.tolist(), strict=True):
-            answers[position] += (
-                Prediction(*vocabulary.pair_name(pair), probability, bool(vocabulary.seen[pair]))
-                for pair, probability in zip(*row, strict=True)
-            )
-        return answers
+        answers = list(self.answers(images, top, world, new_share, min_confidence))
+        _report({n: a.error for n, a in enumerate(answers) if a.error}, len(answers), on_error)
+        return [answer.predictions for answer in answers]
+
+    def answers(
+        self,
+        images: Images,
+        top: int = 1,
+        world: World | None = None,
+        new_share: float | None = None,
+        min_confidence: float | None = None,
+    ) -> Iterator[Answer]:
+        """`predict` as a stream, which holds one batch of images at a time."""
+        world = self._checked(top, world, min_confidence)
+        vocabulary, logits = scoring.in_world(self.vocabulary, world), self.logits(world, new_share)
+        for sources, embedded in self._read(images):
+            blocks = scoring.in_blocks(logits, embedded.members, len(vocabulary.seen))
+            ranked = (row for block in blocks for row in _predictions(block, vocabulary, top))
+            readable = zip(ranked, embedded.familiar.tolist(), strict=True)
+            for error in sources:
+                if error:
+                    yield Answer([], error=error)
+                    continue
+                pairs, known = next(readable)
+                sure = min_confidence is None or (known and pairs[0].probability >= min_confidence)
+                yield Answer(pairs if sure else [], abstained=not sure)
 
     def retrieve(
         self,
@@ -145,107 +134,153 @@ class Predictor:
         attribute: str,
         obj: str,
         top: int = 1,
-        world: World = "closed",
+        world: World | None = None,
         on_error: OnError | None = None,
+        *,
+        new_share: float | None = None,
+        min_confidence: float | None = None,
     ) -> list[Retrieval]:
         """The `top` images for one pair, best first."""
-        _check_request(top, world)
-        pair = _find_pair(scoring.in_world(self.vocabulary, world), attribute, obj)
-        embeddings, read = self._embed_readable(_listed(images), on_error)
-        blocks = [block[:, pair].clone() for block in self._log_probabilities(embeddings, world)]
-        logs = torch.cat(blocks) if blocks else torch.empty(0)
-        order = logs.argsort(descending=True, stable=True)[:top].tolist()
-        return [Retrieval(read[row], logs[row].exp().item()) for row in order]
+        world = self._checked(top, world, min_confidence)
+        vocabulary, logits = scoring.in_world(self.vocabulary, world), self.logits(world, new_share)
+        pair, errors, logs, familiar = _find_pair(vocabulary, attribute, obj), [], [], []
+        for sources, embedded in self._read(images):
+            errors += sources
+            familiar += embedded.familiar.tolist()
+            for block in scoring.in_blocks(logits, embedded.members, len(vocabulary.seen)):
+                logs += block.log_softmax(dim=1)[:, pair].tolist()
+        _report({n: error for n, error in enumerate(errors) if error}, len(errors), on_error)
+        read = [position for position, error in enumerate(errors) if not error]
+        rows = sorted(zip(read, logs, familiar, strict=True), key=lambda row: -row[1])
+        found = ((Retrieval(image, float(np.exp(log))), known) for image, log, known in rows)
+        least = min_confidence
+        return [r for r, known in found if least is None or (known and r.probability >= least)][
+            :top
+        ]
 
-    def rank_split(self, split: Split, top: int = 1, world: World = "closed") -> Ranking:
-        """(images, top) pair indices and probabilities, on a split of this model's data set."""
-        return self._rank(self._embed_split(split), top, world)
+    @torch.no_grad()
+    def logits(self, world: World, new_share: float | None = None) -> Scorer:
+        """From the members' embeddings to what every answer is the softmax of."""
+        own, score = self.card.calibration[world], self._scorer(world)
+        unseen = torch.tensor(~scoring.in_world(self.vocabulary, world).seen, device=self.device)
+        bias = own.bias_at(new_share) * unseen
+        return lambda embeddings: (score(embeddings) + bias) / own.temperature
+
+    def guess(
+        self, split: Split, world: World | None = None, new_share: float | None = None
+    ) -> Guesses:
+        """What `predict` answers for a split's images, from the caches."""
+        world, embedded = world or self.world, self._embed_split(split)
+        pairs = scoring.in_world(self.vocabulary, world).pairs
+        blocks = scoring.in_blocks(self.logits(world, new_share), embedded.members, len(pairs))
+        best = [block.softmax(dim=1).topk(1) for block in blocks]
+        probability, places = (torch.cat(part).cpu()[:, 0] for part in zip(*best, strict=True))
+        return Guesses(pairs[places.numpy()], probability.numpy(), embedded.familiar.numpy())
 
     def evaluate(self, split: Split, world: World = "closed", topk: int = 1) -> Metrics:
-        """The metrics on a split of the data set that this model was trained on."""
-        embeddings = self._embed_split(split)
-        return scoring.measure(self.model, embeddings, self.vocabulary, split, world, topk)
+        """The field's metrics, on a split of the data set that this model was trained on."""
+        return scoring.measure(self.scores(split, world), self.vocabulary, split, world, topk)
 
-    def scores(self, split: Split, world: World = "closed") -> Iterator[Tensor]:
-        """The images × pairs scores before the bias, a block of rows at a time."""
-        pairs = len(self.model.pairs(world).attributes)
-        return scoring.score_blocks(self.model, self._embed_split(split), pairs, world)
+    def scores(
+        self, split: Split, world: World = "closed", weighted: bool = True
+    ) -> Iterator[Tensor]:
+        """The images × pairs scores before the bias, a block of rows at a time.
+
+        weighted: with each pair's plausibility.
+        """
+        with torch.no_grad():
+            score = self._scorer(world) if weighted else self.ensemble.classifier(world)
+        pairs = len(scoring.in_world(self.vocabulary, world).seen)
+        return scoring.in_blocks(score, self._embed_split(split).members, pairs)
 
     @torch.no_grad()
     def explain(self, pixels: Pixels) -> Explanation | None:
-        """What the last scale's prototype layers see in a batch; None without trained ones."""
-        parts = self.model.explain(self.model.backbone(self._features(pixels)))
+        """What the first member's last prototype layers see; None without trained ones."""
+        backbone = self.model.backbone
+        parts = self.model.explain(backbone(backbone.fixed_features(self._images(pixels))))
         return Explanation(*(part.cpu().numpy() for part in parts)) if parts else None
 
-    def _embed(self, images: Iterable[Pixels]) -> Tensor:
-        rest, size = iter(images), inference_batch(self.data.image_size, self.device)
-        batches = map(np.stack, iter(lambda: list(islice(rest, size)), []))
-        return scoring.embed(self.model, map(self._features, batches))
+    def _scorer(self, world: World) -> Scorer:
+        classify, own = self.ensemble.classifier(world), self.card.calibration[world]
+        plausibility = own.plausibility(scoring.in_world(self.vocabulary, world)).to(self.device)
+        return lambda embeddings: classify(embeddings) + plausibility
 
-    def _embed_split(self, split: Split) -> Tensor:
-        if self._embedded is None or self._embedded[0] is not split:
-            images, backbone = cached_images(split, self.view), self.model.backbone
-            if backbone.is_frozen:  # so its features serve every seed's model
-                batches = Inputs(images, backbone, self.data.image_size, split.name).in_order()
-                self._embedded = split, scoring.embed(self.model, batches)
-            else:
-                self._embedded = split, self._embed(images.pixels)
-        return self._embedded[1]
+    def _checked(self, top: int, world: World | None, min_confidence: float | None) -> World:
+        if top < 1:
+            raise InputError(f"top cannot be {top}. Give 1 or more.")
+        if world not in (None, *get_args(World)):
+            raise InputError(f"world cannot be {world!r}. Use closed or open.")
+        if min_confidence is not None and not 0 <= min_confidence <= 1:
+            raise InputError(f"min_confidence cannot be {min_confidence}. Give one from 0 to 1.")
+        return world or self.world
 
-    def _rank(self, embeddings: Tensor, top: int, world: World) -> Ranking:
-        best = [
-            block.topk(min(top, block.shape[1]))
-            for block in self._log_probabilities(embeddings, world)
-        ]
-        if not best:
-            return np.empty((0, top), np.int64), np.empty((0, top), np.float32)
-        logs, indices = (torch.cat(part).cpu() for part in zip(*best, strict=True))
-        return indices.numpy(), logs.exp().numpy()
+    def _images(self, pixels: Pixels) -> Tensor:
+        return to_images(torch.tensor(pixels, device=self.device), self.card.image_size)
 
-    def _log_probabilities(self, embeddings: Tensor, world: World) -> Iterator[Tensor]:
-        unseen = torch.tensor(~scoring.in_world(self.vocabulary, world).seen, device=self.device)
-        for block in scoring.score_blocks(self.model, embeddings, len(unseen), world):
-            yield (block + self.bias[world] * unseen).log_softmax(dim=1)
-
-    def _features(self, pixels: Pixels) -> list[Tensor]:
-        images = to_images(torch.tensor(pixels, device=self.device), self.data.image_size)
-        return self.model.backbone.fixed_features(images)
-
-    def _embed_readable(
-        self, sources: list[Any], on_error: OnError | None
-    ) -> tuple[Tensor, list[int]]:
-        """The embeddings of the images that can be read, and their positions."""
-        errors: dict[int, InputError] = {}
-
-        def decoded() -> Iterator[Pixels]:
-            for position, source in enumerate(sources):
+    def _read(self, images: Images) -> Iterator[tuple[list[InputError | None], _Embedded]]:
+        """For each batch: what is wrong with each image, and the embeddings of the others."""
+        rest, size = _each(images), inference_batch(self.card.image_size, self.device)
+        while sources := list(islice(rest, size)):
+            errors: list[InputError | None] = []
+            pixels = []
+            for source in sources:
                 try:
-                    yield load_image(source, self.view)
+                    pixels.append(load_image(source, self.view))
+                    errors.append(None)
                 except InputError as error:
-                    errors[position] = error.with_traceback(None)
+                    errors.append(error.with_traceback(None))
+            batches = [self._images(np.stack(pixels))] if pixels else []
+            yield errors, self._embed(map(self.ensemble.features, batches))
 
-        embeddings = self._embed(decoded())
-        if not (on_error or len(embeddings)):
-            raise_all(map(str, errors.values()))
-        for position, error in errors.items():
-            if on_error:
-                on_error(position, error)
-            else:
-                warnings.warn(f"Image {position} has no answer. {error}", stacklevel=3)
-        return embeddings, [position for position in range(len(sources)) if position not in errors]
+    @torch.no_grad()
+    def _embed(self, batches: Iterable[list[Features]]) -> _Embedded:
+        parts, familiar = [], [torch.empty(0, dtype=torch.bool)]
+        for features in batches:
+            parts.append(self.ensemble.embed(features))
+            pooled, judge = features[0].pooled, self._familiarity
+            familiar.append(judge.knows(pooled) if judge else torch.ones(len(pooled)).bool())
+        return _Embedded([torch.cat(own) for own in zip(*parts, strict=True)], torch.cat(familiar))
+
+    def _embed_split(self, split: Split) -> _Embedded:
+        if self._last is None or self._last[0] is not split:
+            self._last = split, self._embed(self.ensemble.features_of(split, self.view))
+        return self._last[1]
 
 
-def _listed(images: Any) -> list[Any]:
+def _predictions(logits: Tensor, vocabulary: Vocabulary, top: int) -> Iterator[list[Prediction]]:
+    probabilities = logits.softmax(dim=1).cpu()
+    best, ends = probabilities.topk(min(top, logits.shape[1])), torch.tensor(vocabulary.pairs.T)
+    marginals = [
+        torch.zeros(len(logits), int(end.max()) + 1)
+        .index_add_(1, end, probabilities)
+        .gather(1, end[best.indices])
+        .clamp_max(1)
+        for end in ends
+    ]
+    rows = torch.stack([best.values, *marginals], dim=2).tolist()
+    for pairs, row in zip(best.indices.tolist(), rows, strict=True):
+        ranked = []
+        for pair, (probability, *each) in zip(pairs, row, strict=True):
+            one = Prediction(*vocabulary.pair_name(pair), probability, bool(vocabulary.seen[pair]))
+            one.attribute_probability, one.object_probability = each
+            ranked.append(one)
+        yield ranked
+
+
+def _report(errors: dict[int, InputError], images: int, on_error: OnError | None) -> None:
+    if not on_error and len(errors) == images:
+        raise_all(map(str, errors.values()))
+    for position, error in errors.items():
+        if on_error:
+            on_error(position, error)
+        else:
+            warnings.warn(f"Image {position} has no answer. {error}", stacklevel=3)
+
+
+def _each(images: Any) -> Iterator[Any]:
     single = isinstance(images, str | bytes | PathLike | Image) or not isinstance(images, Iterable)
     found = [images] if single or getattr(images, "ndim", 1) in (2, 3) else images
-    return [Path(image) if isinstance(image, PathLike) else image for image in found]
-
-
-def _check_request(top: int, world: str) -> None:
-    if top < 1:
-        raise InputError(f"top cannot be {top}. Give 1 or more.")
-    if world not in get_args(World):
-        raise InputError(f"world cannot be {world!r}. Use closed or open.")
+    return (Path(image) if isinstance(image, PathLike) else image for image in found)
 
 
 def _find_pair(vocabulary: Vocabulary, attribute: str, obj: str) -> int:

@@ -97,13 +97,17 @@ def training_dtype(precision: str, device: torch.device) -> torch.dtype:
 
 
 @cache
-def precision_advice(precision: str) -> str | None:
-    """For a training on this CPU. `auto` never picks bfloat16 there, as it changes the results."""
+def cpu_has_bfloat16() -> bool | None:
+    """None where the system does not say."""
     if not (info := Path("/proc/cpuinfo")).exists():
         return None
-    able = re.search(r"\b(avx512_|amx_)?bf16\b", info.read_text())
-    if precision == "auto" and able:
+    return bool(re.search(r"\b(avx512_|amx_)?bf16\b", info.read_text()))
+
+
+def precision_advice(precision: str) -> str | None:
+    """For a training on this CPU. `auto` never picks bfloat16 there, as it changes the results."""
+    if precision == "auto" and cpu_has_bfloat16():
         return "This CPU has bfloat16 instructions: --set precision=bfloat16 uses them."
-    if precision == "bfloat16" and not able:
+    if precision == "bfloat16" and cpu_has_bfloat16() is False:
         return "This CPU has no bfloat16 instructions, so precision: float32 would be faster."
     return None

@@ -12,10 +12,11 @@ import torch
 from protoprop.data.dataset import Dataset
 from protoprop.data.images.augment import draw_windows
 from protoprop.evaluation import loop as scoring
+from protoprop.evaluation.held_out import HeldOut, hold_out
 from protoprop.evaluation.metrics import Metrics, NaNScoreError
 from protoprop.methods.registry import build_model
 from protoprop.model.file import serialise
-from protoprop.settings import DataConfig, Settings
+from protoprop.settings import DataConfig, Settings, World
 from protoprop.support.devices import keep_freed_memory, training_device
 from protoprop.support.errors import InputError
 from protoprop.training.inputs import training_inputs
@@ -110,9 +111,8 @@ class Trainer:
             embeddings = scoring.embed(self.model, self.val_inputs.in_order())
             self._check_finite(embeddings.sum().item())
             try:
-                return scoring.measure(
-                    self.model, embeddings, dataset.vocabulary, dataset.val, world, topk
-                )
+                blocks = scoring.score_blocks(self.model, embeddings, world)
+                return scoring.measure(blocks, dataset.vocabulary, dataset.val, world, topk)
             except NaNScoreError:
                 raise DivergedError(f"the scores are not finite at step {self.step}") from None
 
@@ -120,6 +120,12 @@ class Trainer:
         """The model as a safetensors file, without a backbone that is as it was published."""
         with self.optimizer.average.applied(self.step):
             return serialise(self.model)
+
+    def held_out(self) -> dict[World, HeldOut]:
+        """Its scores on the validation images."""
+        with self.optimizer.average.applied(self.step):
+            embeddings = scoring.embed(self.model, self.val_inputs.in_order())
+            return hold_out(self.model, embeddings, self.dataset.vocabulary, self.dataset.val)
 
     def checkpoint(self) -> bytes:
         """All that `restore` needs. Data order and augmentation follow from seed and step."""

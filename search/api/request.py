@@ -55,8 +55,9 @@ def carry_out(request: Request, terminal: type[Terminal] = Terminal) -> Path:
     if request.warm_start and not stored:
         read_source(request.warm_start)
     plan.print_plan(wanted, checked.dataset, stored)
-    if request.dry_run:
+    if request.dry_run or (space.recipe and not stored):
         plan.print_estimate(wanted, checked.dataset)
+    if request.dry_run:
         return folder
 
     from search.workflows.search import Options, search

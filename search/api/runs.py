@@ -1,7 +1,8 @@
 """`search.open_run`: a run folder as an object."""
 
 import sys
-from contextlib import closing
+from collections.abc import Iterator
+from contextlib import closing, contextmanager
 from os import PathLike, fspath
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -25,7 +26,7 @@ class SearchRun:
     """A search's folder, whether it has ended, was stopped or is under way.
 
     Each attribute is read from the journal anew.
-    trust_code: allows `test` and `model` to run a method's code that the folder holds.
+    trust_code: allows it to run a method's code that the folder holds.
     """
 
     def __init__(self, folder: str | PathLike[str], trust_code: bool = False) -> None:
@@ -58,7 +59,7 @@ class SearchRun:
 
     @property
     def finalists(self) -> "pd.DataFrame":
-        """The same for each training on a fresh seed. `source` is its search trial."""
+        """The same for each training on a fold or a fresh seed. `source` is its search trial."""
         return self._frame("finalists")
 
     @property
@@ -68,7 +69,7 @@ class SearchRun:
 
     @property
     def finalist_curves(self) -> "pd.DataFrame":
-        """The same for the trainings on fresh seeds."""
+        """The same for the trainings on folds and fresh seeds."""
         return self._frame("finalist_curves")
 
     @property
@@ -85,22 +86,39 @@ class SearchRun:
 
         data: where the data is now, if it has moved.
         """
-        names = [plugin.name for plugin in self.read().space.plugins]
-        require_trust(names, trust_code or self.trusted, self.folder)
         silence_telemetry()
-        with (
-            explained(),
-            journal.locked(self.folder),
-            closing(journal.Journal(self.folder)) as opened,
-        ):
+        with self._working(trust_code), closing(journal.Journal(self.folder)) as opened:
             from search.results.final_test import run_test
             from search.results.publish import publish
             from search.tracking import sync
 
             use = run_test(opened, None if data is None else fspath(data))
             publish(opened.run)
-            sync(opened.run, lambda message: print(message, file=sys.stderr))
+            sync(opened.run, _say)
         return use.test
+
+    def refit(
+        self, data: str | PathLike[str] | None = None, *, trust_code: bool = False
+    ) -> "Predictor":
+        """Trains the model of `best/` again on every labelled image, into `refit/`.
+
+        data: in place of the run's, such as a table that has grown.
+        """
+        from protoprop.model.predictor import load
+        from search.workflows.refit import refit
+
+        with self._working(trust_code):
+            folder = refit(self.read(), None if data is None else fspath(data), _say)
+        return load(folder, trust_code=True)
+
+    def audit(
+        self, data: str | PathLike[str] | None = None, *, trust_code: bool = False
+    ) -> list[dict[str, Any]]:
+        """Likely wrong training and validation labels, the likeliest first."""
+        from search.workflows.audit import audit
+
+        with self._working(trust_code):
+            return audit(self.read(), None if data is None else fspath(data), _say).rows
 
     def report(self, to: str | PathLike[str] | None = None) -> Path:
         """Writes report.html and its tables, in the run's folder or in `to`. Returns the page."""
@@ -109,15 +127,26 @@ class SearchRun:
         return write_report(self.read(), None if to is None else Path(to))
 
     def model(self, device: str | None = None, *, trust_code: bool = False) -> "Predictor":
-        """The winner, ready to `predict`."""
+        """The model in `best/`, ready to `predict`."""
         from protoprop.model.predictor import load
 
         return load(self.folder, device, trust_code=trust_code or self.trusted)
+
+    @contextmanager
+    def _working(self, trust_code: bool) -> Iterator[None]:
+        names = [plugin.name for plugin in self.read().space.plugins]
+        require_trust(names, trust_code or self.trusted, self.folder)
+        with explained(), journal.locked(self.folder):
+            yield
 
     def _frame(self, name: str) -> "pd.DataFrame":
         from search.results.publish import tables
 
         return tables(self.read())[name].to_pandas()
+
+
+def _say(message: str) -> None:
+    print(message, file=sys.stderr)
 
 
 open_run = SearchRun

@@ -8,7 +8,7 @@ from typing import NoReturn
 import typer
 
 from protoprop.support.errors import InputError
-from search.cli import compare, data, model, runs
+from search.cli import compare, data, model, predict, runs
 from search.cli.shortening import shortened
 from search.errors import Interrupted, SearchError, explained, interruptible
 from search.privacy.redaction import redact
@@ -21,8 +21,8 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
 )
 for command in (
-    *(runs.search, runs.status, runs.test, runs.report),
-    *(model.train, model.predict, model.evaluate, model.export),
+    *(runs.search, runs.status, runs.test, runs.refit, runs.report),
+    *(model.train, predict.predict, model.evaluate, model.export),
     *(compare.compare, compare.ablate, compare.splits),
 ):
     app.command()(command)

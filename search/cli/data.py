@@ -1,4 +1,4 @@
-"""`protoprop data`: check a data set, or write down a split of it."""
+"""`protoprop data`: check a data set, write down a split of it, or look for wrong labels."""
 
 import json
 from collections.abc import Iterable, Iterator
@@ -14,12 +14,15 @@ from rich.text import Text
 
 from protoprop.settings import DataConfig
 from protoprop.support.errors import FieldError, InputError
-from search.cli.options import Encoding, Missing
+from protoprop.support.wording import counted
+from search.cli.options import Encoding, Json, Missing, Moved, RunFolder, TrustCode
 
-app = typer.Typer(help="Check a data set, or write down a split of it.", no_args_is_help=True)
+app = typer.Typer(
+    help="Check a data set, split it, or look for wrong labels.", no_args_is_help=True
+)
 
 _DEFAULT = DataConfig()
-_LARGEST_GRID = 40
+_LARGEST_GRID, _DOUBTS_SHOWN = 40, 20
 _FLAGS = {"columns": "--column", "split_seed": "--seed"}
 
 Column = Annotated[
@@ -101,6 +104,41 @@ def split_data(
     images = ", ".join(f"{len(split):,} {split.name}" for split in dataset.splits)
     print(f"Wrote {to}: {images} images; {seen.sum():,} seen and {(~seen).sum():,} unseen pairs.")
     _warn([*dataset.warnings, *left_out_lines(dataset)])
+
+
+@app.command("audit")
+def audit_data(
+    folder: RunFolder,
+    out: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="Write all: .csv, .parquet or .jsonl.")
+    ] = None,
+    as_json: Json = False,
+    data: Moved = None,
+    trust_code: TrustCode = False,
+) -> None:
+    """Rank likely wrong labels. It trains the winner four more times, and opens no test image."""
+    from protoprop.support.rows import check_table, write_table
+    from search.api.runs import open_run
+    from search.state.audit import COLUMNS
+
+    if out:
+        check_table(out, COLUMNS)
+    rows = open_run(folder, trust_code=trust_code).audit(data)
+    if out:
+        write_table(out, COLUMNS, rows)
+    if as_json:
+        print(json.dumps(rows, indent=2))
+        return
+    line = "{confidence:7.2%}  {image}: {attribute} | {object}, "
+    line += "but looks like {suggested_attribute} | {suggested_object}"
+    for row in rows[:_DOUBTS_SHOWN]:
+        print(line.format(**row))
+    print(
+        f"{counted(len(rows), 'doubtful label')}.",
+        f"Wrote {out}." if out else "--out FILE writes them all.",
+    )
+    if rows:
+        print(f"{folder / 'report.html'} shows the first as pictures.")
 
 
 def column_roles(mappings: list[str] | None) -> dict[str, str]:

@@ -1,4 +1,4 @@
-"""The `train`, `predict`, `evaluate` and `export` commands."""
+"""The `train`, `evaluate` and `export` commands."""
 
 import json
 from collections.abc import Iterator
@@ -8,20 +8,25 @@ from typing import TYPE_CHECKING, Annotated, Any, Literal
 import typer
 
 import protoprop
-from protoprop.support.errors import InputError
-from protoprop.support.wording import counted, raise_all, some
+from protoprop.support.wording import counted, some
 from search.cli.data import Column, column_roles
-from search.cli.options import Data, Encoding, Json, Missing, Overrides, TrustCode, with_encoding
+from search.cli.options import (
+    Data,
+    Encoding,
+    Json,
+    Missing,
+    ModelFolder,
+    NewShare,
+    Overrides,
+    TrustCode,
+    World,
+    with_encoding,
+    with_missing,
+)
 from search.report.tables import percent
 
 if TYPE_CHECKING:
     from search.state.records import Evaluation
-
-ModelFolder = Annotated[Path, typer.Argument(metavar="MODEL", help="A run, or its best/ folder.")]
-World = Annotated[
-    Literal["closed", "open"],
-    typer.Option(help="Rank the pairs that the data lists, or every attribute × object."),
-]
 
 
 def train(
@@ -38,8 +43,9 @@ def train(
     as_json: Json = False,
     trust_code: TrustCode = False,
     encoding: Encoding = None,
+    missing: Missing = None,
 ) -> None:
-    """Train one configuration, with no Ray. A run's best/config.yaml reproduces its winner."""
+    """Train one configuration, with no Ray. A run's best/config.yaml reproduces its model."""
     from search.workflows import train as workflow
 
     def report(latest: "Evaluation") -> None:
@@ -50,10 +56,10 @@ def train(
         typer.echo(f"Warning: {warning}", err=True)
 
     recipe = workflow.read_recipe(
-        config, with_encoding(overrides, encoding) or (), data, trust_code
+        config, with_missing(with_encoding(overrides, encoding), missing), data, trust_code
     )
     with workflow.claimed_folder(out) as folder:
-        predictor = workflow.train(recipe, report, warn)
+        predictor = workflow.train(recipe, report, warn, workflow.stored_card(config, recipe))
         predictor.save(folder)
     result = predictor.card.result
     if as_json:
@@ -61,51 +67,14 @@ def train(
         return
     if result["diverged"]:
         typer.echo("Then it diverged.")
-    typer.echo(f"Best at epoch {result['epoch']:g}: {_scores(result['val'])}\nModel: {folder}")
+    count = len(predictor.card.members)
+    what = f"Best at epoch {result['epoch']:g}" if count == 1 else f"{count} members together"
+    typer.echo(f"{what}: {_scores(result['val'])}, {predictor.world} world\nModel: {folder}")
 
 
 def _scores(val: dict[str, float]) -> str:
     hm, seen, unseen, auc = (percent(val[key]) for key in ("hm", "hm_seen", "hm_unseen", "auc"))
     return f"val HM {hm} (seen {seen}, unseen {unseen}), AUC {auc}"
-
-
-def predict(
-    model: ModelFolder,
-    images: Annotated[list[Path], typer.Argument(metavar="IMAGE_OR_FOLDER...")],
-    top: Annotated[int, typer.Option(metavar="K", min=1, help="How many to list.")] = 3,
-    world: World = "closed",
-    pair: Annotated[
-        tuple[str, str] | None,
-        typer.Option(metavar="ATTRIBUTE OBJECT", help="Rank the images for this pair instead."),
-    ] = None,
-    as_json: Json = False,
-    trust_code: TrustCode = False,
-) -> None:
-    """Rank attribute-object pairs for each image. It names those that it cannot read."""
-    from protoprop.data import find_images
-
-    gone = [path for path in images if not path.exists()]
-    files = find_images([path for path in images if path.exists()] or gone) + gone
-    predictor = protoprop.load(model, trust_code=trust_code)
-    errors: dict[int, InputError] = {}
-    rows: list[dict[str, Any]] = []
-    lines = []
-    if pair:
-        for index, chance in predictor.retrieve(files, *pair, top, world, errors.__setitem__):
-            rows.append({"image": str(files[index]), "probability": chance})
-            lines.append(f"{percent(chance):>5}%  {files[index]}")
-    else:
-        for index, ranked in enumerate(predictor.predict(files, top, world, errors.__setitem__)):
-            row = {"image": str(files[index]), "predictions": [p._asdict() for p in ranked]}
-            rows.append(row if ranked else row | {"error": str(errors[index])})
-            lines += [str(files[index])] if ranked else []
-            lines += [
-                f"  {percent(p.probability):>5}%  {p.attribute} | {p.object}"
-                + ("" if p.seen else "  (unseen)")
-                for p in ranked
-            ]
-    typer.echo(json.dumps(rows, indent=2) if as_json else "\n".join(lines))
-    raise_all(map(str, errors.values()))
 
 
 def evaluate(
@@ -116,9 +85,8 @@ def evaluate(
     split: Annotated[
         Literal["train", "val", "test"] | None, typer.Option(help="Only that part of the data.")
     ] = None,
-    world: Annotated[
-        Literal["closed", "open"] | None, typer.Option(help="In place of the model's own.")
-    ] = None,
+    world: World = None,
+    new_share: NewShare = None,
     column: Column = None,
     encoding: Encoding = None,
     missing: Missing = None,
@@ -130,7 +98,7 @@ def evaluate(
 
     predictor = protoprop.load(model, trust_code=trust_code)
     config = workflow.data_config(predictor.card, data, column_roles(column), encoding, missing)
-    found = workflow.evaluate(predictor, model, config, split, world)
+    found = workflow.evaluate(predictor, model, config, split, world, new_share)
     typer.echo(json.dumps(found, indent=2) if as_json else "\n".join(_described(found)))
 
 
@@ -139,11 +107,11 @@ def _described(found: dict[str, Any]) -> Iterator[str]:
     yield f"{counted(found['images'], 'image')}, {found['world']} world, in percent"
     parts = ("attribute", "object", "seen", "unseen")
     each = [f"{part} {shown[key]}" for part in parts if (key := f"{part}_accuracy") in shown]
-    yield f"Accuracy {shown['accuracy']} ({', '.join(each)})"
+    yield f"Accuracy {shown['accuracy']} ({', '.join(each)}), ECE {shown['ece']}"
     if "auc" in shown:
         yield (
-            "AUC {auc}, best seen {best_seen}, best unseen {best_unseen}, HM {hm} "
-            "({hm_at_val_bias} at the model's own bias)".format(**shown)
+            "By the field's protocol: AUC {auc}, best seen {best_seen}, best unseen {best_unseen}, "
+            "HM {hm} ({hm_at_val_bias} at the model's own bias)".format(**shown)
         )
     else:
         yield "No AUC or HM: they need images of both seen and unseen pairs."
@@ -157,14 +125,16 @@ def _described(found: dict[str, Any]) -> Iterator[str]:
         for name, images in found[f"unknown_{kind}s"].items():
             yield f"  {images:>5,}  the {kind} {name!r}"
     if new := some(" | ".join(pair) for pair in found["new_pairs"]):
-        yield f"Pairs that the model's data does not list were ranked too, as unseen: {new}."
+        closed = " Only --world open can name them, so they count as wrong in the accuracy."
+        yield f"The model's data does not list {new}.{closed * (found['world'] == 'closed')}"
     yield from found["notes"]
 
 
 def export(
     model: ModelFolder,
     onnx: Annotated[Path, typer.Option(metavar="FILE", help="The ONNX file to write.")],
-    world: World = "closed",
+    world: World = None,
+    new_share: NewShare = None,
     trust_code: TrustCode = False,
 ) -> None:
     """Write a model as one ONNX file, from images to pair scores."""
@@ -172,7 +142,7 @@ def export(
     from protoprop.model.onnx_export import export_onnx
 
     predictor = protoprop.load(model, "cpu", trust_code=trust_code)
-    export_onnx(predictor, onnx, world)
+    export_onnx(predictor, onnx, world := world or predictor.world, new_share)
     side, pairs = predictor.view.size, len(in_world(predictor.vocabulary, world).seen)
     typer.echo(
         f"Wrote {onnx}: images (batch, 3, {side}, {side}), RGB from 0 to 1, to scores "

@@ -44,6 +44,24 @@ Budget = Annotated[
 Address = Annotated[
     str | None, typer.Option(metavar="RAY", help="A Ray cluster to run on: auto or HOST:PORT.")
 ]
+RunFolder = Annotated[Path, typer.Argument(metavar="RUN", help="A search's folder.")]
+ModelFolder = Annotated[
+    Path, typer.Argument(metavar="MODEL", help="A run, or its best/ or refit/ folder.")
+]
+Moved = Annotated[
+    str | None, typer.Option(metavar="PATH", help="Where the data is now, if it has moved.")
+]
+World = Annotated[
+    Literal["closed", "open"] | None,
+    typer.Option(
+        help="Rank the pairs that the data lists, or every attribute × object. By default the "
+        "model's own: open for your own data."
+    ),
+]
+NewShare = Annotated[
+    float | None,
+    typer.Option(min=0, max=1, help="The share of images expected to show an untrained pair."),
+]
 Json = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 TrustCode = Annotated[
     bool, typer.Option("--trust-code", help="Run the code of a method that the folder holds.")

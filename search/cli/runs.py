@@ -1,4 +1,4 @@
-"""The commands on one run: `search`, `status`, `test` and `report`."""
+"""The commands on one run: `search`, `status`, `test`, `refit` and `report`."""
 
 import json
 from pathlib import Path
@@ -13,16 +13,16 @@ from search.cli.options import (
     Encoding,
     Json,
     Missing,
+    Moved,
     Out,
     Overrides,
+    RunFolder,
     SpaceFile,
     TrustCode,
     command_line,
     with_encoding,
     with_missing,
 )
-
-RunFolder = Annotated[Path, typer.Argument(metavar="RUN", help="A search's folder.")]
 
 
 def search(
@@ -76,12 +76,10 @@ def status(folder: RunFolder, as_json: Json = False) -> None:
 
 def test(
     folder: RunFolder,
-    data: Annotated[
-        str | None, typer.Option(metavar="PATH", help="Where the data is now, if it has moved.")
-    ] = None,
+    data: Moved = None,
     trust_code: TrustCode = False,
 ) -> None:
-    """Test the winner and the priors on the test images. Every use is recorded."""
+    """Test best/, the winner's seeds and the priors'. Every use is recorded."""
     from search.api.runs import open_run
     from search.report.notices import cautions, demo
     from search.terminal.console import say
@@ -94,6 +92,24 @@ def test(
     say(*demo(run), *cautions(run))
     typer.echo(f"Report: {folder / 'report.html'}")
     typer.echo(f"Predictions: {folder / 'test' / 'predictions.parquet'}")
+
+
+def refit(
+    folder: RunFolder,
+    data: Annotated[
+        str | None, typer.Option(metavar="PATH", help="In place of the run's: moved, or grown.")
+    ] = None,
+    trust_code: TrustCode = False,
+) -> None:
+    """Train the model of best/ again on every labelled image, into RUN/refit."""
+    from search.api.runs import open_run
+
+    open_run(folder, trust_code=trust_code).refit(data)
+    typer.echo(f"Model: {folder / 'refit'}")
+    typer.echo(
+        "No image is left to score it: quote the test of best/. If few of your images show a new "
+        "pair, say so to predict with --new-share."
+    )
 
 
 def report(

@@ -11,6 +11,8 @@ import torch
 
 from protoprop.backbones import CACHING
 from protoprop.data import Dataset
+from protoprop.evaluation.held_out import to_bytes
+from protoprop.evaluation.noise import pair_noise
 from protoprop.settings import Settings
 from protoprop.support.devices import default_device, device_name
 from protoprop.support.errors import InputError
@@ -66,19 +68,22 @@ class Attempt:
             fill_cache(settings, dataset, site.data)
             _cached.add(variant)
             yield Outcome("running")
-        trainer = self._start(settings, dataset)
+        fold = self._job.fold
+        trainer = self._start(settings, dataset if fold is None else dataset.fold(fold))
         while True:
             yield self._advance(trainer)
 
     def _advance(self, trainer: Trainer) -> Outcome:
         result = trainer.advance()
-        evaluation = Evaluation(
-            result.epoch, result.metrics.as_dict(), result.losses, result.seconds
-        )
+        noise = pair_noise(result.metrics.by_pair(self._terms.metric))
+        figures = result.epoch, result.metrics.as_dict(), result.losses, result.seconds
+        evaluation = Evaluation(*figures, noise=list(noise) if noise else None)
         model = checkpoint = None
         if (score := evaluation.score(self._terms.metric)) > self._best:
             self._best = score
-            if score >= self._job.bar:
+            if self._job.fold is not None:
+                model = self._put("scores", to_bytes(trainer.held_out()))
+            elif score >= self._job.bar:
                 model = self._put("safetensors", trainer.weights())
         due = time.monotonic() - self._checkpointed >= self._terms.checkpoint_seconds
         pause = result.epoch >= (self._job.until or math.inf)

@@ -79,7 +79,7 @@ class Coordinator:
         if trial.source is not None and not self._always_kept(trial):
             bar = math.inf, math.inf
         progress = trial.checkpoint, len(trial.evaluations), score(trial, metric)
-        return Job(trial.number, trial.params, trial.seed, *progress, bar, trial.until)
+        return Job(trial.number, trial.params, trial.seed, *progress, bar, trial.until, trial.fold)
 
     def started(self, number: int) -> None:
         trial = self.run.trials[number]
@@ -210,10 +210,10 @@ class Coordinator:
         self._slowest_epoch = max(self._slowest_epoch, per_epoch)
 
     def _always_kept(self, trial: Trial) -> bool:
-        """Whether its weights may be tested, however it ranks."""
+        """Whether the test or `best/` may need its file, however it ranks."""
         decision = self.run.decision
         chosen = decision and (trial.source is not None or trial.number == decision.winner)
-        return trial.number == 0 or trial.held_out or bool(chosen)
+        return trial.number == 0 or trial.held_out or trial.fold is not None or bool(chosen)
 
     def _retain_leaders(self) -> None:
         metric, keep = self.run.metric, self.run.space.checkpoints.keep

@@ -35,7 +35,7 @@ class Job:
     recorded: how many evaluations the journal has. Training passes those without validating.
     best: the best score among them.
     bar: weights that score below this cannot be among the leaders', and are not stored.
-    until: the rung at which to pause, with a checkpoint.
+    until: the rung at which to pause, with a checkpoint. fold: as in `Trial`.
     """
 
     trial: int
@@ -46,6 +46,7 @@ class Job:
     best: Score
     bar: Score
     until: float | None = None
+    fold: int | None = None
 
 
 @dataclass(frozen=True)

@@ -1,15 +1,17 @@
-"""The top of the page: who won, by how much, and at what cost."""
+"""The top of the page: what the model does or, untested, who won; and at what cost."""
 
 from collections import Counter
 from typing import NamedTuple
 
 from protoprop.support.wording import counted
-from search.report.tables import MISSING, metric_text, percent
+from search.report import delivered
+from search.report.choice import choice
+from search.report.tables import MISSING, metric_text, percent, points
 from search.report.text import capitalised, duration, metric_name
 from search.state.cost import cost, seconds_left
 from search.state.ranking import Contender, baseline, outstanding, score, winner
 from search.state.records import Run, TestUse
-from search.state.verdict import CONFIDENCE, Verdict, compare, current_test, interval
+from search.state.verdict import CONFIDENCE, Verdict, compare, current_test, fold_gain, interval
 
 
 class Figure(NamedTuple):
@@ -31,10 +33,12 @@ def answer(run: Run) -> Answer:
         reason = "The causes are below." if broken else "None has reached a validation yet."
         return Answer("There is no winner", f"No trial gave a usable score. {reason}", [])
     use = current_test(run)
+    if use and (found := use.details.get("delivered")):
+        return _delivered(run, found)
     measure = f"{'test' if use else 'validation'} {metric_name(run.metric)}"
     metrics = use.test if use else best.val
     verdict = stored_verdict(use) if use else _validation_verdict(run, best)
-    finding = comparison(verdict, best.trial.number, measure)
+    finding = (use is None and choice(run)) or comparison(verdict, best.trial.number, measure)
     if use is None and best.fair:
         finding += (
             " Its seeds had no part in choosing it, but the validation images did; it has not "
@@ -51,8 +55,37 @@ def answer(run: Run) -> Answer:
     return Answer(
         f"Trial {best.trial.number} {verb} with a {measure} of {percent(metrics[run.metric])}",
         finding,
-        [result, _gain(verdict, best), _budget(run), _compute(run)],
+        [
+            result,
+            _gain(verdict, best, use is None and bool(choice(run))),
+            _budget(run),
+            _compute(run),
+        ],
     )
+
+
+def _delivered(run: Run, found: delivered.Delivered) -> Answer:
+    accuracy, seen, unseen = (percent(found[f"{k}accuracy"]) for k in ("", "seen_", "unseen_"))
+    return Answer(
+        f"The model gets {accuracy}% of the test images right",
+        f"That is {seen}% of seen pairs' and {unseen}% of unseen pairs'. {delivered.what(found)}",
+        [
+            Figure("Delivered HM", percent(found["hm"]), delivered.hm_note(found)),
+            Figure("Calibration error", percent(found["ece"]), "probability against accuracy"),
+            _budget(run),
+            _compute(run),
+        ],
+    )
+
+
+def test_finding(use: TestUse) -> str:
+    """On the single models of the field's protocol."""
+    measure = f"test {metric_name(use.details['metric'])}"
+    text = comparison(stored_verdict(use), use.winner, measure)
+    if ends := use.details.get("interval"):
+        span = f"{percent(ends[0])} to {percent(ends[1])}"
+        text += f" Over pairs and seeds, its {measure} has a {CONFIDENCE:.0%} interval of {span}."
+    return text
 
 
 def stored_verdict(use: TestUse) -> Verdict | None:
@@ -63,7 +96,7 @@ def comparison(verdict: Verdict | None, winning_trial: int, measure: str) -> str
     if verdict:
         return verdict.sentence(measure)
     if winning_trial == 0:
-        return "The winner is the priors: validation preferred no other settings."
+        return "The winner is the priors: no other settings were found to beat them."
     return "The priors, trial 0, have no score to compare it with."
 
 
@@ -85,6 +118,8 @@ def spending(run: Run) -> str:
 
 
 def _validation_verdict(run: Run, best: Contender) -> Verdict | None:
+    if best.trial.number and (gain := fold_gain(run, best.trial)):
+        return gain
     priors = baseline(run)
     if priors is None or best.trial.number == 0:
         return None
@@ -92,14 +127,13 @@ def _validation_verdict(run: Run, best: Contender) -> Verdict | None:
     return compare(ours, theirs)
 
 
-def _gain(verdict: Verdict | None, best: Contender) -> Figure:
+def _gain(verdict: Verdict | None, best: Contender, on_folds: bool) -> Figure:
     label = "Gain over the priors"
     if verdict is None:
         return Figure(label, MISSING, "no score" if best.trial.number else "the priors won")
-    error = "" if verdict.error is None else f" ± {100 * verdict.error:.1f}"
     notes = {True: "exceeds the noise", False: "within the noise", None: "noise unknown"}
-    value = f"{100 * verdict.difference:+.1f}{error}".replace("-", "−")
-    return Figure(label, value, notes[verdict.exceeds_noise])
+    note = "on folds; mean ± standard error" if on_folds else notes[verdict.exceeds_noise]
+    return Figure(label, points(verdict.difference, verdict.error), note)
 
 
 def _compute(run: Run) -> Figure:

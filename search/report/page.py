@@ -12,18 +12,19 @@ from optuna.storages.journal import BaseJournalBackend
 
 from protoprop.support.errors import InputError
 from protoprop.support.files import DISK_FULL
-from search.report import evidence_charts, mistakes, notices, search_charts
-from search.report.answer import answer, states
+from search.report import choice, delivered, evidence_charts, mistakes, notices, search_charts
+from search.report.answer import answer, states, test_finding
 from search.report.run_tables import protocol, result_tables, search_tables
 from search.report.tables import store
 from search.report.text import metric_name
+from search.state.audit import read_audit
 from search.state.evidence import UnusableEvidenceError, read_evidence, restore_test_files
 from search.state.ranking import leaderboard, winner
 from search.state.records import Run
 from search.state.verdict import current_test
 from search.strategy.sampling.export import build_study
 
-_PARTS = evidence_charts, mistakes, notices, search_charts
+_PARTS = choice, delivered, evidence_charts, mistakes, notices, search_charts
 
 
 def write_report(run: Run, to: Path | None = None) -> Path:
@@ -58,6 +59,9 @@ def write_report(run: Run, to: Path | None = None) -> Path:
             tables={name: table for name, table in tables.items() if table.rows},
             test_is_current=current_test(run) is not None,
             protocol=run.tests and protocol(run.tests[-1]),
+            finding=run.tests and test_finding(run.tests[-1]),
+            found=(use := current_test(run)) and use.details.get("delivered"),
+            audit=read_audit(run.folder),
             evidence=evidence,
             no_evidence=no_evidence,
             marks=best and leaderboard(run) and search_charts.Marks(run, best.trial),

@@ -1,17 +1,19 @@
 """The tables of a search and of its test, from the journal alone. The terminal prints some too."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import asdict
 from typing import Any
 
 from protoprop import __version__
 from protoprop.settings import DataConfig
 from protoprop.support.wording import counted, some
+from search.report import delivered
 from search.report.answer import spending
+from search.report.choice import race_table, seeds_table
 from search.report.tables import MISSING, Table, measures, metric_text
 from search.report.text import assignments, capitalised, duration, metric_name, moment, value_text
 from search.space import Parameter, Value
-from search.state.ranking import leaderboard, mean_and_error, winner
+from search.state.ranking import leaderboard, winner
 from search.state.records import Launch, Run, TestUse, Trial
 
 _LEADERS = 10
@@ -43,53 +45,12 @@ def search_tables(run: Run) -> dict[str, Table]:
     return {
         "settings": Table.of(settings),
         "finalists": race_table(run),
+        "seeds": seeds_table(run),
         "leaderboard": Table.of(leaders),
         "failures": _failures(run),
         "record": _record(run),
         "launches": Table.of(map(_launch, run.launches)),
     }
-
-
-def race_table(run: Run) -> Table:
-    """The winner first, then by how long each stayed in the race."""
-    raced: dict[int, list[Trial]] = {}
-    held: dict[int, list[Trial]] = {}
-    for trial in run.trials:
-        if trial.source is not None:
-            (held if trial.held_out else raced).setdefault(trial.source, []).append(trial)
-    chosen = run.decision.winner if run.decision else None
-
-    def standing(number: int) -> tuple[bool, int, float]:
-        seeds = [run.trials[number], *raced.get(number, ())]
-        return number == chosen, len(seeds), _mean(run, seeds).get(run.metric, 0)
-
-    rows = [
-        [
-            f"{number}{' (priors)' * (number == 0)}{' (winner)' * (number == chosen)}",
-            metric_text(_val(run, run.trials[number]), run.metric),
-            _by_seed(run, raced.get(number, ())),
-            _by_seed(run, held.get(number, ())),
-            metric_text(_mean(run, held.get(number, ())), run.metric),
-        ]
-        for number in sorted(raced.keys() | held.keys(), key=standing, reverse=True)
-    ]
-    name = capitalised(metric_name(run.metric))
-    titles = f"{name} in the search", "In the race", "On held-out seeds", f"Held-out {name}"
-    return Table(["Trial", *titles], rows)
-
-
-def _by_seed(run: Run, seeds: Sequence[Trial]) -> str:
-    texts = (metric_text(_val(run, s), run.metric) if _counts(s) else s.state for s in seeds)
-    return ", ".join(texts) or MISSING
-
-
-def _mean(run: Run, seeds: Sequence[Trial]) -> dict[str, float]:
-    scores = [_val(run, seed) for seed in seeds if _counts(seed)]
-    return mean_and_error(scores) if scores else {}
-
-
-def _counts(seed: Trial) -> bool:
-    return seed.finished and bool(seed.evaluations) and seed.state != "failed"
 
 
 def _failures(run: Run) -> Table:
@@ -120,6 +81,7 @@ def _record(run: Run) -> Table:
         ["Fingerprint", run.fingerprint],
         ["Data settings", assignments(data)],
         ["Fixed settings", assignments(fixed)],
+        ["Recipe", space.recipe or ""],
         ["Sampler", f"{space.method}, maximising {space.metric.name}"],
         ["Budget", spending(run)],
         ["Early stopping", f"ASHA with promotion, at epochs {rungs}" if rungs else "none"],
@@ -185,6 +147,8 @@ def result_tables(run: Run) -> dict[str, Table]:
         for use in run.tests
     )
     tables = {"test": main_results(last), "test-seeds": Table.of(seeds)}
+    found = last.details.get("delivered")
+    tables["delivered"] = delivered.table(found) if found else Table([], [])
     return tables | {"test-metrics": Table.of(metrics), "test-uses": Table.of(uses)}
 
 

@@ -44,6 +44,12 @@ def percent(mean: float, error: float | None = None) -> str:
     return f"{100 * mean:.1f}" + ("" if error is None else f" ± {100 * error:.1f}")
 
 
+def points(difference: float, error: float | None = None) -> str:
+    """Such as "+1.2 ± 0.7"."""
+    spread = "" if error is None else f" ± {100 * error:.1f}"
+    return f"{100 * difference:+.1f}{spread}".replace("-", "−")
+
+
 def metric_text(metrics: Mapping[str, float], key: str) -> str:
     """One metric of `ranking.mean_and_error`, in percent."""
     return percent(metrics[key], metrics.get(f"{key}_se")) if key in metrics else MISSING

@@ -13,7 +13,6 @@ from PIL import Image
 from sklearn.manifold import TSNE
 
 from protoprop.data import Dataset, cached_images
-from protoprop.evaluation.loop import in_world
 from protoprop.model.predictor import Predictor
 from protoprop.settings import World
 from protoprop.support.files import encodable
@@ -42,6 +41,7 @@ class Predictions:
     pixels: NDArray[np.uint8]
     predicted: NDArray[np.int64]
     probability: NDArray[np.floating]
+    familiar: NDArray[np.bool_]
 
     @property
     def truth(self) -> NDArray[np.int64]:
@@ -56,11 +56,9 @@ class Predictions:
         return (self.predicted == self.truth).all(axis=1)
 
 
-def predict_split(model: Predictor, dataset: Dataset, world: World) -> Predictions:
+def predict_split(model: Predictor, dataset: Dataset) -> Predictions:
     pixels = cached_images(dataset.test, model.view).pixels
-    indices, probabilities = model.rank_split(dataset.test, top=1, world=world)
-    pairs = in_world(model.vocabulary, world).pairs
-    return Predictions(dataset, world, pixels, pairs[indices[:, 0]], probabilities[:, 0])
+    return Predictions(dataset, model.world, pixels, *model.guess(dataset.test))
 
 
 def to_parquet(predictions: Predictions, trial: int) -> bytes:
@@ -135,7 +133,7 @@ def examples(model: Predictor, predictions: Predictions) -> list[Example]:
         return []
     return [
         Example(
-            jpeg=_jpeg(predictions.pixels[row]),
+            jpeg=thumbnail(predictions.pixels[row]),
             truth=_pair(truth[row]),
             predicted=_pair(predictions.predicted[row]),
             seen=bool(seen[row]),
@@ -158,7 +156,7 @@ def _rounded(values: NDArray[np.floating]) -> list:
     return values.astype(np.float64).round(4).tolist()
 
 
-def _jpeg(pixels: NDArray[np.uint8]) -> str:
+def thumbnail(pixels: NDArray[np.uint8]) -> str:
     image, file = Image.fromarray(pixels), io.BytesIO()
     image.thumbnail((_THUMBNAIL, _THUMBNAIL))
     image.save(file, "JPEG", quality=90)

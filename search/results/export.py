@@ -1,20 +1,49 @@
-"""From a trial's stored weights to a usable model, and the winner's to `best/`."""
+"""From trials' stored weights to usable models, and to `best/`."""
 
 import hashlib
 from contextlib import suppress
 
 from protoprop.data import Dataset
-from protoprop.model.card import Recipe, read_card
+from protoprop.evaluation.held_out import from_bytes
+from protoprop.model.assembly import Candidate, Trained, assemble, for_protocol
+from protoprop.model.card import Member, Recipe, read_card
 from protoprop.model.predictor import CONFIG_FILE, WEIGHTS_FILE, Predictor
 from protoprop.support.errors import InputError
 from search.errors import SearchError
-from search.state.ranking import winner
+from search.state.delivery import Source, made_from, sources
 from search.state.records import Run, Trial
 from search.state.store import DamagedFileError, open_store
 
 
 def load_trial(run: Run, trial: Trial, dataset: Dataset) -> Predictor:
-    """The trial at its best validation, with each world's bias calibrated."""
+    """The trial alone, at its best validation and with that validation's bias."""
+    return for_protocol(_trained(run, trial), dataset, run.folder / "best" / WEIGHTS_FILE)
+
+
+def export_winner(run: Run, dataset: Dataset) -> None:
+    if not (found := sources(run)) or _is_exported(run, first := found[0].models[0]):
+        return
+    _trained(run, first)  # any other file may be lost
+    candidates = [_candidate(run, source) for source in found]
+    result = {"dataset": run.dataset_name, "fingerprint": run.fingerprint, "trial": first.number}
+    result |= {"epoch": candidates[0].models[0].member.epoch, "made_from": made_from(run)}
+    folder, most = run.folder / "best", None if run.space.ensemble == "auto" else run.space.ensemble
+    assemble(candidates, dataset, result, most, folder / WEIGHTS_FILE).save(folder)
+
+
+def _candidate(run: Run, source: Source) -> Candidate:
+    models, folds = [], {}
+    for trial in source.models:
+        with suppress(SearchError):
+            models.append(_trained(run, trial))
+    for trial in source.folds:
+        assert trial.model and trial.fold is not None
+        with suppress(DamagedFileError):
+            folds[trial.fold] = from_bytes(open_store(run).get(trial.model))
+    return Candidate(models, folds)
+
+
+def _trained(run: Run, trial: Trial) -> Trained:
     best = trial.best(run.metric)
     try:
         if trial.model is None or best is None:
@@ -29,32 +58,23 @@ def load_trial(run: Run, trial: Trial, dataset: Dataset) -> Predictor:
     recipe = Recipe(
         settings, run.space.data, trial.seed, trial.threads, run.rungs, run.space.metric.name
     )
-    result: dict[str, object] = {
-        "dataset": run.dataset_name,
-        "fingerprint": run.fingerprint,
-        "trial": trial.number,
-    }
-    result |= {"epoch": best.epoch, "val": best.val, "trial_weights": trial.model.sha256}
-    return Predictor.calibrated(
-        recipe, dataset, weights, result, run.folder / "best" / WEIGHTS_FILE
-    )
+    return Trained(Member(recipe, best.epoch, trial=trial.number), weights)
 
 
-def export_winner(run: Run, dataset: Dataset) -> None:
-    if (best := winner(run)) and not _is_exported(run, best.seeds[0]):
-        load_trial(run, best.seeds[0], dataset).save(run.folder / "best")
-
-
-def _is_exported(run: Run, trial: Trial) -> bool:
+def _is_exported(run: Run, first: Trial) -> bool:
     folder = run.folder / "best"
     with suppress(OSError, InputError):
         card = read_card(folder / CONFIG_FILE)
-        expected = run.space.data, run.space.settings(trial.params).plugin
-        if trial.model and (card.recipe.data, card.recipe.settings.plugin) == expected:
+        expected = run.space.data, run.space.settings(first.params).plugin
+        if first.model and (card.recipe.data, card.recipe.settings.plugin) == expected:
             digest = hashlib.sha256((folder / WEIGHTS_FILE).read_bytes()).hexdigest()
-            # A card without these keys has the trial's own file beside it.
-            whole, own = (
-                card.result.get(k, trial.model.sha256) for k in ("weights", "trial_weights")
-            )
-            return (whole, own) == (digest, trial.model.sha256)
+            if "made_from" in card.result:
+                return (card.result["weights"], card.result["made_from"]) == (
+                    digest,
+                    made_from(run),
+                )
+            # Formats 1 and 2 hold one trial. Without these keys, its own file is beside the card.
+            sha256 = first.model.sha256
+            whole, own = (card.result.get(key, sha256) for key in ("weights", "trial_weights"))
+            return (whole, own, run.space.ensemble) == (digest, sha256, 1)
     return False

@@ -9,36 +9,47 @@ from typing import Any
 from protoprop.data import Dataset, fingerprint, reopen_dataset, with_clean_test
 from protoprop.data.identity import images_digest
 from protoprop.data.images.survey import problem_lines, survey
-from protoprop.model.predictor import Predictor
+from protoprop.evaluation.metrics import Metrics
+from protoprop.evaluation.noise import PairTotal, mean_totals, pair_noise
+from protoprop.model.predictor import Predictor, load
 from protoprop.settings import BUILTIN_ROOT, World
 from protoprop.support.errors import InputError
 from search.results import analysis
+from search.results.delivered import delivered
 from search.results.export import export_winner, load_trial
 from search.space.loading import absolute
+from search.state.delivery import made_from
 from search.state.evidence import FILE, PREDICTIONS_FILE, Curve, Evidence, restore_test_files
 from search.state.journal import Journal
 from search.state.ranking import Contender, baseline, mean_and_error, outstanding, winner
 from search.state.records import Run, TestUse
-from search.state.verdict import compare
+from search.state.verdict import compare, mean_interval
 
 _TOP_KS = (1, 2, 3)
 
 
 def run_test(journal: Journal, data: str | None = None) -> TestUse:
-    """Tests the winner and the priors over their seeds, and records the use. Hold the run's lock.
+    """Tests `best/`, and the winner's and priors' seeds. Hold the run's lock: it records the use.
 
     data: where the data set is now, if it has moved.
     """
     run = journal.run
-    best, priors = _winner(run), baseline(run)
-    whole = _run_dataset(run, data)
+    best, priors = decided_winner(run), baseline(run)
+    whole = run_dataset(run, data)
     dataset = _testable(whole, data or run.space.data.root)
     export_winner(run, dataset)  # a crash may have come between the last trial and the export
     ours, curves = _score(run, best, dataset)
     theirs, priors_curves = (
         _score(run, priors, dataset) if priors and best.trial.number else ({}, [])
     )
-    scores = ([seed["test"][run.metric] for seed in side["seeds"]] for side in (ours, theirs))
+    scores = [seed["test"][run.metric] for seed in ours["seeds"]]
+    by_pair, verdict = ours["by_pair"][run.metric.removesuffix("_exact")], None
+    if theirs:
+        rivals = [seed["test"][run.metric] for seed in theirs["seeds"]]
+        lead = mean_totals([by_pair], [theirs.pop("by_pair")[run.metric.removesuffix("_exact")]])
+        verdict = asdict(compare(scores, rivals, pairs=pair_noise(lead)))
+    model = load(run.folder / "best", trust_code=True)
+    predictions = analysis.predict_split(model, dataset)
     settings = run.space.settings(best.params)
     details = {
         "metric": run.metric,
@@ -46,14 +57,16 @@ def run_test(journal: Journal, data: str | None = None) -> TestUse:
         "topk": settings.topk,
         "seeds": ours["seeds"],
         "baseline": theirs or None,
-        "verdict": asdict(compare(next(scores), next(scores))) if theirs else None,
+        "verdict": verdict,
+        "interval": mean_interval(scores, pair_noise(by_pair)),
+        "by_pair": ours["by_pair"],
+        "delivered": delivered(model, predictions),
+        "made_from": made_from(run),
         "images": images_digest(whole.test),
         "left_out": dict(dataset.left_out),
     }
     use = TestUse(time.time(), len(run.search_trials), best.trial.number, ours["test"], details)
 
-    model = load_trial(run, best.seeds[0], dataset)
-    predictions = analysis.predict_split(model, dataset, settings.world)
     evidence = Evidence(
         time=use.time,
         attributes=list(dataset.vocabulary.attributes),
@@ -73,15 +86,15 @@ def run_test(journal: Journal, data: str | None = None) -> TestUse:
     return use
 
 
-def _winner(run: Run) -> Contender:
+def decided_winner(run: Run) -> Contender:
     if unfinished := outstanding(run):
         raise InputError(
             f"{run.folder}: {unfinished} of its trials have not ended, so the winner may change. "
-            "Run the same search command again to finish them, then test."
+            "Run the same search command again to finish them."
         )
     if (best := winner(run)) is None:
         raise InputError(
-            f"{run.folder}: no trial has a score, so there is no winner to test. "
+            f"{run.folder}: no trial has a score, so there is no winner. "
             f"`protoprop status {shlex.quote(str(run.folder))}` says why; mend that and search "
             "again."
         )
@@ -111,14 +124,19 @@ def _score(run: Run, contender: Contender, dataset: Dataset) -> tuple[dict[str, 
     """Its means and its seeds' figures, as the journal has them, and each seed's curve."""
     seeds: list[dict[str, Any]] = []
     curves = []
+    totals: dict[str, list[list[PairTotal]]] = {"hm": [], "auc": []}
     for trial in contender.seeds:
-        metrics, curve = measure(load_trial(run, trial, dataset), dataset)
+        metrics, own = measure(load_trial(run, trial, dataset), dataset)
         seeds.append({"trial": trial.number, "seed": trial.seed, "test": metrics})
-        curves.append(curve)
-    return {"test": mean_and_error([seed["test"] for seed in seeds]), "seeds": seeds}, curves
+        curves.append(analysis.thinned(own.curve.seen, own.curve.unseen))
+        for metric, each in totals.items():
+            each.append(own.by_pair(metric))
+    by_pair = {metric: mean_totals(each) for metric, each in totals.items()}
+    means = mean_and_error([seed["test"] for seed in seeds])
+    return {"test": means, "seeds": seeds, "by_pair": by_pair}, curves
 
 
-def measure(model: Predictor, dataset: Dataset) -> tuple[dict[str, float], Curve]:
+def measure(model: Predictor, dataset: Dataset) -> tuple[dict[str, float], Metrics]:
     """The search's own protocol under plain keys, and the others under suffixed ones."""
     settings = model.card.recipe.settings
     world, topk = settings.world, settings.topk
@@ -133,10 +151,10 @@ def measure(model: Predictor, dataset: Dataset) -> tuple[dict[str, float], Curve
         if k != topk and k <= dataset.vocabulary.seen.sum():
             protocols[f"_top{k}"] = model.evaluate(dataset.test, world, k).as_dict()
     flat = {key + suffix: value for suffix, m in protocols.items() for key, value in m.items()}
-    return flat, analysis.thinned(own.curve.seen, own.curve.unseen)
+    return flat, own
 
 
-def _run_dataset(run: Run, data: str | None = None) -> Dataset:
+def run_dataset(run: Run, data: str | None = None) -> Dataset:
     """Split as the run had it. data: where it is now, if it has moved."""
     root = run.space.data.root if data is None else data
     if root != BUILTIN_ROOT:

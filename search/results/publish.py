@@ -36,10 +36,14 @@ def count_test_use(folder: Path) -> None:
 
 
 def tables(run: Run) -> dict[str, pa.Table]:
-    finalists = [_row(run, t) | {"source": t.source} for t in run.trials if t.source is not None]
+    finalists = [
+        _row(run, trial) | {"source": trial.source, "fold": trial.fold}
+        for trial in run.trials
+        if trial.source is not None
+    ]
     curves = [row for trial in run.search_trials for row in _curve(trial)]
     finalist_curves = [
-        row | {"source": trial.source, "seed": trial.seed}
+        row | {"source": trial.source, "seed": trial.seed, "fold": trial.fold}
         for trial in run.trials
         if trial.source is not None
         for row in _curve(trial)
@@ -79,7 +83,7 @@ def _type(run: Run, column: str) -> pa.DataType:
     """By name, so that a column has one type in every run, even one where it is empty."""
     if column in run.space.known.names():
         return _TYPES.get(run.space.known.kind(column), pa.string())
-    if column in ("trial", "seed", "source"):
+    if column in ("trial", "seed", "source", "fold"):
         return pa.int64()
     return pa.string() if column in ("state", "error") else pa.float64()
 

@@ -3,6 +3,7 @@
 import os
 import sys
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -12,6 +13,7 @@ from protoprop.settings.own_method import Plugin
 from protoprop.support.errors import InputError, did_you_mean
 from search.space.document import Document, Keys, from_mapping, read_assignment, read_document
 from search.space.per_model import choose_section, listed_models, model_entry
+from search.space.recipe import WITHOUT_GPU, lacks_gpu, own_size, quickest_precision
 from search.space.schema import Space
 from search.space.validation import remove, validate
 from search.space.wandb import translate
@@ -21,7 +23,7 @@ _PACKAGE = Path(__file__).resolve().parents[1]
 SHIPPED = _PACKAGE / "spaces" if (_PACKAGE / "spaces").is_dir() else _PACKAGE.parent / "spaces"
 # The demo stands in for this folder alone. A root that a user wrote is meant to be there.
 _DEMO_ROOT = "data/ao_clevr"
-_NOT_KEYS = "plugins", "defaults", "sampler_file"
+_NOT_KEYS = "plugins", "defaults", "sampler_file", "recipe"
 _KEYS = [key for key in Space.model_fields if key not in _NOT_KEYS]
 
 
@@ -62,6 +64,8 @@ def load_space(
     if ("run_cap",) in named and ("budget",) not in named:  # a number of trials replaces a budget
         changes.append((("budget",), None, "--trials"))
 
+    resolved = dict(defaults or {})
+    _choose_recipe(document, changes, resolved, on_cluster)
     model, section, remaining = choose_section(document, changes)
     _merge(document, section, "models", model)
     has_demo = "demo" in document.values
@@ -83,7 +87,7 @@ def load_space(
         )
     folders = [path.parent, Path()]
     problems = _add_plugins(document, plugins, folders) + _add_sampler(document, folders)
-    document.values["defaults"] = dict(defaults or {})
+    document.values["defaults"] = resolved
     settings = Settings.extended(document.values["plugins"])
     known = [*settings.names(), *_KEYS]
     for override, (_, _, place) in zip(overrides, changes, strict=False):
@@ -100,6 +104,8 @@ def load_space(
         document.set(("data", "root"), BUILTIN_ROOT, place)  # so that the rest can be checked
     elif root != BUILTIN_ROOT:
         document.values["data"]["root"] = absolute(root)
+    if unsized := document.values["data"].get("image_size") == "auto":
+        del document.values["data"]["image_size"]
     space = validate(document, problems)
     if (storage := space.checkpoints.storage) and "://" not in storage:
         checkpoints = space.checkpoints.model_copy(update={"storage": absolute(storage)})
@@ -110,7 +116,29 @@ def load_space(
             "Put it there (docs/data.md says where each benchmark is published), "
             "or pass --data PATH."
         )
+    if unsized and not defaults:
+        sized = space.defaults["data"] | {"image_size": (size := own_size(space.data))}
+        update = {"data": replace(space.data, image_size=size)}
+        return space.model_copy(update=update | {"defaults": space.defaults | {"data": sized}})
     return space
+
+
+def _choose_recipe(
+    document: Document, changes: Sequence[Any], defaults: dict[str, Any], on_cluster: bool
+) -> None:
+    """A run that has begun keeps its choice, on any machine. A cluster is taken to have GPUs."""
+    section = document.values.pop(WITHOUT_GPU, None)
+    if section is None:
+        return
+    if not isinstance(section, dict):
+        place = document.place([WITHOUT_GPU])
+        raise InputError(f"{place}: {WITHOUT_GPU} needs a mapping, as a space has.")
+    if not (defaults or on_cluster) and lacks_gpu(document, changes):
+        defaults |= {"recipe": WITHOUT_GPU, "settings": {"precision": quickest_precision()}}
+    if defaults.get("recipe"):
+        if "parameters" in section:  # another network's priors would mean nothing here
+            document.values.pop("parameters", None)
+        _merge(document, section, WITHOUT_GPU)
 
 
 def absolute(path: str) -> str:

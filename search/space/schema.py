@@ -6,7 +6,7 @@ import unicodedata
 from collections.abc import Collection, Iterator, Mapping
 from dataclasses import asdict
 from functools import cached_property
-from typing import Annotated, Any, Self
+from typing import Annotated, Any, Literal, Self
 
 from pydantic import (
     BeforeValidator,
@@ -24,6 +24,7 @@ from search.space.budget import MOST_TRIALS, TRIALS_WITHOUT_BUDGET, parse_budget
 from search.space.parameters import Parameter, Params, Value, parse_parameters
 from search.space.sections import (
     Checkpoints,
+    Count,
     EarlyTerminate,
     Faults,
     Finalists,
@@ -32,15 +33,17 @@ from search.space.sections import (
     Positive,
     Resources,
     Section,
+    Validation,
 )
 
 
 class Space(Section):
-    """The keys of a space file, and three that no file has.
+    """The keys of a space file, and four that no file has.
 
     defaults: what each key and, under `settings`, each setting is where the file does not name it.
     A run keeps those that it began with.
     plugins: the methods that `model` names, with their code. sampler_file: that `method` names.
+    recipe: the section of the file that was chosen for this machine, if any.
     """
 
     name: str
@@ -53,11 +56,14 @@ class Space(Section):
     seed: Annotated[int, Field(ge=0, lt=2**31)] = 0
     early_terminate: EarlyTerminate = EarlyTerminate()
     finalists: Finalists = Finalists()
+    validation: Validation = Validation()
+    ensemble: Count | Literal["auto"] = "auto"
     resources: Resources = Resources()
     checkpoints: Checkpoints = Checkpoints()
     faults: Faults = Faults()
     defaults: dict[str, Any] = Field(default_factory=dict)
     sampler_file: str | None = None
+    recipe: str | None = None
     plugins: tuple[InstanceOf[Plugin], ...] = ()
     parameters: dict[str, InstanceOf[Parameter]] = Field(default_factory=dict)
 
@@ -203,8 +209,8 @@ class Space(Section):
 
 def todays_defaults() -> dict[str, Any]:
     """Of all that decides a result, and of the final. The other keys are logistics."""
-    keys = "metric", "method", "seed", "early_terminate", "finalists"
-    plain = Space.model_construct().model_dump(include=set(keys))
+    keys = "metric", "method", "seed", "early_terminate", "finalists", "validation", "ensemble"
+    plain = Space.model_construct().model_dump(include={*keys, "recipe"})
     data = {key: value for key, value in asdict(DataConfig()).items() if key != "root"}
     return plain | {"data": data, "settings": Settings.defaults()}
 

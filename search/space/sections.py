@@ -55,6 +55,12 @@ class Finalists(Section):
     seeds: Annotated[int, Field(ge=1, le=1000)] | Literal["auto"] = "auto"
 
 
+class Validation(Section):
+    """folds: the most pair folds that one configuration is raced on; with 0, it is fresh seeds."""
+
+    folds: Annotated[int, Field(ge=0, le=100)] | Literal["auto"] = "auto"
+
+
 def _refuse_credentials(location: str | None) -> str | None:
     if location is not None and (masked := mask_inline(location)) != location:
         raise ValueError(

@@ -22,6 +22,7 @@ _KEYS = {
     "early_terminate": {"type": "asha", "min_epochs": "auto", "eta": 3},
     "finalists": {"top": "auto", "seeds": "auto"},
 }
+_LATER_KEYS = {"validation": {"folds": 0}, "ensemble": 1, "recipe": None}
 _KEYS_WITHOUT_BUDGET = {
     "method": "random",
     "early_terminate": {"type": "asha", "min_epochs": "auto", "eta": 4},
@@ -31,6 +32,7 @@ _KEYS_WITHOUT_BUDGET = {
 
 def stored_space(record: dict[str, Any]) -> Space:
     """Format 1 set no limits on some keys, so a run beyond today's opens as it was stored."""
+    record["defaults"] = _LATER_KEYS | record["defaults"]
     for section, values in RELEASED.items():  # for those that are newer than the run
         record["defaults"][section] = values | record["defaults"].get(section, {})
     try:

@@ -57,6 +57,26 @@ def leaderboard(run: Run) -> list[Trial]:
     return sorted(scored, key=lambda trial: score(trial, run.metric), reverse=True)
 
 
+def raced(run: Run, source: Trial) -> list[Trial]:
+    """That search trial's trainings in the race, by fold or by seed."""
+    own = (t for t in run.trials if t.source == source.number and not t.held_out)
+    return sorted(own, key=lambda trial: (trial.fold or 0, trial.number))
+
+
+def race_score(run: Run, trial: Trial, count: int | None = None) -> float:
+    """The mean over its own validation and its first trainings in the race. No score is 0."""
+    trainings = trial, *raced(run, trial)[:count]
+    return statistics.fmean(max(score(each, run.metric)[0], 0) for each in trainings)
+
+
+def finalists(run: Run) -> list[Trial]:
+    """The search trials that were trained again; those that stayed longest in the race first."""
+    entered = [
+        run.trials[n] for n in sorted({t.source for t in run.trials if t.source is not None})
+    ]
+    return sorted(entered, key=lambda t: (len(raced(run, t)), race_score(run, t)), reverse=True)
+
+
 def next_seed(run: Run, source: int) -> int:
     """One on which that search trial's configuration has not been trained."""
     return 1 + max(trial.seed for trial in run.trials if source in (trial.number, trial.source))
@@ -91,8 +111,8 @@ def winner(run: Run) -> Contender | None:
         if not (trial.active or any(t.active for t in run.trials if t.source is not None)):
             fair = [trial] * decision.unopposed + _seeds(run, trial, held_out=True)
             # The race stands even if no held-out seed gave a score.
-            raced = _seeds(run, trial, held_out=False)
-            found = _judged(run, trial, fair, fair=True) or _judged(run, trial, raced or [trial])
+            old = _seeds(run, trial, held_out=False)
+            found = _judged(run, trial, fair, fair=True) or _judged(run, trial, old or [trial])
             if found:
                 return found
     leaders = leaderboard(run)
@@ -105,8 +125,8 @@ def baseline(run: Run) -> Contender | None:
     if best is None or best.trial.number == 0:
         return best
     first = run.trials[0]
-    if best.reseeded and not best.fair and (raced := _seeds(run, first, held_out=False)):
-        return _judged(run, first, raced)
+    if best.reseeded and not best.fair and (old := _seeds(run, first, held_out=False)):
+        return _judged(run, first, old)
     # No choice favoured its first seed.
     return _judged(run, first, [first, *_seeds(run, first, held_out=True)], fair=True)
 
@@ -114,7 +134,9 @@ def baseline(run: Run) -> Contender | None:
 def _seeds(run: Run, source: Trial, held_out: bool) -> list[Trial]:
     """Those that could be tested. A race's seeds have weights only in formats 1 and 2."""
     seeds = [t for t in run.trials if t.source == source.number and t.held_out == held_out]
-    return [seed for seed in seeds if seed.finished and (held_out or seed.model)]
+    return [
+        seed for seed in seeds if seed.finished and seed.fold is None and (held_out or seed.model)
+    ]
 
 
 def _judged(run: Run, trial: Trial, seeds: list[Trial], fair: bool = False) -> Contender | None:

@@ -29,6 +29,7 @@ class Evaluation:
     losses: means since the previous evaluation: loss, and loss_<name> for each of its terms.
     seconds: spent on training and validation since the previous evaluation.
     time: when it was recorded, in Unix seconds.
+    noise: the variance of the run's metric between pairs, and its degrees of freedom.
     """
 
     epoch: float
@@ -36,6 +37,7 @@ class Evaluation:
     losses: dict[str, float] = field(default_factory=dict)
     seconds: float = 0.0
     time: float = 0.0
+    noise: list[float] | None = None
 
     def score(self, metric: str) -> Score:
         """What is maximised everywhere: the metric, with ties broken by exact AUC."""
@@ -53,11 +55,13 @@ class Trial:
     params: every active parameter, fixed ones too. Settings not named keep their defaults.
     source: for a finalist, the search trial whose configuration it trains on a fresh seed.
     origin: for a result carried over by --warm-start, the run that it came from.
-    checkpoint: what a running trial resumes from. model: the weights of its best evaluation.
+    checkpoint: what a running trial resumes from. model: the weights of its best evaluation or,
+        on a fold, its held-out scores then.
     workers_lost: how often its worker died. node, device, threads: where it last ran.
     until: the rung at which it pauses; None if it runs to its end.
     starts: how often it was started or promoted. repeated: epochs trained again for a promotion.
     held_out: a finalist that measures its configuration, and that no choice looks at.
+    fold: the pair fold that it trains and validates on, in place of the data's own split.
     notes: what its sampler left in Optuna's storage, under `trial` and `study`.
     """
 
@@ -81,6 +85,7 @@ class Trial:
     starts: int = 0
     repeated: float = 0.0
     held_out: bool = False
+    fold: int | None = None
     notes: dict[str, Any] = field(default_factory=dict)
 
     @property
@@ -99,10 +104,15 @@ class Trial:
     def seconds(self) -> float:
         return sum(evaluation.seconds for evaluation in self.evaluations)
 
+    @property
+    def variation(self) -> str:
+        """What sets a finalist apart from its search trial."""
+        return f"seed {self.seed}" if self.fold is None else f"fold {self.fold}"
+
     def restarted(self) -> "Trial":
         """Pending again, with no evaluations and no files."""
         fresh = Trial(self.number, self.params, self.seed, self.source, self.origin)
-        fresh.until, fresh.notes = self.until, self.notes
+        fresh.until, fresh.notes, fresh.fold = self.until, self.notes, self.fold
         fresh.starts, fresh.repeated, fresh.held_out = self.starts, self.repeated, self.held_out
         return fresh
 

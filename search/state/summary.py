@@ -10,6 +10,7 @@ from protoprop.support.files import replacing
 from search.state.cost import cost
 from search.state.ranking import Contender, baseline, winner
 from search.state.records import Run, Trial
+from search.state.selection import selection
 from search.state.verdict import current_test, interval
 from search.state.warnings import search_warnings
 
@@ -21,6 +22,7 @@ def summarize(run: Run) -> dict[str, Any]:
     return {
         "format": FORMAT,
         "name": run.space.name,
+        "delivered": test.details.get("delivered") if test else None,
         "dataset": {"name": run.dataset_name, "fingerprint": run.fingerprint},
         "left_out": run.left_out | (test.details.get("left_out", {}) if test else {}),
         "digests": run.digests,
@@ -31,7 +33,9 @@ def summarize(run: Run) -> dict[str, Any]:
         "best": _describe(best),
         "interval": interval(run, best),
         "priors": _describe(baseline(run)),
+        "selection": selection(run),
         "test": test.test if test else None,
+        "test_interval": test.details.get("interval") if test else None,
         "test_uses": run.earlier_test_uses + len(run.tests),
         "warnings": [*search_warnings(run), *run.data_warnings],
         "git": asdict(git) if run.launches and (git := run.launches[-1].git) else None,

@@ -5,8 +5,10 @@ import statistics
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from search.state.ranking import Contender, winner
-from search.state.records import Run, TestUse
+from protoprop.evaluation.noise import Noise, summed
+from search.state.delivery import made_from
+from search.state.ranking import Contender, race_score, raced, score, winner
+from search.state.records import Run, TestUse, Trial
 
 CONFIDENCE = 0.95
 
@@ -17,6 +19,7 @@ class Verdict:
 
     error: its standard error. margin: half the width of its confidence interval.
     All but `difference` are None unless both sides have two seeds or more, and these vary.
+    over_pairs: whether the noise is that between pairs too.
     """
 
     difference: float
@@ -24,6 +27,7 @@ class Verdict:
     margin: float | None = None
     p_value: float | None = None
     exceeds_noise: bool | None = None
+    over_pairs: bool = False
 
     def sentence(self, measure: str) -> str:
         """The verdict on the winner against the priors, where `measure` is such as "test HM"."""
@@ -37,53 +41,100 @@ class Verdict:
         p_value = "p < 0.001" if self.p_value < 0.001 else f"p = {self.p_value:.2g}"
         return (
             f"{finding} That {'exceeds' if self.exceeds_noise else 'is within'} the noise between "
-            f"seeds ({CONFIDENCE:.0%} interval {low:+.1f} to {high:+.1f}, {p_value})."
+            f"{'pairs and ' * self.over_pairs}seeds ({CONFIDENCE:.0%} interval {low:+.1f} to "
+            f"{high:+.1f}, {p_value})."
         )
 
 
 def compare(
-    ours: Sequence[float], theirs: Sequence[float], paired: bool = False, family: int = 1
+    ours: Sequence[float],
+    theirs: Sequence[float],
+    paired: bool = False,
+    family: int = 1,
+    pairs: Noise | None = None,
 ) -> Verdict:
     """`ours` minus `theirs`, each a score per seed.
 
     family: how many comparisons this is one of, for Bonferroni's correction.
+    pairs: the difference's noise between pairs, which all seeds share.
     """
     difference = statistics.fmean(ours) - statistics.fmean(theirs)
     sides = [[a - b for a, b in zip(ours, theirs, strict=True)]] if paired else [ours, theirs]
     if min(map(len, sides)) < 2:
         return Verdict(difference)
-    variances = [statistics.variance(side) / len(side) for side in sides]
-    error = math.sqrt(sum(variances))
-    if error < 1e-9:  # equal gaps still differ by rounding
+    noise = summed([*map(_of_mean, sides), *filter(None, [pairs])])
+    if (error := math.sqrt(noise.variance)) < 1e-9:  # equal gaps still differ by rounding
         return Verdict(difference)
 
     # scipy.stats has the whole test, but takes four times as long to import.
-    from scipy.special import stdtr, stdtrit
+    from scipy.special import stdtr
 
-    freedom = error**4 / sum(v**2 / (len(s) - 1) for v, s in zip(variances, sides, strict=True))
-    margin = error * float(stdtrit(freedom, 1 - (1 - CONFIDENCE) / 2 / family))
-    p_value = min(2 * family * float(stdtr(freedom, -abs(difference) / error)), 1.0)
-    return Verdict(difference, error, margin, p_value, abs(difference) > margin)
+    margin = _margin(noise, family)
+    p_value = min(2 * family * float(stdtr(noise.freedom, -abs(difference) / error)), 1.0)
+    return Verdict(difference, error, margin, p_value, abs(difference) > margin, bool(pairs))
+
+
+def _of_mean(scores: Sequence[float]) -> Noise:
+    return Noise(statistics.variance(scores) / len(scores), len(scores) - 1)
+
+
+def _margin(noise: Noise, family: int = 1) -> float:
+    from scipy.special import stdtrit
+
+    return noise.variance**0.5 * float(stdtrit(noise.freedom, 1 - (1 - CONFIDENCE) / 2 / family))
+
+
+def bounds(mean: float, noise: Noise) -> tuple[float, float]:
+    """Student's interval for a score."""
+    return max(mean - _margin(noise), 0.0), min(mean + _margin(noise), 1.0)
+
+
+def mean_interval(scores: Sequence[float], pairs: Noise | None) -> tuple[float, float] | None:
+    """For the mean over training seeds and, given their noise, over other pairs too."""
+    if len(scores) < 2:
+        return None
+    return bounds(statistics.fmean(scores), summed([_of_mean(scores), *filter(None, [pairs])]))
+
+
+def validation_noise(run: Run, best: Contender) -> Noise | None:
+    """Between validation's pairs. Formats 1 and 2 did not record it."""
+    known = [peak.noise for seed in best.seeds if (peak := seed.best(run.metric)) and peak.noise]
+    return Noise(*map(statistics.fmean, zip(*known, strict=True))) if known else None
 
 
 def interval(run: Run, best: Contender | None) -> tuple[float, float] | None:
-    """Student's interval for the winner's mean validation score over training seeds.
-
-    None without two held-out seeds: a score that the winner was chosen by is inflated.
-    """
-    if best is None or len(best.seeds) < 2 or not best.fair:
+    """For the winner's validation score. None without two held-out seeds, as others inflate it."""
+    if best is None or not best.fair:
         return None
-    from scipy.special import stdtrit
+    scores = [score(seed, run.metric)[0] for seed in best.seeds]
+    return mean_interval(scores, validation_noise(run, best))
 
-    mean, error = best.val[run.metric], best.val[f"{run.metric}_se"]
-    margin = error * float(stdtrit(len(best.seeds) - 1, (1 + CONFIDENCE) / 2))
-    return max(mean - margin, 0.0), min(mean + margin, 1.0)
+
+def fold_gain(run: Run, trial: Trial) -> Verdict | None:
+    """Its lead over the priors, on the folds that both have ended."""
+    ours, theirs = (
+        {t.fold: max(score(t, run.metric)[0], 0) for t in raced(run, each) if t.finished}
+        for each in (trial, run.trials[0])
+    )
+    if not trial.number or not (folds := (ours.keys() & theirs.keys()) - {None}):
+        return None
+    return compare([ours[fold] for fold in folds], [theirs[fold] for fold in folds], paired=True)
+
+
+def beats_priors(run: Run, trial: Trial) -> bool:
+    """By more than the standard error between folds; with too few of them, by any margin."""
+    gain = fold_gain(run, trial)
+    if gain and gain.error is not None:
+        return gain.difference > gain.error
+    count = min(len(raced(run, each)) for each in (trial, run.trials[0]))
+    return race_score(run, trial, count) > race_score(run, run.trials[0], count)
 
 
 def current_test(run: Run) -> TestUse | None:
-    """The last test, unless the search has gone on to another winner or to other seeds since."""
+    """The last test, unless the search has gone on to another winner, seeds or `best/` since."""
     best = winner(run)
     if best is None or not run.tests:
         return None
-    tested = {seed["trial"] for seed in run.tests[-1].details["seeds"]}
-    return run.tests[-1] if tested == {seed.number for seed in best.seeds} else None
+    details, now = run.tests[-1].details, made_from(run)
+    same = {seed["trial"] for seed in details["seeds"]} == {seed.number for seed in best.seeds}
+    return run.tests[-1] if same and details.get("made_from", now) == now else None

@@ -8,7 +8,7 @@ from search.state.cost import START, allowance, committed, cost, seconds_left, t
 from search.state.ranking import missing_seeds
 from search.state.records import Run
 from search.strategy.promotion import Ladder
-from search.strategy.quotas import Final, plan_final
+from search.strategy.quotas import Final, plan_final, race_size
 
 
 @dataclass(frozen=True)
@@ -33,7 +33,7 @@ def first_plan(run: Run, configurations: int, budget: float | None = None) -> Pl
     trials, ladder = min(configurations, run.space.run_cap), Ladder(run)
     final = plan_final(run.space, budget)
     if trials == 1:  # nothing is chosen, so the priors' own seed measures them too
-        final = Final(0, max(final.winner - 1, 0), 0)
+        final = Final(race_size(run.space, 0, final.race), max(final.winner - 1, 0), 0)
     quotas, _ = ladder.quotas(budget - 1 - final.total * (1 + START), trials - 1)
     return Plan(quotas, 1 + sum(map(operator.mul, quotas, ladder.prices)), final)
 

@@ -12,7 +12,7 @@ from typing import Protocol
 from search.space import Params
 from search.space.grid import size
 from search.state.cost import START, allowance, committed, full_epochs, price, seconds_left
-from search.state.ranking import leaderboard, missing_seeds, next_seed
+from search.state.ranking import leaderboard, missing_seeds, next_seed, raced
 from search.state.records import Decision, Run, Trial
 from search.strategy.promotion import Ladder, Move
 from search.strategy.quotas import FINAL_SHARE, Final, plan_final
@@ -59,7 +59,7 @@ class Scheduler:
                 return trial
             # The only configuration has won already, and its seeds need not wait for it.
             certain = self._unlimited and len(run.search_trials) == 1 and not self._room()
-            if certain:
+            if certain and not self._space.validation.folds:
                 self._decide(run.trials[0], self._final())
             elif any(trial.active for trial in run.search_trials):
                 return self._meanwhile()
@@ -123,8 +123,13 @@ class Scheduler:
             size = next(fits, 0)
         leader, missing = race(run, size if final.winner else 0, money)
         if missing:
-            seed = next_seed(run, missing[0].number)
-            return self._add(Trial(len(run.trials), missing[0].params, seed, missing[0].number))
+            source, taken = missing[0], {trial.fold for trial in raced(run, missing[0])}
+            trial = Trial(
+                len(run.trials), source.params, next_seed(run, source.number), source.number
+            )
+            if self._space.validation.folds:
+                trial.fold = min(set(range(len(taken) + 1)) - taken)
+            return self._add(trial)
         if any(trial.active and not trial.held_out for trial in run.trials):
             return self._meanwhile()
         if leader:

@@ -77,7 +77,7 @@ def _ending(run: Run, trial: Trial) -> str:
     if best := trial.best(run.metric):
         text += f", val {metric_name(run.metric)} {percent(best.val[run.metric])}"
     if trial.source is not None:
-        return f"Finalist {trial.number} (trial {trial.source}, seed {trial.seed}) {text}"
+        return f"Finalist {trial.number} (trial {trial.source}, {trial.variation}) {text}"
     priors = run.space.priors().items()
     changed = dict(item for item in trial.params.items() if item not in priors)
     return f"Trial {trial.number} {text}: {assignments(changed, ' ') or 'the priors'}"

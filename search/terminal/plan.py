@@ -32,6 +32,11 @@ def print_plan(run: Run, dataset: Dataset, stored: Run | None) -> None:
         f"{len(words.objects)} objects, {seen:,} seen and {len(words.seen) - seen:,} unseen "
         f"pairs; {len(dataset.train):,} training and {len(dataset.val):,} validation images"
     )
+    if space.recipe:
+        own = space.settings(space.priors())
+        kind = "bfloat16" if own.precision == "bfloat16" else "float32"
+        network, side = "frozen " * own.frozen_backbone + own.backbone, space.data.sized_for(own)
+        say(f"Recipe:   with no GPU, {network} at {side.image_size} px, in {kind}")
     say(*(f"Warning:  {warning}" for warning in run.data_warnings))
     hours = f" or {space.max_hours:g} hours" if space.max_hours else ""
     stops = f"rungs at epoch(s) {', '.join(f'{r:g}' for r in rungs)}" if rungs else "no rungs"
@@ -58,7 +63,8 @@ def _plan(run: Run) -> str:
         parts.append(f"about {counted(quotas[0], 'trial')}, {quotas[-1]} of them to the end")
     shares = {"a race": final.race, "the winner": final.winner, "the priors": final.priors}
     if fresh := [f"{count} for {name}" for name, count in shares.items() if count]:
-        parts.append(f"then fresh seeds, {', '.join(fresh)}")
+        kinds = "folds and " * bool(final.race and run.space.validation.folds)
+        parts.append(f"then {kinds}fresh seeds, {', '.join(fresh)}")
     whole = f"{budget:g}" if budget else f"none; about {plan.total:.0f}"
     return f"{whole} full trainings: {'; '.join(parts)}"
 

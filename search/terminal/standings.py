@@ -7,13 +7,15 @@ from rich.progress_bar import ProgressBar
 from rich.table import Table as Grid
 from rich.text import Text
 
-from search.report.answer import comparison, spending, stored_verdict
+from search.report import delivered
+from search.report.answer import spending, test_finding
+from search.report.choice import choice, race_table
 from search.report.notices import cautions, search_advice
-from search.report.run_tables import main_results, protocol, race_table
+from search.report.run_tables import main_results, protocol
 from search.report.tables import MISSING, Table, metric_text, percent
 from search.report.text import assignments, duration, metric_name, value_text
 from search.state.cost import cost
-from search.state.ranking import baseline, leaderboard, missing_seeds, outstanding, winner
+from search.state.ranking import baseline, leaderboard, missing_seeds, outstanding, raced, winner
 from search.state.records import Run, TestUse, Trial
 from search.state.verdict import CONFIDENCE, current_test, interval
 from search.strategy.plan import seconds_to_go, trainings_to_go
@@ -92,9 +94,10 @@ def print_standings(run: Run, active: bool) -> None:
         line += f", {CONFIDENCE:.0%} interval {percent(ends[0])} to {percent(ends[1])}"
     elif not best.fair and len(run.search_trials) > 1:
         line += ", which flatters it"
-    if (priors := baseline(run)) and best.trial.number:
+    if best.trial.number and not raced(run, run.trials[0]) and (priors := baseline(run)):
         line += f" (the priors: {metric_text(priors.val, run.metric)})"
     chosen = {p.name: best.params[p.name] for p in run.space.searched if p.name in best.params}
+    say(*filter(None, [choice(run)]))
     say(f"{'Winner' if decided else 'Leader'}: {line}", f"  {assignments(chosen, '  ')}")
     if test := current_test(run):
         print_test(test)
@@ -102,10 +105,17 @@ def print_standings(run: Run, active: bool) -> None:
 
 
 def print_test(use: TestUse) -> None:
+    if found := use.details.get("delivered"):
+        say("\nThe delivered model on the test images, in percent, as predict answers")
+        plain_console().print(drawn(delivered.table(found)), "")
+        say(
+            f"{delivered.what(found)} {delivered.when_sure(found)}",
+            f"HM: {delivered.hm_note(found)}.",
+        )
     # A column for each configuration, not each metric, so that it fits in 80 characters.
     results = main_results(use)
     header, *rows = zip(results.header, *results.rows, strict=True)
     spread = "mean ± standard error" if len(use.details["seeds"]) > 1 else "one seed"
-    say(f"\nTest results in percent ({protocol(use)}; {spread})")
+    say(f"\nTest results for papers, in percent (single models, {protocol(use)}; {spread})")
     plain_console().print(drawn(Table(header, rows)), "")
-    say(comparison(stored_verdict(use), use.winner, f"test {metric_name(use.details['metric'])}"))
+    say(test_finding(use))

@@ -26,6 +26,7 @@ ATTEMPT_TAG = "protoprop.attempt"
 WINNER_PREFIX = "best."
 
 _CURVES = ("hm", "auc", "hm_seen", "hm_unseen")
+_DELIVERED = ("accuracy", "seen_accuracy", "unseen_accuracy", "hm", "auc", "ece")
 _LONGEST_NAME, _LONGEST_TEXT = 200, 4000
 _STATUS = {
     "pending": "SCHEDULED",
@@ -70,6 +71,7 @@ def trial_entry(run: Run, trial: Trial, known: int, live: bool) -> Entry:
         "kind": "finalist" if finalist else run.kind,
         "state": trial.state,
         "source_trial": trial.source,
+        "fold": trial.fold,
         "origin": trial.origin,
         "node": trial.node,
         "device": trial.device,
@@ -78,7 +80,7 @@ def trial_entry(run: Run, trial: Trial, known: int, live: bool) -> Entry:
         EVALUATIONS_TAG: len(trial.evaluations),
     }
     return Entry(
-        name=f"trial {trial.source} (seed {trial.seed})" if finalist else f"trial {trial.number}",
+        name=f"trial {trial.source} ({trial.variation})" if finalist else f"trial {trial.number}",
         status=_STATUS[trial.state] if live or trial.finished else "KILLED",
         started=_milliseconds(trial.started),
         ended=_milliseconds(trial.ended),
@@ -140,6 +142,8 @@ def history(run: Run) -> tuple[list[str], list[str]]:
 def _test_values(run: Run) -> dict[str, float]:
     """The winner's test. A metric cannot be deleted, so an earlier winner's figures turn NaN."""
     values = _headline("test", run.tests[-1].test, run.metric) if run.tests else {}
+    delivered = run.tests[-1].details.get("delivered", {}) if run.tests else {}
+    values |= {f"delivered_{key}": delivered[key] for key in _DELIVERED if key in delivered}
     return values if current_test(run) else dict.fromkeys(values, math.nan)
 
 

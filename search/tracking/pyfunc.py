@@ -27,12 +27,21 @@ SIGNATURE = ModelSignature(
             *(ColSpec("string", name) for name in ("attribute", "object")),
             ColSpec("double", "probability"),
             ColSpec("boolean", "seen"),
+            *(ColSpec("double", f"{part}_probability") for part in ("attribute", "object")),
+            ColSpec("boolean", "abstained", required=False),
             ColSpec("string", "error", required=False),
         ]
     ),
-    params=ParamSchema([ParamSpec("top", "long", 1), ParamSpec("world", "string", "closed")]),
+    # A parameter needs a default of its own type, so these stand for "not given".
+    params=ParamSchema(
+        [
+            ParamSpec("top", "long", 1),
+            ParamSpec("world", "string", ""),
+            *(ParamSpec(name, "double", -1.0) for name in ("new_share", "min_confidence")),
+        ]
+    ),
 )
-_NO_ANSWER = 0, "", "", 0.0, False
+_NO_ANSWER = 0, "", "", 0.0, False, 0.0, 0.0
 
 
 class PairModel(PythonModel):
@@ -44,17 +53,22 @@ class PairModel(PythonModel):
 
     def predict(self, context: Any, model_input: pd.DataFrame, params: Any = None) -> pd.DataFrame:
         errors: dict[int, Exception] = {}
+        options = {
+            name: value for name, value in params.items() if name == "top" or value not in ("", -1)
+        }
         with tempfile.TemporaryDirectory() as folder:
             served, given = _is_served(), enumerate(model_input.iloc[:, 0])
             images = [_source(image, Path(folder, f"image {n}"), served) for n, image in given]
-            answers = self._predictor.predict(images, **params, on_error=errors.__setitem__)
+            answers = self._predictor.predict(images, **options, on_error=errors.__setitem__)
         said = {n: str(error).replace(folder + os.sep, "") for n, error in errors.items()}
-        if said and not any(answers):
+        if said and len(said) == len(answers):
             raise protoprop.InputError(" ".join(said.values()) + " Send a file's base64." * served)
-        rows = [(n, *_NO_ANSWER, error) for n, error in said.items()]
-        rows += [(n, k + 1, *p, "") for n, pairs in enumerate(answers) for k, p in enumerate(pairs)]
-        table = pd.DataFrame(sorted(rows), columns=SIGNATURE.outputs.input_names())
-        return table if said else table.drop(columns="error")
+        rows: list[tuple[Any, ...]] = []
+        for n, pairs in enumerate(answers):
+            rows += [(n, k, *p._asdict().values(), False, "") for k, p in enumerate(pairs, 1)]
+            rows += [] if pairs else [(n, *_NO_ANSWER, n not in said, said.get(n, ""))]
+        unused = ["error"] * (not said) + ["abstained"] * ("min_confidence" not in options)
+        return pd.DataFrame(rows, columns=SIGNATURE.outputs.input_names()).drop(columns=unused)
 
 
 def _is_served() -> bool:

@@ -3,10 +3,12 @@
 import math
 from dataclasses import dataclass, replace
 
+import numpy as np
 import torch
 
 from protoprop.data import Dataset, Split
 from protoprop.data.images.views import evaluation_view, training_view
+from protoprop.settings import CACHEABLE
 from protoprop.support.devices import default_device, device_name
 from protoprop.training.loop import validation_epochs
 from protoprop.training.probe import probe
@@ -45,7 +47,12 @@ def estimate(run: Run, dataset: Dataset) -> Estimate:
     device = torch.device("cpu") if space.resources.gpus_per_trial == 0 else default_device()
     threads, at_once = _share(space, on_gpu=device.type == "cuda")
     settings = space.settings(space.priors())
-    batch = settings.batch_size if device.type == "cuda" else min(settings.batch_size, _CPU_BATCH)
+    quick = device.type == "cuda" or (
+        settings.frozen_backbone and settings.augmentation in CACHEABLE
+    )
+    batch = min(
+        settings.batch_size if quick else _CPU_BATCH, settings.batch_size, len(dataset.train)
+    )
     # A few images and no weights: nothing is downloaded, and next to nothing decoded.
     sample = replace(dataset, train=_first(dataset.train, batch), val=_first(dataset.val, batch))
     before = torch.get_num_threads()
@@ -77,7 +84,7 @@ def estimate(run: Run, dataset: Dataset) -> Estimate:
     return Estimate(
         device_name(device) if device.type == "cuda" else f"this CPU, {cores} each",
         trial_hours,
-        (train + val) * cost.feature_seconds / 3600,
+        (train + val + len(dataset.test)) * cost.feature_seconds / at_once / 3600,
         min(max(search_hours / at_once, trial_hours), (space.max_hours or math.inf) + trial_hours),
         math.ceil(finalists / at_once) * trial_hours,
         cost.checkpoint_bytes * (at_once + paused + models / _CHECKPOINT_TO_WEIGHTS),
@@ -96,4 +103,8 @@ def _share(space: Space, on_gpu: bool) -> tuple[int, int]:
 
 
 def _first(split: Split, count: int) -> Split:
-    return replace(split, files=split.files[:count], labels=split.labels[:count], extras={})
+    """So many rows, which repeat its first few images."""
+    few = replace(split.select(split.name, np.arange(len(split)) < _CPU_BATCH), within=None)
+    rows = np.arange(count) % len(few)
+    files = tuple(few.files[row] for row in rows)
+    return Split(few.name, few.root, files, few.labels[rows], few.candidate, within=(few, rows))

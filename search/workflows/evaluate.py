@@ -18,7 +18,8 @@ from protoprop.data.dataset import SplitName
 from protoprop.data.labels import MISSING, Labels, Row
 from protoprop.data.opening import without_missing
 from protoprop.data.readers.layouts import read_labels
-from protoprop.model.card import Card
+from protoprop.data.splits.leaks import marked
+from protoprop.model.card import MARKS_FILE, Card
 from protoprop.model.labelled import assess
 from protoprop.model.predictor import Predictor
 from protoprop.settings import DataConfig, World
@@ -44,9 +45,16 @@ def data_config(
 
 
 def evaluate(
-    model: Predictor, folder: Path, data: DataConfig, split: SplitName | None, world: World | None
+    model: Predictor,
+    folder: Path,
+    data: DataConfig,
+    split: SplitName | None,
+    world: World | None,
+    new_share: float | None = None,
 ) -> dict[str, Any]:
     """The scores, and notes on them. If `folder` is a run's, a use of its test set is recorded."""
+    if model.card.result.get("refit"):
+        return _evaluate_refit(model, folder, data, split, world, new_share)
     home = folder.resolve()
     run = next(filter(journal.exists, [home, home.parent] if home.name == "best" else [home]), None)
     card, rows = model.card, journal.read_run(run).rows if run else None
@@ -54,11 +62,7 @@ def evaluate(
     here = _as_trained(card, data, rows)
     there = here if data == card.recipe.data else _as_trained(card, card.recipe.data, rows)
     labels = _chosen(data, split, here) if split else read_labels(data)
-    notes, listed = list(labels.warnings), len(labels.rows)
-    if data.missing == "skip":
-        labels.rows = [row for row in without_missing(labels).rows if row.split != MISSING]
-        if lost := listed - len(labels.rows):
-            notes.append(f"Left out {counted(lost, 'row')} whose image is gone.")
+    notes = [*labels.warnings, *_skip_missing(labels, data)]
     files = [row.file for row in labels.rows]
     met = Counter(sides := met_in(own, labels.root, files) if (own := there or here) else [])
     if not own:
@@ -84,7 +88,7 @@ def evaluate(
             f"use of the test set. {kept}"
         )
     with journal.locked(run) if met["test"] and run else nullcontext():
-        assessment = assess(model, labels, world)
+        assessment = assess(model, labels, world, new_share)
         if met["test"] and run:
             from search.results.publish import count_test_use  # it loads the report's libraries
 
@@ -92,6 +96,39 @@ def evaluate(
     if assessment["world"] == "open" and card.rests_on_list:  # a stored model's own protocol
         notes.append("These scores depend on the unseen pairs that the model's data lists.")
     return assessment | {"notes": notes}
+
+
+def _evaluate_refit(
+    model: Predictor,
+    folder: Path,
+    data: DataConfig,
+    split: SplitName | None,
+    world: World | None,
+    new_share: float | None,
+) -> dict[str, Any]:
+    """It has no held-out images of its own, so it carries a list of those that it trained on."""
+    labels = _chosen(data, split, None) if split else read_labels(data)
+    notes = [*labels.warnings, *_skip_missing(labels, data)]
+    files = [row.file for row in labels.rows]
+    met = marked(folder.expanduser() / MARKS_FILE, labels.root, files, labels.compares)
+    if all(met):
+        raise InputError(
+            f"{data.root}: a refit model was trained on all of these images, so they cannot score "
+            "it. Give new images, or quote the test of the run's best/."
+        )
+    if any(met):
+        trained = counted(sum(met), "image")
+        notes.append(f"The model was trained on {trained} of these, which are in no score.")
+    labels.rows = [row for row, known in zip(labels.rows, met, strict=True) if not known]
+    return assess(model, labels, world, new_share) | {"notes": notes}
+
+
+def _skip_missing(labels: Labels, data: DataConfig) -> list[str]:
+    listed = len(labels.rows)
+    if data.missing == "skip":
+        labels.rows = [row for row in without_missing(labels).rows if row.split != MISSING]
+    lost = listed - len(labels.rows)
+    return [f"Left out {counted(lost, 'row')} whose image is gone."] if lost else []
 
 
 def _as_trained(card: Card, config: DataConfig, rows: bytes | None) -> Dataset | None:

@@ -18,12 +18,14 @@ from protoprop.data import (
     split_rows,
 )
 from protoprop.data.identity import images_digest
+from protoprop.data.splits.folds import has_folds
 from protoprop.settings import DataConfig
 from protoprop.support.errors import FieldError, InputError
 from protoprop.support.files import encodable
 from protoprop.training.named_files import changed_files
 from search.errors import SearchError
 from search.space import Space
+from search.space.sections import Validation
 from search.state import journal
 from search.state.ranking import baseline, winner
 from search.state.records import Run, Trial
@@ -37,6 +39,7 @@ _FREE_KEYS = (
     "run_cap",
     "max_hours",
     "finalists",
+    "ensemble",
     "resources",
     "faults",
     "defaults",
@@ -46,7 +49,7 @@ _FREE_KEYS = (
     "checkpoints.keep",
     "checkpoints.paused",
 )
-_OUTPUTS = "best", "test", "tables", "report.html", "summary.json", "trials.parquet"
+_OUTPUTS = "best", "refit", "test", "tables", "report.html", "summary.json", "trials.parquet"
 
 
 def begun(folder: Path) -> Run | None:
@@ -75,6 +78,12 @@ def new_run(folder: Path, space: Space, data: DataReport) -> Run:
         )
     rungs = plan_rungs(space, len(data.dataset.train))
     name, warnings = data.dataset.name, tuple(data.warnings)
+    if space.validation.folds and not has_folds(data.dataset):
+        cause = "training has no pair and no images to spare for a fold"
+        if space.validation.folds != "auto":
+            raise InputError(f"validation.folds: in {name}, {cause}. Give 0, or add pairs.")
+        space = space.model_copy(update={"validation": Validation(folds=0)})
+        warnings += (f"All is chosen on validation's few pairs, as {cause}.",)
     run = Run(folder, uuid.uuid4().hex, space, name, data.fingerprint, rungs, warnings)
     run.chance, run.rows = _chance(data.dataset), split_rows(data.dataset)
     run.left_out = dict(data.dataset.left_out)

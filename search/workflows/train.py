@@ -1,4 +1,4 @@
-"""The `train` command's workflow: one configuration, with no Ray."""
+"""The `train` command's workflow: one configuration, or a stored model anew, with no Ray."""
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from protoprop.methods.plugins.loading import find_plugin, names_code
-from protoprop.model.card import FORMAT, Recipe, settings_class
+from protoprop.model.card import FORMAT, Card, Member, Recipe, read_card, settings_class
 from protoprop.settings import METHODS, DataConfig, Settings
 from protoprop.settings.fields import Checked, option
 from protoprop.settings.own_method import require_trust
@@ -20,10 +20,15 @@ from search.state.records import Evaluation
 from search.workflows.resume import checked_data
 
 if TYPE_CHECKING:
+    from protoprop.data import Dataset
+    from protoprop.model.assembly import Trained
     from protoprop.model.predictor import Predictor
 
 # What a trained model's config.yaml holds besides. Training derives them anew.
-_DERIVED = "checksum", "result", "bias", "preprocessing", "vocabulary"
+_DERIVED = (
+    *("checksum", "result", "members", "world", "bias", "calibration"),
+    *("preprocessing", "vocabulary"),
+)
 _MAX_BYTES = 8 << 20  # a vocabulary of some 100,000 pairs
 
 
@@ -80,27 +85,68 @@ def read_recipe(
     return Recipe(settings, config, file.seed, file.threads, tuple(file.rungs), file.metric)
 
 
+def stored_card(path: Path, recipe: Recipe) -> Card | None:
+    """The file as a model's description, if it is one and `recipe` changes only where data lies."""
+    with suppress(InputError):
+        own = (card := read_card(path)).recipe
+        if replace(own, data=replace(own.data, root=recipe.data.root)) == recipe:
+            return card
+    return None
+
+
 def train(
-    recipe: Recipe, report: Callable[[Evaluation], None], warn: Callable[[str], None]
+    recipe: Recipe,
+    report: Callable[[Evaluation], None],
+    warn: Callable[[str], None],
+    card: Card | None = None,
 ) -> "Predictor":
-    """Returns the model at its best validation."""
+    """Returns the model at its best validation.
+
+    card: a search's model. On the same data, all its members are trained and its calibration kept.
+    """
     data = checked_data(recipe.data)
     for warning in data.warnings:
         warn(warning)
 
-    import torch
-
     from protoprop.methods.plugins.check import check_method
-    from protoprop.model.predictor import Predictor
-    from protoprop.training.loop import DivergedError, Trainer
+    from protoprop.model.assembly import Candidate, assemble, finish
 
     if recipe.settings.plugin:
         size = recipe.data.sized_for(recipe.settings).image_size
         check_method(recipe.settings, size, data.dataset.vocabulary)
-    if recipe.threads:
-        torch.set_num_threads(recipe.threads)
-    recipe = replace(recipe, threads=torch.get_num_threads())
-    trainer = Trainer(recipe.settings, data.dataset, recipe.data, recipe.seed, recipe.rungs)
+    same = card and "made_from" in card.result and card.result["fingerprint"] == data.fingerprint
+    members = card.members if card and same else (Member(recipe, 0),)
+    if card and not same and len(card.members) > 1:
+        warn("The data has changed, so only the model's first member is trained.")
+    models, ended = zip(
+        *(_best(member, recipe.data, data.dataset, report, warn) for member in members), strict=True
+    )
+    record: dict[str, Any] = {"dataset": data.dataset.name, "fingerprint": data.fingerprint}
+    record |= {"epoch": models[0].member.epoch, "diverged": not all(ended)}
+    record["warnings"] = list(data.warnings)
+    if card and same:
+        again = replace(card, members=tuple(m.member for m in models), result=card.result | record)
+        return finish(again, models, data.dataset)
+    return assemble([Candidate(models)], data.dataset, record)
+
+
+def _best(
+    member: Member,
+    data: DataConfig,
+    dataset: "Dataset",
+    report: Callable[[Evaluation], None],
+    warn: Callable[[str], None],
+) -> tuple["Trained", bool]:
+    """And whether it ran to its end."""
+    import torch
+
+    from protoprop.model.assembly import Trained
+    from protoprop.training.loop import DivergedError, Trainer
+
+    if member.recipe.threads:
+        torch.set_num_threads(member.recipe.threads)
+    recipe = replace(member.recipe, data=data, threads=torch.get_num_threads())
+    trainer = Trainer(recipe.settings, dataset, data, recipe.seed, recipe.rungs)
     if advice := trainer.train_inputs.advice:
         warn(advice)
     metric = recipe.metric.removeprefix("val_")
@@ -117,10 +163,7 @@ def train(
         if latest.beats(best[0] if best else None, metric):
             best = latest, trainer.weights()
     assert best is not None
-    record: dict[str, Any] = {"dataset": data.dataset.name, "fingerprint": data.fingerprint}
-    record |= {"epoch": best[0].epoch, "val": best[0].val, "diverged": not trainer.done}
-    record["warnings"] = list(data.warnings)
-    return Predictor.calibrated(recipe, data.dataset, best[1], record)
+    return Trained(replace(member, recipe=recipe, epoch=best[0].epoch), best[1]), trainer.done
 
 
 @contextmanager

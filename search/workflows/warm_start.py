@@ -66,6 +66,8 @@ def _adopt_finalists(run: Run, old: Run) -> int:
         source = sources.get(old.space.settings(seed.params))
         if seed.source is None or source is None or seed.state != "complete":
             continue
+        if not seed.held_out and (seed.fold is None) == bool(space.validation.folds):
+            continue  # of the other kind of race
         seed = replace(seed, number=len(run.trials), params=source.params, source=source.number)
         seed.origin, seed.model = seed.origin or old.id, _copied(seed.model, run, old)
         if seed.model or not seed.held_out:  # a race's seeds are never tested

@@ -39,7 +39,7 @@ def read_aoclevr(root: Path, name: str, config: DataConfig) -> Labels:
     folders = list(folders_near(root))
     source = _find_pickle(folders, _PICKLE.format(config.variant, code, config.seen_seed))
     name += f" {config.variant} {code}" + f" seen seed {config.seen_seed}" * bool(config.seen_seed)
-    labels = Labels(name, root, [], compares=False)
+    labels = Labels(name, root, [], benchmark=True)
     labels.options = "split", "variant", "split_id", "seen_seed"
     _read_pickle(source, labels)
     _add_extras(labels, [folder / METADATA for folder in folders])

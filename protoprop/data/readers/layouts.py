@@ -46,7 +46,7 @@ def read_labels(config: DataConfig, *, lenient: bool = False) -> Labels:
     except PermissionError as error:
         raise InputError(f"{error.filename}: {error.strerror}. Check access.") from None
     raise_all(() if lenient else labels.slips)
-    labels.compares &= config.copies == "alike"
+    labels.compares = config.copies == "alike" and not labels.benchmark
     if not labels.has_split and not Columns(config.columns).wants_new_split:
         find_stated_split(labels, path, config.encoding)
     return labels

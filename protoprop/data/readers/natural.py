@@ -49,7 +49,7 @@ def read_natural(root: Path, name: str) -> Labels:
     missing = MissingError(f"{root}: {_METADATA} is missing. {_SPLITS_PUBLISHED}")
     for home in homes:
         try:
-            found[home] = _read(home, Labels(name, root, [], compares=False), folders)
+            found[home] = _read(home, Labels(name, root, [], benchmark=True), folders)
         except MissingError as error:
             missing = error
     if len(found) > 1:

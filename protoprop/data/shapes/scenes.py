@@ -51,7 +51,8 @@ def read_shapes(config: DataConfig) -> Labels:
     ]
     root = cache_dir() / _FOLDER
     _draw_missing(root, rows)
-    labels = Labels(NAME, root, rows, ("size", "material"), native_size=SIZE, compares=False)
+    labels = Labels(NAME, root, rows, ("size", "material"), native_size=SIZE, benchmark=True)
+    labels.compares = False
     labels.options = "split", "split_seed", "images_per_pair", "unseen_pairs"
     if different and len(unseen) == 1:
         labels.warnings.append(SHARED_PAIRS)

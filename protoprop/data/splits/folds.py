@@ -38,8 +38,19 @@ def pair_fold(dataset: Dataset, number: int) -> Dataset:
 
 def has_folds(dataset: Dataset) -> bool:
     """Whether training can spare a pair, and images of the others."""
-    folds = (pair_fold(dataset, number) for number in range(_PARTS))
-    return all(len(set(fold.vocabulary.seen[fold.val.labels])) == 2 for fold in folds)
+    fold = pair_fold(dataset, 0)
+    return len(set(fold.vocabulary.seen[fold.val.labels])) == 2
+
+
+def without_validation(dataset: Dataset) -> Dataset:
+    """Its validation images join those for training, and their pairs count as seen."""
+    train, val, words = dataset.train, dataset.val, dataset.vocabulary
+    groups = [group for s in (train, val) for group in s.groups or [""] * len(s)]
+    labels = np.concatenate([train.labels, val.labels])
+    seen = np.isin(np.arange(len(words.seen)), labels)
+    both = Split("train", train.root, train.files + val.files, labels, seen, groups=tuple(groups))
+    none = both.select("val", np.zeros(len(both), dtype=bool))
+    return replace(dataset, vocabulary=replace(words, seen=seen), train=both, val=none)
 
 
 def image_folds(dataset: Dataset, count: int) -> list[Dataset]:

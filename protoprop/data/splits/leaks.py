@@ -1,6 +1,9 @@
 """Keeping a photograph, and a group, on one side of a split."""
 
+import gzip
+import json
 import re
+import zlib
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
@@ -9,11 +12,14 @@ from pathlib import Path
 
 import numpy as np
 
-from protoprop.data.dataset import Dataset
+from protoprop.data.dataset import Dataset, Split
 from protoprop.data.images.likeness import alike
-from protoprop.data.images.survey import gone, recall, remember, short_hash, survey
+from protoprop.data.images.survey import Finding, gone, recall, remember, short_hash, survey
 from protoprop.data.labels import COPIES, GROUPS, MISSING, SPLITS, UNSEEN_PAIRS, Labels, Row
+from protoprop.support.errors import InputError
+from protoprop.support.files import replacing
 
+_MARKS_FORMAT = 1
 HOW_TO_LOOSEN = (
     "If groups need not stay together, give --column group=. If distinct images look the same, "
     "give --copies identical (in a space file, data.copies)."
@@ -25,7 +31,10 @@ def photographs(places: Iterable[tuple[Path, Sequence[str]]], compare: bool) -> 
 
     compare: whether re-saved and resized copies count, beside identical files.
     """
-    findings = [finding for place in places for finding in survey(*place, compare=compare)]
+    return _named([found for place in places for found in survey(*place, compare=compare)], compare)
+
+
+def _named(findings: Sequence[Finding], compare: bool) -> list[str]:
     looks = sorted({finding.likeness for finding in findings if compare and finding.likeness})
     memory = f"copies-{short_hash(looks)}.json.gz"
     leaders = recall(memory) if looks else []
@@ -101,6 +110,29 @@ def met_in(dataset: Dataset, root: Path, files: Sequence[str]) -> list[str]:
     sides = [split.name for split in dataset.splits for _ in split.files]
     first = dict(reversed(list(zip(names, sides, strict=False)))) | {"": ""}
     return [first.get(name, "") for name in names[len(sides) :]]
+
+
+def write_marks(split: Split, path: Path) -> None:
+    """Stores what its images can be known by, wherever they and their copies are."""
+    marks = [(f.digest, f.likeness) for f in survey(split.root, split.files, compare=True)]
+    with replacing(path) as scratch:
+        content = json.dumps({"format": _MARKS_FORMAT, "images": marks})
+        scratch.write_bytes(gzip.compress(content.encode(), mtime=0))
+
+
+def marked(path: Path, root: Path, files: Sequence[str], compare: bool) -> list[bool]:
+    """For each file, whether it is one that `write_marks` stored, or a copy of one."""
+    try:
+        marks = json.loads(gzip.decompress(path.read_bytes()))["images"]
+        known = [Finding(digest=digest, likeness=likeness) for digest, likeness in marks]
+    except (OSError, EOFError, ValueError, LookupError, TypeError, zlib.error):
+        raise InputError(
+            f"{path}: is missing or damaged, so the model's training images cannot be kept out of "
+            "its scores. Copy it again, or run refit again."
+        ) from None
+    names = _named([*known, *survey(root, files, compare=compare)], compare)
+    trained = set(names[: len(known)])
+    return [name in trained for name in names[len(known) :]]
 
 
 def with_clean_test(dataset: Dataset) -> Dataset:

@@ -3,7 +3,8 @@
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
-from search.report.comparison.entries import Comparison
+from protoprop.evaluation.noise import Noise, mean_totals, pair_noise
+from search.report.comparison.entries import Comparison, Scores
 from search.state.verdict import compare
 
 ALL_SPLITS = "all"
@@ -20,16 +21,25 @@ class Difference(NamedTuple):
     p_value: float | None = None
 
 
-def difference(ours: Mapping[Any, float], theirs: Mapping[Any, float], family: int) -> Difference:
+def difference(
+    ours: Mapping[Any, float], theirs: Mapping[Any, float], family: int, pairs: Noise | None = None
+) -> Difference:
     """A paired t-test where both have the same units, seeds or splits; else Welch's."""
     paired = ours.keys() == theirs.keys()
     second = [theirs[unit] for unit in (ours if paired else theirs)]
-    test = compare(list(ours.values()), second, paired, family)
+    test = compare(list(ours.values()), second, paired, family, pairs)
     if test.margin is None:
         return Difference(test.difference, paired)
     # Scores are fractions, so no difference lies beyond ±1.
     low, high = max(test.difference - test.margin, -1), min(test.difference + test.margin, 1)
     return Difference(test.difference, paired, bool(test.exceeds_noise), low, high, test.p_value)
+
+
+def _on_one_split(ours: Scores, theirs: Scores, key: str, family: int) -> Difference:
+    """With the noise between pairs, if both tests recorded it."""
+    known = key in ours.by_pair and key in theirs.by_pair and ours.comparable(theirs)
+    pairs = pair_noise(mean_totals([ours.by_pair[key]], [theirs.by_pair[key]])) if known else None
+    return difference(ours.by_seed(key), theirs.by_seed(key), family, pairs)
 
 
 def family_size(comparison: Comparison) -> int:
@@ -52,7 +62,7 @@ def differences(comparison: Comparison, key: str) -> dict[tuple[str, str | None]
             if model in s and against in s and s[model].comparable(s[against])
         }
         for split, (ours, theirs) in both.items():
-            found[model, split] = difference(ours.by_seed(key), theirs.by_seed(key), family)
+            found[model, split] = _on_one_split(ours, theirs, key, family)
         if len(both) == len(settled) > 1:
             first, second = ({u: both[u][side].mean[key] for u in units} for side in (0, 1))
             found[model, ALL_SPLITS] = difference(first, second, family)
@@ -65,6 +75,6 @@ def clear_leader(comparison: Comparison, split: str | None, key: str) -> str | N
     if len(scores) < 2:
         return None
     best = scores.pop(leader := max(scores, key=lambda model: scores[model].mean[key]))
-    gaps = (difference(best.by_seed(key), s.by_seed(key), family) for s in scores.values())
+    gaps = (_on_one_split(best, other, key, family) for other in scores.values())
     clear = all(map(best.comparable, scores.values())) and all(gap.exceeds_noise for gap in gaps)
     return leader if clear else None

@@ -5,6 +5,7 @@ from dataclasses import asdict, dataclass, field
 from functools import cached_property
 from typing import Any, Literal
 
+from protoprop.evaluation.noise import PairTotal
 from search.space import Params
 from search.state.cost import cost
 from search.state.ranking import outstanding, winner
@@ -23,12 +24,14 @@ class Scores:
     """mean: the figures to report, with standard errors. seeds: each training's own.
 
     protocol: the world and top k that they were scored by. images: a digest of the test's.
+    by_pair: for a test, each metric's totals by pair.
     """
 
     mean: dict[str, float]
     seeds: dict[int, dict[str, float]]
     protocol: tuple[str, int] | None = None
     images: str | None = None
+    by_pair: dict[str, list[PairTotal]] = field(default_factory=dict)
 
     def by_seed(self, key: str) -> dict[int, float]:
         return {seed: metrics[key] for seed, metrics in self.seeds.items()}
@@ -117,6 +120,7 @@ def search_entry(model: str, split: str | None, run: Run) -> Entry:
     val, test = Scores(best.val, seeds, protocol), None
     if use := current_test(run):
         seeds = {seed["seed"]: seed["test"] for seed in use.details["seeds"]}
-        test = Scores(use.test, seeds, protocol, use.details.get("images"))
+        images, by_pair = use.details.get("images"), use.details.get("by_pair", {})
+        test = Scores(use.test, seeds, protocol, images, by_pair)
     fresh = best.fair or len(run.search_trials) == 1
     return Entry(model, split, run, total, best.params, val, test, fresh, problem)

@@ -133,6 +133,8 @@ def _fixed(base: Space, params: Params, seeds: int, name: str) -> Space:
         "run_cap": 1,
         "early_terminate": {"type": "none"},
         "finalists": {"seeds": seeds},
+        "validation": {"folds": 0},
+        "ensemble": 1,
     }
     kept = {key: value for key, value in base.to_dict().items() if key not in _OF_A_SEARCH}
     return Space.model_validate(kept | changes)

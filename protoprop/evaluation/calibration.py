@@ -1,0 +1,158 @@
+"""From scores to probabilities, fitted on held-out images. docs/delivered.md has the method."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+import numpy as np
+import torch
+from scipy.special import expit, logit
+from torch import Tensor
+
+from protoprop.data.dataset import Vocabulary
+from protoprop.evaluation.held_out import HeldOut
+from protoprop.evaluation.metrics import Curve
+from protoprop.support.errors import InputError
+
+# In logits: the biases that are tried around the likeliest, and how far a near miss counts.
+_BIASES, _SMOOTHING = np.linspace(-12, 12, 193), 0.3
+_TEMPERATURES = np.geomspace(1 / 4, 4, 41)
+_CERTAIN = 1e4  # in place of the infinite logit of a share of 0 or 1
+
+
+@dataclass(frozen=True)
+class Calibration:
+    """A pair's logit is (score + plausibility + bias) / temperature; seen pairs get neither term.
+
+    new_share: the share of images of unseen pairs for which that bias gives true probabilities.
+    attribute_weight, object_weight: of `popularity` in the plausibility.
+    """
+
+    bias: float
+    temperature: float = 1.0
+    new_share: float = 0.5
+    attribute_weight: float = 0.0
+    object_weight: float = 0.0
+
+    def bias_at(self, new_share: float | None) -> float:
+        if new_share is None:
+            return self.bias
+        if not 0 <= new_share <= 1:
+            raise InputError(f"new_share cannot be {new_share}. Give a share from 0 to 1.")
+        shift = np.clip(logit(new_share) - logit(self.new_share), -_CERTAIN, _CERTAIN)
+        return self.bias + self.temperature * float(shift)
+
+    def plausibility(self, vocabulary: Vocabulary) -> Tensor:
+        return popularity(vocabulary) @ torch.tensor([self.attribute_weight, self.object_weight])
+
+
+def popularity(vocabulary: Vocabulary) -> Tensor:
+    """(pairs, 2): the log of how many seen pairs share an unseen pair's attribute, and its object.
+
+    An attribute that goes with many objects is likelier to go with one more. Each log is centred.
+    """
+    columns = []
+    for ends, names in zip(
+        vocabulary.pairs.T, (vocabulary.attributes, vocabulary.objects), strict=True
+    ):
+        logs = np.log(np.bincount(ends[vocabulary.seen], minlength=len(names)).clip(min=1))
+        columns.append((logs - logs.mean())[ends] * ~vocabulary.seen)
+    return torch.tensor(np.stack(columns, axis=1), dtype=torch.float32)
+
+
+def sharpness(validations: Sequence[HeldOut]) -> float:
+    """What the scores must be multiplied by to be logits."""
+    return _likeliest(validations, [held.unseen[..., None].float() for held in validations])[0]
+
+
+def calibrate(validations: Sequence[HeldOut], world: Vocabulary | None = None) -> Calibration:
+    """validations: the model's own, then folds of models like it. Each counts alike.
+
+    world: if given, unseen pairs are weighted by their plausibility in it.
+    """
+    terms = [held.unseen[..., None].float() for held in validations]
+    if world:
+        own = (popularity(replace(world, seen=v.seen.numpy()))[v.pairs] for v in validations)
+        terms = [torch.cat(both, dim=2) for both in zip(terms, own, strict=True)]
+    scale, weights = _likeliest(validations, terms)
+    logits = [
+        replace(held, scores=scale * held.scores + term @ weights)
+        for held, term in zip(validations, terms, strict=True)
+    ]
+    shift = _best_shift(logits)
+    logits = [replace(held, scores=held.scores + shift * held.unseen) for held in logits]
+    temperature = _truest_temperature(logits)
+    share = _implied_share([replace(held, scores=held.scores / temperature) for held in logits])
+    bias, *plausibility = (weights / scale).tolist()
+    return Calibration(bias + shift / scale, temperature / scale, share, *plausibility)
+
+
+def _balance(held: HeldOut) -> Tensor:
+    """A weight for each image, by which seen and unseen pairs count half each."""
+    unseen = held.unseen[:, 0]
+    return 0.5 / torch.where(unseen, unseen.sum(), (~unseen).sum())
+
+
+def _likeliest(validations: Sequence[HeldOut], terms: Sequence[Tensor]) -> tuple[float, Tensor]:
+    """The scale of the scores and the weights of `terms`, the first of which is the bias."""
+    weights, balances = torch.zeros(terms[0].shape[2]), list(map(_balance, validations))
+    # The start is the scale at which rivals lie about 3 apart, whatever a method's unit is.
+    gaps = validations[0].scores[:, 0] - validations[0].scores[:, 1:].amax(dim=1)
+    start = math.log(3 / max(gaps.abs().median().item(), 1e-6))
+    log_scale = torch.tensor(start)
+    unseen_pairs = len(torch.cat([v.pairs[v.unseen[:, 0], 0] for v in validations]).unique())
+    optimizer = torch.optim.LBFGS(
+        [log_scale.requires_grad_(), weights.requires_grad_()], 1, 40, line_search_fn="strong_wolfe"
+    )
+
+    def loss() -> Tensor:
+        optimizer.zero_grad()
+        # Priors: each plausibility weight is as if one pair spoke against it; the rest stay finite.
+        total = weights[1:].square().sum() / (2 * max(unseen_pairs, 1))
+        total = total + 1e-3 * (log_scale - start).square() + 1e-5 * weights[0].square()
+        for held, term, balance in zip(validations, terms, balances, strict=True):
+            logs = (log_scale.exp() * held.scores + term @ weights).log_softmax(dim=1)
+            total = total - balance @ logs[:, 0] / len(validations)
+        total.backward()
+        return total.detach()
+
+    optimizer.step(loss)
+    return log_scale.exp().item(), weights.detach()
+
+
+def _best_shift(logits: Sequence[HeldOut]) -> float:
+    """Of the bias, to the highest mean HM. Smoothed, as the exact curve's peak is partly luck."""
+    means = -1e-6 * np.abs(_BIASES)
+    for margins in (held.margins() for held in logits):
+        lead = margins.true - margins.rival + np.where(margins.seen, -1, 1) * _BIASES[:, None]
+        right = expit(lead / _SMOOTHING)
+        curve = Curve(right[:, margins.seen].mean(axis=1), right[:, ~margins.seen].mean(axis=1))
+        means += curve.harmonic_means() / len(logits)
+    return float(_BIASES[means.argmax()])
+
+
+def _truest_temperature(logits: Sequence[HeldOut]) -> float:
+    """That with the least Brier score of the best pair's probability, which is what users act on.
+
+    The first validation counts as much as the folds together, whose models saw fewer images.
+    """
+    errors = 1e-5 * np.log(_TEMPERATURES) ** 2
+    for place, held in enumerate(logits):
+        weights = _balance(held) / (len(logits) - 1 if place else 1)
+        gaps = held.scores - held.scores.amax(dim=1, keepdim=True)
+        right = (held.scores[:, 0] > held.scores[:, 1:].amax(dim=1)).float()
+        errors += [
+            (weights @ (1 / (gaps / each).exp().sum(dim=1) - right).square()).item()
+            for each in _TEMPERATURES
+        ]
+    return float(_TEMPERATURES[errors.argmin()])
+
+
+def _implied_share(logits: Sequence[HeldOut]) -> float:
+    """The share of unseen images at which as much probability strays to each side as leaves it."""
+    to_unseen = to_seen = 1e-6
+    for held in logits:
+        unseen = (held.scores.softmax(dim=1) * held.unseen).sum(dim=1)
+        to_unseen += unseen[~held.unseen[:, 0]].mean().item()
+        to_seen += 1 - unseen[held.unseen[:, 0]].mean().item()
+    return min(max(to_unseen / (to_unseen + to_seen), 0.05), 0.95)

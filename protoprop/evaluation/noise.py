@@ -1,0 +1,76 @@
+"""How far a score would move on other pairs. The unit of chance is the pair, not the image.
+
+A score is, to first order, a mean over the seen pairs' images plus one over the unseen pairs'.
+The jackknife over pairs gives each mean's variance. It needs no torch.
+"""
+
+from collections.abc import Iterable, Sequence
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+
+class PairTotal(NamedTuple):
+    """total: what the pair's images add to the score, each as if it were its side's only one."""
+
+    seen: bool
+    images: int
+    total: float
+
+
+class Noise(NamedTuple):
+    """The variance of an estimate, and the degrees of freedom with which that is known."""
+
+    variance: float
+    freedom: float
+
+
+def pair_totals(
+    values: NDArray[np.float64], pairs: NDArray[np.int64], seen: NDArray[np.bool_]
+) -> list[PairTotal]:
+    """Each argument has an entry for each image."""
+    _, first, places, images = np.unique(pairs, True, True, True)
+    columns = seen[first], images, np.bincount(places, values)
+    return [PairTotal(*row) for row in zip(*(column.tolist() for column in columns), strict=True)]
+
+
+def hm_totals(
+    right: NDArray[np.bool_], pairs: NDArray[np.int64], seen: NDArray[np.bool_]
+) -> list[PairTotal]:
+    """An image counts with the harmonic mean's slope along its side's accuracy."""
+    of_seen, of_unseen = right[seen].mean(), right[~seen].mean()
+    slopes = 2 * (np.where(seen, of_unseen, of_seen) / (of_seen + of_unseen or 1)) ** 2
+    return pair_totals(right * slopes, pairs, seen)
+
+
+def pair_noise(pairs: Sequence[PairTotal]) -> Noise | None:
+    """None if a side has a single pair, which shows no spread."""
+    sides = [np.array([pair[1:] for pair in pairs if pair[0] == seen]) for seen in (True, False)]
+    if min(map(len, sides)) < 2:
+        return None
+    parts = []
+    for images, totals in (side.T for side in sides):
+        without = (totals.sum() - totals) / (images.sum() - images)
+        # A few large pairs are worth fewer than their number.
+        effective = images.sum() ** 2 / (images**2).sum()
+        parts.append(Noise((len(images) - 1) * without.var(), max(effective - 1, 1)))
+    return summed(parts)
+
+
+def summed(parts: Iterable[Noise]) -> Noise:
+    """Of independent causes, by Welch and Satterthwaite."""
+    variances, freedoms = np.array(list(parts)).T
+    spread = (variances**2 / freedoms).sum()
+    freedom = variances.sum() ** 2 / spread if spread else freedoms.sum()
+    return Noise(float(variances.sum()), float(freedom))
+
+
+def mean_totals(
+    models: Sequence[Sequence[PairTotal]], minus: Sequence[Sequence[PairTotal]] = ()
+) -> list[PairTotal]:
+    """Of several models on the same images or, with `minus`, of their lead over others."""
+    totals = np.mean([[pair[2] for pair in model] for model in models], axis=0)
+    if minus:
+        totals -= [pair.total for pair in mean_totals(minus)]
+    return [PairTotal(p[0], p[1], t) for p, t in zip(models[0], totals.tolist(), strict=True)]

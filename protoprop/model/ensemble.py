@@ -1,0 +1,69 @@
+"""Models whose scores are averaged. Those on the same frozen backbone run it once."""
+
+from collections.abc import Callable, Iterator, Sequence
+
+import torch
+from torch import Tensor, nn
+
+from protoprop.backbones import SHAPING
+from protoprop.backbones.base import Features
+from protoprop.backbones.inputs import split_inputs
+from protoprop.data import Split, View, cached_images
+from protoprop.data.images.augment import to_images
+from protoprop.data.images.views import inference_batch
+from protoprop.methods.base import Model
+from protoprop.settings import Settings, World
+
+
+def backbone_owners(members: Sequence[Settings]) -> list[int]:
+    """For each member, the first whose backbone it can share; often itself."""
+    keys = [
+        [getattr(settings, name) for name in (*SHAPING, "patch_grid")]
+        if settings.frozen_backbone and settings.weights != "none"
+        else place
+        for place, settings in enumerate(members)
+    ]
+    return [keys.index(key) for key in keys]
+
+
+class Ensemble(nn.Module):
+    """A single model is an ensemble of one. All members take the same images."""
+
+    def __init__(self, models: Sequence[Model], weights: Sequence[float], image_size: int) -> None:
+        super().__init__()
+        self._registered, self.models = nn.ModuleList(models), list(models)
+        self.weights, self.image_size = list(weights), image_size
+        self._owners = backbone_owners([model.settings for model in models])
+
+    def features(self, images: Tensor) -> list[Features]:
+        """Each member's. images: (batch, 3, image_size, image_size), from 0 to 255."""
+        owners = dict.fromkeys(self._owners)
+        fixed = {owner: self.models[owner].backbone.fixed_features(images) for owner in owners}
+        return [m.backbone(fixed[o]) for m, o in zip(self.models, self._owners, strict=True)]
+
+    @torch.no_grad()
+    def features_of(self, split: Split, view: View) -> Iterator[list[Features]]:
+        """The same for each batch of a split, from the cache if they share a frozen backbone."""
+        backbone, size = self.models[0].backbone, self.image_size
+        if backbone.is_frozen and not any(self._owners):
+            for fixed in split_inputs(backbone, split, view, size).in_order():
+                yield [model.backbone(fixed) for model in self.models]
+            return
+        pixels, device = cached_images(split, view).pixels, backbone.mean.device
+        for start in range(0, len(pixels), step := inference_batch(size, device)):
+            batch = torch.tensor(pixels[start : start + step], device=device)
+            yield self.features(to_images(batch, size))
+
+    def embed(self, features: Sequence[Features]) -> list[Tensor]:
+        return [model.embed(own) for model, own in zip(self.models, features, strict=True)]
+
+    def classifier(self, world: World) -> Callable[[Sequence[Tensor]], Tensor]:
+        """From each member's embeddings to the scores of the pairs that the data lists, or all."""
+        classifiers = [model.listed_classifier(world) for model in self.models]
+
+        def classify(embeddings: Sequence[Tensor]) -> Tensor:
+            parts = zip(self.weights, classifiers, embeddings, strict=True)
+            scores = (weight * score(own) for weight, score, own in parts)
+            return sum(scores, next(scores))
+
+        return classify

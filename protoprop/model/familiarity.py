@@ -1,0 +1,52 @@
+"""Whether an image is like those that a model was trained on.
+
+A softmax must put its mass somewhere, so a landscape can be a watch at 96%. Training images' pooled
+features lie near a few directions, and other images' do not.
+"""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+from torch.nn.functional import normalize
+
+from protoprop.backbones.weights import State
+
+PREFIX = "familiarity:"
+SAMPLE = 1024  # images that it is fitted on
+_DIRECTIONS = 64
+_FAMILIAR_SHARE = 0.995  # of the held-out images
+
+
+@dataclass(frozen=True)
+class Familiarity:
+    """directions: (width, directions). limit: on the distance from what they span."""
+
+    mean: Tensor
+    scale: Tensor
+    directions: Tensor
+    limit: Tensor
+
+    @classmethod
+    def fitted(cls, trained: Tensor, held_out: Tensor) -> "Familiarity":
+        """Both are (images, width) pooled features."""
+        trained = normalize(trained)  # or a faint image would pass for an average one
+        mean, spread = trained.mean(dim=0), trained.std(dim=0, correction=0)
+        scale = spread + 0.1 * spread.mean() + 1e-12  # a dead unit must not outweigh the rest
+        standard = (trained - mean) / scale
+        # From the images' products, as there are fewer of them than of features.
+        mixtures = torch.linalg.eigh(standard @ standard.T).eigenvectors
+        count = min(_DIRECTIONS, max(1, min(standard.shape) // 4))
+        directions = torch.linalg.qr(standard.T @ mixtures[:, -count:]).Q
+        distances = cls(mean, scale, directions, torch.empty(0)).distances(held_out)
+        return cls(mean, scale, directions, distances.quantile(_FAMILIAR_SHARE))
+
+    def distances(self, pooled: Tensor) -> Tensor:
+        standard = (normalize(pooled) - self.mean) / self.scale
+        return (standard - standard @ self.directions @ self.directions.T).norm(dim=1)
+
+    def knows(self, pooled: Tensor) -> Tensor:
+        return self.distances(pooled.cpu()) <= self.limit
+
+    def state(self) -> State:
+        return {PREFIX + name: tensor for name, tensor in vars(self).items()}

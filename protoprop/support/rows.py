@@ -1,0 +1,78 @@
+"""A table that is written as its rows come, in the format that its name ends in."""
+
+import csv
+import json
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import suppress
+from itertools import islice
+from pathlib import Path
+from typing import Any
+
+from protoprop.support.errors import InputError
+from protoprop.support.files import DISK_FULL, replacing
+
+Rows = Iterable[Mapping[str, Any]]
+
+_GROUP = 8192
+
+
+def check_table(path: Path, columns: Mapping[str, type]) -> None:
+    """Refuses a name of no known format, and a file that is not an earlier table of this kind."""
+    if path.suffix.lower() not in _WRITERS:
+        raise InputError(f"{path}: cannot tell the format. End the name in {', '.join(_WRITERS)}.")
+    if path.exists() and not set(columns) <= set(_header(path)):
+        raise InputError(f"{path}: holds something else, which would be lost. Name another file.")
+
+
+def write_table(path: Path, columns: Mapping[str, type], rows: Rows) -> None:
+    """columns: each one's type. What a row lacks is left blank."""
+    check_table(path, columns)
+    whole = ({name: row.get(name) for name in columns} for row in rows)
+    try:
+        with replacing(path) as scratch:
+            _WRITERS[path.suffix.lower()](scratch, columns, whole)
+    except OSError as error:
+        if error.errno in DISK_FULL:
+            raise
+        raise InputError(f"{path}: cannot be written: {error.strerror}. Name another.") from None
+
+
+def _header(path: Path) -> Iterable[str]:
+    import pyarrow.parquet as pq
+
+    with suppress(OSError, ValueError, csv.Error):
+        if path.suffix.lower() == ".parquet":
+            return pq.read_schema(path).names
+        with path.open(encoding="utf-8-sig", newline="") as file:
+            return next(csv.reader(file), ()) if path.suffix.lower() == ".csv" else _keys(file)
+    return ()
+
+
+def _keys(lines: Iterator[str]) -> Iterable[str]:
+    return first if isinstance(first := json.loads(next(lines, "")), dict) else ()
+
+
+def _csv(path: Path, columns: Mapping[str, type], rows: Rows) -> None:
+    with path.open("w", encoding="utf-8", newline="") as file:
+        writer = csv.DictWriter(file, list(columns))
+        writer.writeheader()
+        writer.writerows(rows)
+
+
+def _jsonl(path: Path, _columns: Mapping[str, type], rows: Rows) -> None:
+    with path.open("w", encoding="utf-8") as file:
+        file.writelines(f"{json.dumps(row)}\n" for row in rows)
+
+
+def _parquet(path: Path, columns: Mapping[str, type], rows: Rows) -> None:
+    import pyarrow as pa
+    import pyarrow.parquet as pq
+
+    kinds = {str: pa.string(), float: pa.float64(), bool: pa.bool_()}
+    schema, rest = pa.schema({name: kinds[kind] for name, kind in columns.items()}), iter(rows)
+    with path.open("wb") as file, pq.ParquetWriter(file, schema) as writer:
+        while group := list(islice(rest, _GROUP)):
+            writer.write_table(pa.Table.from_pylist(group, schema))
+
+
+_WRITERS = {".csv": _csv, ".parquet": _parquet, ".jsonl": _jsonl}

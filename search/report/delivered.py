@@ -1,0 +1,79 @@
+"""What `best/` does on the test images: sentences, a table and two charts."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from protoprop.support.wording import counted
+from search.report import plot
+from search.report.plot import Chart
+from search.report.tables import Table, percent
+from search.state.verdict import CONFIDENCE
+
+Delivered = Mapping[str, Any]
+
+_WORLDS = {"open": "every attribute × object", "closed": "the pairs that the data lists"}
+_QUOTED_CONFIDENCE = 0.8
+
+
+def what(found: Delivered) -> str:
+    members = "one model" if found["members"] == 1 else f"an ensemble of {found['members']}"
+    return (
+        f"best/ is {members}, and chooses among {_WORLDS[found['world']]}. It answered "
+        f"{counted(found['images'], 'test image')}, {found['unseen_images']:,} of unseen pairs."
+    )
+
+
+def hm_note(found: Delivered) -> str:
+    ends = found["hm_interval"]
+    span = ends and f"{CONFIDENCE:.0%} interval over pairs {percent(ends[0])} to {percent(ends[1])}"
+    return span or "too few pairs for an interval"
+
+
+def when_sure(found: Delivered) -> str:
+    point = next((p for p in found["coverage"] if p["min_confidence"] >= _QUOTED_CONFIDENCE), None)
+    does = "none of them"
+    if point:
+        does = (
+            f"{percent(point['answered'])}% of them, {percent(point['accuracy'])}% of those rightly"
+        )
+    return f"With --min-confidence {_QUOTED_CONFIDENCE} it answers {does}."
+
+
+def table(found: Delivered) -> Table:
+    names = {"accuracy": "Accuracy", "seen_accuracy": "Seen", "unseen_accuracy": "Unseen"}
+    names |= {"attribute_accuracy": "Attribute", "object_accuracy": "Object"}
+    names |= {"hm": "HM", "auc": "AUC", "ece": "ECE"}
+    return Table.of([{title: percent(found[key]) for key, title in names.items()}])
+
+
+def reliability_chart(found: Delivered) -> Chart:
+    bins = found["reliability"]
+    marks = [
+        (100 * b["confidence"], 100 * b["accuracy"], counted(b["images"], "image")) for b in bins
+    ]
+    sizes = [5 + 25 * (b["images"] / found["images"]) ** 0.5 for b in bins]
+    return plot.chart(
+        [
+            plot.lines([[(0, 0), (100, 100)]], "", color=plot.STOPPED, width=1, dash="dot"),
+            plot.dots(marks, "", color=plot.WINNER, size=sizes),
+        ],
+        plot.titled("Probability given (%)", range=[0, 102]),
+        plot.titled("Accuracy (%)", range=[0, 102]),
+        showlegend=False,
+    )
+
+
+def coverage_chart(found: Delivered) -> Chart:
+    marks = [
+        (100 * p["answered"], 100 * p["accuracy"], f"--min-confidence {p['min_confidence']:g}")
+        for p in found["coverage"]
+    ]
+    return plot.chart(
+        [
+            plot.lines([[mark[:2] for mark in marks]], "", color=plot.WINNER, width=1.75),
+            plot.dots(marks, "", color=plot.WINNER, size=5),
+        ],
+        plot.titled("Images answered (%)", range=[0, 102]),
+        plot.titled("Accuracy (%)", range=[0, 102]),
+        showlegend=False,
+    )
