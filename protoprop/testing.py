@@ -17,8 +17,8 @@ import torch
 from protoprop.data import open_dataset
 from protoprop.methods.plugins.check import check_method
 from protoprop.methods.plugins.loading import find_plugin
-from protoprop.model.assembly import Candidate, Trained, assemble
-from protoprop.model.card import Member, Recipe
+from protoprop.model.assembly import alone
+from protoprop.model.card import Recipe
 from protoprop.model.predictor import load
 from protoprop.settings import METHODS, DataConfig, Settings
 from protoprop.training.loop import Trainer
@@ -72,8 +72,7 @@ class MethodSuite:
     def test_its_stored_model_scores_as_it_did(self, chosen: Settings, tmp_path: Path) -> None:
         trainer = self.trainer(chosen)
         metrics, dataset = trainer.advance().metrics, trainer.dataset
-        model = Trained(Member(Recipe(chosen, _DATA), trainer.plan[0]), trainer.weights())
-        assemble([Candidate([model])], dataset, {}).save(tmp_path)
+        alone(Recipe(chosen, _DATA), dataset, trainer.weights(), {}).save(tmp_path)
         stored = load(tmp_path, "cpu", trust_code=True)
         assert stored.evaluate(dataset.val).as_dict() == pytest.approx(metrics.as_dict(), abs=1e-4)
         (ranked,) = stored.predict(dataset.val.path(0), top=1000, world="open")

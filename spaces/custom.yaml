@@ -42,7 +42,7 @@ without_gpu:
   budget: 40
   early_terminate: {min_epochs: 5}   # an earlier rung favours too little dropout
   checkpoints: {keep: 6}
-  parameters:
+  parameters:                 # batch_size follows the data, and precision the CPU
     backbone: {value: facebook/dinov2-small}
     freeze: {value: all}
     patch_grid: {value: 3}
@@ -57,7 +57,6 @@ without_gpu:
     schedule: {value: cosine}
     ema_decay: {value: 0.99}
     epochs: {value: 15}
-    batch_size: {value: 128}
     eval_every: {value: 5}
     lr: {min: 2e-3, max: 2e-2, distribution: log_uniform_values, prior: 5e-3}
     temperature: {min: 0.05, max: 1, distribution: log_uniform_values, prior: 0.2}

@@ -98,4 +98,5 @@ def _space(case: Case, keys: dict[str, Any]) -> Space:
     parameters |= {"model": {"value": "table"}, "epochs": {"value": case.table.epochs}}
     plugin = Plugin("table", "", "", "", settings=tuple(own))
     space = {"name": "replay", "data": {}, "budget": case.budget, "seed": case.seed}
+    space["validation"] = {"folds": 0}  # a table of curves has none
     return Space.model_validate(space | {"plugins": [plugin], "parameters": parameters} | keys)

@@ -18,7 +18,7 @@ from protoprop.data.images.views import evaluation_view
 from protoprop.evaluation.calibration import Calibration, calibrate, sharpness
 from protoprop.evaluation.held_out import HeldOut, averaged, hold_out
 from protoprop.model import familiarity
-from protoprop.model.card import Card, Member
+from protoprop.model.card import Card, Member, Recipe
 from protoprop.model.ensemble import Ensemble, backbone_owners
 from protoprop.model.file import combined, deserialise, to_bytes
 from protoprop.model.predictor import Predictor
@@ -55,6 +55,18 @@ def for_protocol(model: Trained, dataset: Dataset, kin: Path | None = None) -> P
     biases = {w: Calibration(predictor.evaluate(dataset.val, w, topk).bias) for w in _WORLDS}
     predictor.card = replace(card, calibration=biases)
     return predictor
+
+
+def alone(
+    recipe: Recipe,
+    dataset: Dataset,
+    weights: bytes,
+    result: dict[str, Any],
+    kin: Path | None = None,
+) -> Predictor:
+    """One whole training as a model, calibrated on validation."""
+    model = Trained(Member(recipe, recipe.settings.epochs), weights)
+    return assemble([Candidate([model])], dataset, result, kin=kin)
 
 
 def assemble(

@@ -3,7 +3,6 @@
 import os
 import sys
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -13,7 +12,7 @@ from protoprop.settings.own_method import Plugin
 from protoprop.support.errors import InputError, did_you_mean
 from search.space.document import Document, Keys, from_mapping, read_assignment, read_document
 from search.space.per_model import choose_section, listed_models, model_entry
-from search.space.recipe import WITHOUT_GPU, lacks_gpu, own_size, quickest_precision
+from search.space.recipe import WITHOUT_GPU, fitted, lacks_gpu, quickest_precision
 from search.space.schema import Space
 from search.space.validation import remove, validate
 from search.space.wandb import translate
@@ -116,11 +115,7 @@ def load_space(
             "Put it there (docs/data.md says where each benchmark is published), "
             "or pass --data PATH."
         )
-    if unsized and not defaults:
-        sized = space.defaults["data"] | {"image_size": (size := own_size(space.data))}
-        update = {"data": replace(space.data, image_size=size)}
-        return space.model_copy(update=update | {"defaults": space.defaults | {"data": sized}})
-    return space
+    return fitted(space, unsized) if (unsized or space.recipe) and not defaults else space
 
 
 def _choose_recipe(

@@ -23,6 +23,7 @@ data: {root: "builtin:shapes", image_size: 16, images_per_pair: 16}
 run_cap: 6
 early_terminate: {type: asha, min_epochs: 1, eta: 2}
 finalists: {top: 0}
+validation: {folds: 0}
 resources: {gpus_per_trial: 0, cpus_per_trial: 1, concurrency: 1}
 checkpoints: {every_seconds: 0, keep: 2}
 parameters:

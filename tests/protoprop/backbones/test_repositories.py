@@ -19,8 +19,8 @@ import protoprop
 from protoprop import InputError
 from protoprop.backbones import transformers_models
 from protoprop.backbones.build import restore_backbone, stored_state
+from protoprop.model.assembly import alone
 from protoprop.model.card import Recipe
-from protoprop.model.predictor import Predictor
 from tests.protoprop.backbones.repositories import (
     FAMILIES,
     assert_same,
@@ -218,7 +218,7 @@ def test_a_stored_model_scores_as_in_training_without_its_repository(
     assert trainer.train_inputs.precomputed == ("freeze" in part or "tuned_blocks" in part)
 
     recipe = Recipe(trainer.settings, DATA)
-    Predictor.calibrated(recipe, shapes, trainer.weights(), {}).save(tmp_path / "best")
+    alone(recipe, shapes, trainer.weights(), {}).save(tmp_path / "best")
     shutil.rmtree(folder)
     stored, trained = protoprop.load(tmp_path / "best", "cpu").model, trainer.model.eval()
     images = 255 * pictures(32)
@@ -244,14 +244,14 @@ def test_a_frozen_backbone_is_left_out_of_trial_files_and_never_swapped_for_anot
     trainer = make_trainer(backbone=str(folder), weights="torchvision", freeze="all")
     weights, recipe = trainer.weights(), Recipe(trainer.settings, DATA)
     assert b"backbone.network" not in weights + trainer.checkpoint()
-    first = Predictor.calibrated(recipe, shapes, weights, {})
+    first = alone(recipe, shapes, weights, {})
     first.save(tmp_path / "best")
 
     save_repository("dinov2", folder, seed=1)
     with pytest.raises(InputError, match="not those that this model was trained on"):
-        Predictor.calibrated(recipe, shapes, weights, {})
+        alone(recipe, shapes, weights, {})
     kin = tmp_path / "best" / "model.safetensors"
-    assert Predictor.calibrated(recipe, shapes, weights, {}, kin).bias == first.bias
+    assert alone(recipe, shapes, weights, {}, kin).bias == first.bias
 
 
 def configured(**changes):

@@ -12,6 +12,7 @@ from protoprop import InputError, Predictor, Settings
 from protoprop.data import View, load_image
 from protoprop.data.readers.layouts import read_labels
 from protoprop.methods.baselines.independent import Independent
+from protoprop.model.assembly import alone
 from protoprop.model.card import Recipe
 from protoprop.model.labelled import assess
 from protoprop.model.onnx_export import export_onnx
@@ -27,7 +28,7 @@ def trained(dataset, data=DATA, **settings):
     trainer = Trainer(Settings(**TINY | settings), dataset, data, device=torch.device("cpu"))
     trainer.train_to(2)
     result = {"val": trainer.validate().as_dict()}
-    return Predictor.calibrated(Recipe(trainer.settings, data), dataset, trainer.weights(), result)
+    return alone(Recipe(trainer.settings, data), dataset, trainer.weights(), result)
 
 
 def validation_labels():

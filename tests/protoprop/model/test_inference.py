@@ -6,8 +6,8 @@ from PIL import Image
 import protoprop
 from protoprop import InputError
 from protoprop.data import View, Vocabulary
+from protoprop.model.assembly import alone
 from protoprop.model.card import Card, Recipe, read_card
-from protoprop.model.predictor import Predictor
 from protoprop.training.loop import Trainer
 from tests.protoprop.conftest import DATA, TINY
 
@@ -15,7 +15,7 @@ from tests.protoprop.conftest import DATA, TINY
 @pytest.fixture(scope="module")
 def predictor(shapes):
     trainer = Trainer(protoprop.Settings(**TINY), shapes, DATA)
-    return Predictor.calibrated(Recipe(trainer.settings, DATA), shapes, trainer.weights(), {})
+    return alone(Recipe(trainer.settings, DATA), shapes, trainer.weights(), {})
 
 
 @pytest.fixture
@@ -24,7 +24,7 @@ def save(make_trainer, shapes, tmp_path):
         trainer = make_trainer(**settings)
         trainer.train_to(2)
         recipe = Recipe(trainer.settings, DATA)
-        Predictor.calibrated(recipe, shapes, trainer.weights(), {}).save(tmp_path / "best")
+        alone(recipe, shapes, trainer.weights(), {}).save(tmp_path / "best")
         return trainer.validate()
 
     return train

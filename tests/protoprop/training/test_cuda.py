@@ -8,6 +8,7 @@ import torch
 
 from protoprop import evaluate
 from protoprop.data.images import batches
+from protoprop.model.assembly import alone
 from protoprop.model.card import Recipe
 from protoprop.model.predictor import Predictor
 from protoprop.training.loop import DivergedError
@@ -69,7 +70,7 @@ def test_a_captured_repository_trains_as_a_plain_one(on_gpu, shapes, tmp_path, f
     captured, plain = (on_gpu(**options, **part) for _ in range(2))
     plain.optimizer.graph = None
     assert captured.train_to(2) == pytest.approx(plain.train_to(2), rel=0.02)
-    stored = Predictor.calibrated(Recipe(captured.settings, DATA), shapes, captured.weights(), {})
+    stored = alone(Recipe(captured.settings, DATA), shapes, captured.weights(), {})
     assert stored.evaluate(shapes.val).auc_exact == pytest.approx(
         captured.validate().auc_exact, abs=0.01
     )
@@ -134,7 +135,7 @@ def test_divergence_is_noticed(on_gpu):
 def test_a_model_trained_on_the_gpu_predicts_the_same_on_the_cpu(on_gpu, shapes, activation):
     trainer = on_gpu(graph_activation=activation)
     trainer.train_to(2)
-    gpu = Predictor.calibrated(Recipe(trainer.settings, DATA), shapes, trainer.weights(), {})
+    gpu = alone(Recipe(trainer.settings, DATA), shapes, trainer.weights(), {})
     cpu = Predictor(gpu.card, trainer.weights(), "cpu")
     files = [shapes.val.path(index) for index in range(0, 200, 20)]
     ours, theirs = ([p.probability for (p,) in m.predict(files, world="open")] for m in (gpu, cpu))

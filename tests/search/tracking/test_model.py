@@ -20,6 +20,7 @@ import torch
 
 import protoprop
 from protoprop.data import open_dataset
+from protoprop.model.assembly import alone
 from protoprop.model.card import Recipe
 from protoprop.training.loop import Trainer
 from search.tracking import sync, tracking_uri
@@ -41,7 +42,7 @@ def untrained(seed):
     settings = protoprop.Settings(backbone="small", weights="none", backbone_dim=16)
     shapes = open_dataset(data)
     weights = Trainer(settings, shapes, data, seed, (), torch.device("cpu")).weights()
-    return protoprop.Predictor.calibrated(Recipe(settings, data), shapes, weights, {})
+    return alone(Recipe(settings, data), shapes, weights, {})
 
 
 def crown(journal, seed):
