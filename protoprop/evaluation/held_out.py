@@ -73,13 +73,13 @@ def hold_out(
         labels, rows, start = torch.tensor(places)[:, None], [], 0
         for block in score_blocks(model, embeddings, world):
             truth = labels[start : (start := start + len(block))]
-            rows.append(_shortlist(block.float(), truth.to(block.device), seen.to(block.device)))
+            rows.append(shortlist(block.float(), truth.to(block.device), seen.to(block.device)))
         pairs, scores = (torch.cat(part).cpu() for part in zip(*rows, strict=True))
         found[world] = HeldOut(pairs, scores, seen)
     return found
 
 
-def _shortlist(block: Tensor, truth: Tensor, seen: Tensor) -> tuple[Tensor, Tensor]:
+def shortlist(block: Tensor, truth: Tensor, seen: Tensor) -> tuple[Tensor, Tensor]:
     block = (block - block.amax(dim=1, keepdim=True)).clamp_min(_LOWEST)
     rivals = block.scatter(1, truth, _LOWEST)
     best = [

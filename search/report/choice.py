@@ -6,6 +6,7 @@ from search.report.text import metric_name
 from search.state.ranking import baseline, finalists, race_score, raced, score, winner
 from search.state.records import Run, Trial
 from search.state.selection import selection
+from search.state.verdict import fold_gain
 
 
 def race_table(run: Run) -> Table:
@@ -25,8 +26,11 @@ def race_table(run: Run) -> Table:
         last = len(entrants[number]) == counts[-1]
         if number == chosen:
             return "wins"
-        ahead = last and race_score(run, run.trials[number]) > race_score(run, run.trials[0])
-        return "lead within noise" if ahead and chosen == 0 else "loses" if last else "dropped"
+        if not last:
+            return "dropped"
+        if chosen or (gain := fold_gain(run, run.trials[number])) is None:
+            return "loses"
+        return "lead within noise" if gain.difference > 0 else "behind on the folds"
 
     rows = [
         [f"{number}{' (priors)' * (number == 0)}", mean(number, 0)]

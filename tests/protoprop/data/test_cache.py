@@ -132,9 +132,39 @@ def test_damaged_frozen_features_are_computed_again(split):
     source = cached_images(split, VIEW), backbone, 16, torch.float32
     (first, *_), _ = cached_features(*source, sides=1, title="")
     expected = first.copy()
-    overwrite_the_end(first.filename)
+    for file in cache_dir().glob(f"features/*/{source[0].key}/0.float32"):
+        overwrite_the_end(file)
     (again, *_), _ = cached_features(*source, sides=2, title="")
     assert np.array_equal(again[: len(split)], expected)
+
+
+def test_features_are_computed_for_new_images_alone(split, tmp_path, monkeypatch):
+    import torch
+
+    from protoprop.backbones.build import build_backbone
+    from protoprop.backbones.feature_cache import cached_features
+
+    backbone, images = (
+        build_backbone(Settings(backbone="small", weights="none", freeze="all"), 16),
+        [],
+    )
+    next(m for m in backbone.modules() if isinstance(m, torch.nn.Conv2d)).register_forward_hook(
+        lambda _module, inputs, _output: images.append(len(inputs[0]))
+    )
+
+    def features(part, sides):
+        images.clear()
+        arrays, _ = cached_features(
+            cached_images(part, VIEW), backbone, 16, torch.float32, sides, ""
+        )
+        return arrays[-1], sum(images) - 1  # one image gives the shapes
+
+    half = split.select("train", np.arange(len(split)) % 2 == 1)
+    assert features(half, 2)[1] == 2 * len(half)
+    grown, computed = features(split, 2)
+    assert computed == 2 * (len(split) - len(half))
+    monkeypatch.setenv("PROTOPROP_CACHE", str(tmp_path / "empty"))
+    np.testing.assert_allclose(grown, features(split, 2)[0], atol=1e-5)
 
 
 def test_a_damaged_memory_of_the_images_changes_no_key(split):

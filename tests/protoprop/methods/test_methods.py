@@ -133,7 +133,7 @@ def test_a_method_may_know_its_data_and_hold_a_layer_twice(tmp_path, shapes):
     settings = plugged(tmp_path, "tight.py:Tight")
     check_method(settings, 32, shapes.vocabulary)
     trainer = MethodSuite().trainer(settings)
-    stored = deserialise(trainer.weights(), settings, shapes.vocabulary, 32).state_dict()
+    stored = deserialise(load(trainer.weights()), [settings], shapes.vocabulary, 32)[0].state_dict()
     assert all(stored[name].equal(value) for name, value in trainer.model.state_dict().items())
 
 
@@ -202,7 +202,7 @@ def test_a_method_imports_from_sys_path_and_a_missing_module_is_named(tmp_path, 
     del sys.modules["lab_head"]
     loading._run.cache_clear()
     with pytest.raises(InputError, match=missing):
-        deserialise(weights, settings, shapes.vocabulary, 32)
+        deserialise(load(weights), [settings], shapes.vocabulary, 32)
 
 
 def test_a_lazy_layer_that_is_never_called_is_refused(tmp_path):

@@ -100,7 +100,7 @@ def test_a_method_that_fixes_the_batch_size_is_refused(shapes, tmp_path, monkeyp
     assert not list(tmp_path.glob("*onnx*"))
 
 
-def test_a_pair_missing_from_the_list_changes_no_score_that_evaluate_gives(shapes):
+def test_a_pair_missing_from_the_list_is_a_wrong_answer_and_a_candidate_of_the_curve(shapes):
     model, labels = trained(shapes, model="independent"), validation_labels()
     whole = model.vocabulary
     gone = int(np.flatnonzero(~whole.seen & shapes.val.candidate)[0])
@@ -109,11 +109,14 @@ def test_a_pair_missing_from_the_list_changes_no_score_that_evaluate_gives(shape
     other = Predictor(replace(model.card, vocabulary=fewer), model._weights)
     found, expected = assess(other, labels), assess(model, labels)
     assert found["new_pairs"] == [whole.pair_name(gone)]
-    metrics = {name: value for name, value in expected.items() if isinstance(value, float)}
+    metrics = {name: expected[name] for name in ("hm", "auc", "hm_at_val_bias")}
+    labels.rows = [row for row in labels.rows if row.pair == whole.pair_name(gone)]
+    assert assess(other, labels)["accuracy"] == 0 < assess(other, labels, "open", 1)["accuracy"]
     assert {name: found[name] for name in metrics} == pytest.approx(metrics)
 
     settings = replace(model.card.recipe.settings, known_pairs="listed")
-    card = replace(model.card, recipe=replace(model.card.recipe, settings=settings))
+    member = replace(model.card.members[0], recipe=replace(model.card.recipe, settings=settings))
+    card = replace(model.card, members=(member,))
     assert assess(Predictor(card, model._weights), labels, "open")["world"] == "open"
     with pytest.raises(InputError, match="would depend on the pairs that its test lists"):
         assess(Predictor(replace(card, vocabulary=fewer), model._weights), labels, "open")

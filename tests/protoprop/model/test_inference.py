@@ -1,3 +1,6 @@
+import itertools
+import pickle
+
 import numpy as np
 import pandas as pd
 import pytest
@@ -6,8 +9,9 @@ from PIL import Image
 import protoprop
 from protoprop import InputError
 from protoprop.data import View, Vocabulary
-from protoprop.model.assembly import alone
-from protoprop.model.card import Card, Recipe, read_card
+from protoprop.evaluation.calibration import Calibration
+from protoprop.model.assembly import Trained, alone, for_protocol
+from protoprop.model.card import Card, Member, Recipe, read_card
 from protoprop.training.loop import Trainer
 from tests.protoprop.conftest import DATA, TINY
 
@@ -24,7 +28,7 @@ def save(make_trainer, shapes, tmp_path):
         trainer = make_trainer(**settings)
         trainer.train_to(2)
         recipe = Recipe(trainer.settings, DATA)
-        alone(recipe, shapes, trainer.weights(), {}).save(tmp_path / "best")
+        for_protocol(Trained(Member(recipe, 2), trainer.weights()), shapes).save(tmp_path / "best")
         return trainer.validate()
 
     return train
@@ -99,7 +103,7 @@ def test_the_best_images_for_a_pair_are_those_most_likely_to_show_it(predictor, 
         ("model.safetensors", lambda data: data[:-9], "is damaged"),
         ("model.safetensors", lambda data: data[:-9] + b"123456789", "is damaged"),
         ("config.yaml", lambda data: data.replace(b"dim: 16", b"dim: 8"), "does not fit"),
-        ("config.yaml", lambda data: data.replace(b"format: 2", b"format: 3"), "upgrade"),
+        ("config.yaml", lambda data: data.replace(b"format: 3", b"format: 4"), "upgrade"),
         ("config.yaml", lambda data: data.partition(b"\nbias:")[0], "it lacks"),
     ],
 )
@@ -115,11 +119,13 @@ def test_labels_stay_text_in_the_configuration(tmp_path):
     names = tuple(sorted(["007", "1e3", "NA", "null", "no", "4:6", "a: b", "größe", "#1", "x, y"]))
     pairs = np.array([[index, index] for index in range(len(names))])
     vocabulary = Vocabulary(names, names, pairs, pairs[:, 0] % 2 == 0)
-    recipe, bias = Recipe(protoprop.Settings(), DATA), {"closed": 1e-5, "open": 2.0}
+    members = (Member(Recipe(protoprop.Settings(), DATA), 1.5, trial=3),)
+    members += (Member(Recipe(protoprop.Settings(lr=1e-5), DATA, seed=2), 2, 0.5),)
+    fitted = {"closed": Calibration(1e-5), "open": Calibration(2.0, 1.5, 0.4, 1, -1)}
     path = tmp_path / "config.yaml"
-    path.write_text(Card(recipe, vocabulary, View(32, "pad"), bias).to_yaml(), encoding="utf-8")
+    path.write_text(Card(members, vocabulary, View(32, "pad"), fitted).to_yaml(), encoding="utf-8")
     card = read_card(path)
-    assert (card.recipe, card.bias, card.vocabulary.objects) == (recipe, bias, names)
+    assert (card.members, card.calibration, card.vocabulary.objects) == (members, fitted, names)
     assert np.array_equal(card.vocabulary.seen, vocabulary.seen)
     assert np.array_equal(card.vocabulary.pairs, pairs)
 
@@ -128,3 +134,29 @@ def test_a_bad_device_is_not_blamed_on_the_model(predictor, tmp_path):
     predictor.save(tmp_path)
     with pytest.raises(InputError, match="device 'gpu' cannot be used"):
         protoprop.load(tmp_path, device="gpu")
+
+
+def test_an_attributes_probability_sums_its_pairs(predictor, shapes):
+    (ranked,) = predictor.predict(shapes.val.path(0), top=24)
+    for pair in ranked:
+        for end in "attribute", "object":
+            same = (p.probability for p in ranked if getattr(p, end) == getattr(pair, end))
+            assert getattr(pair, f"{end}_probability") == pytest.approx(sum(same), abs=1e-5)
+    assert len(pickle.loads(pickle.dumps(ranked[0]))._asdict()) == 6 and len(ranked[0]) == 4
+
+
+def test_a_higher_new_share_moves_probability_to_unseen_pairs(predictor, shapes):
+    def unseen(share):
+        (ranked,) = predictor.predict(shapes.val.path(0), top=24, new_share=share)
+        return sum(pair.probability for pair in ranked if not pair.seen)
+
+    shares = list(map(unseen, (0, 0.1, 0.9, 1)))
+    assert shares == sorted(set(shares)) and shares[::3] == pytest.approx([0, 1], abs=1e-4)
+    assert unseen(predictor.card.calibration["closed"].new_share) == pytest.approx(unseen(None))
+    with pytest.raises(InputError, match="new_share cannot be 10"):
+        unseen(10)
+
+
+def test_answers_are_streamed(predictor, shapes):
+    endless = itertools.repeat(shapes.val.path(0))
+    assert next(predictor.answers(endless)).predictions[0].probability > 0

@@ -179,7 +179,7 @@ def test_one_cache_serves_every_pooling_with_and_without_flips(make_trainer, mon
     first = make_trainer(freeze="all").train_to(1)
     make_trainer(freeze="all", augmentation="flip", pooling="token_mean_max")
     assert make_trainer(freeze="all").train_to(1) == first
-    assert len(list((tmp_path / "features").iterdir())) == 2  # training and validation
+    assert len(list(tmp_path.glob("features/*/*"))) == 2  # training and validation
     assert "shift varies" in make_trainer(freeze="all", augmentation="shift").train_inputs.uncached
 
 

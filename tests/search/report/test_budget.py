@@ -35,6 +35,7 @@ def test_the_race_is_shown_apart_from_the_seeds_that_measure_its_winner(tmp_path
     assert "Trial 2 wins with a validation HM of 65.0" in text and "95% interval" in text
     assert "still improving at its last epoch" in text
     assert [list(row.values()) for row in table(run, "finalists")] == [
-        ["2 (winner)", "80.0", "80.0", "60.0, 70.0", "65.0 ± 5.0"],
-        ["1", "90.0", "50.0", "–", "–"],
+        ["2", "80.0", "80.0", "wins"],
+        ["1", "90.0", "70.0", "loses"],
     ]
+    assert list(table(run, "seeds")[0].values()) == ["Winner (trial 2)", "70.0, 60.0", "65.0 ± 5.0"]

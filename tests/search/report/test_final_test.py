@@ -26,7 +26,6 @@ from search.results.export import export_winner, load_trial
 from search.results.final_test import run_test
 from search.state.evidence import read_evidence
 from search.state.journal import Journal, read_run
-from search.state.ranking import winner
 from search.state.records import Evaluation, Run, Trial
 from search.state.store import open_store
 from search.workflows.resume import note_changed_test_images
@@ -129,16 +128,13 @@ def test_the_figures_are_means_and_standard_errors_over_the_fresh_seeds(run):
     assert gain > 0
 
 
-def test_the_stored_predictions_are_what_the_exported_model_predicts(
-    run, predictions, data, tmp_path
-):
-    load_trial(run, winner(run).seeds[0], open_dataset(run.space.data)).save(tmp_path)
-    answers = protoprop.load(tmp_path).predict([data / row["image"] for row in predictions])
+def test_the_stored_predictions_are_what_the_exported_model_predicts(run, predictions, data):
+    answers = protoprop.load(run.folder).predict([data / row["image"] for row in predictions])
     assert len(predictions) == 5 * len(builders.PAIRS)
     for row, (answer,) in zip(predictions, answers, strict=True):
         truth = row["attribute"], row["object"]
         assert (row["predicted_attribute"], row["predicted_object"]) == answer[:2]
-        assert row["probability"] == pytest.approx(answer.probability)
+        assert row["probability"] == pytest.approx(answer.probability, abs=1e-5)
         assert (row["correct"], row["seen"]) == (truth == answer[:2], truth in builders.SEEN)
 
 
@@ -171,7 +167,8 @@ def test_the_command_prints_percent_and_publishes_fractions(folder, tmp_path, mo
     assert "HM " + " ".join(f"{100 * s['hm']:.1f} ± {100 * s['hm_se']:.1f}" for s in sides) in lines
     assert any("points above the priors in test HM" in line for line in lines)
     assert json.loads((folder / "summary.json").read_text())["test"] == use.test
-    assert f"test HM of {100 * use.test['hm']:.1f}" in (folder / "report.html").read_text()
+    accuracy = use.details["delivered"]["accuracy"]
+    assert f"gets {100 * accuracy:.1f}% of the test" in (folder / "report.html").read_text()
 
 
 @pytest.mark.parametrize("name", ["test", "report"])

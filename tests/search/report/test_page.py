@@ -125,7 +125,7 @@ def test_an_earlier_winners_test_is_not_passed_off_as_the_present_ones(one_seed)
     text = text_of(extended(runs.add_test(one_seed), 0.9))
     assert "Trial 2 wins with a validation HM of 90.0" in text
     assert "The test is out of date. It was of trial 1, after 2 trials." in text
-    assert "The test of an earlier winner" in text
+    assert "The test for papers, of an earlier winner" in text
 
 
 def test_an_extension_that_keeps_the_winner_keeps_the_test_and_says_so(one_seed):

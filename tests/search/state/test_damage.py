@@ -15,8 +15,9 @@ import safetensors.torch
 import torch
 
 from protoprop.data import View, Vocabulary
+from protoprop.evaluation.calibration import Calibration
 from protoprop.methods.word_vectors import extract
-from protoprop.model.card import Card, Recipe, read_card
+from protoprop.model.card import Card, Member, Recipe, read_card
 from protoprop.model.file import read_verified
 from protoprop.settings import DataConfig, Settings
 from protoprop.support.errors import InputError
@@ -62,13 +63,14 @@ def test_a_damaged_journal_is_refused_or_reads_as_it_did(tmp_path):
 
 
 def test_a_damaged_card_is_refused_or_reads_as_it_did(tmp_path):
-    recipe, bias = Recipe(Settings(), DataConfig("images")), {"closed": 0.125, "open": 2.0}
-    text, path = Card(recipe, WORDS, View(32, "pad"), bias).to_yaml(), tmp_path / "config.yaml"
+    members = (Member(Recipe(Settings(), DataConfig("images")), 1),)
+    fitted = {"closed": Calibration(0.125), "open": Calibration(2.0)}
+    text, path = Card(members, WORDS, View(32, "pad"), fitted).to_yaml(), tmp_path / "config.yaml"
 
     def read(content):
         path.write_bytes(content)
         card = read_card(path)
-        return replace(card, recipe=replace(card.recipe, data=recipe.data)).to_yaml()
+        return replace(card, recipe=replace(card.members, data=recipe.data)).to_yaml()
 
     assert read(text.replace("\n", "\r\n").replace("root: images", "root: moved").encode()) == text
     last_pair = text.encode()[: text.rindex("    red:")]

@@ -83,7 +83,7 @@ def test_a_budget_that_cannot_work_is_refused(plan, budget, message):
 def test_trials_replace_the_budget_of_a_shipped_space(name):
     assert load_space(name, data="builtin:shapes").budget
     space = load_space(name, data="builtin:shapes", trials=4)
-    assert (space.budget, space.run_cap, plan_final(space, math.inf)) == (None, 4, Final(3, 5, 4))
+    assert (space.budget, space.run_cap, plan_final(space, math.inf)) == (None, 4, Final(14, 5, 4))
 
 
 def test_quotas_fit_the_money_and_never_take_back():

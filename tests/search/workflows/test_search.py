@@ -81,8 +81,9 @@ def test_train_reproduces_the_winner_to_the_bit(finished, workspace):
     best = finished.run / "best"
     workspace.command("train", "--config", best / "config.yaml", "--out", "again")
     again = workspace.folder / "again"
-    expected = winner(finished.read()).seeds[0].best("hm").val
-    assert protoprop.load(again).card.result["val"] == expected
+    ours, theirs = protoprop.load(again).card, protoprop.load(best).card
+    assert (ours.members, ours.calibration) == (theirs.members, theirs.calibration)
+    assert len(ours.members) > 1 and ours.result["val"] == theirs.result["val"]
     assert (again / "model.safetensors").read_bytes() == (best / "model.safetensors").read_bytes()
 
 

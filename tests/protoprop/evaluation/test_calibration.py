@@ -1,0 +1,93 @@
+"""On made-up scores, whose true probabilities are known."""
+
+import numpy as np
+import pytest
+import torch
+
+from benchmarks.coverage import coverage
+from protoprop.data import Vocabulary
+from protoprop.evaluation.answers import calibration_error
+from protoprop.evaluation.calibration import calibrate, popularity
+from protoprop.evaluation.held_out import HeldOut, averaged, from_bytes, shortlist, to_bytes
+from protoprop.evaluation.metrics import evaluate
+
+SEEN = torch.arange(120) % 2 == 0
+
+
+def draw(seed, images=3000, prior=None, seen=SEEN):
+    """Labels, and the log likelihood of each pair."""
+    generator = torch.Generator().manual_seed(seed)
+    labels = (torch.ones(len(seen)) if prior is None else prior).multinomial(
+        images, True, generator=generator
+    )
+    evidence = torch.randn(images, len(seen), generator=generator)
+    evidence[torch.arange(images), labels] += 3
+    return labels, 3 * evidence
+
+
+def held(scores, labels, seen=SEEN):
+    return HeldOut(*shortlist(scores, labels[:, None], seen), seen)
+
+
+@pytest.mark.parametrize(("scale", "handicap"), [(4, 6), (0.01, -0.02)])
+def test_calibration_undoes_a_models_scale_and_its_lean_to_seen_pairs(scale, handicap):
+    def scores(seed, prior=None):
+        labels, logs = draw(seed, prior=prior)
+        return scale * logs - handicap * ~SEEN, labels
+
+    fitted = calibrate([held(*scores(seed)) for seed in range(2)])
+    assert fitted.temperature == pytest.approx(scale, rel=0.12)
+    for share in 0.5, 0.1:
+        truth = handicap + scale * np.log(share / (1 - share))
+        assert fitted.bias_at(share) == pytest.approx(truth, abs=0.35 * scale)
+    new, labels = scores(9, torch.where(SEEN, 0.9, 0.1))
+    best = ((new + fitted.bias_at(0.1) * ~SEEN) / fitted.temperature).softmax(dim=1).max(dim=1)
+    assert calibration_error((best.indices == labels).numpy(), best.values.numpy()) < 0.03
+
+
+def test_unseen_pairs_of_popular_attributes_get_more_weight_where_they_are_commoner():
+    pairs = np.indices((10, 12)).reshape(2, -1).T
+    world = Vocabulary(
+        tuple("abcdefghij"), tuple("abcdefghijkl"), pairs, pairs[:, 1] <= pairs[:, 0]
+    )
+    seen = torch.tensor(world.seen)
+    labels, logs = draw(0, prior=popularity(world)[:, 0].exp(), seen=seen)
+    fitted = calibrate([held(logs, labels, seen)], world)
+    assert (fitted.attribute_weight, fitted.object_weight) == pytest.approx((1, 0), abs=0.3)
+
+
+def test_shortlists_average_and_store_as_the_whole_scores_would():
+    labels, first = draw(0, 500)
+    second = first + torch.randn(first.shape, generator=torch.Generator().manual_seed(1))
+    stored = from_bytes(to_bytes({world: held(second, labels) for world in ("closed", "open")}))
+    mean = averaged([(0.3, held(first, labels)), (0.7, stored["open"])])
+    whole = evaluate(0.3 * first + 0.7 * second, labels, SEEN)
+    assert mean.margins().exact_curve().area() == pytest.approx(whole.auc_exact, abs=1e-4)
+
+
+def test_scores_with_nothing_in_them_still_give_a_finite_calibration():
+    labels, logs = draw(0, 50)
+    for scores in torch.zeros_like(logs), -logs, 1e3 * torch.eye(120)[labels]:
+        fitted = calibrate([held(scores, labels)])
+        assert np.isfinite(list(vars(fitted).values())).all() and fitted.temperature > 0
+
+
+def test_the_pairs_totals_add_up_to_the_score():
+    labels, logs = draw(0, 500)
+    metrics = evaluate(logs, labels, SEEN)
+
+    def sides(metric):
+        table = np.array(metrics.by_pair(metric))
+        return [
+            part[:, 2].sum() / part[:, 1].sum()
+            for part in (table[table[:, 0] == k] for k in (0, 1))
+        ]
+
+    assert sum(sides("hm")) == pytest.approx(metrics.hm)
+    assert sides("auc") == pytest.approx([metrics.auc_exact] * 2, abs=1e-6)
+
+
+def test_intervals_cover_the_truth_as_those_over_seeds_alone_do_not():
+    found = coverage(seen=14, unseen=8, draws=100)
+    assert min(found[key] for key in ("hm", "auc", "hm_gain", "auc_gain")) >= 0.88
+    assert found["hm_seeds_only"] < 0.6

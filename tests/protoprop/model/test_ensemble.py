@@ -1,0 +1,98 @@
+from dataclasses import replace
+
+import numpy as np
+import onnx
+import pytest
+import safetensors.torch
+import torch
+
+import protoprop
+from protoprop.model.assembly import Candidate, Trained, alone, assemble
+from protoprop.model.card import Member, Recipe
+from protoprop.model.predictor import WEIGHTS_FILE
+from protoprop.support.linear import Linear
+from tests.protoprop.backbones.repositories import save_repository
+from tests.protoprop.conftest import DATA
+from tests.protoprop.model.test_export import check_export
+
+
+@pytest.fixture(scope="module")
+def train(make_trainer):
+    def trained(seed, epochs=3, **settings):
+        trainer = make_trainer(seed, **settings)
+        trainer.train_to(epochs)
+        return Trained(Member(Recipe(trainer.settings, DATA, seed), epochs), trainer.weights())
+
+    return trained
+
+
+@pytest.fixture(scope="module")
+def frozen(train, tmp_path_factory):
+    save_repository("dinov2", folder := tmp_path_factory.mktemp("repository") / "dinov2")
+    shared = {"backbone": str(folder), "weights": "torchvision", "freeze": "all", "image_mlp": True}
+    return [
+        train(0, **shared),
+        train(1, pooling="token_mean_max", **shared),
+        train(2, model="independent", **shared),
+    ]
+
+
+def test_a_frozen_backbone_is_stored_and_run_once(frozen, shapes, tmp_path):
+    assemble([Candidate(frozen)], shapes, {}).save(tmp_path)
+    names = safetensors.torch.load_file(tmp_path / WEIGHTS_FILE)
+    assert {name.partition("backbone.")[0] for name in names if "backbone." in name} == {""}
+    model, passes = protoprop.load(tmp_path), []
+    model.model.backbone.network.register_forward_hook(lambda *_: passes.append(1))
+    model.predict(shapes.val.path(0))
+    assert len(passes) == 1 and len(model.card.members) == 3
+
+    each = [alone(one.member.recipe, shapes, one.weights, {}).scores(shapes.val) for one in frozen]
+    mean = sum(torch.cat(list(blocks)) for blocks in each) / 3
+    torch.testing.assert_close(torch.cat(list(model.scores(shapes.val))), mean)
+
+
+@pytest.mark.slow
+def test_an_ensembles_onnx_file_holds_its_backbone_once(frozen, shapes, tmp_path):
+    for count in 1, 3:
+        model = assemble([Candidate(frozen[:count])], shapes, {})
+        check_export(model, shapes.val, tmp_path / f"{count}.onnx")
+    kinds = ([n.op_type for n in onnx.load(tmp_path / f"{n}.onnx").graph.node] for n in (1, 3))
+    assert [ops.count("Conv") for ops in kinds] == [1, 1]
+
+
+def test_a_finalist_joins_only_where_held_out_pairs_gain(train, shapes):
+    good, better, blind = train(0, 6, lr=1e-2), train(1, 12, lr=1e-2), train(2, 0.1, lr=1e-9)
+    other_size = train(3, 0.1, image_size=16)
+    candidates = [Candidate([model]) for model in (good, other_size, better)]
+
+    def seeds(candidates, most=None):
+        return [m.recipe.seed for m in assemble(candidates, shapes, {}, most).card.members]
+
+    assert (seeds(candidates), seeds(candidates, 1)) == ([0, 1], [0])
+    assert seeds([candidates[2], Candidate([replace(better)])]) == [1], "a copy adds nothing"
+    assert seeds([Candidate([blind]), candidates[2]]) == [2, 1]
+
+
+def test_it_abstains_when_unsure_and_on_images_unlike_any_in_training(frozen, shapes):
+    model = assemble([Candidate(frozen)], shapes, {})
+    stripes = np.zeros((32, 32, 3), np.uint8)
+    stripes[::2, :, 1] = stripes[:, ::3, 0] = 255
+    images = [*map(shapes.val.path, range(0, len(shapes.val), 20)), stripes]
+    plain = model.predict(images)
+    answered = [bool(pairs) for pairs in model.predict(images, min_confidence=0)]
+    assert all(plain) and sum(answered) >= len(images) - 3 and not answered[-1]
+    least = np.median([pairs[0].probability for pairs in plain])
+    for before, known, answer in zip(
+        plain, answered, model.answers(images, min_confidence=least), strict=True
+    ):
+        assert answer.abstained == (before[0].probability < least or not known)
+
+
+def test_our_linear_layer_gives_torchs_values_and_gradients():
+    torch.manual_seed(0)
+    layer, rows = Linear(300, 200), torch.randn(4, 30, 300, requires_grad=True)
+    results = [
+        (out, *torch.autograd.grad(out.square().mean(), [rows, *layer.parameters()]))
+        for out in (layer(rows), torch.nn.Linear.forward(layer, rows))
+    ]
+    torch.testing.assert_close(*results)
