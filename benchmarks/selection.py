@@ -27,7 +27,7 @@ def search(table: Path, seed: int, way: str, options: argparse.Namespace) -> Non
     changes = f"data.split_seed={seed}", f"seed={seed}", "resources.cpus_per_trial=1", *WAYS[way]
     command = [sys.executable, "-m", "search", "search", "--space", "custom", "--test"]
     command += ["--data", str(table), "--out", str(folder), "--budget", str(options.budget)]
-    command += [part for change in changes for part in ("--set", change)]
+    command += [part for change in (*changes, *options.set) for part in ("--set", change)]
     subprocess.run(command, check=True, env=os.environ | {"PROTOPROP_EXECUTOR": "inline"})
 
 
@@ -55,6 +55,7 @@ def main() -> None:
     parser.add_argument("tables", nargs="*", type=Path, help="with none, it only sums up")
     parser.add_argument("--seeds", nargs="+", type=int, default=[1, 2, 3])
     parser.add_argument("--budget", type=int, default=20)
+    parser.add_argument("--set", nargs="+", default=[], help="changes to the space `custom`")
     parser.add_argument("--out", type=Path, default=Path("runs/selection"))
     options = parser.parse_args()
     for seed in options.seeds:

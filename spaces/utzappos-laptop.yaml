@@ -3,11 +3,11 @@
 name: utzappos-laptop
 data: {root: data/ut-zap50k, image_size: 168}  # above the photographs' 136 × 102, for finer patches
 metric: {name: val_auc, goal: maximize}
-budget: 60
+budget: 48
 seed: 0
 early_terminate: {type: asha, min_epochs: 3}  # an earlier rung favours too little dropout
-finalists: {top: 6, seeds: 3}
-checkpoints: {keep: 8}  # so that each finalist can join the ensemble
+finalists: {top: 4, seeds: 3}
+checkpoints: {keep: 6}  # so that each finalist can join the ensemble
 
 parameters:
   known_pairs: {value: listed}  # the papers' closed world; for open-world figures, use all

@@ -57,8 +57,10 @@ def plan_final(space: Space, budget: float) -> Final:
 def entrants(space: Space, size: int) -> int:
     """The leaders in a race of that many trainings. On folds, the priors come on top."""
     top = space.finalists.top
-    if space.validation.folds:
+    if folds := space.validation.folds:
         most = min(size, _LARGEST_FOLD_RACE) // _PER_RIVAL if top == "auto" else top
+        if folds != "auto" and top == "auto":  # the last two's folds come first
+            most = min(most, 1 + (size - 2 * folds) // _PER_RIVAL)
         return max(1, min(most, size // 2 - 1))
     if top == "auto":  # a large race keeps about half of its trainings for later rounds
         top = size if size < 5 else (min(size, _LARGEST_RACE) + 2) // 2

@@ -26,7 +26,7 @@ def draw(seed, images=3000, prior=None, seen=SEEN):
 
 
 def held(scores, labels, seen=SEEN):
-    return HeldOut(*shortlist(scores, labels[:, None], seen), seen)
+    return HeldOut(*shortlist(scores, labels[:, None], seen), seen.clone())
 
 
 @pytest.mark.parametrize(("scale", "handicap"), [(4, 6), (0.01, -0.02)])

@@ -8,6 +8,7 @@ from typing import ClassVar
 
 import numpy as np
 import pytest
+from safetensors.torch import load
 
 from protoprop import InputError, Settings
 from protoprop.data import Vocabulary

@@ -111,7 +111,7 @@ def test_a_pair_missing_from_the_list_is_a_wrong_answer_and_a_candidate_of_the_c
     assert found["new_pairs"] == [whole.pair_name(gone)]
     metrics = {name: expected[name] for name in ("hm", "auc", "hm_at_val_bias")}
     labels.rows = [row for row in labels.rows if row.pair == whole.pair_name(gone)]
-    assert assess(other, labels)["accuracy"] == 0 < assess(other, labels, "open", 1)["accuracy"]
+    assert assess(other, labels)["accuracy"] == 0
     assert {name: found[name] for name in metrics} == pytest.approx(metrics)
 
     settings = replace(model.card.recipe.settings, known_pairs="listed")

@@ -70,7 +70,9 @@ def test_a_damaged_card_is_refused_or_reads_as_it_did(tmp_path):
     def read(content):
         path.write_bytes(content)
         card = read_card(path)
-        return replace(card, recipe=replace(card.members, data=recipe.data)).to_yaml()
+        (member,), data = card.members, members[0].recipe.data
+        home = replace(member, recipe=replace(member.recipe, data=data))
+        return replace(card, members=(home,)).to_yaml()
 
     assert read(text.replace("\n", "\r\n").replace("root: images", "root: moved").encode()) == text
     last_pair = text.encode()[: text.rindex("    red:")]
