@@ -1,6 +1,6 @@
 name: tutorial              # the run goes to runs/tutorial
 data: {image_size: 96, unseen: 0.25}
-budget: 10                  # full trainings; or a time, such as 30m
+budget: 14                  # full trainings; or a time, such as 30m
 parameters:
   backbone: {value: microsoft/resnet-18}
   freeze: {value: all}      # so its features are computed once

@@ -25,8 +25,8 @@ parameters:
 # Merged over the above while data/ao_clevr does not exist: a small network on built-in shapes.
 demo:
   data: {image_size: 64}
-  budget: 12
-  finalists: {top: 2, seeds: 3}
+  budget: 14
+  finalists: {top: 1, seeds: 2}
   parameters:
     backbone: {value: small}
     weights: {value: none}
