@@ -1,0 +1,75 @@
+"""Computing a frozen backbone's features, beside ONNX Runtime on the same network.
+
+`ratio` is our images a second in float32 against ONNX Runtime's, on one thread each. Both give the
+pooled features and the map of spaces/utzappos-laptop.yaml. They take turns by the batch, and each
+figure is the median. It needs facebook/dinov2-small: run `make models`.
+"""
+
+import json
+import statistics
+import sys
+import tempfile
+import time
+from collections.abc import Callable
+from pathlib import Path
+
+import onnxruntime
+import torch
+from torch import Tensor, nn
+
+sys.path[0] = str(ROOT := Path(__file__).parents[1])
+
+from benchmarks import synthetic
+from protoprop.backbones.base import Backbone
+from protoprop.backbones.build import build_backbone
+from protoprop.data.images.views import inference_batch
+from protoprop.support.devices import cpu_has_bfloat16, keep_freed_memory
+from search.space import load_space
+
+TURNS = 7
+
+
+class Fixed(nn.Module):
+    def __init__(self, backbone: Backbone) -> None:
+        super().__init__()
+        self.backbone = backbone
+
+    def forward(self, images: Tensor) -> tuple[Tensor, ...]:
+        return tuple(self.backbone.fixed_features(images))
+
+
+def in_onnx_runtime(network: Fixed, images: Tensor) -> Callable[[], object]:
+    options = onnxruntime.SessionOptions()
+    options.intra_op_num_threads = 1
+    with tempfile.TemporaryDirectory() as folder:
+        path = f"{folder}/network.onnx"
+        torch.onnx.export(network, (images,), path, input_names=["images"], verbose=False)
+        session = onnxruntime.InferenceSession(path, options)
+    theirs = [torch.tensor(each) for each in session.run(None, {"images": images.numpy()})]
+    torch.testing.assert_close(theirs, list(network(images)), atol=1e-2, rtol=1e-3)
+    return lambda: session.run(None, {"images": images.numpy()})
+
+
+def main() -> None:
+    torch.set_num_threads(1)
+    keep_freed_memory()
+    space, cpu = load_space("utzappos-laptop", data="builtin:shapes"), torch.device("cpu")
+    size = space.data.image_size
+    network = Fixed(build_backbone(space.settings(space.priors()), size)).eval()
+    images = 255 * torch.rand(inference_batch(size, cpu), 3, size, size)
+    ways = {"ours": lambda: network(images), "onnx_runtime": in_onnx_runtime(network, images)}
+    if cpu_has_bfloat16():
+        ways["ours_bfloat16"] = torch.autocast("cpu", torch.bfloat16)(ways["ours"])
+    rates: dict[str, list[float]] = {name: [] for name in ways}
+    for _ in range(TURNS):
+        for name, run in ways.items():
+            started = time.process_time()
+            run()
+            rates[name].append(len(images) / (time.process_time() - started))
+    found = {name: round(statistics.median(each), 2) for name, each in rates.items()}
+    ratio = round(found["ours"] / found["onnx_runtime"], 2)
+    print(json.dumps({"ratio": ratio, **found, "hardware": synthetic.hardware(cpu)}))
+
+
+if __name__ == "__main__":
+    main()
