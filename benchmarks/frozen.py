@@ -6,7 +6,8 @@ feature cache, is given apart.
 
 `epoch_ratio` is the time of the bare matrix products that an epoch needs, against the epoch's, its
 validation included. Sizes are UT-Zappos's, and settings the priors of spaces/utzappos-laptop.yaml.
-The two take turns every few steps, and each figure is the median epoch's.
+Those products are `torch.mm`'s; `epoch_ratio_onednn` gives the large ones to oneDNN, as we do.
+They take turns every few steps, and each figure is the median epoch's.
 """
 
 import argparse
@@ -29,6 +30,7 @@ sys.path[0] = str(ROOT := Path(__file__).parents[1])
 from benchmarks import synthetic
 from benchmarks.step import seconds
 from protoprop.settings import DataConfig, Settings
+from protoprop.support import linear
 from protoprop.support.devices import default_device
 from protoprop.training.loop import Trainer
 from search.space import load_space
@@ -72,7 +74,7 @@ def laptop_trainer(folder: Path) -> Trainer:
     return Trainer(settings, dataset, DataConfig())
 
 
-def bare_products(trainer: Trainer, training: bool) -> Callable[[], None]:
+def bare_products(trainer: Trainer, training: bool, onednn: bool = False) -> Callable[[], None]:
     """For one batch, on ready tensors. The features are fixed, so they need no gradient."""
     settings: Any = trainer.settings  # with the options of ProtoProp
     batch, words = trainer.batch_size, trainer.dataset.vocabulary
@@ -94,24 +96,30 @@ def bare_products(trainer: Trainer, training: bool) -> Callable[[], None]:
 
     def multiply() -> None:
         for left, right, out in products:
-            torch.mm(left, right, out=out)
+            if onednn and left.numel() * right.shape[1] >= linear.LEAST_PRODUCTS:
+                linear.product(left, right.T)
+            else:
+                torch.mm(left, right, out=out)
 
     return multiply
 
 
 def epoch(folder: Path) -> dict[str, float]:
     trainer = laptop_trainer(folder)
-    step, forward = bare_products(trainer, training=True), bare_products(trainer, training=False)
+    kinds = {"": False, "_onednn": True} if trainer.device.type == "cpu" else {"": False}
+    work = {k: [bare_products(trainer, t, on) for t in (True, False)] for k, on in kinds.items()}
     steps, device, rounds = trainer.steps_per_epoch, trainer.device, []
     for _ in range(EPOCHS + 1):
-        ours = bare = 0.0
+        ours, bare = 0.0, dict.fromkeys(kinds, 0.0)
         for done in range(0, steps, TURN):
             turn = min(TURN, steps - done)
             ours += seconds(partial(trainer.train_to, (trainer.step + turn) / steps), 1, device)
-            bare += seconds(step, turn, device)
+            for kind, (step, _) in work.items():
+                bare[kind] += seconds(step, turn, device)
         ours += seconds(trainer.validate, 1, device)
-        bare += seconds(forward, round(ZAPPOS_VAL / trainer.batch_size), device)
-        rounds.append({"epoch_ratio": bare / ours, "epoch_s": ours, "epoch_products_s": bare})
+        for kind, (_, forward) in work.items():
+            bare[kind] += seconds(forward, round(ZAPPOS_VAL / trainer.batch_size), device)
+        rounds.append({f"epoch_ratio{k}": s / ours for k, s in bare.items()} | {"epoch_s": ours})
     del rounds[0]  # the warm-up
     return {key: round(statistics.median(r[key] for r in rounds), 3) for key in rounds[0]}
 

@@ -62,7 +62,7 @@ def main() -> None:
     fits = {strength: regressions(features, data, strength) for strength in STRENGTHS}
     for world in get_args(World):
         on_val = {c: scored(fit[0], data, data.val, world) for c, fit in fits.items()}
-        chosen = max(STRENGTHS, key=lambda c: on_val[c].hm)  # noqa: B023
+        chosen = max(STRENGTHS, key=lambda c: on_val[c].hm)
         theirs = scored(fits[chosen][1], data, data.test, world).hm_at(on_val[chosen].bias)
         every = replace(data.test, candidate=np.ones_like(data.test.candidate))
         ours = model.evaluate(every, world).hm_at(model.bias[world])

@@ -12,7 +12,7 @@ from protoprop.data import identity
 from protoprop.data.check import HOW_TO_FIND
 from protoprop.data.dataset import Dataset
 from protoprop.data.images.depth import white_of
-from protoprop.data.images.survey import gone, problem_lines, survey
+from protoprop.data.images.survey import gone, require_usable
 from protoprop.data.labels import MISSING, PLACES, UNUSED, Labels
 from protoprop.data.readers.columns import Columns
 from protoprop.data.readers.labels_table import format_labels_table
@@ -53,9 +53,7 @@ def open_whole(config: DataConfig) -> Dataset:
     labels.listed = {"val": set().union(*labels.listed.values())}
     dataset = _dataset(without_missing(labels) if config.missing == "skip" else labels, config)
     train = dataset.train
-    findings = survey(train.root, train.files, decode=True)
-    if bad := problem_lines(dict(zip(train.files, findings, strict=True))):
-        raise InputError(f"{config.root}: some images cannot be used:{''.join(bad)}")
+    require_usable(train.root, train.files, "Restore the files, or remove their rows")
     return replace(dataset, val=train.select("val", np.zeros(len(train), dtype=bool)))
 
 

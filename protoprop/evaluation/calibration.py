@@ -84,7 +84,8 @@ def calibrate(validations: Sequence[HeldOut], world: Vocabulary | None = None) -
     temperature = _truest_temperature(logits)
     share = _implied_share([replace(held, scores=held.scores / temperature) for held in logits])
     bias, *plausibility = (weights / scale).tolist()
-    return Calibration(bias + shift / scale, temperature / scale, share, *plausibility)
+    named = dict(zip(("attribute_weight", "object_weight"), plausibility, strict=False))
+    return Calibration(bias + shift / scale, temperature / scale, share, **named)
 
 
 def _balance(held: HeldOut) -> Tensor:

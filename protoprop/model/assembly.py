@@ -2,7 +2,7 @@
 
 import hashlib
 import statistics
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from itertools import chain, zip_longest
 from pathlib import Path
@@ -28,6 +28,7 @@ from protoprop.support.devices import default_device
 _WORLDS: tuple[World, ...] = get_args(World)
 # Unless a number of members is asked for: so many, and so large together where none is shared.
 _MOST_MEMBERS, _MOST_BYTES = 12, 256 << 20
+_TRIED = 3
 
 
 @dataclass(frozen=True, eq=False)
@@ -44,6 +45,9 @@ class Candidate:
 
     models: Sequence[Trained]
     folds: Mapping[int, Mapping[World, HeldOut]] = field(default_factory=dict)
+
+
+_Scores = Mapping[Trained, Mapping[World, HeldOut]]
 
 
 def for_protocol(model: Trained, dataset: Dataset, kin: Path | None = None) -> Predictor:
@@ -80,36 +84,27 @@ def assemble(
 
     most: members; as many as are cheap by default. kin: a model file that may hold the backbone.
     """
-    eligible = _eligible(candidates, most)
-    view, first = _view(eligible[0], dataset), eligible[0].member.recipe.settings
-    ensemble = _ensemble(eligible, _state(eligible, kin), dataset)
-    batches = map(ensemble.embed, ensemble.features_of(dataset.val, view))
-    with torch.no_grad():
-        embeddings = [torch.cat(own) for own in zip(*batches, strict=True)]
-    on_val = {
-        trained: hold_out(model, own, dataset.vocabulary, dataset.val)
-        for trained, model, own in zip(eligible, ensemble.models, embeddings, strict=True)
-    }
-    listed = any(each.member.recipe.settings.known_pairs == "listed" for each in eligible)
-    world: World = first.world if dataset.benchmark or listed else "open"
-    kept = [replace(c, models=[m for m in c.models if m in on_val]) for c in candidates]
-    pool = _Pool([candidate for candidate in kept if candidate.models], on_val, world)
+    fitting = _fitting(_in_turn(candidates))
+    # More are tried than may stay, so that one that is turned down leaves its place to another.
+    on_val = _on_validation(
+        fitting[:1] if most == 1 else _affordable(fitting, most, _TRIED), dataset, kin
+    )
+    lead = fitting[0].member.recipe.settings
+    listed = lead.known_pairs == "listed"
+    # In the closed world, the pairs that the test lists would have a say.
+    pool = _Pool(_with_models(candidates, on_val), on_val, "closed" if listed else "open")
+    models = _affordable(_in_turn(pool.choose()), most)
+    chosen = _with_models(pool.candidates, models)
 
-    chosen = pool.choose()
-    models = _in_turn(chosen)[:most]
-    chosen = [replace(c, models=[m for m in c.models if m in models]) for c in chosen]
-    pool = _Pool([candidate for candidate in chosen if candidate.models], on_val, world)
-    calibration = {
-        w: calibrate(
-            pool.validations(pool.candidates, w),
-            dataset.vocabulary.opened() if w == "open" else None,
-        )
-        for w in _WORLDS
+    scale = {m: pool.scales[c.models[0]] / len(models) for c in chosen for m in c.models}
+    members = tuple(replace(model.member, weight=scale[model]) for model in models)
+    calibration: dict[World, Calibration] = {
+        "closed": calibrate(pool.validations(chosen, "closed")),
+        "open": calibrate(pool.validations(chosen, "open"), dataset.vocabulary.opened()),
     }
-    scale = {model: pool.scales[c] for c in pool.candidates for model in c.models}
-    members = tuple(replace(m.member, weight=scale[m] / len(models)) for m in models)
-    folds = sorted(pool.candidates[0].folds)
-    card = Card(members, dataset.vocabulary, view, calibration, world, result | {"folds": folds})
+    world: World = lead.world if dataset.benchmark or listed else "open"
+    view, result = _view(models[0], dataset), result | {"folds": sorted(chosen[0].folds)}
+    card = Card(members, dataset.vocabulary, view, calibration, world, result)
     return finish(card, models, dataset, kin)
 
 
@@ -133,49 +128,45 @@ def finish(
 
 
 class _Pool:
-    """Candidates' held-out scores, each brought to the first one's scale."""
+    """Candidates' held-out scores. scales: for each model, what brings it to the first's scale."""
 
-    def __init__(
-        self,
-        candidates: Sequence[Candidate],
-        on_val: Mapping[Trained, Mapping[World, HeldOut]],
-        world: World,
-    ) -> None:
-        self.candidates, self._on_val, self._world = list(candidates), on_val, world
-        self.scales = dict.fromkeys(candidates, 1.0)
-        lead = candidates[0]
+    def __init__(self, candidates: Sequence[Candidate], on_val: _Scores, world: World) -> None:
+        self.candidates, self._on_val, self._world = candidates, on_val, world
+        self.scales = dict.fromkeys(on_val, 1.0)
         for other in candidates[1:]:
             own, first = (
-                sharpness(self.validations([c], world, among=other)) for c in (other, lead)
+                sharpness(self.validations([each], world, other.folds))
+                for each in (other, candidates[0])
             )
-            self.scales[other] = own / first
+            self.scales |= dict.fromkeys(other.models, own / first)
 
     def validations(
-        self, candidates: Sequence[Candidate], world: World, among: Candidate | None = None
+        self, members: Sequence[Candidate], world: World, among: Collection[int] | None = None
     ) -> list[HeldOut]:
-        """The ensemble's scores on validation, then on each fold of those members that have it.
+        """Their mean scores on validation, then on each of the winner's folds `among` these.
 
-        among: only the folds that this one has.
+        On a fold, a candidate's one training stands for all of its models.
         """
-        groups = [[(c, 1, self._on_val[model]) for c in candidates for model in c.models]]
-        for fold in sorted(self.candidates[0].folds.keys() & (among or candidates[0]).folds.keys()):
-            groups.append(
-                [(c, len(c.models), c.folds[fold]) for c in candidates if fold in c.folds]
-            )
+        models = [(model, candidate) for candidate in members for model in candidate.models]
+        groups = [{model: self._on_val[model] for model, _ in models}]
+        groups += [
+            {model: candidate.folds[fold] for model, candidate in models if fold in candidate.folds}
+            for fold in sorted(self.candidates[0].folds)
+            if among is None or fold in among
+        ]
         return [
-            averaged([(self.scales[c] * count / total, held[world]) for c, count, held in group])
+            averaged([(self.scales[m] / len(group), held[world]) for m, held in group.items()])
             for group in groups
-            for total in [sum(count for _, count, _ in group)]
         ]
 
     def choose(self) -> list[Candidate]:
         """Each in turn joins if it raises the mean AUC on the validations that it has."""
-        chosen = self.candidates[:1]
+        chosen = [self.candidates[0]]
         for other in self.candidates[1:]:
             before, after = (
                 statistics.fmean(
                     held.margins().exact_curve().area()
-                    for held in self.validations(each, self._world, among=other)
+                    for held in self.validations(each, self._world, other.folds)
                 )
                 for each in (chosen, [*chosen, other])
             )
@@ -188,22 +179,45 @@ def _in_turn(candidates: Sequence[Candidate]) -> list[Trained]:
     return list(filter(None, chain.from_iterable(zip_longest(*(c.models for c in candidates)))))
 
 
-def _eligible(candidates: Sequence[Candidate], most: int | None) -> list[Trained]:
-    """Those that take the first one's images, and need no code that it does not."""
-    first, *rest = _in_turn(candidates)
-    lead, models, size = first.member.recipe, [first], len(first.weights)
-    for model in rest if most != 1 else ():
-        own = model.member.recipe.settings
-        if lead.data.sized_for(own) != lead.data.sized_for(lead.settings):
-            continue
-        if own.plugin not in (None, lead.settings.plugin):
-            continue
-        owners = backbone_owners([each.member.recipe.settings for each in (*models, model)])
-        grown = size + len(model.weights) * (owners[-1] == len(models))
-        if most or (len(models) < _MOST_MEMBERS and (grown == size or grown <= _MOST_BYTES)):
-            models.append(model)
-            size = grown
-    return models
+def _with_models(candidates: Sequence[Candidate], kept: Collection[Trained]) -> list[Candidate]:
+    fewer = (replace(c, models=[model for model in c.models if model in kept]) for c in candidates)
+    return [candidate for candidate in fewer if candidate.models]
+
+
+def _fitting(models: Sequence[Trained]) -> list[Trained]:
+    """Those that take the first one's images, and need no further code or list of pairs."""
+    lead = models[0].member.recipe.settings
+    return [
+        model
+        for model in models
+        if _image_size(model) == _image_size(models[0])
+        and (own := model.member.recipe.settings).plugin in (None, lead.plugin)
+        and (own.known_pairs != "listed" or lead.known_pairs == "listed")
+    ]
+
+
+def _affordable(models: Sequence[Trained], most: int | None, room: int = 1) -> list[Trained]:
+    """most: as in `assemble`. room: by how many times the limits are raised."""
+    if most:
+        return list(models[: room * most])
+    kept, size = [models[0]], len(models[0].weights)
+    for model in models[1:]:
+        shares = backbone_owners([m.member.recipe.settings for m in (*kept, model)])[-1] < len(kept)
+        if shares or size + len(model.weights) <= room * _MOST_BYTES:
+            kept.append(model)
+            size += len(model.weights) * (not shares)
+    return kept[: room * _MOST_MEMBERS]
+
+
+def _on_validation(models: Sequence[Trained], dataset: Dataset, kin: Path | None) -> _Scores:
+    ensemble = _ensemble(models, _state(models, kin), dataset)
+    with torch.no_grad():
+        batches = map(ensemble.embed, ensemble.features_of(dataset.val, _view(models[0], dataset)))
+        embeddings = [torch.cat(own) for own in zip(*batches, strict=True)]
+    return {
+        trained: hold_out(model, own, dataset.vocabulary, dataset.val)
+        for trained, model, own in zip(models, ensemble.models, embeddings, strict=True)
+    }
 
 
 def _view(model: Trained, dataset: Dataset) -> View:

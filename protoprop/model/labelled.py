@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from protoprop.data.dataset import Split
-from protoprop.data.images.survey import problem_lines, survey
+from protoprop.data.images.survey import require_usable
 from protoprop.data.labels import Labels
 from protoprop.evaluation.answers import accuracies, calibration_error
 from protoprop.evaluation.metrics import evaluate_blocks
@@ -28,7 +28,9 @@ def assess(
     metrics have the images' own pairs as candidates, whether or not the model's data lists them.
     """
     vocabulary, settings = model.vocabulary, model.card.recipe.settings
-    world, opened = world or model.world, vocabulary.opened()
+    # Formats 1 and 2 predict in the closed world, whichever they were validated in.
+    world = world or ("open" if settings.world == "open" else model.world)
+    opened = vocabulary.opened()
     if world == "open" and settings.world == "closed" and model.card.rests_on_list:
         raise InputError(
             "this model was trained with known_pairs: listed, so its open-world scores would "
@@ -46,12 +48,9 @@ def assess(
             f"its objects {some(known[1])}. Spell the labels as its data did."
         )
     files = tuple(row.file for row in rows)
-    findings = survey(labels.root, files, decode=True)
-    if bad := problem_lines(dict(zip(files, findings, strict=True))):
-        raise InputError(
-            f"{labels.root}: some images cannot be used. Restore or remove them; --missing skip "
-            f"passes over those that are gone:{''.join(bad)}"
-        )
+    require_usable(
+        labels.root, files, "Restore or remove them; --missing skip leaves out those gone"
+    )
 
     # Indices are the open world's, whichever world is scored.
     truth = np.array([places[row.pair] for row in rows])

@@ -10,10 +10,10 @@ import torch
 from torch import Tensor, nn
 
 _AVAILABLE = platform.machine() == "x86_64" and torch.backends.mkldnn.is_available()
-_LEAST_PRODUCTS = 1 << 22  # below this, the call costs more than it saves
+LEAST_PRODUCTS = 1 << 22  # below this, the call costs more than it saves
 
 
-def _product(rows: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+def product(rows: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     return torch.ops.mkldnn._linear_pointwise(rows, weight, bias, "none", [], "")
 
 
@@ -21,7 +21,7 @@ class _Affine(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, rows: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
         ctx.save_for_backward(rows, weight)
-        return _product(rows, weight, bias)
+        return product(rows, weight, bias)
 
     @staticmethod
     def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor | None, ...]:
@@ -45,7 +45,7 @@ class Linear(nn.Linear):
             and not torch.compiler.is_compiling()  # nor being exported
             and input.is_cpu
             and input.dtype == torch.float32
-            and input.numel() * self.out_features >= _LEAST_PRODUCTS
+            and input.numel() * self.out_features >= LEAST_PRODUCTS
             and not torch.is_autocast_enabled("cpu")
         ):
             return _affine(input, self.weight, self.bias)

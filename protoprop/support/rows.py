@@ -20,7 +20,7 @@ def check_table(path: Path, columns: Mapping[str, type]) -> None:
     """Refuses a name of no known format, and a file that is not an earlier table of this kind."""
     if path.suffix.lower() not in _WRITERS:
         raise InputError(f"{path}: cannot tell the format. End the name in {', '.join(_WRITERS)}.")
-    if path.exists() and not set(columns) <= set(_header(path)):
+    if path.exists() and list(_header(path)) != list(columns):
         raise InputError(f"{path}: holds something else, which would be lost. Name another file.")
 
 

@@ -1,7 +1,7 @@
 """One search, from what was asked to its last line of output. The command and `tune` share it."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -45,9 +45,12 @@ def carry_out(request: Request, terminal: type[Terminal] = Terminal) -> Path:
     begun = resume.begun(folder) or resume.begun(request.like or folder)
     if begun and begun.space.defaults != space.defaults:
         space = load(request, begun, quiet=True)
+    source = None
     if not begun:
         check_new(space)
-    checked = resume.checked_data(space.data, begun)
+        if source := request.warm_start and resume.begun(request.warm_start):
+            space = _split_like(source, request, space)
+    checked = resume.checked_data(space.data, begun or source)
     check_plugins(space, checked.dataset.vocabulary)
     check_sampler(space)
     wanted = resume.new_run(folder, space, checked)
@@ -70,6 +73,15 @@ def carry_out(request: Request, terminal: type[Terminal] = Terminal) -> Path:
     print_standings(run, active=False)
     plan.print_ending(run, page)
     return folder
+
+
+def _split_like(source: Run, request: Request, space: Space) -> Space:
+    """Under another default split, images that chose the old leaders would be test images."""
+    theirs = {key: source.space.defaults["data"][key] for key in ("unseen_pairs", "split_method")}
+    defaults = space.defaults | {"data": space.defaults["data"] | theirs}
+    return load(
+        request, replace(source, space=space.model_copy(update={"defaults": defaults})), True
+    )
 
 
 def load(request: Request, like: Run | None = None, quiet: bool = False, **options: Any) -> Space:

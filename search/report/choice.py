@@ -55,8 +55,8 @@ def choice(run: Run) -> str:
         side = "The priors win" if found["priors_won"] else f"Trial {rival} wins"
         return f"{side} by the mean. Trial {rival} has {folds}, too few to show their noise."
     if found["priors_won"]:
-        return f"The priors win: trial {rival} has {folds}, no lead beyond the noise between pairs."
-    return f"Trial {rival} beats the priors by {folds}, more than the noise between pairs."
+        return f"The priors win: trial {rival} has {folds}, no lead beyond its standard error."
+    return f"Trial {rival} beats the priors by {folds}, more than its standard error."
 
 
 def seeds_table(run: Run) -> Table:

@@ -8,7 +8,7 @@ from typing import Any
 
 from protoprop.data import Dataset, fingerprint, reopen_dataset, with_clean_test
 from protoprop.data.identity import images_digest
-from protoprop.data.images.survey import problem_lines, survey
+from protoprop.data.images.survey import require_usable
 from protoprop.evaluation.metrics import Metrics
 from protoprop.evaluation.noise import PairTotal, mean_totals, pair_noise
 from protoprop.model.predictor import Predictor, load
@@ -110,13 +110,10 @@ def _testable(whole: Dataset, root: str) -> Dataset:
             "pair, so HM is undefined. Split the data anew with `protoprop data split`, and "
             "search again."
         )
-    files = dataset.test.files
-    findings = dict(zip(files, survey(dataset.test.root, files, decode=True), strict=True))
-    if bad := problem_lines(findings):
-        raise InputError(
-            f"{root}: some test images cannot be used. Restore or replace the files; without "
-            f"their rows it would be other data than was searched:{''.join(bad)}"
-        )
+    remedy = (
+        "Restore or replace the files; without their rows it would be other data than was searched"
+    )
+    require_usable(dataset.test.root, dataset.test.files, remedy, "test images")
     return dataset
 
 

@@ -169,6 +169,7 @@ class Decision:
 
     terms: the run's at that time. seeds, priors_seeds: how many held-out seeds measure each.
     unopposed: it is the only configuration, so its search seed measures it too.
+    challenger: in a race on folds, the last rival of the priors.
     """
 
     terms: str
@@ -176,6 +177,7 @@ class Decision:
     seeds: int
     priors_seeds: int
     unopposed: bool = False
+    challenger: int | None = None
 
 
 @dataclass

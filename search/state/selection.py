@@ -2,17 +2,15 @@
 
 from typing import Any
 
-from search.state.ranking import finalists
 from search.state.records import Run
 from search.state.verdict import fold_gain
 
 
 def selection(run: Run) -> dict[str, Any] | None:
     """Of the race's last rival against the priors. None until a race on folds has been decided."""
-    rivals = [trial for trial in finalists(run) if trial.number]
-    if run.decision is None or not rivals:
+    if run.decision is None or run.decision.challenger is None:
         return None
-    rival = run.trials[run.decision.winner] if run.decision.winner else rivals[0]
+    rival = run.trials[run.decision.challenger]
     if (gain := fold_gain(run, rival)) is None:
         return None
     folds = sum(t.source == rival.number and t.fold is not None for t in run.trials)

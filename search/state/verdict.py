@@ -135,6 +135,8 @@ def current_test(run: Run) -> TestUse | None:
     best = winner(run)
     if best is None or not run.tests:
         return None
-    details, now = run.tests[-1].details, made_from(run)
+    details = run.tests[-1].details
     same = {seed["trial"] for seed in details["seeds"]} == {seed.number for seed in best.seeds}
-    return run.tests[-1] if same and details.get("made_from", now) == now else None
+    if "made_from" not in details:  # formats 1 and 2 delivered one model
+        return run.tests[-1] if same and run.space.ensemble == 1 else None
+    return run.tests[-1] if same and details["made_from"] == made_from(run) else None

@@ -10,8 +10,8 @@ from search.state.verdict import beats_priors
 from search.strategy.quotas import entrants, rounds
 
 
-def race(run: Run, size: int, money: float) -> tuple[Trial | None, list[Trial]]:
-    """The leader so far, and whom to train once more; none while a round is under way.
+def race(run: Run, size: int, money: float) -> tuple[list[Trial], list[Trial]]:
+    """Who is left, the leader first; and whom to train once more, none while a round is under way.
 
     size: how many trainings the whole race has. money: what can still be spent on it.
     """
@@ -25,12 +25,11 @@ def race(run: Run, size: int, money: float) -> tuple[Trial | None, list[Trial]]:
         if missing and sum(price(trial, run.space) for trial in missing) > money + 1e-9:
             break
         if missing or any(training.active for _, have in own for training in have):
-            return left[0], missing
+            return left, missing
         rivals.sort(key=lambda trial: race_score(run, trial, count), reverse=True)
         del rivals[kept:]
-    if priors and not (rivals and beats_priors(run, rivals[0])):
-        return priors[0], []
-    return (rivals[0] if rivals else None), []
+    ahead = rivals and priors and beats_priors(run, rivals[0])
+    return (rivals + priors if ahead else priors + rivals), []
 
 
 def field(run: Run, size: int) -> list[Trial]:

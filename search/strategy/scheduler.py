@@ -121,7 +121,7 @@ class Scheduler:
             # After an extension, the seeds of those who have left the field buy nothing.
             fits = (n for n in sizes if n * each <= money + self._raced(field(run, n)) + 1e-9)
             size = next(fits, 0)
-        leader, missing = race(run, size if final.winner else 0, money)
+        left, missing = race(run, size if final.winner else 0, money)
         if missing:
             source, taken = missing[0], {trial.fold for trial in raced(run, missing[0])}
             trial = Trial(
@@ -132,8 +132,8 @@ class Scheduler:
             return self._add(trial)
         if any(trial.active and not trial.held_out for trial in run.trials):
             return self._meanwhile()
-        if leader:
-            self._decide(leader, final)
+        if left:
+            self._decide(left[0], final, next((t.number for t in left if t.number), None))
         return None
 
     def _meanwhile(self) -> Trial | None:
@@ -144,7 +144,7 @@ class Scheduler:
         seed = next_seed(run, 0)
         return self._add(Trial(len(run.trials), first.params, seed, 0, held_out=True))
 
-    def _decide(self, winner: Trial, final: Final) -> None:
+    def _decide(self, winner: Trial, final: Final, challenger: int | None = None) -> None:
         """The winner's seeds come first. What the priors' then leave over goes to it too."""
         run, left = self._run, self._left() + 1e-9
         held, unopposed = [t.source for t in run.trials if t.held_out], len(run.search_trials) == 1
@@ -161,7 +161,7 @@ class Scheduler:
             priors += buy(final.priors - priors, 1 + START)
         if final.winner and run.space.finalists.seeds == "auto" and not self._unlimited:
             seeds += buy(2 * final.winner + 1 - seeds, each)
-        run.decision = Decision(run.terms, winner.number, seeds, priors, unopposed)
+        run.decision = Decision(run.terms, winner.number, seeds, priors, unopposed, challenger)
         self._ledger.save_run()
 
     def _add(self, trial: Trial) -> Trial:
@@ -178,7 +178,8 @@ class Scheduler:
             return whole
         spent = committed(run.search_trials, self._space)
         cut = whole - spent - plan_final(run.space, whole).total * self._seed_price() >= 1
-        return min(whole, spent / (1 - FINAL_SHARE)) if cut else whole
+        share = FINAL_SHARE * (2 if self._space.validation.folds else 1)
+        return min(whole, spent / (1 - share)) if cut else whole
 
     def _final(self) -> Final:
         return plan_final(self._run.space, self._allowance())

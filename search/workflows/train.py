@@ -117,7 +117,7 @@ def train(
     same = card and "made_from" in card.result and card.result["fingerprint"] == data.fingerprint
     members = card.members if card and same else (Member(recipe, 0),)
     if card and not same and len(card.members) > 1:
-        warn("The data has changed, so only the model's first member is trained.")
+        warn("Only the model's first member is trained, as this is not the split that it had.")
     models, ended = zip(
         *(_best(member, recipe.data, data.dataset, report, warn) for member in members), strict=True
     )

@@ -14,6 +14,7 @@ import numpy as np
 
 from protoprop.data.images.decoding import ImageError, decoded, describe, eight_bit, finite
 from protoprop.data.images.likeness import likeness
+from protoprop.support.errors import InputError
 from protoprop.support.files import cache_dir, replacing
 from protoprop.support.progress import mapped
 
@@ -71,6 +72,11 @@ def problem_lines(findings: Mapping[str, Finding]) -> list[str]:
     """For a message: an indented line for each file that cannot be used."""
     bad = sorted((file, finding.problem) for file, finding in findings.items() if finding.problem)
     return [f"\n  {file}: {problem}" for file, problem in bad]
+
+
+def require_usable(root: Path, files: Sequence[str], remedy: str, what: str = "images") -> None:
+    if bad := problem_lines(dict(zip(files, survey(root, files, decode=True), strict=True))):
+        raise InputError(f"{root}: some {what} cannot be used. {remedy}:{''.join(bad)}")
 
 
 def short_hash(*parts: object) -> str:

@@ -7,7 +7,6 @@ import zlib
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
-from itertools import compress
 from pathlib import Path
 
 import numpy as np
@@ -154,12 +153,6 @@ def with_clean_test(dataset: Dataset) -> Dataset:
     keep = [not reason for reason in reasons]
     if all(keep):
         return dataset
-    clean = replace(
-        test,
-        files=tuple(compress(test.files, keep)),
-        labels=test.labels[keep],
-        groups=tuple(compress(test.groups, keep)),
-        extras={name: tuple(compress(values, keep)) for name, values in test.extras.items()},
-    )
+    clean = replace(test.select("test", np.array(keep)), within=None)
     left_out = Counter(dataset.left_out) + Counter(filter(None, reasons))
     return replace(dataset, test=clean, left_out=dict(left_out))

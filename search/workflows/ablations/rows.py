@@ -32,6 +32,8 @@ class Row:
             return "word vectors (--set word_vectors=FILE)"
         if self.changes.get("freeze", "none") != "none" and params.get("weights") == "none":
             return "pretrained weights"
+        if self.changes == {"freeze": "all"} and base.get("freeze") == "all":
+            return "a backbone that is tuned"
         if self.needs:
             name, floor = self.needs
             if Settings.check(name, base.get(name, getattr(Settings, name))) <= floor:

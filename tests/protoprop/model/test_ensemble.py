@@ -73,6 +73,24 @@ def test_a_finalist_joins_only_where_held_out_pairs_gain(train, shapes):
     assert seeds([Candidate([blind]), candidates[2]]) == [2, 1]
 
 
+def test_the_pairs_that_the_test_lists_change_nothing_in_the_open_world(frozen, shapes):
+    words, kept = shapes.vocabulary, shapes.val.candidate
+    fewer = replace(words, pairs=words.pairs[kept], seen=words.seen[kept])
+    train, val = (
+        replace(split, labels=(kept.cumsum() - 1)[split.labels], candidate=split.candidate[kept])
+        for split in (shapes.train, shapes.val)
+    )
+    first, second = (
+        assemble([Candidate([model]) for model in frozen], data, {}).card
+        for data in (shapes, replace(shapes, vocabulary=fewer, train=train, val=val))
+    )
+    assert not kept.all()
+    assert (first.members, first.calibration["open"]) == (
+        second.members,
+        second.calibration["open"],
+    )
+
+
 def test_it_abstains_when_unsure_and_on_images_unlike_any_in_training(frozen, shapes):
     model = assemble([Candidate(frozen)], shapes, {})
     stripes = np.zeros((32, 32, 3), np.uint8)

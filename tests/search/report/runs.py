@@ -12,6 +12,7 @@ from dataclasses import asdict
 from PIL import Image
 
 from search.space import Space
+from search.state.delivery import made_from
 from search.state.evidence import FILE, Curve, Evidence, Example, Group, Outcome, Point
 from search.state.journal import Journal, read_run
 from search.state.ranking import baseline, leaderboard, mean_and_error, winner
@@ -31,7 +32,7 @@ PARAMETERS = {
 
 def make_space(**changes):
     fields = {"name": "shoes", "data": {"root": "/data/shoes"}, "parameters": PARAMETERS}
-    return Space.model_validate(fields | changes)
+    return Space.model_validate(fields | {"validation": {"folds": 0}} | changes)
 
 
 def decide(run):
@@ -117,7 +118,7 @@ def add_test(run, attributes=("red", "green", "blue"), objects=("boot", "clog"),
     ours, theirs = side(best), side(baseline(run))
     verdict = compare(*([seed["test"]["hm"] for seed in s["seeds"]] for s in (ours, theirs)))
     details = {"metric": "hm", "world": "closed", "topk": 1, "seeds": ours["seeds"]}
-    details |= {"baseline": theirs, "verdict": asdict(verdict)}
+    details |= {"baseline": theirs, "verdict": asdict(verdict), "made_from": made_from(run)}
     time = START + 3600 * (len(run.tests) + 1)
     with closing(Journal(run.folder)) as journal:
         journal.add_test(

@@ -10,6 +10,7 @@ from pathlib import Path
 import mlflow
 import pytest
 
+from search.state.delivery import made_from
 from search.state.records import Decision, Evaluation, TestUse
 from search.tracking import Tracker, sync
 from tests.search.tracking.searches import (
@@ -112,7 +113,8 @@ def test_mlflow_never_holds_what_the_journal_does_not(client, journal):
 
 def test_the_parent_follows_the_winner_through_a_test_and_an_extension(client, journal):
     train(journal, [0.6], params={"lr": 0.1, "graph_hidden_dim": 64})
-    journal.add_test(TestUse(time.time(), 1, 0, {"hm": 0.55}, {"seeds": [{"trial": 0}]}))
+    details = {"seeds": [{"trial": 0}], "made_from": made_from(journal.run)}
+    journal.add_test(TestUse(time.time(), 1, 0, {"hm": 0.55}, details))
     sync(journal.run, print)
     (parent,) = parents(client, journal.run)
     assert parent.data.metrics.items() >= {"best_val_hm": 0.6, "test_hm": 0.55}.items()
