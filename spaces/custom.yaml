@@ -64,5 +64,4 @@ without_gpu:
     mlp_dropout: {values: [0.1, 0.3, 0.5], prior: 0.5}
     head_weight: {values: [0, 0.3, 0.6], prior: 0.3}
     graph_layers: {values: [1, 2], prior: 2}
-    graph_activation: {values: [none, relu], prior: none, when: {graph_layers: [2]}}
     lambda_hsic: {values: [0, 5], prior: 0}
