@@ -61,7 +61,7 @@ without_gpu:
     lr: {min: 2e-3, max: 2e-2, distribution: log_uniform_values, prior: 5e-3}
     temperature: {min: 0.05, max: 1, distribution: log_uniform_values, prior: 0.2}
     feature_dropout: {values: [0.3, 0.45, 0.6, 0.75], prior: 0.6}
-    mlp_dropout: {values: [0.1, 0.3, 0.5], prior: 0.5}
+    mlp_dropout: {values: [0.3, 0.5, 0.7], prior: 0.5}
     head_weight: {values: [0, 0.3, 0.6], prior: 0.3}
     graph_layers: {values: [1, 2], prior: 2}
     lambda_hsic: {values: [0, 5], prior: 0}

@@ -68,7 +68,7 @@ def _delivered(run: Run, found: delivered.Delivered) -> Answer:
     accuracy, seen, unseen = (percent(found[f"{k}accuracy"]) for k in ("", "seen_", "unseen_"))
     return Answer(
         f"The model gets {accuracy}% of the test images right",
-        f"That is {seen}% of seen pairs' and {unseen}% of unseen pairs'. {delivered.what(found)}",
+        f"That is {seen}% on seen pairs and {unseen}% on unseen ones. {delivered.what(found)}",
         [
             Figure("Delivered HM", percent(found["hm"]), delivered.hm_note(found)),
             Figure("Calibration error", percent(found["ece"]), "probability against accuracy"),

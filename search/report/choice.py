@@ -30,7 +30,7 @@ def race_table(run: Run) -> Table:
             return "dropped"
         if chosen or (gain := fold_gain(run, run.trials[number])) is None:
             return "loses"
-        return "lead within noise" if gain.difference > 0 else "behind on the folds"
+        return "within noise" if gain.difference > 0 else "behind on folds"
 
     rows = [
         [f"{number}{' (priors)' * (number == 0)}", mean(number, 0)]

@@ -31,10 +31,10 @@ def hm_note(found: Delivered) -> str:
 
 def when_sure(found: Delivered) -> str:
     point = next((p for p in found["coverage"] if p["min_confidence"] >= _QUOTED_CONFIDENCE), None)
-    does = "none of them"
+    does = "no image"
     if point:
         does = (
-            f"{percent(point['answered'])}% of them, {percent(point['accuracy'])}% of those rightly"
+            f"{percent(point['answered'])}% of images, {percent(point['accuracy'])}% of those rightly"
         )
     return f"With --min-confidence {_QUOTED_CONFIDENCE} it answers {does}."
 

@@ -65,7 +65,7 @@ def test_the_priors_win_unless_beaten_by_more_than_the_noise(plan, lead, priors_
     first, *rest = race_table(run).rows
     assert first[-1] == "wins"
     ahead = [row for row in rest if row[-2] != "–" and float(row[-2]) > float(first[-2])]
-    assert all(row[-1] in ("lead within noise", "behind on the folds") for row in ahead)
+    assert all(row[-1] in ("within noise", "behind on folds") for row in ahead)
 
 
 @pytest.mark.parametrize(("budget", "workers"), [(8, 1), (12, 2), (20, 1), (45, 4)])
