@@ -40,7 +40,8 @@ def one_test(rng: np.random.Generator, seen: int, unseen: int) -> list[list[Metr
 
 def coverage(seen: int, unseen: int, draws: int) -> dict[str, float]:
     rng = np.random.default_rng(0)
-    tests, found = [one_test(rng, seen, unseen) for _ in range(draws)], {}
+    tests = [one_test(rng, seen, unseen) for _ in range(draws)]
+    found: dict[str, float] = {}
     for metric in "hm", "auc":
         scores = np.array([[[getattr(m, metric) for m in side] for side in test] for test in tests])
         truth, gain = scores[:, 0].mean(), (scores[:, 0] - scores[:, 1]).mean()

@@ -48,7 +48,7 @@ def carry_out(request: Request, terminal: type[Terminal] = Terminal) -> Path:
     source = None
     if not begun:
         check_new(space)
-        if source := request.warm_start and resume.begun(request.warm_start):
+        if request.warm_start and (source := resume.begun(request.warm_start)):
             space = _split_like(source, request, space)
     checked = resume.checked_data(space.data, begun or source)
     check_plugins(space, checked.dataset.vocabulary)
