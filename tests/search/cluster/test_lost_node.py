@@ -110,4 +110,4 @@ def test_a_job_outlives_its_only_worker_and_its_model_loads_without_us(lab, monk
     (theirs,) = json.loads(laptop.run("fresh/bin/python load.py").splitlines()[-1])
     monkeypatch.syspath_prepend(head.home / "library")
     ((ours,),) = protoprop.load(folder, trust_code=True).predict(photo)
-    assert {key: theirs[key] for key in ours._fields} == pytest.approx(ours._asdict(), abs=1e-5)
+    assert {key: theirs[key] for key in ours._asdict()} == pytest.approx(ours._asdict(), abs=1e-5)
