@@ -33,9 +33,7 @@ def when_sure(found: Delivered) -> str:
     point = next((p for p in found["coverage"] if p["min_confidence"] >= _QUOTED_CONFIDENCE), None)
     does = "no image"
     if point:
-        does = (
-            f"{percent(point['answered'])}% of images, {percent(point['accuracy'])}% of those rightly"
-        )
+        does = f"{percent(point['answered'])}% of images, {percent(point['accuracy'])}% of those rightly"
     return f"With --min-confidence {_QUOTED_CONFIDENCE} it answers {does}."
 
 

@@ -144,8 +144,13 @@ def test_a_copied_run_extends_and_retrains_a_winner_whose_weights_are_lost(finis
 def test_a_warm_start_carries_results_into_a_wider_space(finished, workspace):
     workspace.search("--warm-start", finished.run, "--trials", 1, *sets("lr.max=0.05"))
     run = workspace.read()
-    assert results(run)[:6] == results(finished.read())[:6]
-    assert [trial.origin is None for trial in run.trials] == [False] * 6 + [True]
+    assert len(run.trials) == 7 and run.trials[6].origin is None
+    for new, old in zip(run.trials, finished.read().search_trials, strict=False):
+        assert (new.params, new.evaluations[: len(old.evaluations)]) == (
+            old.params,
+            old.evaluations,
+        )
+        assert new.origin or new.epochs > old.epochs, "only a promotion trains one again"
     assert protoprop.load(workspace.run).card.result["trial"] == leaderboard(run)[0].number
 
 
