@@ -13,6 +13,7 @@ Delivered = Mapping[str, Any]
 
 _WORLDS = {"open": "every attribute × object", "closed": "the pairs that the data lists"}
 _QUOTED_CONFIDENCE = 0.8
+_MARGIN = {"l": 8, "r": 12, "t": 40, "b": 8}  # the save button would cover the surest answers
 
 
 def what(found: Delivered) -> str:
@@ -33,7 +34,8 @@ def when_sure(found: Delivered) -> str:
     point = next((p for p in found["coverage"] if p["min_confidence"] >= _QUOTED_CONFIDENCE), None)
     does = "no image"
     if point:
-        does = f"{percent(point['answered'])}% of images, {percent(point['accuracy'])}% of those rightly"
+        answered, right = percent(point["answered"]), percent(point["accuracy"])
+        does = f"{answered}% of images, {right}% of those rightly"
     return f"With --min-confidence {_QUOTED_CONFIDENCE} it answers {does}."
 
 
@@ -58,6 +60,7 @@ def reliability_chart(found: Delivered) -> Chart:
         plot.titled("Probability given (%)", range=[0, 102]),
         plot.titled("Accuracy (%)", range=[0, 102]),
         showlegend=False,
+        margin=_MARGIN,
     )
 
 
@@ -74,4 +77,5 @@ def coverage_chart(found: Delivered) -> Chart:
         plot.titled("Images answered (%)", range=[0, 102]),
         plot.titled("Accuracy (%)", range=[0, 102]),
         showlegend=False,
+        margin=_MARGIN,
     )
