@@ -190,7 +190,7 @@ def _fitting(models: Sequence[Trained]) -> list[Trained]:
     return [
         model
         for model in models
-        if _image_size(model) == _image_size(models[0])
+        if model.member.recipe.image_size == models[0].member.recipe.image_size
         and (own := model.member.recipe.settings).plugin in (None, lead.plugin)
         and (own.known_pairs != "listed" or lead.known_pairs == "listed")
     ]
@@ -225,17 +225,16 @@ def _view(model: Trained, dataset: Dataset) -> View:
     return evaluation_view(recipe.data.sized_for(recipe.settings), dataset)
 
 
-def _image_size(model: Trained) -> int:
-    return model.member.recipe.data.sized_for(model.member.recipe.settings).image_size
-
-
 def _state(models: Sequence[Trained], kin: Path | None) -> State:
     parts = [(model.member.recipe.settings, model.weights) for model in models]
-    return combined(parts, _image_size(models[0]), kin)
+    return combined(parts, models[0].member.recipe.image_size, kin)
 
 
 def _ensemble(models: Sequence[Trained], state: State, dataset: Dataset) -> Ensemble:
-    settings, size = [model.member.recipe.settings for model in models], _image_size(models[0])
+    settings, size = (
+        [model.member.recipe.settings for model in models],
+        models[0].member.recipe.image_size,
+    )
     with torch.random.fork_rng(devices=[]):
         built = deserialise(state, settings, dataset.vocabulary, size)
     return Ensemble(built, [1] * len(built), size).to(default_device()).eval()

@@ -36,6 +36,10 @@ class Recipe:
     rungs: tuple[float, ...] = ()
     metric: str = "val_hm"
 
+    @property
+    def image_size(self) -> int:
+        return self.data.sized_for(self.settings).image_size
+
 
 @dataclass(frozen=True)
 class Member:
@@ -70,7 +74,7 @@ class Card:
 
     @property
     def image_size(self) -> int:
-        return self.recipe.data.sized_for(self.recipe.settings).image_size
+        return self.recipe.image_size
 
     @property
     def rests_on_list(self) -> bool:

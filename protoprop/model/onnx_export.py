@@ -16,7 +16,7 @@ from protoprop.evaluation import loop as scoring
 from protoprop.model.predictor import Predictor
 from protoprop.settings import World
 from protoprop.support.errors import InputError
-from protoprop.support.files import DISK_FULL, replacing
+from protoprop.support.files import replacing_output
 
 FORMAT = 1
 _OPSET = 18
@@ -75,13 +75,8 @@ def export_onnx(
         white=json.dumps(predictor.view.white or None),
         world=world,
     )
-    try:
-        with replacing(path) as scratch:
-            scratch.write_bytes(program.model_proto.SerializeToString())
-    except OSError as error:
-        if error.errno in DISK_FULL:
-            raise
-        raise InputError(f"{path}: cannot be written: {error.strerror}. Name another.") from None
+    with replacing_output(path) as scratch:
+        scratch.write_bytes(program.model_proto.SerializeToString())
 
 
 @contextmanager

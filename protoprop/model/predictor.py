@@ -125,7 +125,7 @@ class Predictor:
                     yield Answer([], error=error)
                     continue
                 pairs, known = next(readable)
-                sure = min_confidence is None or (known and pairs[0].probability >= min_confidence)
+                sure = _is_sure(pairs[0].probability, known, min_confidence)
                 yield Answer(pairs if sure else [], abstained=not sure)
 
     def retrieve(
@@ -153,10 +153,8 @@ class Predictor:
         read = [position for position, error in enumerate(errors) if not error]
         rows = sorted(zip(read, logs, familiar, strict=True), key=lambda row: -row[1])
         found = ((Retrieval(image, float(np.exp(log))), known) for image, log, known in rows)
-        least = min_confidence
-        return [r for r, known in found if least is None or (known and r.probability >= least)][
-            :top
-        ]
+        sure = [hit for hit, known in found if _is_sure(hit.probability, known, min_confidence)]
+        return sure[:top]
 
     @torch.no_grad()
     def logits(self, world: World, new_share: float | None = None) -> Scorer:
@@ -265,6 +263,10 @@ def _predictions(logits: Tensor, vocabulary: Vocabulary, top: int) -> Iterator[l
             one.attribute_probability, one.object_probability = each
             ranked.append(one)
         yield ranked
+
+
+def _is_sure(probability: float, familiar: bool, min_confidence: float | None) -> bool:
+    return min_confidence is None or (familiar and probability >= min_confidence)
 
 
 def _report(errors: dict[int, InputError], images: int, on_error: OnError | None) -> None:

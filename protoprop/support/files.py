@@ -53,6 +53,18 @@ def replacing(path: Path) -> Iterator[Path]:
         scratch.unlink(missing_ok=True)
 
 
+@contextmanager
+def replacing_output(path: Path) -> Iterator[Path]:
+    """`replacing`, for a file that the user named. A full disk is not the name's fault."""
+    try:
+        with replacing(path) as scratch:
+            yield scratch
+    except OSError as error:
+        if error.errno in DISK_FULL:
+            raise
+        raise InputError(f"{path}: cannot be written: {error.strerror}. Name another.") from None
+
+
 def checksum(content: object) -> str:
     """Of plain data, however a file spells it."""
     return hashlib.sha256(json.dumps(content, sort_keys=True).encode()).hexdigest()[:16]

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from protoprop.support.errors import InputError
-from protoprop.support.files import DISK_FULL, replacing
+from protoprop.support.files import replacing_output
 
 Rows = Iterable[Mapping[str, Any]]
 
@@ -28,13 +28,8 @@ def write_table(path: Path, columns: Mapping[str, type], rows: Rows) -> None:
     """columns: each one's type. What a row lacks is left blank."""
     check_table(path, columns)
     whole = ({name: row.get(name) for name in columns} for row in rows)
-    try:
-        with replacing(path) as scratch:
-            _WRITERS[path.suffix.lower()](scratch, columns, whole)
-    except OSError as error:
-        if error.errno in DISK_FULL:
-            raise
-        raise InputError(f"{path}: cannot be written: {error.strerror}. Name another.") from None
+    with replacing_output(path) as scratch:
+        _WRITERS[path.suffix.lower()](scratch, columns, whole)
 
 
 def _header(path: Path) -> Iterable[str]:

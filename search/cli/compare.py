@@ -15,8 +15,7 @@ from search.cli.options import (
     SpaceFile,
     TrustCode,
     command_line,
-    with_encoding,
-    with_missing,
+    with_data_keys,
 )
 from search.errors import SearchError
 
@@ -77,7 +76,7 @@ def compare(
     from search.terminal.console import say
     from search.workflows.lineup import listed
 
-    overrides = with_missing(with_encoding(overrides, encoding), missing)
+    overrides = with_data_keys(overrides, encoding=encoding, missing=missing)
     flags = address, test, None, retry_failed, dry_run, budget
     shared = Request(command_line(), space or "", data, out, trials, overrides, *flags)
     grid = listed(models or ()), listed(splits or ())
@@ -117,7 +116,7 @@ def ablate(
     from search.api import ablation
     from search.api.request import Request
 
-    overrides = with_missing(with_encoding(overrides, encoding), missing)
+    overrides = with_data_keys(overrides, encoding=encoding, missing=missing)
     request = Request(command_line(), source, data, out, overrides=overrides, address=address)
     ablation.ablate(ablation.Study(request, seeds, winner_of, trust_code), table or (), row or ())
 
@@ -142,6 +141,6 @@ def splits(
     from search.api import ablation
     from search.api.request import Request
 
-    overrides = with_missing(with_encoding(overrides, encoding), missing)
+    overrides = with_data_keys(overrides, encoding=encoding, missing=missing)
     request = Request(command_line(), source, data, out, overrides=overrides, address=address)
     ablation.splits(ablation.Study(request, seeds, winner_of, trust_code), ratio or ())

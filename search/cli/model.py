@@ -20,8 +20,7 @@ from search.cli.options import (
     Overrides,
     TrustCode,
     World,
-    with_encoding,
-    with_missing,
+    with_data_keys,
 )
 from search.report.tables import percent
 
@@ -56,7 +55,7 @@ def train(
         typer.echo(f"Warning: {warning}", err=True)
 
     recipe = workflow.read_recipe(
-        config, with_missing(with_encoding(overrides, encoding), missing), data, trust_code
+        config, with_data_keys(overrides, encoding=encoding, missing=missing), data, trust_code
     )
     with workflow.claimed_folder(out) as folder:
         predictor = workflow.train(recipe, report, warn, workflow.stored_card(config, recipe))

@@ -68,14 +68,10 @@ TrustCode = Annotated[
 ]
 
 
-def with_encoding(overrides: list[str] | None, encoding: str | None) -> list[str]:
-    """`--encoding` as one more `--set`."""
-    return [*(overrides or ()), *([f"data.encoding={json.dumps(encoding)}"] if encoding else ())]
-
-
-def with_missing(overrides: list[str], missing: str | None) -> list[str]:
-    """`--missing` as one more `--set`."""
-    return [*overrides, *([f"data.missing={missing}"] if missing else ())]
+def with_data_keys(overrides: list[str] | None, **flags: str | None) -> list[str]:
+    """Each flag that was given, such as `--encoding`, as one more `--set data.KEY`."""
+    given = (f"data.{key}={json.dumps(value)}" for key, value in flags.items() if value)
+    return [*(overrides or ()), *given]
 
 
 def command_line() -> str:

@@ -20,8 +20,7 @@ from search.cli.options import (
     SpaceFile,
     TrustCode,
     command_line,
-    with_encoding,
-    with_missing,
+    with_data_keys,
 )
 
 
@@ -51,7 +50,7 @@ def search(
     """Search a space. The same command again resumes; a higher --budget extends."""
     from search.api.request import Request, carry_out
 
-    overrides = with_missing(with_encoding(overrides, encoding), missing)
+    overrides = with_data_keys(overrides, encoding=encoding, missing=missing)
     flags = address, test, warm_start, retry_failed, dry_run, budget
     carry_out(Request(command_line(), source, data, out, trials, overrides, *flags))
 

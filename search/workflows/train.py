@@ -112,8 +112,7 @@ def train(
     from protoprop.model.assembly import Candidate, assemble, finish
 
     if recipe.settings.plugin:
-        size = recipe.data.sized_for(recipe.settings).image_size
-        check_method(recipe.settings, size, data.dataset.vocabulary)
+        check_method(recipe.settings, recipe.image_size, data.dataset.vocabulary)
     same = card and "made_from" in card.result and card.result["fingerprint"] == data.fingerprint
     members = card.members if card and same else (Member(recipe, 0),)
     if card and not same and len(card.members) > 1:

@@ -12,8 +12,7 @@ from numpy.typing import NDArray
 
 from protoprop.data.dataset import Dataset, Split
 from protoprop.data.images.survey import short_hash
-from protoprop.data.labels import Row
-from protoprop.data.splits.leaks import group_of, photographs, ties
+from protoprop.data.splits.leaks import group_key, photographs, ties
 
 _PARTS = 5  # so many folds in a row hide each pair once, where it can be spared
 _SLICE = 0.12  # of the images of the pairs that stay seen
@@ -67,7 +66,7 @@ def image_folds(dataset: Dataset, count: int) -> list[Dataset]:
 
 @lru_cache(maxsize=2)
 def _units(split: Split, compares: bool) -> list[list[int]]:
-    groups = [group_of(Row("", ("", ""), group=group)) for group in split.groups]
+    groups = list(map(group_key, split.groups))
     members = defaultdict(list)
     for row, tie in enumerate(ties(photographs([(split.root, split.files)], compares), groups)):
         members[tie].append(row)

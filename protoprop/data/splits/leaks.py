@@ -50,9 +50,9 @@ def photographs_of(labels: Labels) -> dict[str, str]:
     return {file: name for file, name in zip(files, names, strict=True) if name}
 
 
-def group_of(row: Row) -> str:
+def group_key(group: str) -> str:
     """Spelt one way: people vary a name's case, and spreadsheets write 017 as 17 or 17.0."""
-    return re.sub(r"^0*(\d+)(\.0)?$", r"\1", row.group.casefold())
+    return re.sub(r"^0*(\d+)(\.0)?$", r"\1", group.casefold())
 
 
 def ties(images: Sequence[str], groups: Sequence[str]) -> list[int]:
@@ -82,7 +82,7 @@ def separated(labels: Labels, names: Mapping[str, str]) -> Labels:
     """
     rows = list(labels.rows)
     images = [names.get(row.file, row.file) for row in rows]
-    for reason, keys in ((COPIES, images), (GROUPS, list(map(group_of, rows)))):
+    for reason, keys in ((COPIES, images), (GROUPS, [group_key(row.group) for row in rows])):
         for side, earlier in (("test", SPLITS[:2]), ("val", SPLITS[:1])):
             held = {key for key, row in zip(keys, rows, strict=True) if key and row.split == side}
             rows = _without(rows, [key in held for key in keys], earlier, reason)

@@ -16,7 +16,7 @@ from itertools import product
 from typing import NamedTuple
 
 from protoprop.data.labels import SPLITS, UNSEEN_PAIRS, Labels, Pair, Row
-from protoprop.data.splits.leaks import HOW_TO_LOOSEN, group_of, ties
+from protoprop.data.splits.leaks import HOW_TO_LOOSEN, group_key, ties
 from protoprop.settings import DataConfig
 from protoprop.support.errors import InputError
 from protoprop.support.wording import counted, some
@@ -182,7 +182,7 @@ def _units(
     """
     images = [copies.get(row.file, row.file) for row in rows]
     # Without `copies`, this is the split of formats 1 and 2.
-    groups = [group_of(row) if copies or stable else row.group for row in rows]
+    groups = [group_key(row.group) if copies or stable else row.group for row in rows]
     members = defaultdict(list)
     for index, tie in enumerate(ties(images, groups)):
         members[tie].append(index)
