@@ -41,7 +41,7 @@ def regressions(features: list[Any], data: Dataset, strength: float) -> list[tor
     """The scores on validation and on test."""
     heads = [
         LogisticRegression(C=strength, max_iter=200).fit(features[0], labels)
-        for labels in data.vocabulary.pairs[data.train.labels].T
+        for labels in data.vocabulary.pairs[data.train.labels.ravel()].T
     ]
     logs = ([torch.tensor(head.predict_log_proba(x)) for head in heads] for x in features[1:])
     return [(attributes[:, :, None] + objects[:, None]).flatten(1) for attributes, objects in logs]
@@ -65,7 +65,7 @@ def main() -> None:
         chosen = max(STRENGTHS, key=lambda c: on_val[c].hm)
         theirs = scored(fits[chosen][1], data, data.test, world).hm_at(on_val[chosen].bias)
         every = replace(data.test, candidate=np.ones_like(data.test.candidate))
-        ours = model.evaluate(every, world).hm_at(model.bias[world])
+        ours = model.evaluate(every, world).as_dict(model.bias[world])["hm_at_val_bias"]
         print(json.dumps({"world": world, "ours": ours, "regression": theirs, "C": chosen}))
 
 

@@ -52,7 +52,8 @@ def dataset(folder: Path, words: Vocabulary, side: int, train: int, val: int) ->
 
     def split(name: SplitName, count: int, candidate: np.ndarray) -> Split:
         files = tuple(names[i % len(names)] for i in range(count))
-        return Split(name, folder, files, rng.choice(np.flatnonzero(candidate), count), candidate)
+        labels = rng.choice(np.flatnonzero(candidate), (count, 1, 1))
+        return Split(name, folder, files, labels, candidate)
 
     every = np.ones_like(words.seen)
     splits = split("train", train, words.seen), split("val", val, every), split("test", 0, every)

@@ -2,7 +2,7 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -10,10 +10,10 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from protoprop.data.dataset import Dataset, Split
+from protoprop.data.dataset import Cells, Dataset, Vocabulary
 from protoprop.data.identity import fingerprint
 from protoprop.data.images.survey import Finding, gone, problem_lines, survey
-from protoprop.data.labels import SPLITS, UNUSED
+from protoprop.data.labels import SPLITS, UNSEEN_PAIRS, UNUSED
 from protoprop.data.splits.leaks import HOW_TO_LOOSEN
 from protoprop.support.errors import InputError
 from protoprop.support.files import encodable
@@ -48,27 +48,25 @@ class DataReport:
             raise InputError("\n".join(self.errors))
 
     def to_json(self) -> dict[str, Any]:
-        vocabulary, counts = self.dataset.vocabulary, _pair_counts(self.dataset)
-        seen, unused = vocabulary.seen, len(self.dataset.unused)
+        dataset, words = self.dataset, self.dataset.vocabulary
+        counts, unused = _pair_counts(dataset), len(dataset.unused)
+        groups = {g.name: _pairs_json(g.vocabulary, counts[g.pairs]) for g in words.groups}
+        whole = _pairs_json(words, counts)
+        if words.sizes:
+            whole = {k: v for k, v in whole.items() if k not in ("attributes", "grid")}
+            whole |= {"groups": groups, "images_kept_from_training": _kept_from_training(dataset)}
+        images = _by_split(map(len, dataset.splits))
         return {
             "format": 1,
-            "name": self.dataset.name,
+            "name": dataset.name,
             "fingerprint": self.fingerprint,
-            "attributes": list(vocabulary.attributes),
-            "objects": list(vocabulary.objects),
-            "pairs": len(seen),
-            "seen_pairs": int(seen.sum()),
-            "unseen_pairs": int((~seen).sum()),
-            "images": int(counts.sum()) + unused,
-            "images_by_split": _by_split(counts.sum(axis=0)) | ({UNUSED: unused} if unused else {}),
-            "unseen_images_by_split": _by_split(counts[~seen].sum(axis=0)),
-            "pairs_by_split": _by_split((counts > 0).sum(axis=0)),
-            "unseen_pairs_by_split": _by_split((counts[~seen] > 0).sum(axis=0)),
-            "grid": [
-                dict(zip(("attribute", "object"), vocabulary.pair_name(index), strict=True))
-                | {"seen": bool(seen[index]), **_by_split(row)}
-                for index, row in enumerate(counts)
-            ],
+            "objects": list(words.objects),
+            "images": sum(images.values()) + unused,
+            "images_by_split": images | ({UNUSED: unused} if unused else {}),
+            **whole,
+            "unseen_images_by_split": _by_split(
+                words.has_unseen(split.labels).sum() for split in dataset.splits
+            ),
             "left_out": self.dataset.left_out,
             "extra_columns": list(self.dataset.train.extras),
             "opened_test_images": self.opened_test,
@@ -77,14 +75,43 @@ class DataReport:
         }
 
 
+def _pairs_json(words: Vocabulary, counts: NDArray[np.int64]) -> dict[str, Any]:
+    seen = words.seen
+    return {
+        "attributes": list(words.attributes),
+        "pairs": len(seen),
+        "seen_pairs": int(seen.sum()),
+        "unseen_pairs": int((~seen).sum()),
+        "pairs_by_split": _by_split((counts > 0).sum(axis=0)),
+        "unseen_pairs_by_split": _by_split((counts[~seen] > 0).sum(axis=0)),
+        "grid": [
+            dict(zip(("attribute", "object"), words.pair_name(index), strict=True))
+            | {"seen": bool(seen[index]), **_by_split(row)}
+            for index, row in enumerate(counts)
+        ],
+    }
+
+
 def _pair_counts(dataset: Dataset) -> NDArray[np.int64]:
     """(pairs, 3): each pair's images in training, validation and test."""
-    pairs = len(dataset.vocabulary.pairs)
-    return np.stack([np.bincount(s.labels, minlength=pairs) for s in dataset.splits], axis=1)
+    pairs, labels = len(dataset.vocabulary.pairs), (split.labels for split in dataset.splits)
+    return np.stack([np.bincount(own[own >= 0], minlength=pairs) for own in labels], axis=1)
 
 
-def _by_split(values: NDArray[np.int64]) -> dict[str, int]:
-    return dict(zip(SPLITS, values.tolist(), strict=True))
+def _by_split(values: Iterable[Any]) -> dict[str, int]:
+    return dict(zip(SPLITS, map(int, values), strict=True))
+
+
+def _kept_from_training(dataset: Dataset) -> int:
+    held_out = (dataset.vocabulary.has_unseen(s.labels).sum() for s in dataset.splits[1:])
+    return int(sum(held_out)) + dataset.left_out.get(UNSEEN_PAIRS, 0)
+
+
+def cost_of_hiding(dataset: Dataset) -> str:
+    """With several groups: how many pairs are unseen in each, and how many images that takes."""
+    each = (f"{(~g.vocabulary.seen).sum():,} of {g.name}" for g in dataset.vocabulary.groups)
+    kept, images = _kept_from_training(dataset), len(dataset.places)
+    return f"The unseen pairs ({', '.join(each)}) keep {kept:,} of {images:,} images from training."
 
 
 def check_dataset(dataset: Dataset, *, open_test: bool) -> DataReport:
@@ -102,8 +129,7 @@ def check_dataset(dataset: Dataset, *, open_test: bool) -> DataReport:
         *left_out_lines(dataset),
         *_listed_twice_in_a_split(dataset),
         *_pairs_without_images(dataset),
-        *_untrained_primitives(dataset),
-        *_thin_evaluation(dataset),
+        *_by_group(dataset),
     ]
     errors, warnings = (list(map(encodable, texts)) for texts in (errors, warnings))
     return DataReport(dataset, fingerprint(dataset), errors, warnings, open_test)
@@ -137,22 +163,22 @@ def _empty_sides(dataset: Dataset) -> Iterator[str]:
         remedy = f"{' '.join(left_out_lines(dataset))} {remedy} {HOW_TO_LOOSEN}"
     if not len(dataset.train):
         yield f"{dataset.name}: there are no training images. {remedy}"
-    for kind in _absent_kinds(dataset, dataset.val):
+    absent = [_absent_kinds(cells) for cells in dataset.vocabulary.cells(dataset.val.labels)]
+    for kind in absent[0] if all(absent) else ():
         yield (
             f"{dataset.name}: there are no {kind} validation images, and the harmonic mean needs "
             f"pairs that are in training and pairs that are not. {remedy}"
         )
 
 
-def _absent_kinds(dataset: Dataset, split: Split) -> list[str]:
-    seen = dataset.vocabulary.seen[split.labels]
-    return [kind for kind, mask in (("seen", seen), ("unseen", ~seen)) if not mask.any()]
+def _absent_kinds(cells: Cells) -> list[str]:
+    return [kind for kind in ("seen", "unseen") if not getattr(cells, kind).any()]
 
 
 def _listed_twice_in_a_split(dataset: Dataset) -> Iterator[str]:
     for split in dataset.splits:
         labels = defaultdict(list)
-        for file, label in zip(split.files, split.labels.tolist(), strict=True):
+        for file, label in zip(split.files, split.pair_sets(), strict=True):
             labels[file].append(label)
         if repeated := [file for file, given in labels.items() if len(given) > 1]:
             differing = sum(len(set(labels[file])) > 1 for file in repeated)
@@ -164,7 +190,8 @@ def _listed_twice_in_a_split(dataset: Dataset) -> Iterator[str]:
 
 def _pairs_without_images(dataset: Dataset) -> Iterator[str]:
     vocabulary, counts = dataset.vocabulary, _pair_counts(dataset)
-    empty = np.flatnonzero(np.where(vocabulary.seen, counts[:, 0], counts.sum(axis=1)) == 0)
+    images = np.where(vocabulary.seen, counts[:, 0], counts.sum(axis=1))
+    empty = np.flatnonzero((images == 0) & (dataset.val.candidate | dataset.test.candidate))
     if names := [" ".join(vocabulary.pair_name(index)) for index in empty.tolist()]:
         yield (
             f"No image (of a seen pair: no training image) for {counted(len(names), 'listed pair')}"
@@ -172,9 +199,22 @@ def _pairs_without_images(dataset: Dataset) -> Iterator[str]:
         )
 
 
-def _untrained_primitives(dataset: Dataset) -> Iterator[str]:
-    vocabulary = dataset.vocabulary
-    trained = vocabulary.pairs[dataset.train.labels]
+def _by_group(dataset: Dataset) -> Iterator[str]:
+    words = dataset.vocabulary
+    for train, val, test in zip(*(words.cells(s.labels) for s in dataset.splits), strict=True):
+        where = f"In {train.group.name}: " * bool(words.sizes)
+        lines = [*_untrained_primitives(train, val, test), *_thin_evaluation(val, test)]
+        if words.sizes and (absent := _absent_kinds(val)):
+            lines.append(
+                f"There are no {' or '.join(absent)} validation images, so this group is trained "
+                "but is no part of the validation HM and AUC."
+            )
+        yield from (where + line for line in lines)
+
+
+def _untrained_primitives(train: Cells, val: Cells, test: Cells) -> Iterator[str]:
+    vocabulary = train.group.vocabulary
+    trained = vocabulary.pairs[train.pairs[train.known].ravel()]
     untrained = []
     learnable = np.ones(len(vocabulary.pairs), dtype=bool)
     kinds = {"attribute": vocabulary.attributes, "object": vocabulary.objects}
@@ -183,9 +223,9 @@ def _untrained_primitives(dataset: Dataset) -> Iterator[str]:
         untrained += [f"{kind} {names[index]!r}" for index in np.flatnonzero(~known)]
         learnable &= known[vocabulary.pairs[:, column]]
     ceilings = [
-        f"{learnable[unseen].mean():.1%} on {split.name}"
-        for split in (dataset.val, dataset.test)
-        if len(unseen := split.labels[~vocabulary.seen[split.labels]])
+        f"{learnable[cells.pairs[cells.unseen]].any(axis=1).mean():.1%} on {name}"
+        for name, cells in (("val", val), ("test", test))
+        if cells.unseen.any()
     ]
     if untrained and ceilings:
         yield (
@@ -194,13 +234,13 @@ def _untrained_primitives(dataset: Dataset) -> Iterator[str]:
         )
 
 
-def _thin_evaluation(dataset: Dataset) -> Iterator[str]:
-    unseen = int((~dataset.vocabulary.seen[dataset.val.labels]).sum())
+def _thin_evaluation(val: Cells, test: Cells) -> Iterator[str]:
+    unseen = int(val.unseen.sum())
     if 0 < unseen < _ENOUGH_UNSEEN_IMAGES:
         yield (
             f"Only {counted(unseen, 'unseen validation image')}: unseen accuracy has a standard "
             f"error of up to {50 / math.sqrt(unseen):.0f} points, too much to rank close trials. "
             "Add images, or train finalists on several seeds."
         )
-    if absent := _absent_kinds(dataset, dataset.test):
+    if absent := _absent_kinds(test):
         yield f"There are no {' or '.join(absent)} test images, so a test has no harmonic mean."

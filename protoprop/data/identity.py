@@ -17,8 +17,9 @@ def fingerprint(dataset: Dataset) -> str:
         vocabulary.attributes,
         vocabulary.objects,
         vocabulary.pairs.tolist(),
-        [(split.labels.tolist(), split.candidate.tolist()) for split in (train, val, dataset.test)],
+        [(split.labels.ravel().tolist(), split.candidate.tolist()) for split in dataset.splits],
         [finding.digest for split in (train, val) for finding in survey(split.root, split.files)],
+        *vocabulary.sizes.items(),
     )
 
 

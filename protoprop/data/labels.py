@@ -1,16 +1,20 @@
 """What every reader returns, and how that becomes a `Dataset`."""
 
 from collections import Counter
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
-from protoprop.data.dataset import Dataset, Split, SplitName, Vocabulary
+from protoprop.data.dataset import ATTRIBUTE, Dataset, Split, SplitName, Vocabulary
+from protoprop.support.errors import InputError
 from protoprop.support.files import encodable
 
-Pair = tuple[str, str]
+# An attribute, an object and, if there are several, the attribute's group.
+Pair = tuple[str, ...]
 SPLITS: tuple[SplitName, ...] = ("train", "val", "test")
 UNUSED = "unused"
 LEFT_OUT = COPIES, GROUPS, UNSEEN_PAIRS, MISSING = "copies", "groups", "unseen_pairs", "missing"
@@ -18,13 +22,26 @@ PLACES = (*SPLITS, UNUSED, *LEFT_OUT)  # Stored runs hold indices into this, so 
 
 
 class Row(NamedTuple):
-    """One image. `split` is one of PLACES, or empty where none is given yet."""
+    """One image. `split` is one of PLACES, or empty where none is given yet.
+
+    pairs: one for each value in each of its cells.
+    """
 
     file: str
-    pair: Pair
+    object: str
+    pairs: tuple[Pair, ...]
     split: str = ""
     group: str = ""
     extras: tuple[str, ...] = ()
+
+    @classmethod
+    def of(cls, file: str, pair: Pair, split: str = "", **rest: Any) -> "Row":
+        return cls(file, pair[1], (pair,), split, **rest)
+
+    @property
+    def pair(self) -> Pair:
+        """Its first attribute, if it has any, and its object."""
+        return self.pairs[0][0] if self.pairs else "", self.object
 
 
 @dataclass
@@ -36,6 +53,7 @@ class Labels:
     doubt: why no new split may be made, if the data seems to state one that cannot be read.
     slips: errors for labels that a typing mistake seems to have made.
     tables: those that the rows were read from.
+    groups: the attributes' columns.
     """
 
     name: str
@@ -51,25 +69,47 @@ class Labels:
     doubt: str = ""
     slips: list[str] = field(default_factory=list)
     tables: tuple[Path, ...] = ()
+    groups: tuple[str, ...] = (ATTRIBUTE,)
 
     @property
     def has_split(self) -> bool:
         return any(row.split for row in self.rows)
 
+    def group_of(self, pair: Pair) -> int:
+        return self.groups.index(pair[2]) if len(pair) > 2 else 0
+
+    def cells(self, row: Row) -> list[list[Pair]]:
+        """The row's pairs in each group."""
+        return [[p for p in row.pairs if self.group_of(p) == g] for g in range(len(self.groups))]
+
     def to_dataset(self) -> Dataset:
         rows = {name: [row for row in self.rows if row.split == name] for name in SPLITS}
-        own = {
-            name: {row.pair for row in rows[name]} | self.listed.get(name, set()) for name in SPLITS
-        }
-        pairs = sorted(set().union(*own.values()))
-        attributes, objects = (tuple(sorted({pair[end] for pair in pairs})) for end in (0, 1))
-        numbers = np.array([(attributes.index(a), objects.index(o)) for a, o in pairs], np.int64)
-        train, val, test = (
-            self._split(name, rows[name], pairs, own["train"] | own[name]) for name in SPLITS
-        )
+        own = {name: pairs_in(rows[name]) | self.listed.get(name, set()) for name in SPLITS}
+        shown = {row.object for name in SPLITS for row in rows[name]}
+        vocabulary, index = self._vocabulary(set().union(*own.values()), shown, own["train"])
+        objects = {name: place for place, name in enumerate(vocabulary.objects)}
+
+        def split(name: SplitName) -> Split:
+            chosen, candidates = rows[name], own["train"] | own[name]
+            cells = [[[index[p] for p in cell] for cell in self.cells(row)] for row in chosen]
+            return Split(
+                name,
+                self.root,
+                tuple(row.file for row in chosen),
+                padded(cells, [objects[row.object] for row in chosen], len(self.groups), most),
+                np.array([pair in candidates for pair in index], dtype=bool),
+                {
+                    extra: tuple(row.extras[column] for row in chosen)
+                    for column, extra in enumerate(self.extra_names)
+                },
+                tuple(row.group for row in chosen) if any(row.group for row in chosen) else (),
+            )
+
+        most = max((len(c) for r in self.rows if r.pairs[1:] for c in self.cells(r)), default=1)
+        train, val, test = map(split, SPLITS)
         return Dataset(
             encodable(self.name),
-            Vocabulary(attributes, objects, numbers.reshape(-1, 2), train.candidate),
+            vocabulary,
             train,
             val,
             test,
@@ -82,19 +122,66 @@ class Labels:
             benchmark=self.benchmark,
         )
 
-    def _split(
-        self, name: SplitName, rows: list[Row], pairs: list[Pair], candidates: set[Pair]
-    ) -> Split:
-        index = {pair: position for position, pair in enumerate(pairs)}
-        return Split(
-            name,
-            self.root,
-            tuple(row.file for row in rows),
-            np.array([index[row.pair] for row in rows], dtype=np.int64),
-            np.array([pair in candidates for pair in pairs], dtype=bool),
-            {
-                extra: tuple(row.extras[column] for row in rows)
-                for column, extra in enumerate(self.extra_names)
-            },
-            tuple(row.group for row in rows) if any(row.group for row in rows) else (),
+    def _vocabulary(
+        self, pairs: set[Pair], shown: set[str], seen: set[Pair]
+    ) -> tuple[Vocabulary, dict[Pair, int]]:
+        """And each pair's place in it. shown: the objects that have images."""
+        objects = sorted(shown | {pair[1] for pair in pairs})
+        values = sorted({(self.group_of(pair), pair[0]) for pair in pairs})
+        several = self.groups if len(self.groups) > 1 else ()
+        if blank := set(several) - {pair[-1] for pair in pairs}:
+            raise InputError(
+                f"{self.name}: the column {min(blank)!r} has no value in any row. "
+                "Fill it in, or leave it out of the attribute's columns."
+            )
+        # An object that is always blank in a group may have any of its values.
+        labelled = {pair[1:] for pair in pairs}
+        for group, value in values if several else ():
+            name = several[group]
+            pairs |= {(value, obj, name) for obj in objects if (obj, name) not in labelled}
+        order = sorted(pairs, key=lambda pair: (self.group_of(pair), pair))
+        numbers = [(values.index((self.group_of(p), p[0])), objects.index(p[1])) for p in order]
+        vocabulary = Vocabulary(
+            tuple(value for _, value in values),
+            tuple(objects),
+            np.array(numbers, np.int64).reshape(-1, 2),
+            np.array([pair in seen for pair in order], dtype=bool),
+            {name: sum(group == g for group, _ in values) for g, name in enumerate(several)},
         )
+        return vocabulary, {pair: place for place, pair in enumerate(order)}
+
+
+def pairs_in(rows: Sequence[Row], side: str | None = None) -> set[Pair]:
+    return {pair for row in rows if side in (None, row.split) for pair in row.pairs}
+
+
+def padded(
+    cells: Sequence[Sequence[list[int]]], objects: Sequence[int], groups: int, most: int
+) -> NDArray[np.int64]:
+    """As `Split.labels`, from each image's pairs in each group, and its object."""
+    rows = zip(cells, objects, strict=True)
+    filled = [[cell + [~obj] * (most - len(cell)) for cell in row] for row, obj in rows]
+    return np.array(filled, dtype=np.int64).reshape(-1, groups, most)
+
+
+def named_pairs(vocabulary: Vocabulary) -> list[Pair]:
+    """Each of its pairs, as `Labels` would have it."""
+    return [
+        (*group.vocabulary.pair_name(index), *[group.name] * bool(vocabulary.sizes))
+        for group in vocabulary.groups
+        for index in range(len(group.vocabulary.pairs))
+    ]
+
+
+def written_cells(
+    words: Vocabulary, labels: NDArray[np.int64], separator: str | None
+) -> dict[str, list[str]]:
+    """A split's labels as a table would have them: a column for each group, and the object's."""
+    columns = {
+        group.name: [
+            (separator or "").join(words.pair_name(pair)[0] for pair in cell if pair >= 0)
+            for cell in labels[:, place].tolist()
+        ]
+        for place, group in enumerate(words.groups)
+    }
+    return columns | {"object": [words.objects[index] for index in words.objects_of(labels)]}

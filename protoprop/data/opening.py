@@ -78,7 +78,7 @@ def write_split(config: DataConfig, target: Path, *, overwrite: bool = False) ->
         labels.warnings.append(
             f"{counted(len(unread), 'image')} could not be read, nor compared: {some(unread)}."
         )
-    text = format_labels_table(labels, target.parent)
+    text = format_labels_table(labels, target.parent, config.separator)
     if odd := [encodable(line) for line in text.splitlines() if encodable(line) != line]:
         raise InputError(f"{target}: cannot hold file names that are not UTF-8: {some(odd, 2)}.")
     try:

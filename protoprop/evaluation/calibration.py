@@ -10,6 +10,7 @@ from scipy.special import expit, logit
 from torch import Tensor
 
 from protoprop.data.dataset import Vocabulary
+from protoprop.data.splits.hiding import share_of_each
 from protoprop.evaluation.held_out import HeldOut
 from protoprop.evaluation.metrics import Curve
 from protoprop.support.errors import InputError
@@ -34,12 +35,15 @@ class Calibration:
     attribute_weight: float = 0.0
     object_weight: float = 0.0
 
-    def bias_at(self, new_share: float | None) -> float:
+    def bias_at(self, new_share: float | None, groups: int = 1) -> float:
+        """new_share: of images with an unseen pair in any of so many groups."""
         if new_share is None:
             return self.bias
         if not 0 <= new_share <= 1:
             raise InputError(f"new_share cannot be {new_share}. Give a share from 0 to 1.")
-        shift = np.clip(logit(new_share) - logit(self.new_share), -_CERTAIN, _CERTAIN)
+        shift = np.clip(
+            logit(share_of_each(new_share, groups)) - logit(self.new_share), -_CERTAIN, _CERTAIN
+        )
         return self.bias + self.temperature * float(shift)
 
     def plausibility(self, vocabulary: Vocabulary) -> Tensor:
@@ -62,7 +66,8 @@ def popularity(vocabulary: Vocabulary) -> Tensor:
 
 def sharpness(validations: Sequence[HeldOut]) -> float:
     """What the scores must be multiplied by to be logits."""
-    return _likeliest(validations, [held.unseen[..., None].float() for held in validations])[0]
+    filled = [held for held in validations if len(held.pairs)]
+    return _likeliest(filled, [h.unseen[..., None].float() for h in filled])[0] if filled else 1.0
 
 
 def calibrate(validations: Sequence[HeldOut], world: Vocabulary | None = None) -> Calibration:
@@ -70,6 +75,9 @@ def calibrate(validations: Sequence[HeldOut], world: Vocabulary | None = None) -
 
     world: if given, unseen pairs are weighted by their plausibility in it.
     """
+    if not any(held.two_sided for held in validations):
+        return Calibration(0.0, 1 / sharpness(validations))
+    validations = [held for held in validations if held.two_sided]
     terms = [held.unseen[..., None].float() for held in validations]
     if world:
         own = (popularity(replace(world, seen=v.seen.numpy()))[v.pairs] for v in validations)

@@ -9,10 +9,11 @@ import torch
 from torch import Tensor
 
 from protoprop.data.dataset import Split, Vocabulary
-from protoprop.evaluation.loop import in_world, score_blocks
+from protoprop.evaluation.loop import by_group, cells_in, score_blocks
 from protoprop.evaluation.metrics import Margins
 from protoprop.methods.base import Model
 from protoprop.settings import World
+from protoprop.support.errors import InputError
 
 FORMAT = 1
 _RIVALS = 48  # of each side
@@ -21,7 +22,8 @@ _LOWEST = -1e4  # finite, so that it can be scaled
 
 @dataclass(frozen=True)
 class HeldOut:
-    """pairs, scores: (images, columns) the true pair, then its best seen and unseen rivals.
+    """In one group. pairs, scores: (images, columns) the true pair, or the best of several, then
+        its best seen and unseen rivals.
 
     seen: (the world's pairs,) those that the model trained on.
     """
@@ -34,6 +36,10 @@ class HeldOut:
     def unseen(self) -> Tensor:
         """(images, columns)."""
         return ~self.seen[self.pairs]
+
+    @property
+    def two_sided(self) -> bool:
+        return len(self.seen[self.pairs[:, 0]].unique()) == 2
 
     def margins(self) -> Margins:
         unseen, true, rivals = self.unseen, self.scores[:, 0], self.scores[:, 1:]
@@ -55,6 +61,10 @@ class HeldOut:
         return torch.cat([self.scores[:, :1], rest], dim=1)
 
 
+# In each world, for each group.
+Scores = Mapping[World, Sequence[HeldOut]]
+
+
 def averaged(parts: Sequence[tuple[float, HeldOut]]) -> HeldOut:
     """The weighted sum of several models' scores on the same images, on the first one's pairs."""
     first = parts[0][1]
@@ -62,26 +72,29 @@ def averaged(parts: Sequence[tuple[float, HeldOut]]) -> HeldOut:
     return replace(first, scores=torch.stack(weighted).sum(dim=0))
 
 
-def hold_out(
-    model: Model, embeddings: Tensor, vocabulary: Vocabulary, split: Split
-) -> dict[World, HeldOut]:
-    """In each world, among all the pairs that a prediction would rank."""
-    found: dict[World, HeldOut] = {}
+def hold_out(model: Model, embeddings: Tensor, vocabulary: Vocabulary, split: Split) -> Scores:
+    """Among all the pairs that a prediction would rank, for the images that are on a side."""
+    found: dict[World, list[HeldOut]] = {}
     for world in get_args(World):
-        seen = torch.tensor(in_world(vocabulary, world).seen)
-        places = vocabulary.open_indices()[split.labels] if world == "open" else split.labels
-        labels, rows, start = torch.tensor(places)[:, None], [], 0
-        for block in score_blocks(model, embeddings, world):
-            truth = labels[start : (start := start + len(block))]
-            rows.append(shortlist(block.float(), truth.to(block.device), seen.to(block.device)))
-        pairs, scores = (torch.cat(part).cpu() for part in zip(*rows, strict=True))
-        found[world] = HeldOut(pairs, scores, seen)
+        groups, device = cells_in(vocabulary, split.labels, world), embeddings.device
+        seen = [torch.tensor(cells.group.vocabulary.seen, device=device) for cells in groups]
+        truths = [torch.tensor(cells.pairs[cells.sided], device=device) for cells in groups]
+        lists: list[list[tuple[Tensor, Tensor]]] = [[] for _ in groups]
+        for parts in by_group(score_blocks(model, embeddings, world), groups):
+            for g, own in enumerate(parts):
+                lists[g].append(shortlist(own.float(), truths[g][: len(own)], seen[g]))
+                truths[g] = truths[g][len(own) :]
+        found[world] = []
+        for rows, mask in zip(lists, seen, strict=True):
+            pairs, scores = (torch.cat(part).cpu() for part in zip(*rows, strict=True))
+            found[world].append(HeldOut(pairs, scores, mask.cpu()))
     return found
 
 
-def shortlist(block: Tensor, truth: Tensor, seen: Tensor) -> tuple[Tensor, Tensor]:
+def shortlist(block: Tensor, truths: Tensor, seen: Tensor) -> tuple[Tensor, Tensor]:
     block = (block - block.amax(dim=1, keepdim=True)).clamp_min(_LOWEST)
-    rivals = block.scatter(1, truth, _LOWEST)
+    rivals = block.scatter(1, truths, _LOWEST)
+    truth = truths.gather(1, block.gather(1, truths).argmax(dim=1, keepdim=True))
     best = [
         rivals.where(side, -torch.inf).topk(min(_RIVALS, int(side.sum()))) for side in (seen, ~seen)
     ]
@@ -89,11 +102,22 @@ def shortlist(block: Tensor, truth: Tensor, seen: Tensor) -> tuple[Tensor, Tenso
     return pairs, torch.cat([block.gather(1, truth), *(top.values for top in best)], dim=1)
 
 
-def to_bytes(worlds: Mapping[World, HeldOut]) -> bytes:
-    tensors = {f"{w}.{name}": t for w, held in worlds.items() for name, t in vars(held).items()}
+def to_bytes(worlds: Scores) -> bytes:
+    tensors = {
+        f"{world}.{group}.{name}": tensor
+        for world, groups in worlds.items()
+        for group, held in enumerate(groups)
+        for name, tensor in vars(held).items()
+    }
     return safetensors.torch.save(tensors | {"format": torch.tensor(FORMAT)})
 
 
-def from_bytes(content: bytes) -> dict[World, HeldOut]:
+def from_bytes(content: bytes) -> Scores:
     tensors, names = safetensors.torch.load(content), ("pairs", "scores", "seen")
-    return {w: HeldOut(*(tensors[f"{w}.{name}"] for name in names)) for w in get_args(World)}
+    if tensors["format"] > FORMAT:
+        raise InputError("a fold's scores are from a later release. Upgrade protoprop-search.")
+    groups = range(sum(key.startswith("open.") for key in tensors) // len(names))
+    return {
+        world: [HeldOut(*(tensors[f"{world}.{g}.{name}"] for name in names)) for g in groups]
+        for world in get_args(World)
+    }

@@ -2,11 +2,13 @@
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
-from protoprop.data.dataset import Split, Vocabulary
-from protoprop.evaluation.metrics import Metrics, block_rows, evaluate_blocks
+from protoprop.data.dataset import Cells, Split, Vocabulary
+from protoprop.evaluation.metrics import Metrics, Tally, block_rows
 from protoprop.methods.base import Model
 from protoprop.settings import World
 
@@ -42,10 +44,36 @@ def score_blocks(model: Model, embeddings: Tensor, world: World) -> Iterator[Ten
     return in_blocks(lambda own: classify(own[0]), [embeddings], len(pairs.seen))
 
 
+def cells_in(vocabulary: Vocabulary, labels: NDArray[np.int64], world: World) -> list[Cells]:
+    places = vocabulary.open_labels(labels) if world == "open" else labels
+    return list(in_world(vocabulary, world).cells(places))
+
+
+def by_group(blocks: Iterable[Tensor], groups: Sequence[Cells]) -> Iterator[list[Tensor]]:
+    """From each block, each group's scores of its pairs, for its images that are on a side."""
+    start, sided = 0, [torch.from_numpy(cells.sided) for cells in groups]
+    for block in blocks:
+        rows = slice(start, start := start + len(block))
+        parts = zip((block[:, cells.group.pairs] for cells in groups), sided, strict=True)
+        yield [own if kept[rows].all() else own[kept[rows].to(own.device)] for own, kept in parts]
+
+
 def measure(
     blocks: Iterable[Tensor], vocabulary: Vocabulary, split: Split, world: World, topk: int
 ) -> Metrics:
-    seen = in_world(vocabulary, world).seen
-    if world == "open":
-        return evaluate_blocks(blocks, vocabulary.open_indices()[split.labels], seen, None, topk)
-    return evaluate_blocks(blocks, split.labels, seen, split.candidate, topk)
+    """The mean over the groups that have images of both seen and unseen pairs."""
+    every = cells_in(vocabulary, split.labels, world)
+    groups = [cells for cells in every if cells.two_sided] or every  # which `Tally` refuses
+    tallies = {
+        cells.group.name: Tally(
+            cells.pairs[cells.sided],
+            cells.group.vocabulary.seen,
+            None if world == "open" else split.candidate[cells.group.pairs],
+            topk,
+        )
+        for cells in groups
+    }
+    for parts in by_group(blocks, groups):
+        for tally, own in zip(tallies.values(), parts, strict=True):
+            tally.add(own)
+    return Metrics.mean({name: tally.metrics() for name, tally in tallies.items()})

@@ -5,8 +5,9 @@ on two of its scores only, so each is reduced to those (`Margins`) in one pass o
 """
 
 import math
-from collections.abc import Iterable
-from dataclasses import dataclass, field, fields
+import statistics
+from collections.abc import Mapping
+from dataclasses import dataclass, field, fields, replace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -15,7 +16,9 @@ from numpy.typing import ArrayLike, NDArray
 from torch import Tensor
 from torch.nn.functional import pad
 
-from protoprop.evaluation.noise import PairTotal, hm_totals, pair_totals
+from protoprop.data.dataset import ATTRIBUTE
+from protoprop.evaluation.answers import flattened
+from protoprop.evaluation.noise import PairTotal, hm_totals, in_mean, pair_totals
 from protoprop.support.errors import InputError
 
 _LARGE_BIAS = 1000.0
@@ -49,7 +52,7 @@ class Margins(NamedTuple):
     rival: the score on the other side that it must beat to be in the top k; infinite if k pairs
         of its own side are ahead of it.
     kth_seen: the k-th highest seen score, from which the published protocol takes its biases.
-    pair: the true pair.
+    pair: the true pair, or the first of several; `true` is then the best one's score.
     """
 
     seen: NDArray[np.bool_]
@@ -95,7 +98,10 @@ class Margins(NamedTuple):
 
 @dataclass(frozen=True)
 class Metrics:
-    """Fractions. `hm` to `bias` follow the published protocol; `curve` is the exact one."""
+    """Fractions. `hm` to `bias` follow the published protocol; `curve` is the exact one.
+
+    groups: those that the figures are means of. The curve is then the first one's.
+    """
 
     hm: float
     auc: float
@@ -108,16 +114,35 @@ class Metrics:
     auc_exact: float
     curve: Curve = field(repr=False, compare=False)
     _margins: Margins = field(repr=False, compare=False)
+    groups: Mapping[str, "Metrics"] = field(default_factory=dict, repr=False, compare=False)
 
-    def as_dict(self) -> dict[str, float]:
-        return {spec.name: getattr(self, spec.name) for spec in fields(self) if spec.compare}
+    @staticmethod
+    def mean(groups: Mapping[str, "Metrics"]) -> "Metrics":
+        first, figures = next(iter(groups.values())), [own.as_dict() for own in groups.values()]
+        means: Any = {key: statistics.fmean(own[key] for own in figures) for key in figures[0]}
+        return replace(first, groups=groups, **means)
+
+    def as_dict(self, biases: Mapping[str, float] | None = None) -> dict[str, float]:
+        """With several groups, each one's figures follow as "group/hm".
+
+        biases: each group's, for `hm_at_val_bias`.
+        """
+        figures = {spec.name: getattr(self, spec.name) for spec in fields(self) if spec.compare}
+        each = {name: own.as_dict() for name, own in self.groups.items()}
+        if biases:
+            for name, own in self.groups.items():
+                each[name]["hm_at_val_bias"] = own.hm_at(biases[name])
+            figures["hm_at_val_bias"] = statistics.fmean(e["hm_at_val_bias"] for e in each.values())
+        return figures | ({} if list(each) == [ATTRIBUTE] else flattened(each))
 
     def hm_at(self, bias: float) -> float:
-        """The harmonic mean at a bias that was chosen elsewhere, such as on validation."""
+        """One group's harmonic mean at a bias that was chosen elsewhere, such as on validation."""
         return float(self._margins.curve_at(bias).harmonic_means()[0])
 
     def by_pair(self, metric: str) -> list[PairTotal]:
         """What `pair_noise` needs for an HM or an AUC."""
+        if self.groups:
+            return in_mean([own.by_pair(metric) for own in self.groups.values()])
         margins = self._margins
         if metric.startswith("auc"):
             return margins.area_totals()
@@ -144,8 +169,10 @@ def evaluate(
         raise InputError(f"scores have {len(matrix)} rows. Give one label for each.")
     if tuple(_as_tensor(seen).shape) != matrix.shape[1:]:
         raise InputError(f"scores have {matrix.shape[1]} columns. Give seen one entry for each.")
-    blocks = matrix.split(block_rows(matrix.shape[1], matrix.device))
-    return evaluate_blocks(blocks, labels, seen, candidate, topk)
+    tally = Tally(labels, seen, candidate, topk)
+    for block in matrix.split(block_rows(matrix.shape[1], matrix.device)):
+        tally.add(block)
+    return tally.metrics()
 
 
 def block_rows(pairs: int, device: torch.device) -> int:
@@ -153,21 +180,55 @@ def block_rows(pairs: int, device: torch.device) -> int:
     return max(1, _BLOCK_SCORES * (32 if device.type == "cuda" else 1) // max(pairs, 1))
 
 
-def evaluate_blocks(
-    blocks: Iterable[Tensor],
-    labels: ArrayLike | Tensor,
-    seen: ArrayLike | Tensor,
-    candidate: ArrayLike | Tensor | None = None,
-    topk: int = 1,
-) -> Metrics:
-    """`evaluate` on consecutive blocks of rows, so that the whole matrix never has to exist."""
-    is_seen = _as_mask(seen, "seen")
-    allowed = torch.ones_like(is_seen) if candidate is None else _as_mask(candidate, "candidate")
-    truth = _checked_labels(labels, is_seen, allowed)
-    if topk < 1:
-        raise InputError(f"topk cannot be {topk}. Give 1 or more.")
-    margins = _margins(blocks, truth, is_seen, allowed, topk)
+class Tally:
+    """`evaluate` on consecutive blocks of rows, so that the whole matrix never has to exist.
 
+    labels: may have a row for each image, of pairs on one side, any of which is right.
+    """
+
+    def __init__(
+        self,
+        labels: ArrayLike | Tensor,
+        seen: ArrayLike | Tensor,
+        candidate: ArrayLike | Tensor | None = None,
+        topk: int = 1,
+    ) -> None:
+        self._seen = mask = _as_mask(seen, "seen")
+        allowed = torch.ones_like(mask) if candidate is None else _as_mask(candidate, "candidate")
+        truth = _checked_labels(labels, mask, allowed)
+        if topk < 1:
+            raise InputError(f"topk cannot be {topk}. Give 1 or more.")
+        self._labels, self._k, self._done = truth.reshape(len(truth), -1), topk, 0
+        self._sides = [(side & allowed).nonzero()[:, 0] for side in (mask, ~mask)]
+        # Filled in place: small results kept between large blocks would fragment the heap.
+        self._true, self._scores = torch.empty(len(truth)), torch.empty(2, len(truth), topk)
+        self._pairs = torch.empty_like(self._scores, dtype=torch.long)
+
+    def add(self, block: Tensor) -> None:
+        rows, block = slice(self._done, self._done + len(block)), block.float()
+        self._done, self._sides = rows.stop, [side.to(block.device) for side in self._sides]
+        self._true[rows] = block.gather(1, self._labels[rows].to(block.device)).amax(dim=1)
+        for index, side in enumerate(self._sides):
+            self._scores[index, rows], self._pairs[index, rows] = _top(block, side, self._k)
+
+    def metrics(self) -> Metrics:
+        scores, labels = self._scores, self._labels
+        if scores.isnan().any():
+            raise NaNScoreError(
+                "scores hold NaN, which has no rank. Check the model that gave them."
+            )
+        seen = self._seen[labels[:, 0]]
+        beside = torch.where(seen[:, None], self._pairs[0], self._pairs[1])
+        hit = (beside[..., None] == labels[:, None]).any(dim=2)
+        others = torch.where(seen[:, None], scores[1], scores[0])
+        # With r pairs of its own side ahead, an image must beat the other side's (k - r)-th.
+        rival = others.gather(1, self._k - 1 - hit.int().argmax(dim=1, keepdim=True))[:, 0]
+        rival = rival.where(hit.any(dim=1), math.inf)
+        parts = seen, self._true, rival, scores[0, :, -1], labels[:, 0]
+        return _metrics(Margins(*(part.numpy() for part in parts)))
+
+
+def _metrics(margins: Margins) -> Metrics:
     biases = _published_biases(margins)
     published, exact = margins.curve_at(biases), margins.exact_curve()
     means = published.harmonic_means()
@@ -185,32 +246,6 @@ def evaluate_blocks(
         curve=exact,
         _margins=margins,
     )
-
-
-def _margins(
-    blocks: Iterable[Tensor], labels: Tensor, seen: Tensor, candidate: Tensor, k: int
-) -> Margins:
-    sides = [(seen & candidate).nonzero()[:, 0], (~seen & candidate).nonzero()[:, 0]]
-    # Filled in place: small results kept between large blocks would fragment the heap.
-    true = torch.empty(len(labels))
-    scores, pairs = torch.empty(2, len(labels), k), torch.empty(2, len(labels), k, dtype=torch.long)
-    start = 0
-    for block in blocks:
-        rows = slice(start, start := start + len(block))
-        block, sides = block.float(), [side.to(block.device) for side in sides]
-        true[rows] = block.gather(1, labels[rows, None].to(block.device))[:, 0]
-        for index, side in enumerate(sides):
-            scores[index, rows], pairs[index, rows] = _top(block, side, k)
-    if scores.isnan().any():
-        raise NaNScoreError("scores hold NaN, which has no rank. Check the model that gave them.")
-
-    image_seen = seen[labels]
-    hit = torch.where(image_seen[:, None], pairs[0], pairs[1]) == labels[:, None]
-    others = torch.where(image_seen[:, None], scores[1], scores[0])
-    # With r pairs of its own side ahead, an image must beat the other side's (k - r)-th.
-    rival = others.gather(1, k - 1 - hit.int().argmax(dim=1, keepdim=True))[:, 0]
-    rival = rival.where(hit.any(dim=1), math.inf)
-    return Margins(*(t.numpy() for t in (image_seen, true, rival, scores[0, :, -1], labels)))
 
 
 def _top(block: Tensor, columns: Tensor, k: int) -> tuple[Tensor, Tensor]:

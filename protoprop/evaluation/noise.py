@@ -1,7 +1,8 @@
 """How far a score would move on other pairs. The unit of chance is the pair, not the image.
 
 A score is, to first order, a mean over the seen pairs' images plus one over the unseen pairs'.
-The jackknife over pairs gives each mean's variance. It needs no torch.
+The jackknife over pairs gives each mean's variance. Groups of attributes hide their pairs
+independently, so their variances add. It needs no torch.
 """
 
 from collections.abc import Iterable, Sequence
@@ -17,6 +18,7 @@ class PairTotal(NamedTuple):
     seen: bool
     images: int
     total: float
+    group: int = 0
 
 
 class Noise(NamedTuple):
@@ -44,14 +46,28 @@ def hm_totals(
     return pair_totals(right * slopes, pairs, seen)
 
 
+def in_mean(groups: Sequence[Sequence[PairTotal]]) -> list[PairTotal]:
+    """Those of the mean of several groups' scores."""
+    return [
+        pair._replace(total=pair.total / len(groups), group=group)
+        for group, pairs in enumerate(groups)
+        for pair in pairs
+    ]
+
+
 def pair_noise(pairs: Sequence[PairTotal]) -> Noise | None:
     """None if a side has a single pair, which shows no spread."""
-    sides = [np.array([pair[1:] for pair in pairs if pair[0] == seen]) for seen in (True, False)]
-    if min(map(len, sides)) < 2:
+    totals = [PairTotal(*pair) for pair in pairs]  # a journal holds them as lists
+    sides = [
+        np.array([pair[1:3] for pair in totals if (pair.group, pair.seen) == (group, seen)])
+        for group in {pair.group for pair in totals}
+        for seen in (True, False)
+    ]
+    if min(map(len, sides), default=0) < 2:
         return None
     parts = []
-    for images, totals in (side.T for side in sides):
-        without = (totals.sum() - totals) / (images.sum() - images)
+    for images, sums in (side.T for side in sides):
+        without = (sums.sum() - sums) / (images.sum() - images)
         # A few large pairs are worth fewer than their number.
         effective = images.sum() ** 2 / (images**2).sum()
         parts.append(Noise((len(images) - 1) * without.var(), max(effective - 1, 1)))
@@ -73,4 +89,6 @@ def mean_totals(
     totals = np.mean([[pair[2] for pair in model] for model in models], axis=0)
     if minus:
         totals -= [pair.total for pair in mean_totals(minus)]
-    return [PairTotal(p[0], p[1], t) for p, t in zip(models[0], totals.tolist(), strict=True)]
+    return [
+        PairTotal(*p)._replace(total=t) for p, t in zip(models[0], totals.tolist(), strict=True)
+    ]

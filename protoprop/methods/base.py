@@ -1,31 +1,24 @@
 """The three parts of a method: embed images, make the pair classifier, give named losses."""
 
-from collections.abc import Callable
-from typing import Any, ClassVar, NamedTuple
+from collections.abc import Callable, Sequence
+from typing import Any, ClassVar
 
 import numpy as np
 from torch import Tensor, nn
-from torch.nn.functional import cross_entropy
 
 from protoprop.backbones.base import Backbone, Features
 from protoprop.data.dataset import Vocabulary
 from protoprop.methods.embedding import image_embedding
 from protoprop.methods.pairs import PairIndex, keep, known_vocabulary, worlds
+from protoprop.methods.targets import Cell, Targets, over_groups
 from protoprop.settings import Settings, World
 from protoprop.settings.own_method import Declaring
+from protoprop.support.errors import InputError
 
 # Image embeddings (batch, dim) -> scores (batch, pairs).
 Classifier = Callable[[Tensor], Tensor]
 # A name -> a scalar, or a weight and a scalar. Training minimises their weighted sum.
 Losses = dict[str, Tensor | tuple[float | Tensor, Tensor]]
-
-
-class Targets(NamedTuple):
-    """A batch's labels, as indices into the model's pairs, attributes and objects."""
-
-    pairs: Tensor
-    attributes: Tensor
-    objects: Tensor
 
 
 class Model(nn.Module, Declaring):
@@ -36,6 +29,7 @@ class Model(nn.Module, Declaring):
     capturable: whether a GPU may record its step once and replay it. Then `losses` must not branch
         on a tensor's value, and whatever changes must be a buffer that `before_step` fills. It is
         not inherited.
+    handles_groups: whether it can learn several groups of attributes. Nor is this inherited.
     vocabulary: the pairs that `known_pairs` lets it know, which are its closed world. The labels of
         a batch and the results of a run go by `listed_vocabulary`, the data's own.
     words: (attributes + objects, dim) word vectors, if it reads `word_vectors`.
@@ -43,6 +37,7 @@ class Model(nn.Module, Declaring):
 
     reads = frozenset({"softmax_pairs", "label_smoothing"})
     capturable: ClassVar[bool] = False
+    handles_groups: ClassVar[bool] = False
     _softmax_pairs: ClassVar[str | None] = None  # in place of the setting
     words: Tensor | None
     _seen_pairs: Tensor
@@ -53,6 +48,16 @@ class Model(nn.Module, Declaring):
     def __init_subclass__(cls) -> None:
         super().__init_subclass__()
         cls.capturable = vars(cls).get("capturable", False)
+        cls.handles_groups = vars(cls).get("handles_groups", False)
+
+    @classmethod
+    def require_fit(cls, name: str, vocabulary: Vocabulary) -> None:
+        if vocabulary.sizes and not cls.handles_groups:
+            raise InputError(
+                f"model: {name} learns one attribute an image, and the data has "
+                f"{', '.join(vocabulary.sizes)}. Use protoprop or independent, or name one column. "
+                "A method of your own says that it can with handles_groups = True."
+            )
 
     def __init__(
         self,
@@ -62,6 +67,7 @@ class Model(nn.Module, Declaring):
         words: Tensor | None = None,
     ) -> None:
         super().__init__()
+        self.require_fit(settings.model, vocabulary)
         self.backbone, self.listed_vocabulary = backbone, vocabulary
         self.vocabulary = known = known_vocabulary(vocabulary, settings.known_pairs)
         self.settings: Any = settings  # a `Settings`, with the fields of `Options` too
@@ -72,6 +78,8 @@ class Model(nn.Module, Declaring):
         targets = np.stack([known.open_indices().searchsorted(listed), *vocabulary.pairs.T])
         keep(self, _seen_pairs=known.seen.nonzero()[0], _seen_places=known.seen.cumsum() - 1)
         keep(self, _listed_places=listed, _listed_targets=targets)
+        self._pair_sizes = [len(group.vocabulary.seen) for group in known.groups]
+        self._seen_sizes = [int(group.vocabulary.seen.sum()) for group in known.groups]
         self.build()
 
     def build(self) -> None:
@@ -118,11 +126,31 @@ class Model(nn.Module, Declaring):
 
     def targets(self, labels: Tensor) -> Targets:
         """labels: those of training images, in `listed_vocabulary`."""
-        return Targets(*self._listed_targets.index_select(1, labels))
+        if labels.numel() == len(labels):
+            return Targets(*self._listed_targets.index_select(1, labels.flatten()))
+        given, (pairs, attributes, objects) = labels >= 0, self._listed_targets[:, labels.relu()]
+        targets = Targets(
+            *(own[:, 0, 0] for own in (pairs, attributes, objects.where(given, ~labels)))
+        )
+        targets.several = tuple(map(Cell, pairs.unbind(1), attributes.unbind(1), given.unbind(1)))
+        return targets
 
     def pair_loss(self, scores: Tensor, targets: Targets) -> Tensor:
-        """Cross-entropy with `label_smoothing`, over the `softmax_pairs`."""
-        settings, labels = self.settings, targets.pairs
-        if (self._softmax_pairs or settings.softmax_pairs) == "seen":
-            scores, labels = scores.index_select(1, self._seen_pairs), self._seen_places[labels]
-        return cross_entropy(scores, labels, label_smoothing=settings.label_smoothing)
+        """Cross-entropy with `label_smoothing`, over the `softmax_pairs` of each group."""
+        settings, losses, start = self.settings, [], 0
+        if only_seen := (self._softmax_pairs or settings.softmax_pairs) == "seen":
+            scores = scores.index_select(1, self._seen_pairs)
+        sizes = self._seen_sizes if only_seen else self._pair_sizes
+        for cell, own in zip(targets.cells, scores.split(sizes, dim=1), strict=True):
+            places = self._seen_places[cell.pairs] if only_seen else cell.pairs
+            losses.append(cell.loss(own, places - start, settings.label_smoothing))
+            start += own.shape[1]
+        return over_groups(losses)
+
+    def attribute_loss(self, logits: Sequence[Tensor], targets: Targets) -> Tensor:
+        """The same for attributes. logits: (batch, its attributes) for each group."""
+        parts = zip(targets.cells, logits, self.vocabulary.groups, strict=True)
+        smoothing = self.settings.label_smoothing
+        return over_groups(
+            [c.loss(own, c.attributes - g.attributes.start, smoothing) for c, own, g in parts]
+        )

@@ -70,5 +70,7 @@ def give_shapes(model: Model, image_size: int) -> None:
 def random_batch(model: Model, image_size: int, images: int = 2) -> tuple[Features, Tensor]:
     """The features of noise, and labels of training pairs."""
     pixels = 255 * torch.rand(images, 3, image_size, image_size)
-    labels = torch.tensor(np.resize(np.flatnonzero(model.listed_vocabulary.seen), images))
+    words, groups = model.listed_vocabulary, model.listed_vocabulary.groups
+    seen = [np.flatnonzero(words.seen[group.pairs]) + group.pairs.start for group in groups]
+    labels = torch.tensor(np.stack([np.resize(own, (images, 1)) for own in seen], axis=1))
     return model.backbone(model.backbone.fixed_features(pixels)), labels

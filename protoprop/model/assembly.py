@@ -16,7 +16,8 @@ from protoprop.backbones.weights import State
 from protoprop.data import Dataset, Split, View
 from protoprop.data.images.views import evaluation_view
 from protoprop.evaluation.calibration import Calibration, calibrate, sharpness
-from protoprop.evaluation.held_out import HeldOut, averaged, hold_out
+from protoprop.evaluation.held_out import HeldOut, Scores, averaged, hold_out
+from protoprop.evaluation.loop import in_world
 from protoprop.model import familiarity
 from protoprop.model.card import Card, Member, Recipe
 from protoprop.model.ensemble import Ensemble, backbone_owners
@@ -44,20 +45,21 @@ class Candidate:
     """A configuration: its models on all training images, and its held-out scores by fold."""
 
     models: Sequence[Trained]
-    folds: Mapping[int, Mapping[World, HeldOut]] = field(default_factory=dict)
+    folds: Mapping[int, Scores] = field(default_factory=dict)
 
 
-_Scores = Mapping[Trained, Mapping[World, HeldOut]]
+_Scores = Mapping[Trained, Scores]
 
 
 def for_protocol(model: Trained, dataset: Dataset, kin: Path | None = None) -> Predictor:
     """One model as the field measures it: with the bias that is best on validation, and no more."""
-    recipe, blank = model.member.recipe, dict.fromkeys(_WORLDS, Calibration(0))
-    card = Card((model.member,), dataset.vocabulary, _view(model, dataset), blank)
-    predictor = Predictor(card, to_bytes(_state([model], kin)))
-    topk = recipe.settings.topk
-    biases = {w: Calibration(predictor.evaluate(dataset.val, w, topk).bias) for w in _WORLDS}
-    predictor.card = replace(card, calibration=biases)
+    names = [group.name for group in dataset.vocabulary.groups]
+    fitted = {world: dict.fromkeys(names, Calibration(0)) for world in _WORLDS}
+    card = Card((model.member,), dataset.vocabulary, _view(model, dataset), fitted)
+    predictor, topk = Predictor(card, to_bytes(_state([model], kin))), card.recipe.settings.topk
+    for world in _WORLDS:
+        groups = predictor.evaluate(dataset.val, world, topk).groups
+        fitted[world] |= {name: Calibration(own.bias) for name, own in groups.items()}
     return predictor
 
 
@@ -98,9 +100,16 @@ def assemble(
 
     scale = {m: pool.scales[c.models[0]] / len(models) for c in chosen for m in c.models}
     members = tuple(replace(model.member, weight=scale[model]) for model in models)
-    calibration: dict[World, Calibration] = {
-        "closed": calibrate(pool.validations(chosen, "closed")),
-        "open": calibrate(pool.validations(chosen, "open"), dataset.vocabulary.opened()),
+    calibration = {
+        world: {
+            group.name: calibrate(own, group.vocabulary if world == "open" else None)
+            for group, own in zip(
+                in_world(dataset.vocabulary, world).groups,
+                pool.validations(chosen, world),
+                strict=True,
+            )
+        }
+        for world in _WORLDS
     }
     world: World = lead.world if dataset.benchmark or listed else "open"
     view, result = _view(models[0], dataset), result | {"folds": sorted(chosen[0].folds)}
@@ -135,28 +144,31 @@ class _Pool:
         self.scales = dict.fromkeys(on_val, 1.0)
         for other in candidates[1:]:
             own, first = (
-                sharpness(self.validations([each], world, other.folds))
+                sharpness([*chain(*self.validations([each], world, other.folds))])
                 for each in (other, candidates[0])
             )
             self.scales |= dict.fromkeys(other.models, own / first)
 
     def validations(
         self, members: Sequence[Candidate], world: World, among: Collection[int] | None = None
-    ) -> list[HeldOut]:
-        """Their mean scores on validation, then on each of the winner's folds `among` these.
+    ) -> list[list[HeldOut]]:
+        """By group: their mean scores on validation, then on the winner's folds `among` these.
 
         On a fold, a candidate's one training stands for all of its models.
         """
         models = [(model, candidate) for candidate in members for model in candidate.models]
-        groups = [{model: self._on_val[model] for model, _ in models}]
-        groups += [
+        places = [{model: self._on_val[model] for model, _ in models}]
+        places += [
             {model: candidate.folds[fold] for model, candidate in models if fold in candidate.folds}
             for fold in sorted(self.candidates[0].folds)
             if among is None or fold in among
         ]
         return [
-            averaged([(self.scales[m] / len(group), held[world]) for m, held in group.items()])
-            for group in groups
+            [
+                averaged([(self.scales[m] / len(own), held[world][g]) for m, held in own.items()])
+                for own in places
+            ]
+            for g in range(len(self._on_val[models[0][0]][world]))
         ]
 
     def choose(self) -> list[Candidate]:
@@ -166,7 +178,8 @@ class _Pool:
             before, after = (
                 statistics.fmean(
                     held.margins().exact_curve().area()
-                    for held in self.validations(each, self._world, other.folds)
+                    for held in chain(*self.validations(each, self._world, other.folds))
+                    if held.two_sided
                 )
                 for each in (chosen, [*chosen, other])
             )

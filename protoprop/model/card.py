@@ -1,6 +1,7 @@
 """`config.yaml`: all that is needed, beside its weights, to use a model or to train it again."""
 
 import re
+from collections.abc import Callable
 from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import Any, get_args
@@ -9,7 +10,7 @@ import numpy as np
 import yaml
 
 from protoprop.data import View
-from protoprop.data.dataset import Vocabulary
+from protoprop.data.dataset import ATTRIBUTE, Vocabulary
 from protoprop.evaluation.calibration import Calibration
 from protoprop.settings import DataConfig, Settings, World
 from protoprop.settings.own_method import Plugin
@@ -57,6 +58,7 @@ class Card:
 
     members: they differ only in settings, seed and threads. The first stands for the model.
     view: how an image is framed and sized before the model enlarges it to `data.image_size`.
+    calibration: for each group.
     world: the one that it predicts in, unless it is told another.
     result: the data's fingerprint, the epoch, the validation metrics and the weights' SHA-256.
     """
@@ -64,7 +66,7 @@ class Card:
     members: tuple[Member, ...]
     vocabulary: Vocabulary
     view: View
-    calibration: dict[World, Calibration]
+    calibration: dict[World, dict[str, Calibration]]
     world: World = "closed"
     result: dict[str, Any] = field(default_factory=dict)
 
@@ -84,11 +86,18 @@ class Card:
         return partial and any(m.recipe.settings.known_pairs == "listed" for m in self.members)
 
     def to_yaml(self) -> str:
-        recipe, vocabulary = self.recipe, self.vocabulary
-        pairs: dict[bool, dict[str, list[str]]] = {True: {}, False: {}}
-        for index, seen in enumerate(vocabulary.seen.tolist()):
-            attribute, obj = vocabulary.pair_name(index)
-            pairs[seen].setdefault(attribute, []).append(obj)
+        recipe, words = self.recipe, self.vocabulary
+
+        def by_group(values: dict[str, Any]) -> Any:
+            return values if words.sizes else values[ATTRIBUTE]
+
+        def fitted(part: Callable[[dict[str, float]], Any]) -> dict[World, Any]:
+            return {
+                world: by_group({name: part(asdict(own)) for name, own in groups.items()})
+                for world, groups in self.calibration.items()
+            }
+
+        pairs = by_group({group.name: _pairs(group.vocabulary) for group in words.groups})
         content = {
             "format": FORMAT,
             **asdict(recipe),
@@ -97,22 +106,23 @@ class Card:
             "result": self.result,
             "members": [_describe(member, recipe.settings) for member in self.members],
             "world": self.world,
-            "bias": {world: own.bias for world, own in self.calibration.items()},
-            "calibration": {
-                world: {key: value for key, value in asdict(own).items() if key != "bias"}
-                for world, own in self.calibration.items()
-            },
+            "bias": fitted(lambda own: own["bias"]),
+            "calibration": fitted(lambda own: {k: v for k, v in own.items() if k != "bias"}),
             "preprocessing": asdict(self.view),
-            "vocabulary": {
-                "attributes": list(vocabulary.attributes),
-                "objects": list(vocabulary.objects),
-                "seen": pairs[True],
-                "unseen": pairs[False],
-            },
+            "vocabulary": {"objects": list(words.objects)}
+            | ({"groups": pairs} if words.sizes else pairs),
         }
         # At the top, where a file that is cut short keeps it.
         content = {"format": FORMAT, "checksum": _checksum(content)} | content
         return yaml.dump(content, Dumper=_Dumper, sort_keys=False, allow_unicode=True, width=100)
+
+
+def _pairs(words: Vocabulary) -> dict[str, Any]:
+    pairs: dict[bool, dict[str, list[str]]] = {True: {}, False: {}}
+    for index, seen in enumerate(words.seen.tolist()):
+        attribute, obj = words.pair_name(index)
+        pairs[seen].setdefault(attribute, []).append(obj)
+    return {"attributes": list(words.attributes), "seen": pairs[True], "unseen": pairs[False]}
 
 
 def _describe(member: Member, first: Settings) -> dict[str, Any]:
@@ -146,7 +156,7 @@ def read_card(path: Path) -> Card:
         result, fitted = dict(content["result"]), content.get("calibration", {})
         members = tuple(_member(recipe, **member) for member in content.get("members", ()))
         calibration = {
-            world: Calibration(float(content["bias"][world]), **fitted.get(world, {}))
+            world: _calibration(content["bias"][world], fitted.get(world, {}), vocabulary)
             for world in get_args(World)
         }
         view = View(**content["preprocessing"])
@@ -172,20 +182,28 @@ def settings_class(content: dict[str, Any]) -> type[Settings]:
     return Settings.extended(tuple(map(Plugin.from_dict, content.get("plugins", []))))
 
 
-def _vocabulary(
-    attributes: list[str],
-    objects: list[str],
-    seen: dict[str, list[str]],
-    unseen: dict[str, list[str]],
-) -> Vocabulary:
-    rows = sorted(
-        (attributes.index(attribute), objects.index(obj), group is seen)
-        for group in (seen, unseen)
-        for attribute, names in group.items()
-        for obj in names
+def _calibration(bias: Any, rest: dict[str, Any], words: Vocabulary) -> dict[str, Calibration]:
+    if not words.sizes:
+        return {ATTRIBUTE: Calibration(float(bias), **rest)}
+    return {name: Calibration(float(bias[name]), **rest[name]) for name in words.sizes}
+
+
+def _vocabulary(objects: list[str], groups: dict[str, Any] | None = None, **one: Any) -> Vocabulary:
+    attributes: list[str] = []
+    rows = []
+    for own in groups.values() if groups else [one]:
+        rows += [
+            (len(attributes) + own["attributes"].index(attribute), objects.index(obj), seen)
+            for seen, pairs in ((True, own["seen"]), (False, own["unseen"]))
+            for attribute, names in pairs.items()
+            for obj in names
+        ]
+        attributes += own["attributes"]
+    table = np.array(sorted(rows), dtype=np.int64)
+    sizes = {name: len(own["attributes"]) for name, own in (groups or {}).items()}
+    return Vocabulary(
+        tuple(attributes), tuple(objects), table[:, :2].copy(), table[:, 2] == 1, sizes
     )
-    table = np.array(rows, dtype=np.int64)
-    return Vocabulary(tuple(attributes), tuple(objects), table[:, :2].copy(), table[:, 2] == 1)
 
 
 class _Dumper(yaml.SafeDumper):

@@ -1,19 +1,19 @@
 """A trained model's scores on any labelled images, matched to its vocabulary by name."""
 
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import numpy as np
 
-from protoprop.data.dataset import Split
+from protoprop.data.dataset import Split, Vocabulary
 from protoprop.data.images.survey import require_usable
-from protoprop.data.labels import Labels
-from protoprop.evaluation.answers import accuracies, calibration_error
-from protoprop.evaluation.metrics import evaluate_blocks
+from protoprop.data.labels import Labels, Pair, named_pairs, padded
+from protoprop.evaluation.answers import Marked, nested
+from protoprop.evaluation.loop import measure
 from protoprop.model.predictor import Predictor
 from protoprop.settings import World
-from protoprop.support.errors import InputError
+from protoprop.support.errors import InputError, did_you_mean
 from protoprop.support.wording import some
 
 _CONFUSIONS = 10
@@ -37,15 +37,33 @@ def assess(
             "depend on the pairs that its test lists. Use the closed world, or train one with "
             "known_pairs: all."
         )
-    known = vocabulary.attributes, vocabulary.objects
-    places = {opened.pair_name(index): index for index in range(len(opened.seen))}
-    rows = [row for row in labels.rows if row.pair in places]
-    unknown = [_strangers((row.pair[end] for row in labels.rows), known[end]) for end in (0, 1)]
+    names, groups = named_pairs(opened), _matched(labels, vocabulary)
+    places = {pair: index for index, pair in enumerate(names)}
+
+    def ours(pair: Pair) -> Pair:
+        return (*pair[:2], *[groups[labels.group_of(pair)]] * bool(vocabulary.sizes))
+
+    rows, cells = [], []
+    for row in labels.rows:
+        given = {group.name: list[int]() for group in vocabulary.groups}
+        for name, cell in zip(groups, own := labels.cells(row), strict=True):
+            given[name] = [places[pair] for pair in map(ours, cell) if pair in places]
+        if row.object in vocabulary.objects and sum(map(bool, given.values())) == sum(
+            map(bool, own)
+        ):
+            rows.append(row)
+            cells.append(list(given.values()))
+    values = {_value(pair) for pair in names}
+    unknown = (
+        _strangers((_value(ours(pair)) for row in labels.rows for pair in row.pairs), values),
+        _strangers((row.object for row in labels.rows), set(vocabulary.objects)),
+    )
     if not rows:
         raise InputError(
             f"{labels.name}: no image has an attribute and an object that the model knows. It does "
-            f"not know {some([*unknown[0], *unknown[1]])}; its attributes are {some(known[0])} and "
-            f"its objects {some(known[1])}. Spell the labels as its data did."
+            f"not know {some([*unknown[0], *unknown[1]])}; its attributes are "
+            f"{some(vocabulary.attributes)} and its objects {some(vocabulary.objects)}. "
+            "Spell the labels as its data did."
         )
     files = tuple(row.file for row in rows)
     require_usable(
@@ -53,42 +71,66 @@ def assess(
     )
 
     # Indices are the open world's, whichever world is scored.
-    truth = np.array([places[row.pair] for row in rows])
-    declared = [places[pair] for own in labels.listed.values() for pair in own if pair in places]
-    new = np.setdiff1d(truth, vocabulary.open_indices())
+    most = max(1, *(len(cell) for own in cells for cell in own))
+    objects = [vocabulary.objects.index(row.object) for row in rows]
+    truth = padded(cells, objects, len(vocabulary.groups), most)
+    listed = (ours(pair) for own in labels.listed.values() for pair in own)
+    shown, declared = truth[truth >= 0], [places[pair] for pair in listed if pair in places]
+    new = np.setdiff1d(shown, vocabulary.open_indices())
     scored: World = "open" if len(new) else world
     columns = np.arange(len(opened.seen)) if scored == "open" else vocabulary.open_indices()
-    candidate = opened.seen[columns] | np.isin(columns, [*truth, *declared]) | (world == "open")
-    split = Split("val", labels.root, files, columns.searchsorted(truth), candidate)
-
-    guesses, seen = model.guess(split, world, new_share), opened.seen[truth]
-    right = opened.pairs[truth] == guesses.pairs
-    metrics = accuracies(right, seen)
-    metrics["ece"] = calibration_error(right.all(axis=1), guesses.probability)
-    if seen.any() and not seen.all():
+    candidate = opened.seen[columns] | np.isin(columns, [*shown, *declared]) | (world == "open")
+    numbers = np.where(truth < 0, truth, columns.searchsorted(truth))
+    split = Split("val", labels.root, files, numbers, candidate)
+    marked = Marked(opened, truth, model.guess(split, world, new_share))
+    metrics = marked.figures()
+    if any(own.two_sided for own in marked.groups):
         blocks = model.scores(split, scored, weighted=scored == world)
-        curve = evaluate_blocks(
-            blocks, split.labels, opened.seen[columns], candidate, settings.topk
-        )
-        bias = model.card.calibration[world].bias_at(new_share)
-        metrics |= curve.as_dict() | {"hm_at_val_bias": curve.hm_at(bias)}
-
-    predicted = guesses.pairs @ [len(vocabulary.objects), 1]
-    wrong = Counter(zip(truth[truth != predicted], predicted[truth != predicted], strict=True))
+        words = opened if scored == "open" else vocabulary
+        fitted, count = model.card.calibration[world], len(vocabulary.groups)
+        biases = {name: own.bias_at(new_share, count) for name, own in fitted.items()}
+        metrics |= measure(blocks, words, split, "closed", settings.topk).as_dict(biases)
+    wrong = Counter(_confusions(marked))
     commonest = sorted(wrong.items(), key=lambda item: (-item[1], item[0]))[:_CONFUSIONS]
-    return metrics | {
+    return nested(metrics) | {
         "world": world,
         "images": len(rows),
         "left_out": len(labels.rows) - len(rows),
         "unknown_attributes": unknown[0],
         "unknown_objects": unknown[1],
-        "new_pairs": [opened.pair_name(pair) for pair in new],
+        "new_pairs": [names[pair] for pair in new],
         "confusions": [
-            {"true": opened.pair_name(true), "predicted": opened.pair_name(guess), "images": count}
+            {"true": names[true], "predicted": names[guess], "images": count}
             for (true, guess), count in commonest
         ],
     }
 
 
-def _strangers(names: Iterable[str], known: tuple[str, ...]) -> dict[str, int]:
+def _matched(labels: Labels, vocabulary: Vocabulary) -> list[str]:
+    """The model's name for each of the labels' groups. They may have fewer than it does."""
+    names = {group.name.casefold(): group.name for group in vocabulary.groups}
+    if len(names) == len(labels.groups) == 1:
+        return list(names.values())
+    if odd := [name for name in labels.groups if name.casefold() not in names]:
+        raise InputError(
+            f"{labels.name}: the model has no group of attributes named {odd[0]!r}. "
+            f"{did_you_mean(odd[0], names.values())} Name the columns as its data did."
+        )
+    return [names[name.casefold()] for name in labels.groups]
+
+
+def _confusions(marked: Marked) -> Iterator[tuple[int, int]]:
+    """For each group of each image that is wrong: its first true pair, and the one given."""
+    guessed, objects = marked.guesses.labels, len(marked.vocabulary.objects)
+    for group, cells in enumerate(marked.groups):
+        wrong = cells.known & ~marked.pair_right(group)
+        given = guessed[wrong, group] * objects + guessed[wrong, -1]
+        yield from zip(marked.labels[wrong, group, 0].tolist(), given.tolist(), strict=True)
+
+
+def _value(pair: Pair) -> str:
+    return ": ".join((*pair[2:], pair[0]))
+
+
+def _strangers(names: Iterable[str], known: set[str]) -> dict[str, int]:
     return {name: count for name, count in sorted(Counter(names).items()) if name not in known}

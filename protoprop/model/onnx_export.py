@@ -12,7 +12,6 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import interpolate
 
-from protoprop.evaluation import loop as scoring
 from protoprop.model.predictor import Predictor
 from protoprop.settings import World
 from protoprop.support.errors import InputError
@@ -29,12 +28,16 @@ class _Scorer(nn.Module):
     def __init__(self, predictor: Predictor, world: World, new_share: float | None) -> None:
         super().__init__()
         self.ensemble, self.size = predictor.ensemble, predictor.card.image_size
-        self.logits = predictor.logits(world, new_share)
+        self.logits, self.joint = predictor.logits(world, new_share), predictor.joint(world)
 
-    def forward(self, images: Tensor) -> Tensor:
+    def forward(self, images: Tensor) -> tuple[Tensor, ...]:
         if images.shape[-1] != self.size:
             images = interpolate(images, size=(self.size, self.size), mode="bilinear")
-        return self.logits(self.ensemble.embed(self.ensemble.features(255 * images)))
+        logits = self.logits(self.ensemble.embed(self.ensemble.features(255 * images)))
+        if not self.joint.vocabulary.sizes:
+            return (logits,)
+        pairs, probability = self.joint.best(logits, 1)
+        return logits, pairs[:, 0], probability[:, 0]
 
 
 @torch.no_grad()
@@ -49,6 +52,7 @@ def export_onnx(
     if (size := sum(t.nbytes for t in predictor.ensemble.parameters())) > _MOST_BYTES:
         raise InputError(f"the model takes {size / 1e9:.1f} GB, and one ONNX file holds 2 at most.")
     side, scorer = predictor.view.size, _Scorer(predictor, world, new_share).eval()
+    vocabulary = scorer.joint.vocabulary
     example = torch.zeros(2, 3, side, side, device=predictor.device)
     with _exporting(predictor.card.recipe.settings.model):
         # Traced here, as the ONNX exporter would fall back on a fixed batch size.
@@ -58,14 +62,13 @@ def export_onnx(
         program = torch.onnx.export(
             traced,
             input_names=["images"],
-            output_names=["scores"],
+            output_names=["scores", "answer", "probability"] if vocabulary.sizes else ["scores"],
             dynamic_shapes=({0: "batch"},),
             opset_version=_OPSET,
             verbose=False,
         )
     assert program is not None
     ClearMetadataAndDocStringPass()(program.model)  # each node's stack trace, with local paths
-    vocabulary = scoring.in_world(predictor.vocabulary, world)
     program.model.metadata_props.update(
         format=str(FORMAT),
         pairs=json.dumps([vocabulary.pair_name(pair) for pair in range(len(vocabulary.seen))]),
@@ -75,6 +78,9 @@ def export_onnx(
         white=json.dumps(predictor.view.white or None),
         world=world,
     )
+    if vocabulary.sizes:
+        spans = {group.name: [group.pairs.start, group.pairs.stop] for group in vocabulary.groups}
+        program.model.metadata_props["groups"] = json.dumps(spans)
     with replacing_output(path) as scratch:
         scratch.write_bytes(program.model_proto.SerializeToString())
 

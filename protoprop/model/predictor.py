@@ -1,7 +1,7 @@
 """Using a trained model: `protoprop.load(path).predict(images)`."""
 
 import warnings
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from itertools import islice
 from os import PathLike
 from pathlib import Path
@@ -20,16 +20,20 @@ from protoprop.data.dataset import Split, Vocabulary
 from protoprop.data.images.augment import to_images
 from protoprop.data.images.views import inference_batch
 from protoprop.evaluation import loop as scoring
+from protoprop.evaluation.answers import Guesses
+from protoprop.evaluation.calibration import Calibration
+from protoprop.evaluation.joint import Joint
 from protoprop.evaluation.metrics import Metrics
 from protoprop.model import familiarity
 from protoprop.model.card import Card, read_card
 from protoprop.model.ensemble import Ensemble
 from protoprop.model.file import deserialise, part_of, read_verified
-from protoprop.model.results import Answer, Explanation, Guesses, Prediction, Retrieval
+from protoprop.model.naming import find_labels, predictions, ranked
+from protoprop.model.results import Answer, Explanation, Retrieval
 from protoprop.settings import World
 from protoprop.settings.own_method import require_trust
 from protoprop.support.devices import default_device
-from protoprop.support.errors import InputError, did_you_mean
+from protoprop.support.errors import InputError
 from protoprop.support.files import replacing
 from protoprop.support.wording import raise_all
 
@@ -69,11 +73,13 @@ class Predictor:
         self.model = self.ensemble.to(self.device).eval().models[0]
         stored = part_of(state, familiarity.PREFIX)
         self._familiarity = familiarity.Familiarity(**stored) if stored else None
+        self._joints: dict[World, Joint] = {}
         self._last: tuple[Split, _Embedded] | None = None
 
     @property
-    def bias(self) -> dict[World, float]:
-        return {world: own.bias for world, own in self.card.calibration.items()}
+    def bias(self) -> dict[World, dict[str, float]]:
+        worlds = self.card.calibration.items()
+        return {world: {name: own.bias for name, own in each.items()} for world, each in worlds}
 
     def save(self, folder: Path) -> None:
         with replacing(folder / CONFIG_FILE) as config, replacing(folder / WEIGHTS_FILE) as weights:
@@ -91,9 +97,10 @@ class Predictor:
         *,
         new_share: float | None = None,
         min_confidence: float | None = None,
-    ) -> list[list[Prediction]]:
+    ) -> list[list[Any]]:
         """For each image, its `top` pairs, best first; none if it is unreadable or abstained on.
 
+        They are `Prediction`s or, with several groups of attributes, `Combination`s.
         images: paths, PIL images or (height, width, 3) arrays; one alone counts as a list of one.
         world: closed ranks the pairs that the data lists, open every attribute × object.
         on_error: gets the position and error of each unreadable image. Without it each is a
@@ -115,11 +122,11 @@ class Predictor:
     ) -> Iterator[Answer]:
         """`predict` as a stream, which holds one batch of images at a time."""
         world = self._checked(top, world, min_confidence)
-        vocabulary, logits = scoring.in_world(self.vocabulary, world), self.logits(world, new_share)
+        joint, logits = self.joint(world), self.logits(world, new_share)
         for sources, embedded in self._read(images):
-            blocks = scoring.in_blocks(logits, embedded.members, len(vocabulary.seen))
-            ranked = (row for block in blocks for row in _predictions(block, vocabulary, top))
-            readable = zip(ranked, embedded.familiar.tolist(), strict=True)
+            blocks = scoring.in_blocks(logits, embedded.members, len(joint.ends))
+            rows = (row for block in blocks for row in predictions(block, joint, top))
+            readable = zip(rows, embedded.familiar.tolist(), strict=True)
             for error in sources:
                 if error:
                     yield Answer([], error=error)
@@ -131,8 +138,8 @@ class Predictor:
     def retrieve(
         self,
         images: Images,
-        attribute: str,
-        obj: str,
+        attribute: str | Mapping[str, str] | None = None,
+        obj: str | None = None,
         top: int = 1,
         world: World | None = None,
         on_error: OnError | None = None,
@@ -140,15 +147,18 @@ class Predictor:
         new_share: float | None = None,
         min_confidence: float | None = None,
     ) -> list[Retrieval]:
-        """The `top` images for one pair, best first."""
+        """The `top` images that have all the labels given, best first.
+
+        attribute: a value, or one for each of some groups.
+        """
         world = self._checked(top, world, min_confidence)
-        vocabulary, logits = scoring.in_world(self.vocabulary, world), self.logits(world, new_share)
-        pair, errors, logs, familiar = _find_pair(vocabulary, attribute, obj), [], [], []
+        joint, logits = self.joint(world), self.logits(world, new_share)
+        wanted, errors, logs, familiar = find_labels(joint.vocabulary, attribute, obj), [], [], []
         for sources, embedded in self._read(images):
             errors += sources
             familiar += embedded.familiar.tolist()
-            for block in scoring.in_blocks(logits, embedded.members, len(vocabulary.seen)):
-                logs += block.log_softmax(dim=1)[:, pair].tolist()
+            for block in scoring.in_blocks(logits, embedded.members, len(joint.ends)):
+                logs += joint.log_probability(block, *wanted).tolist()
         _report({n: error for n, error in enumerate(errors) if error}, len(errors), on_error)
         read = [position for position, error in enumerate(errors) if not error]
         rows = sorted(zip(read, logs, familiar, strict=True), key=lambda row: -row[1])
@@ -156,24 +166,30 @@ class Predictor:
         sure = [hit for hit, known in found if _is_sure(hit.probability, known, min_confidence)]
         return sure[:top]
 
+    def joint(self, world: World) -> Joint:
+        if world not in self._joints:
+            self._joints[world] = Joint(scoring.in_world(self.vocabulary, world), self.device)
+        return self._joints[world]
+
     @torch.no_grad()
     def logits(self, world: World, new_share: float | None = None) -> Scorer:
-        """From the members' embeddings to what every answer is the softmax of."""
-        own, score = self.card.calibration[world], self._scorer(world)
-        unseen = torch.tensor(~scoring.in_world(self.vocabulary, world).seen, device=self.device)
-        bias = own.bias_at(new_share) * unseen
-        return lambda embeddings: (score(embeddings) + bias) / own.temperature
+        """From the members' embeddings to pairs' logits, of which an answer's is the sum."""
+        joint, score = self.joint(world), self._scorer(world)
+        count = len(joint.vocabulary.groups)
+        bias = self._terms(world, lambda own, words: own.bias_at(new_share, count) * ~words.seen)
+        temperature = self._terms(world, lambda own, w: np.full(len(w.seen), own.temperature))
+        return lambda each: joint.counting_objects_once((score(each) + bias) / temperature)
 
     def guess(
         self, split: Split, world: World | None = None, new_share: float | None = None
     ) -> Guesses:
         """What `predict` answers for a split's images, from the caches."""
         world, embedded = world or self.world, self._embed_split(split)
-        pairs = scoring.in_world(self.vocabulary, world).pairs
-        blocks = scoring.in_blocks(self.logits(world, new_share), embedded.members, len(pairs))
-        best = [block.softmax(dim=1).topk(1) for block in blocks]
-        probability, places = (torch.cat(part).cpu()[:, 0] for part in zip(*best, strict=True))
-        return Guesses(pairs[places.numpy()], probability.numpy(), embedded.familiar.numpy())
+        joint, logits = self.joint(world), self.logits(world, new_share)
+        blocks = scoring.in_blocks(logits, embedded.members, len(joint.ends))
+        best = [ranked(block, joint, 1)[1:] for block in blocks]
+        labels, probability, marginals = (torch.cat(own)[:, 0] for own in zip(*best, strict=True))
+        return Guesses(*(t.numpy() for t in (labels, probability, marginals, embedded.familiar)))
 
     def evaluate(self, split: Split, world: World = "closed", topk: int = 1) -> Metrics:
         """The field's metrics, on a split of the data set that this model was trained on."""
@@ -188,7 +204,7 @@ class Predictor:
         """
         with torch.no_grad():
             score = self._scorer(world) if weighted else self.ensemble.classifier(world)
-        pairs = len(scoring.in_world(self.vocabulary, world).seen)
+        pairs = len(self.joint(world).ends)
         return scoring.in_blocks(score, self._embed_split(split).members, pairs)
 
     @torch.no_grad()
@@ -199,9 +215,17 @@ class Predictor:
         return Explanation(*(part.cpu().numpy() for part in parts)) if parts else None
 
     def _scorer(self, world: World) -> Scorer:
-        classify, own = self.ensemble.classifier(world), self.card.calibration[world]
-        plausibility = own.plausibility(scoring.in_world(self.vocabulary, world)).to(self.device)
+        classify, plausibility = (
+            self.ensemble.classifier(world),
+            self._terms(world, Calibration.plausibility),
+        )
         return lambda embeddings: classify(embeddings) + plausibility
+
+    def _terms(self, world: World, of: Callable[[Calibration, Vocabulary], Any]) -> Tensor:
+        """A number for each pair, from its group's calibration."""
+        fitted, groups = self.card.calibration[world], self.joint(world).vocabulary.groups
+        parts = [torch.as_tensor(of(fitted[group.name], group.vocabulary)) for group in groups]
+        return torch.cat(parts).float().to(self.device)
 
     def _checked(self, top: int, world: World | None, min_confidence: float | None) -> World:
         if top < 1:
@@ -245,26 +269,6 @@ class Predictor:
         return self._last[1]
 
 
-def _predictions(logits: Tensor, vocabulary: Vocabulary, top: int) -> Iterator[list[Prediction]]:
-    probabilities = logits.softmax(dim=1).cpu()
-    best, ends = probabilities.topk(min(top, logits.shape[1])), torch.tensor(vocabulary.pairs.T)
-    marginals = [
-        torch.zeros(len(logits), int(end.max()) + 1)
-        .index_add_(1, end, probabilities)
-        .gather(1, end[best.indices])
-        .clamp_max(1)
-        for end in ends
-    ]
-    rows = torch.stack([best.values, *marginals], dim=2).tolist()
-    for pairs, row in zip(best.indices.tolist(), rows, strict=True):
-        ranked = []
-        for pair, (probability, *each) in zip(pairs, row, strict=True):
-            one = Prediction(*vocabulary.pair_name(pair), probability, bool(vocabulary.seen[pair]))
-            one.attribute_probability, one.object_probability = each
-            ranked.append(one)
-        yield ranked
-
-
 def _is_sure(probability: float, familiar: bool, min_confidence: float | None) -> bool:
     return min_confidence is None or (familiar and probability >= min_confidence)
 
@@ -283,18 +287,6 @@ def _each(images: Any) -> Iterator[Any]:
     single = isinstance(images, str | bytes | PathLike | Image) or not isinstance(images, Iterable)
     found = [images] if single or getattr(images, "ndim", 1) in (2, 3) else images
     return (Path(image) if isinstance(image, PathLike) else image for image in found)
-
-
-def _find_pair(vocabulary: Vocabulary, attribute: str, obj: str) -> int:
-    ends = []
-    for name, names in ((attribute, vocabulary.attributes), (obj, vocabulary.objects)):
-        if name not in names:
-            raise InputError(f"the model does not know {name!r}. {did_you_mean(name, names)}")
-        ends.append(names.index(name))
-    found = np.flatnonzero((vocabulary.pairs == ends).all(axis=1))
-    if not len(found):
-        raise InputError(f"the data lists no pair {attribute!r} {obj!r}. Use the open world.")
-    return int(found[0])
 
 
 def load(

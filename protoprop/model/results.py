@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from protoprop.data.dataset import Vocabulary
 from protoprop.support.errors import InputError
 
 
@@ -28,11 +29,41 @@ class Prediction(_Pair):
     def _asdict(self) -> dict[str, Any]:
         return super()._asdict() | vars(self)
 
+    def row(self) -> dict[str, Any]:
+        return self._asdict()
+
+
+class Combination(NamedTuple):
+    """In place of a `Prediction`, with several groups: an object, and an attribute from each.
+
+    seen: whether each attribute was trained on with this object.
+    """
+
+    attributes: dict[str, str]
+    object: str
+    probability: float
+    seen: bool
+    attribute_probabilities: dict[str, float]
+    object_probability: float
+
+    def row(self) -> dict[str, Any]:
+        """In the order of `columns`."""
+        rest = {"object": self.object, "probability": self.probability, "seen": self.seen}
+        each = self.attribute_probabilities | {"object": self.object_probability}
+        return self.attributes | rest | {f"{name}_probability": p for name, p in each.items()}
+
+
+def columns(vocabulary: Vocabulary) -> dict[str, type]:
+    """Of a table with a row for each prediction."""
+    labels = dict.fromkeys((*(group.name for group in vocabulary.groups), "object"), str)
+    own = {f"{name}_probability": float for name in labels}
+    return {**labels, "probability": float, "seen": bool, **own}
+
 
 class Answer(NamedTuple):
-    """predictions: best first; none if the model abstained, or if the image cannot be read."""
+    """predictions: `Prediction`s or `Combination`s, best first; none if it abstained or failed."""
 
-    predictions: list[Prediction]
+    predictions: list[Any]
     abstained: bool = False
     error: InputError | None = None
 
@@ -44,19 +75,12 @@ class Retrieval(NamedTuple):
     probability: float
 
 
-class Guesses(NamedTuple):
-    """For each image of a split: its best pair's attribute and object, as (images, 2) indices."""
-
-    pairs: NDArray[np.int64]
-    probability: NDArray[np.float32]
-    familiar: NDArray[np.bool_]
-
-
 @dataclass(frozen=True)
 class Explanation:
     """maps: (images, classes, height, width) patch-prototype similarities.
 
     patches: (images, dim) the softmax-pooled patch of each image's top-scoring class.
+    The attributes' have one group after the other, along `classes` and along `dim`.
     """
 
     attribute_maps: NDArray[np.float32]

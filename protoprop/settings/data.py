@@ -1,7 +1,7 @@
 """The keys under `data`. docs/data.md describes each."""
 
 from dataclasses import dataclass, field, replace
-from typing import Literal, Self
+from typing import Any, Literal, Self
 
 from protoprop.settings.fields import Checked, option
 from protoprop.settings.shared import Settings
@@ -28,8 +28,10 @@ class DataConfig(Checked):
     # The built-in shapes: training images drawn for each seen pair.
     images_per_pair: int = option(150, low=1)
 
-    # Tables: our name for a column -> the table's.
-    columns: dict[str, str] = field(default_factory=dict)
+    # Tables: our name for a column -> the table's. `attribute` may have several.
+    columns: dict[str, Any] = field(default_factory=dict)
+    # Tables: what stands between the values of an attribute's cell, if it may hold several.
+    separator: str | None = None
     # Tables and folders that bring no split of their own.
     unseen: float = option(0.4, above=0, high=1)
     unseen_pairs: Literal["same", "different"] = "different"

@@ -16,17 +16,19 @@ Rows = Iterable[Mapping[str, Any]]
 _GROUP = 8192
 
 
-def check_table(path: Path, columns: Mapping[str, type]) -> None:
-    """Refuses a name of no known format, and a file that is not an earlier table of this kind."""
+def check_format(path: Path) -> None:
     if path.suffix.lower() not in _WRITERS:
         raise InputError(f"{path}: cannot tell the format. End the name in {', '.join(_WRITERS)}.")
-    if path.exists() and list(_header(path)) != list(columns):
-        raise InputError(f"{path}: holds something else, which would be lost. Name another file.")
 
 
 def write_table(path: Path, columns: Mapping[str, type], rows: Rows) -> None:
-    """columns: each one's type. What a row lacks is left blank."""
-    check_table(path, columns)
+    """Replaces only an earlier table of this kind, and checks that before it takes a row.
+
+    columns: each one's type. What a row lacks is left blank.
+    """
+    check_format(path)
+    if path.exists() and list(_header(path)) != list(columns):
+        raise InputError(f"{path}: holds something else, which would be lost. Name another file.")
     whole = ({name: row.get(name) for name in columns} for row in rows)
     with replacing_output(path) as scratch:
         _WRITERS[path.suffix.lower()](scratch, columns, whole)

@@ -12,11 +12,11 @@ import torch
 from protoprop.data.dataset import Dataset
 from protoprop.data.images.augment import draw_windows
 from protoprop.evaluation import loop as scoring
-from protoprop.evaluation.held_out import HeldOut, hold_out
+from protoprop.evaluation.held_out import Scores, hold_out
 from protoprop.evaluation.metrics import Metrics, NaNScoreError
 from protoprop.methods.registry import build_model
 from protoprop.model.file import serialise
-from protoprop.settings import DataConfig, Settings, World
+from protoprop.settings import DataConfig, Settings
 from protoprop.support.devices import keep_freed_memory, training_device
 from protoprop.support.errors import InputError
 from protoprop.training.inputs import training_inputs
@@ -121,7 +121,7 @@ class Trainer:
         with self.optimizer.average.applied(self.step):
             return serialise(self.model)
 
-    def held_out(self) -> dict[World, HeldOut]:
+    def held_out(self) -> Scores:
         """Its scores on the validation images."""
         with self.optimizer.average.applied(self.step):
             embeddings = scoring.embed(self.model, self.val_inputs.in_order())

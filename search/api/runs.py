@@ -7,6 +7,7 @@ from os import PathLike, fspath
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from protoprop.evaluation.answers import nested
 from protoprop.settings.own_method import require_trust
 from protoprop.support.errors import InputError
 from search.errors import explained
@@ -81,7 +82,7 @@ class SearchRun:
 
     def test(
         self, data: str | PathLike[str] | None = None, *, trust_code: bool = False
-    ) -> dict[str, float]:
+    ) -> dict[str, Any]:
         """The winner's test metrics, as fractions. Each call is recorded as a use of the test set.
 
         data: where the data is now, if it has moved.
@@ -95,7 +96,7 @@ class SearchRun:
             use = run_test(opened, None if data is None else fspath(data))
             publish(opened.run)
             sync(opened.run, _say)
-        return use.test
+        return nested(use.test)
 
     def refit(
         self, data: str | PathLike[str] | None = None, *, trust_code: bool = False

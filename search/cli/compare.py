@@ -7,11 +7,13 @@ import typer
 
 from search.cli.options import (
     Address,
+    Column,
     Data,
     Encoding,
     Missing,
     Out,
     Overrides,
+    Separator,
     SpaceFile,
     TrustCode,
     command_line,
@@ -66,6 +68,8 @@ def compare(
         bool, typer.Option("--dry-run", help="Check and print each search's plan, start nothing.")
     ] = False,
     trust_code: TrustCode = False,
+    column: Column = None,
+    separator: Separator = None,
     encoding: Encoding = None,
     missing: Missing = None,
 ) -> None:
@@ -76,7 +80,9 @@ def compare(
     from search.terminal.console import say
     from search.workflows.lineup import listed
 
-    overrides = with_data_keys(overrides, encoding=encoding, missing=missing)
+    overrides = with_data_keys(
+        overrides, column, separator=separator, encoding=encoding, missing=missing
+    )
     flags = address, test, None, retry_failed, dry_run, budget
     shared = Request(command_line(), space or "", data, out, trials, overrides, *flags)
     grid = listed(models or ()), listed(splits or ())
@@ -109,6 +115,8 @@ def ablate(
     winner_of: Winner = None,
     address: Address = None,
     trust_code: TrustCode = False,
+    column: Column = None,
+    separator: Separator = None,
     encoding: Encoding = None,
     missing: Missing = None,
 ) -> None:
@@ -116,7 +124,9 @@ def ablate(
     from search.api import ablation
     from search.api.request import Request
 
-    overrides = with_data_keys(overrides, encoding=encoding, missing=missing)
+    overrides = with_data_keys(
+        overrides, column, separator=separator, encoding=encoding, missing=missing
+    )
     request = Request(command_line(), source, data, out, overrides=overrides, address=address)
     ablation.ablate(ablation.Study(request, seeds, winner_of, trust_code), table or (), row or ())
 
@@ -134,6 +144,8 @@ def splits(
     winner_of: Winner = None,
     address: Address = None,
     trust_code: TrustCode = False,
+    column: Column = None,
+    separator: Separator = None,
     encoding: Encoding = None,
     missing: Missing = None,
 ) -> None:
@@ -141,6 +153,8 @@ def splits(
     from search.api import ablation
     from search.api.request import Request
 
-    overrides = with_data_keys(overrides, encoding=encoding, missing=missing)
+    overrides = with_data_keys(
+        overrides, column, separator=separator, encoding=encoding, missing=missing
+    )
     request = Request(command_line(), source, data, out, overrides=overrides, address=address)
     ablation.splits(ablation.Study(request, seeds, winner_of, trust_code), ratio or ())

@@ -4,7 +4,7 @@ import json
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 from rich import box
@@ -15,24 +15,29 @@ from rich.text import Text
 from protoprop.settings import DataConfig
 from protoprop.support.errors import FieldError, InputError
 from protoprop.support.wording import counted
-from search.cli.options import Encoding, Json, Missing, Moved, RunFolder, TrustCode
+from search.cli.options import (
+    Column,
+    Encoding,
+    Json,
+    Missing,
+    Moved,
+    RunFolder,
+    Separator,
+    TrustCode,
+    column_roles,
+)
+
+if TYPE_CHECKING:
+    from protoprop.data import Dataset
 
 app = typer.Typer(
     help="Check a data set, split it, or look for wrong labels.", no_args_is_help=True
 )
 
 _DEFAULT = DataConfig()
-_LARGEST_GRID, _DOUBTS_SHOWN = 40, 20
+_LARGEST_GRID, _DOUBTS_SHOWN = 60, 20
 _FLAGS = {"columns": "--column", "split_seed": "--seed"}
 
-Column = Annotated[
-    list[str] | None,
-    typer.Option(
-        metavar="ROLE=NAME",
-        help="The table's column for image, attribute, object, split or group (no NAME: none), "
-        "or the split column's values for train, val, test or unused.",
-    ),
-]
 Unseen = Annotated[float, typer.Option(help="In a new split, the share of pairs that are unseen.")]
 UnseenPairs = Annotated[
     str,
@@ -49,6 +54,7 @@ def check_data(
     path: Annotated[str, typer.Argument(metavar="PATH", help="A folder, table or archive.")],
     as_json: Annotated[bool, typer.Option("--json", help="Print JSON.")] = False,
     column: Column = None,
+    separator: Separator = None,
     unseen: Unseen = _DEFAULT.unseen,
     unseen_pairs: UnseenPairs = _DEFAULT.unseen_pairs,
     seed: Seed = _DEFAULT.split_seed,
@@ -67,7 +73,9 @@ def check_data(
     from protoprop.data import check_dataset, open_dataset
 
     with _blaming_flags():
-        config = _config(path, column, encoding, unseen=unseen, unseen_pairs=unseen_pairs)
+        config = _config(
+            path, column, encoding, separator=separator, unseen=unseen, unseen_pairs=unseen_pairs
+        )
         config |= {"split": split, "variant": variant, "split_id": split_id, "seen_seed": seen_seed}
         config |= {"split_seed": seed, "white": white, "copies": copies, "missing": missing}
         dataset = open_dataset(DataConfig.from_dict(config))
@@ -75,7 +83,7 @@ def check_data(
     if as_json:
         print(json.dumps(report.to_json(), indent=2))
     else:
-        _show(report.to_json())
+        _show(report.to_json(), dataset)
     report.raise_errors()
 
 
@@ -87,22 +95,27 @@ def split_data(
     unseen_pairs: UnseenPairs = _DEFAULT.unseen_pairs,
     seed: Seed = _DEFAULT.split_seed,
     column: Column = None,
+    separator: Separator = None,
     force: Annotated[bool, typer.Option("--force", help="Replace FILE if it exists.")] = False,
     encoding: Encoding = None,
     missing: Missing = _DEFAULT.missing,
     copies: Copies = _DEFAULT.copies,
 ) -> None:
     """Write a complete labels CSV with a split column."""
-    from protoprop.data.check import left_out_lines
+    from protoprop.data.check import cost_of_hiding, left_out_lines
     from protoprop.data.opening import write_split
 
     with _blaming_flags():
-        config = _config(labels, column, encoding, unseen=unseen, unseen_pairs=unseen_pairs)
+        config = _config(
+            labels, column, encoding, separator=separator, unseen=unseen, unseen_pairs=unseen_pairs
+        )
         config |= {"split_seed": seed, "copies": copies, "missing": missing}
         dataset = write_split(DataConfig.from_dict(config), to, overwrite=force)
     seen = dataset.vocabulary.seen
     images = ", ".join(f"{len(split):,} {split.name}" for split in dataset.splits)
     print(f"Wrote {to}: {images} images; {seen.sum():,} seen and {(~seen).sum():,} unseen pairs.")
+    if dataset.vocabulary.sizes:
+        print(cost_of_hiding(dataset))
     _warn([*dataset.warnings, *left_out_lines(dataset)])
 
 
@@ -117,38 +130,29 @@ def audit_data(
     trust_code: TrustCode = False,
 ) -> None:
     """Rank likely wrong labels. It trains the winner four more times, and opens no test image."""
-    from protoprop.support.rows import check_table, write_table
+    from protoprop.support.rows import check_format, write_table
     from search.api.runs import open_run
-    from search.state.audit import COLUMNS
+    from search.state.audit import read_audit
 
     if out:
-        check_table(out, COLUMNS)
+        check_format(out)
     rows = open_run(folder, trust_code=trust_code).audit(data)
+    audit = read_audit(folder.expanduser())
+    assert audit
     if out:
-        write_table(out, COLUMNS, rows)
+        write_table(out, audit.columns, rows)
     if as_json:
         print(json.dumps(rows, indent=2))
         return
-    line = "{confidence:7.2%}  {image}: {attribute} | {object}, "
-    line += "but looks like {suggested_attribute} | {suggested_object}"
     for row in rows[:_DOUBTS_SHOWN]:
-        print(line.format(**row))
+        given, suggested = (audit.spelt(row, prefix, " | ") for prefix in ("", "suggested_"))
+        print(f"{row['confidence']:7.2%}  {row['image']}: {given}, but looks like {suggested}")
     print(
         f"{counted(len(rows), 'doubtful label')}.",
         f"Wrote {out}." if out else "--out FILE writes them all.",
     )
     if rows:
         print(f"{folder / 'report.html'} shows the first as pictures.")
-
-
-def column_roles(mappings: list[str] | None) -> dict[str, str]:
-    columns = {}
-    for mapping in mappings or []:
-        role, equals, name = mapping.partition("=")
-        if not equals:
-            raise FieldError("columns", f"{mapping!r} has no '='. Write it like attribute=finish.")
-        columns[role.strip()] = name.strip()
-    return columns
 
 
 def _config(root: str, column: Column, encoding: str | None, **keys: Any) -> dict[str, Any]:
@@ -164,10 +168,13 @@ def _blaming_flags() -> Iterator[None]:
         raise InputError(f"{flag}: {error}") from None
 
 
-def _show(report: dict[str, Any]) -> None:
+def _show(report: dict[str, Any], dataset: "Dataset") -> None:
+    from protoprop.data.check import cost_of_hiding
+
     console = Console(markup=False, highlight=False, emoji=False)
     print(
-        f"{report['name']}: {report['images']:,} images, {len(report['attributes']):,} attributes, "
+        f"{report['name']}: {report['images']:,} images, "
+        f"{len(dataset.vocabulary.attributes):,} attributes, "
         f"{len(report['objects']):,} objects, {report['pairs']:,} pairs "
         f"({report['seen_pairs']:,} seen, {report['unseen_pairs']:,} unseen)\n"
         f"Fingerprint: {report['fingerprint']}\n"
@@ -179,20 +186,24 @@ def _show(report: dict[str, Any]) -> None:
     if unused := report["images_by_split"].get("unused"):
         counts.add_row("unused", f"{unused:,}")
     console.print(counts)
-    _show_grid(console, report)
+    if "groups" in report:
+        print(f"\n{cost_of_hiding(dataset)}")
+    for name, own in report.get("groups", {"attribute": report}).items():
+        _show_grid(console, name, own, report["objects"])
     _warn(report["warnings"])
     if not report["errors"]:
         print("No errors.")
 
 
-def _show_grid(console: Console, report: dict[str, Any]) -> None:
-    attributes, objects = report["attributes"], report["objects"]
+def _show_grid(console: Console, name: str, report: dict[str, Any], objects: list[str]) -> None:
+    attributes = report["attributes"]
     if max(len(attributes), len(objects)) > _LARGEST_GRID:
-        print("\nThe attribute × object grid is too large to print; --json has it.\n")
+        print(f"\nThe {name} × object grid is too large to print; --json has it.\n")
         return
     cells = {(pair["attribute"], pair["object"]): _cell(pair) for pair in report["grid"]}
-    print("\nImages in train/val/test (-: an unseen pair)\n")
-    widest = max(map(len, [*cells.values(), *objects]), default=0) + 3
+    of = "" if name == "attribute" else f", by {name}"
+    print(f"\nImages in train/val/test{of} (-: an unseen pair)\n")
+    widest = max(*map(len, cells.values()), *map(len, objects), 0) + 3
     across = max(1, (console.width - max(map(len, attributes), default=0)) // widest)
     for start in range(0, len(objects), across):
         shown = objects[start : start + across]

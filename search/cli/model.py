@@ -8,9 +8,10 @@ from typing import TYPE_CHECKING, Annotated, Any, Literal
 import typer
 
 import protoprop
+from protoprop.evaluation.answers import nested
 from protoprop.support.wording import counted, some
-from search.cli.data import Column, column_roles
 from search.cli.options import (
+    Column,
     Data,
     Encoding,
     Json,
@@ -18,8 +19,10 @@ from search.cli.options import (
     ModelFolder,
     NewShare,
     Overrides,
+    Separator,
     TrustCode,
     World,
+    column_roles,
     with_data_keys,
 )
 from search.report.tables import percent
@@ -41,6 +44,8 @@ def train(
     overrides: Overrides = None,
     as_json: Json = False,
     trust_code: TrustCode = False,
+    column: Column = None,
+    separator: Separator = None,
     encoding: Encoding = None,
     missing: Missing = None,
 ) -> None:
@@ -55,14 +60,19 @@ def train(
         typer.echo(f"Warning: {warning}", err=True)
 
     recipe = workflow.read_recipe(
-        config, with_data_keys(overrides, encoding=encoding, missing=missing), data, trust_code
+        config,
+        with_data_keys(overrides, column, separator=separator, encoding=encoding, missing=missing),
+        data,
+        trust_code,
     )
     with workflow.claimed_folder(out) as folder:
         predictor = workflow.train(recipe, report, warn, workflow.stored_card(config, recipe))
         predictor.save(folder)
     result = predictor.card.result
     if as_json:
-        typer.echo(json.dumps(result | {"model": str(folder)}, indent=2))
+        typer.echo(
+            json.dumps(result | {"val": nested(result["val"]), "model": str(folder)}, indent=2)
+        )
         return
     if result["diverged"]:
         typer.echo("Then it diverged.")
@@ -87,6 +97,7 @@ def evaluate(
     world: World = None,
     new_share: NewShare = None,
     column: Column = None,
+    separator: Separator = None,
     encoding: Encoding = None,
     missing: Missing = None,
     as_json: Json = False,
@@ -96,14 +107,14 @@ def evaluate(
     from search.workflows import evaluate as workflow
 
     predictor = protoprop.load(model, trust_code=trust_code)
-    config = workflow.data_config(predictor.card, data, column_roles(column), encoding, missing)
+    keys = {"separator": separator, "encoding": encoding, "missing": missing}
+    config = workflow.data_config(predictor.card, data, column_roles(column), **keys)
     found = workflow.evaluate(predictor, model, config, split, world, new_share)
     typer.echo(json.dumps(found, indent=2) if as_json else "\n".join(_described(found)))
 
 
-def _described(found: dict[str, Any]) -> Iterator[str]:
+def _figures(found: dict[str, Any]) -> Iterator[str]:
     shown = {name: percent(value) for name, value in found.items() if isinstance(value, float)}
-    yield f"{counted(found['images'], 'image')}, {found['world']} world, in percent"
     parts = ("attribute", "object", "seen", "unseen")
     each = [f"{part} {shown[key]}" for part in parts if (key := f"{part}_accuracy") in shown]
     yield f"Accuracy {shown['accuracy']} ({', '.join(each)}), ECE {shown['ece']}"
@@ -114,16 +125,24 @@ def _described(found: dict[str, Any]) -> Iterator[str]:
         )
     else:
         yield "No AUC or HM: they need images of both seen and unseen pairs."
+
+
+def _described(found: dict[str, Any]) -> Iterator[str]:
+    yield f"{counted(found['images'], 'image')}, {found['world']} world, in percent"
+    yield from _figures(found)
+    for name, own in found.get("groups", {}).items():
+        yield f"{name}, with the object:"
+        yield from (f"  {line}" for line in _figures(own))
     if found["confusions"]:
         yield "Commonest confusions:"
     for true, predicted, images in map(dict.values, found["confusions"]):
-        yield f"  {images:>5,}  {' | '.join(true)}  as  {' | '.join(predicted)}"
+        yield f"  {images:>5,}  {' | '.join(true[:2])}  as  {' | '.join(predicted[:2])}"
     if found["left_out"]:
         yield f"Left out {counted(found['left_out'], 'image')} with labels unknown to the model:"
     for kind in "attribute", "object":
         for name, images in found[f"unknown_{kind}s"].items():
             yield f"  {images:>5,}  the {kind} {name!r}"
-    if new := some(" | ".join(pair) for pair in found["new_pairs"]):
+    if new := some(" | ".join(pair[:2]) for pair in found["new_pairs"]):
         closed = " Only --world open can name them, so they count as wrong in the accuracy."
         yield f"The model's data does not list {new}.{closed * (found['world'] == 'closed')}"
     yield from found["notes"]

@@ -8,6 +8,8 @@ from typing import Annotated, Literal
 
 import typer
 
+from protoprop.support.errors import FieldError
+
 SpaceFile = Annotated[
     str,
     typer.Option(
@@ -18,6 +20,18 @@ SpaceFile = Annotated[
     ),
 ]
 Data = Annotated[str | None, typer.Option(metavar="PATH", help="Replaces data.root.")]
+Column = Annotated[
+    list[str] | None,
+    typer.Option(
+        metavar="ROLE=NAME",
+        help="The table's column for image, attribute (or several: A,B), object, split or group "
+        "(no NAME: none), or the split column's values for train, val, test or unused.",
+    ),
+]
+Separator = Annotated[
+    str | None,
+    typer.Option(metavar="TEXT", help="Between an attribute's values, if a cell may hold several."),
+]
 Encoding = Annotated[
     str | None,
     typer.Option(metavar="NAME", help="Of a table's text or an archive's names, such as cp1251."),
@@ -68,10 +82,22 @@ TrustCode = Annotated[
 ]
 
 
-def with_data_keys(overrides: list[str] | None, **flags: str | None) -> list[str]:
+def with_data_keys(overrides: list[str] | None, column: Column, **flags: str | None) -> list[str]:
     """Each flag that was given, such as `--encoding`, as one more `--set data.KEY`."""
-    given = (f"data.{key}={json.dumps(value)}" for key, value in flags.items() if value)
-    return [*(overrides or ()), *given]
+    keys = {key: value for key, value in flags.items() if value}
+    keys |= {f"columns.{role}": name for role, name in column_roles(column).items()}
+    return [*(overrides or ()), *(f"data.{key}={json.dumps(v)}" for key, v in keys.items())]
+
+
+def column_roles(mappings: Column) -> dict[str, str]:
+    columns: dict[str, str] = {}
+    for mapping in mappings or []:
+        role, equals, name = map(str.strip, mapping.partition("="))
+        if not equals:
+            raise FieldError("columns", f"{mapping!r} has no '='. Write it like attribute=finish.")
+        more = role == "attribute" and role in columns
+        columns[role] = f"{columns[role]},{name}" if more else name
+    return columns
 
 
 def command_line() -> str:

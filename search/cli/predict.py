@@ -11,17 +11,13 @@ import protoprop
 from protoprop.support.errors import InputError
 from protoprop.support.files import encodable
 from protoprop.support.progress import tracked
-from protoprop.support.rows import check_table, write_table
+from protoprop.support.rows import check_format, write_table
 from protoprop.support.wording import counted, raise_all
 from search.cli.options import Json, ModelFolder, NewShare, TrustCode, World
 from search.report.tables import percent
 
 if TYPE_CHECKING:
     from protoprop.model.results import Answer
-
-_PROBABILITIES = "probability", "attribute_probability", "object_probability"
-_COLUMNS: dict[str, type] = dict.fromkeys(("image", "attribute", "object"), str)
-_COLUMNS |= dict.fromkeys(_PROBABILITIES, float) | {"seen": bool, "error": str, "abstained": bool}
 
 
 def predict(
@@ -32,6 +28,12 @@ def predict(
     pair: Annotated[
         tuple[str, str] | None,
         typer.Option(metavar="ATTRIBUTE OBJECT", help="Rank the images for this pair instead."),
+    ] = None,
+    where: Annotated[
+        list[str] | None,
+        typer.Option(
+            metavar="GROUP=VALUE", help="Rank the images for these labels: colour=red, object=cube."
+        ),
     ] = None,
     new_share: NewShare = None,
     min_confidence: Annotated[
@@ -47,11 +49,14 @@ def predict(
 ) -> None:
     """Rank attribute-object pairs for each image. It names those that it cannot read."""
     from protoprop.data import find_images
+    from protoprop.model.results import columns
 
-    if out and (pair or as_json):
-        raise InputError("--out writes each image's best pair. Leave out --pair and --json.")
+    if out and (pair or where or as_json):
+        raise InputError(
+            "--out writes each image's best pair. Leave out --pair, --where and --json."
+        )
     if out:
-        check_table(out, _COLUMNS)
+        check_format(out)
     gone = [path for path in images if not path.exists()]
     files = find_images([path for path in images if path.exists()] or gone) + gone
     predictor = protoprop.load(model, trust_code=trust_code)
@@ -64,14 +69,17 @@ def predict(
             errors.update({index: answer.error} if answer.error else {})
             yield str(files[index]), answer
 
-    if pair:
+    if pair or where:
         options: dict[str, Any] = {"new_share": new_share, "min_confidence": min_confidence}
-        found = predictor.retrieve(files, *pair, top, world, errors.__setitem__, **options)
+        found = predictor.retrieve(
+            files, *_wanted(pair, where), top, world, errors.__setitem__, **options
+        )
         rows = [{"image": str(files[index]), "probability": chance} for index, chance in found]
         lines = (f"{percent(chance):>5}%  {files[index]}" for index, chance in found)
         typer.echo(json.dumps(rows, indent=2) if as_json else "\n".join(lines))
     elif out:
-        write_table(out, _COLUMNS, (_row(*each) for each in answers()))
+        kinds = {"image": str, **columns(predictor.vocabulary), "error": str, "abstained": bool}
+        write_table(out, kinds, (_row(*each) for each in answers()))
         typer.echo(f"Wrote {out}: {counted(len(files), 'image')}.")
     elif as_json:
         typer.echo(json.dumps([_record(*each) for each in answers()], indent=2))
@@ -80,6 +88,18 @@ def predict(
             for line in _lines(*each):
                 typer.echo(line)
     raise_all(map(str, errors.values()))
+
+
+def _wanted(pair: tuple[str, str] | None, where: list[str] | None) -> tuple[Any, str | None]:
+    if pair and where:
+        raise InputError("--pair and --where both name labels. Give one of them.")
+    labels: dict[str, str] = {}
+    for text in where or ():
+        name, equals, value = map(str.strip, text.partition("="))
+        if not equals or name in labels:
+            raise InputError(f"--where {text}: give GROUP=VALUE or object=VALUE, each name once.")
+        labels[name] = value
+    return pair or (labels, labels.pop("object", None))
 
 
 def _record(image: str, answer: "Answer") -> dict[str, Any]:
@@ -92,13 +112,15 @@ def _record(image: str, answer: "Answer") -> dict[str, Any]:
 def _row(image: str, answer: "Answer") -> dict[str, Any]:
     error = answer.error and encodable(str(answer.error))
     row = {"image": encodable(image), "error": error, "abstained": answer.abstained}
-    return row | (answer.predictions[0]._asdict() if answer.predictions else {})
+    return row | (answer.predictions[0].row() if answer.predictions else {})
 
 
 def _lines(image: str, answer: "Answer") -> Iterable[str]:
     if not answer.error:
         yield image + "\n  no answer: unsure, or unlike the training images" * answer.abstained
     for p in answer.predictions:
-        each = f"{percent(p.attribute_probability)}% | {percent(p.object_probability)}%"
-        line = f"  {percent(p.probability):>5}%  {p.attribute} | {p.object}"
+        row = p.row()
+        names = list(row)[: list(row).index("object") + 1]
+        each = " | ".join(f"{percent(row[f'{name}_probability'])}%" for name in names)
+        line = f"  {percent(p.probability):>5}%  {' | '.join(row[name] for name in names)}"
         yield f"{line}  {'' if p.seen else '(unseen)  '}[{each}]"

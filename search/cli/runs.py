@@ -9,6 +9,7 @@ import typer
 from search.cli.options import (
     Address,
     Budget,
+    Column,
     Data,
     Encoding,
     Json,
@@ -17,6 +18,7 @@ from search.cli.options import (
     Out,
     Overrides,
     RunFolder,
+    Separator,
     SpaceFile,
     TrustCode,
     command_line,
@@ -43,6 +45,8 @@ def search(
     retry_failed: Annotated[
         bool, typer.Option("--retry-failed", help="Give failed trials another go.")
     ] = False,
+    column: Column = None,
+    separator: Separator = None,
     encoding: Encoding = None,
     missing: Missing = None,
     budget: Budget = None,
@@ -50,7 +54,9 @@ def search(
     """Search a space. The same command again resumes; a higher --budget extends."""
     from search.api.request import Request, carry_out
 
-    overrides = with_data_keys(overrides, encoding=encoding, missing=missing)
+    overrides = with_data_keys(
+        overrides, column, separator=separator, encoding=encoding, missing=missing
+    )
     flags = address, test, warm_start, retry_failed, dry_run, budget
     carry_out(Request(command_line(), source, data, out, trials, overrides, *flags))
 

@@ -6,7 +6,7 @@ from typing import Any
 from protoprop.support.wording import counted
 from search.report import plot
 from search.report.plot import Chart
-from search.report.tables import Table, percent
+from search.report.tables import Table, metric_text, percent
 from search.state.verdict import CONFIDENCE
 
 Delivered = Mapping[str, Any]
@@ -43,7 +43,23 @@ def table(found: Delivered) -> Table:
     names = {"accuracy": "Accuracy", "seen_accuracy": "Seen", "unseen_accuracy": "Unseen"}
     names |= {"attribute_accuracy": "Attribute", "object_accuracy": "Object"}
     names |= {"hm": "HM", "auc": "AUC", "ece": "ECE"}
-    return Table.of([{title: percent(found[key]) for key, title in names.items()}])
+    groups = found.get("groups", {})
+    return Table.of(
+        ({"Group": name} if groups else {}) | {t: metric_text(own, key) for key, t in names.items()}
+        for name, own in [("all", found), *groups.items()]
+    )
+
+
+def of_groups(found: Delivered) -> str:
+    if "groups" not in found:
+        return ""
+    text = "In the row 'all', every label of an image must be right, and HM and AUC are means."
+    if images := found["new_combination_images"]:
+        text += (
+            f" Of {counted(images, 'image')} whose combination no training image has, it gets "
+            f"{percent(found['new_combination_accuracy'])}% right."
+        )
+    return text
 
 
 def reliability_chart(found: Delivered) -> Chart:

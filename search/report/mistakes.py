@@ -101,4 +101,4 @@ def mistake_tables(evidence: Evidence) -> dict[str, Table]:
         }
         for group in evidence.groups
     )
-    return {"pairs": pairs, "errors-by-label": groups}
+    return {f"pairs{evidence.suffix}": pairs, f"errors-by-label{evidence.suffix}": groups}

@@ -38,7 +38,8 @@ def write_report(run: Run, to: Path | None = None) -> Path:
         tables |= result_tables(run)
         try:
             evidence = read_evidence(run.folder, run.tests[-1].time)
-            tables |= mistakes.mistake_tables(evidence)
+            for own in (evidence, *evidence.others):
+                tables |= mistakes.mistake_tables(own)
         except UnusableEvidenceError as error:
             no_evidence = str(error)
     best = winner(run)

@@ -1,10 +1,11 @@
 """The tables of a search and of its test, from the journal alone. The terminal prints some too."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import asdict
 from typing import Any
 
 from protoprop import __version__
+from protoprop.evaluation.answers import nested
 from protoprop.settings import DataConfig
 from protoprop.support.wording import counted, some
 from search.report import delivered
@@ -18,6 +19,7 @@ from search.state.records import Launch, Run, TestUse, Trial
 
 _LEADERS = 10
 _MAIN = ("hm", "auc", "best_seen", "best_unseen", "hm_at_val_bias")
+WHOLE = ("accuracy", "new_combination_accuracy")  # with several groups
 _FURTHER = ("hm_seen", "hm_unseen", "hm_exact", "auc_exact")
 _PROTOCOLS = {"": ""} | {f"_top{k}": f", top {k}" for k in (1, 2, 3)}
 _PROTOCOLS |= {f"_{world}": f", {world} world" for world in ("closed", "open")}
@@ -44,6 +46,7 @@ def search_tables(run: Run) -> dict[str, Table]:
     )
     return {
         "settings": Table.of(settings),
+        "validation-groups": group_table(best.val if best else {}, _MAIN[:4]),
         "finalists": race_table(run),
         "seeds": seeds_table(run),
         "leaderboard": Table.of(leaders),
@@ -51,6 +54,11 @@ def search_tables(run: Run) -> dict[str, Table]:
         "record": _record(run),
         "launches": Table.of(map(_launch, run.launches)),
     }
+
+
+def group_table(figures: Mapping[str, float], keys: Sequence[str] = (*_MAIN, "accuracy")) -> Table:
+    groups = nested(figures).get("groups", {})
+    return Table.of({"Group": name} | measures(own, keys) for name, own in groups.items())
 
 
 def _failures(run: Run) -> Table:
@@ -147,6 +155,7 @@ def result_tables(run: Run) -> dict[str, Table]:
         for use in run.tests
     )
     tables = {"test": main_results(last), "test-seeds": Table.of(seeds)}
+    tables["test-groups"] = group_table(last.test)
     found = last.details.get("delivered")
     tables["delivered"] = delivered.table(found) if found else Table([], [])
     return tables | {"test-metrics": Table.of(metrics), "test-uses": Table.of(uses)}
@@ -158,7 +167,7 @@ def protocol(use: TestUse) -> str:
 
 
 def main_results(use: TestUse) -> Table:
-    keys = *_MAIN, use.details["metric"]
+    keys = *_MAIN, use.details["metric"], *(key for key in WHOLE if key in use.test)
     return Table.of(
         {"Settings": name, "Seeds": len(side["seeds"])} | measures(side["test"], keys)
         for name, side in _sides(use).items()

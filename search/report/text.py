@@ -13,6 +13,8 @@ _METRICS = {
     "best_seen": "best seen",
     "best_unseen": "best unseen",
     "hm_at_val_bias": "HM at validation bias",
+    "accuracy": "accuracy",
+    "new_combination_accuracy": "on new combinations",
 }
 
 

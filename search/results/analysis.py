@@ -3,6 +3,7 @@
 import base64
 import io
 from collections import Counter
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 import numpy as np
@@ -12,7 +13,10 @@ from numpy.typing import NDArray
 from PIL import Image
 from sklearn.manifold import TSNE
 
-from protoprop.data import Dataset, cached_images
+from protoprop.data import Split
+from protoprop.data.dataset import Group as AttributeGroup
+from protoprop.data.labels import written_cells
+from protoprop.evaluation.answers import Marked
 from protoprop.model.predictor import Predictor
 from protoprop.settings import World
 from protoprop.support.files import encodable
@@ -34,48 +38,57 @@ _BATCH = 32
 
 @dataclass(frozen=True, eq=False)
 class Predictions:
-    """A row for each test image. truth, predicted: (images, 2) attribute and object indices."""
+    """In one group of attributes, for the test images that have a value there.
 
-    dataset: Dataset
-    world: World
+    place: the group's, among all. rows: those images, in `pixels` and in the split.
+    truth, predicted: (images, 2) the group's attribute and the object. Of several right attributes,
+        the truth is the one that was given, or else the first.
+    """
+
+    group: AttributeGroup
+    place: int
+    rows: NDArray[np.int64]
     pixels: NDArray[np.uint8]
+    truth: NDArray[np.int64]
     predicted: NDArray[np.int64]
-    probability: NDArray[np.floating]
-    familiar: NDArray[np.bool_]
-
-    @property
-    def truth(self) -> NDArray[np.int64]:
-        return self.dataset.vocabulary.pairs[self.dataset.test.labels]
-
-    @property
-    def seen(self) -> NDArray[np.bool_]:
-        return self.dataset.vocabulary.seen[self.dataset.test.labels]
+    seen: NDArray[np.bool_]
 
     @property
     def correct(self) -> NDArray[np.bool_]:
         return (self.predicted == self.truth).all(axis=1)
 
 
-def predict_split(model: Predictor, dataset: Dataset) -> Predictions:
-    pixels = cached_images(dataset.test, model.view).pixels
-    return Predictions(dataset, model.world, pixels, *model.guess(dataset.test))
+def by_group(marked: Marked, pixels: NDArray[np.uint8]) -> Iterator[Predictions]:
+    for place, (group, pairs, known, _, _) in enumerate(marked.groups):
+        rows, words = np.flatnonzero(known), group.vocabulary
+        predicted = marked.guesses.labels[rows][:, [place, -1]] - [group.attributes.start, 0]
+        true = pairs[rows, (words.pairs[pairs[rows], 0] == predicted[:, :1]).argmax(axis=1)]
+        if len(rows):
+            yield Predictions(
+                group, place, rows, pixels, words.pairs[true], predicted, words.seen[true]
+            )
 
 
-def to_parquet(predictions: Predictions, trial: int) -> bytes:
-    vocabulary, split = predictions.dataset.vocabulary, predictions.dataset.test
-    truth, predicted = predictions.truth, predictions.predicted
+def to_parquet(
+    marked: Marked, split: Split, separator: str | None, trial: int, world: World
+) -> bytes:
+    words, guessed = marked.vocabulary, marked.guesses.labels
+    names = [group.name for group in words.groups]
+    cells = written_cells(words, split.labels, separator)
     columns = {
         "image": list(map(encodable, split.files)),
-        "attribute": [vocabulary.attributes[index] for index in truth[:, 0]],
-        "object": [vocabulary.objects[index] for index in truth[:, 1]],
-        "seen": predictions.seen,
-        "predicted_attribute": [vocabulary.attributes[index] for index in predicted[:, 0]],
-        "predicted_object": [vocabulary.objects[index] for index in predicted[:, 1]],
-        "probability": predictions.probability,
-        "correct": predictions.correct,
+        **cells,
+        "seen": marked.seen,
+        **{
+            f"predicted_{n}": [words.attributes[i] for i in guessed[:, g]]
+            for g, n in enumerate(names)
+        },
+        "predicted_object": [words.objects[index] for index in guessed[:, -1]],
+        "probability": marked.guesses.probability,
+        "correct": marked.right,
         **{f"label_{name}": values for name, values in split.extras.items()},
     }
-    metadata = {"format": str(FORMAT), "trial": str(trial), "world": predictions.world}
+    metadata = {"format": str(FORMAT), "trial": str(trial), "world": world}
     pq.write_table(pa.table(columns, metadata=metadata), file := pa.BufferOutputStream())
     return file.getvalue().to_pybytes()
 
@@ -94,10 +107,10 @@ def outcomes(predictions: Predictions) -> list[Outcome]:
     return [Outcome(*key, images) for key, images in sorted(tally.items())]
 
 
-def groups(predictions: Predictions) -> list[Group]:
+def groups(predictions: Predictions, split: Split) -> list[Group]:
     found, correct = [], predictions.correct
-    for column, values in predictions.dataset.test.extras.items():
-        images = Counter(values)
+    for column, every in split.extras.items():
+        images = Counter(values := [every[row] for row in predictions.rows])
         errors = Counter(value for value, right in zip(values, correct, strict=True) if not right)
         if 1 < len(images) <= _MOST_LABEL_VALUES:
             found += [
@@ -115,9 +128,11 @@ def patch_points(model: Predictor, predictions: Predictions, side: int) -> list[
         return []
     batches = []
     for start in range(0, len(rows), _BATCH):
-        if (explained := model.explain(predictions.pixels[rows[start : start + _BATCH]])) is None:
+        pixels = predictions.pixels[predictions.rows[rows[start : start + _BATCH]]]
+        if (explained := model.explain(pixels)) is None:
             return []
-        batches.append((explained.attribute_patches, explained.object_patches)[side])
+        heads = np.split(explained.attribute_patches, len(model.vocabulary.groups), axis=1)
+        batches.append((heads[predictions.place], explained.object_patches)[side])
     # A random start, because PCA's needs two dimensions and patches that differ.
     tsne = TSNE(perplexity=min(30, (len(rows) - 1) / 3), init="random", random_state=0)
     places = _rounded(tsne.fit_transform(np.concatenate(batches)))
@@ -129,15 +144,16 @@ def examples(model: Predictor, predictions: Predictions) -> list[Example]:
     truth, seen, correct = predictions.truth, predictions.seen, predictions.correct
     kinds = correct & ~seen, correct & seen, ~correct
     rows = np.concatenate([_sample(kind, _EXAMPLES_OF_A_KIND) for kind in kinds])
-    if (explained := model.explain(predictions.pixels[rows])) is None:
+    if (explained := model.explain(pixels := predictions.pixels[predictions.rows[rows]])) is None:
         return []
+    maps = explained.attribute_maps[:, predictions.group.attributes]
     return [
         Example(
-            jpeg=thumbnail(predictions.pixels[row]),
+            jpeg=thumbnail(pixels[index]),
             truth=_pair(truth[row]),
             predicted=_pair(predictions.predicted[row]),
             seen=bool(seen[row]),
-            attribute_map=_rounded(explained.attribute_maps[index, truth[row, 0]]),
+            attribute_map=_rounded(maps[index, truth[row, 0]]),
             object_map=_rounded(explained.object_maps[index, truth[row, 1]]),
         )
         for index, row in enumerate(rows)

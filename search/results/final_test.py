@@ -6,9 +6,10 @@ from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
-from protoprop.data import Dataset, fingerprint, reopen_dataset, with_clean_test
+from protoprop.data import Dataset, cached_images, fingerprint, reopen_dataset, with_clean_test
 from protoprop.data.identity import images_digest
 from protoprop.data.images.survey import require_usable
+from protoprop.evaluation.answers import Marked
 from protoprop.evaluation.metrics import Metrics
 from protoprop.evaluation.noise import PairTotal, mean_totals, pair_noise
 from protoprop.model.predictor import Predictor, load
@@ -26,6 +27,7 @@ from search.state.records import Run, TestUse
 from search.state.verdict import compare, mean_interval
 
 _TOP_KS = (1, 2, 3)
+_Curves = dict[str, list[Curve]]  # for each group, one a seed
 
 
 def run_test(journal: Journal, data: str | None = None) -> TestUse:
@@ -40,7 +42,7 @@ def run_test(journal: Journal, data: str | None = None) -> TestUse:
     export_winner(run, dataset)  # a crash may have come between the last trial and the export
     ours, curves = _score(run, best, dataset)
     theirs, priors_curves = (
-        _score(run, priors, dataset) if priors and best.trial.number else ({}, [])
+        _score(run, priors, dataset) if priors and best.trial.number else ({}, {})
     )
     scores = [seed["test"][run.metric] for seed in ours["seeds"]]
     by_pair, verdict = ours["by_pair"][run.metric.removesuffix("_exact")], None
@@ -49,7 +51,7 @@ def run_test(journal: Journal, data: str | None = None) -> TestUse:
         lead = mean_totals([by_pair], [theirs.pop("by_pair")[run.metric.removesuffix("_exact")]])
         verdict = asdict(compare(scores, rivals, pairs=pair_noise(lead)))
     model = load(run.folder / "best", trust_code=True)
-    predictions = analysis.predict_split(model, dataset)
+    marked = Marked(dataset.vocabulary, dataset.test.labels, model.guess(dataset.test))
     settings = run.space.settings(best.params)
     details = {
         "metric": run.metric,
@@ -60,27 +62,32 @@ def run_test(journal: Journal, data: str | None = None) -> TestUse:
         "verdict": verdict,
         "interval": mean_interval(scores, pair_noise(by_pair)),
         "by_pair": ours["by_pair"],
-        "delivered": delivered(model, predictions),
+        "delivered": delivered(model, dataset, marked),
         "made_from": made_from(run),
         "images": images_digest(whole.test),
         "left_out": dict(dataset.left_out),
     }
     use = TestUse(time.time(), len(run.search_trials), best.trial.number, ours["test"], details)
 
-    evidence = Evidence(
-        time=use.time,
-        attributes=list(dataset.vocabulary.attributes),
-        objects=list(dataset.vocabulary.objects),
-        winner_curves=curves,
-        baseline_curves=priors_curves,
-        outcomes=analysis.outcomes(predictions),
-        groups=analysis.groups(predictions),
-        attribute_points=analysis.patch_points(model, predictions, side=0),
-        object_points=analysis.patch_points(model, predictions, side=1),
-        examples=analysis.examples(model, predictions),
+    first, *others = (
+        Evidence(
+            time=use.time,
+            attributes=list(own.group.vocabulary.attributes),
+            objects=list(dataset.vocabulary.objects),
+            winner_curves=curves.get(own.group.name, []),
+            baseline_curves=priors_curves.get(own.group.name, []),
+            outcomes=analysis.outcomes(own),
+            groups=analysis.groups(own, dataset.test),
+            attribute_points=analysis.patch_points(model, own, side=0),
+            object_points=[] if own.place else analysis.patch_points(model, own, side=1),
+            examples=analysis.examples(model, own),
+            column=own.group.name,
+        )
+        for own in analysis.by_group(marked, cached_images(dataset.test, model.view).pixels)
     )
+    evidence, trial = replace(first, others=others), best.seeds[0].number
     # In one transaction, so that a crash leaves neither results without a record nor the reverse.
-    table = analysis.to_parquet(predictions, best.seeds[0].number)
+    table = analysis.to_parquet(marked, dataset.test, run.space.data.separator, trial, model.world)
     journal.add_test(use, {FILE: evidence.to_json(), PREDICTIONS_FILE: table})
     restore_test_files(run.folder)
     return use
@@ -103,10 +110,11 @@ def decided_winner(run: Run) -> Contender:
 
 def _testable(whole: Dataset, root: str) -> Dataset:
     dataset = with_clean_test(whole)
-    seen = dataset.vocabulary.seen[dataset.test.labels]
-    if seen.all() or not seen.any():
+    groups = list(dataset.vocabulary.cells(dataset.test.labels))
+    if not any(cells.two_sided for cells in groups):
+        kind = "a seen" if groups[0].unseen.any() else "an unseen"
         raise InputError(
-            f"{root}: the test split has no image of {'an unseen' if seen.all() else 'a seen'} "
+            f"{root}: the test split has no image of {kind} "
             "pair, so HM is undefined. Split the data anew with `protoprop data split`, and "
             "search again."
         )
@@ -117,15 +125,16 @@ def _testable(whole: Dataset, root: str) -> Dataset:
     return dataset
 
 
-def _score(run: Run, contender: Contender, dataset: Dataset) -> tuple[dict[str, Any], list[Curve]]:
+def _score(run: Run, contender: Contender, dataset: Dataset) -> tuple[dict[str, Any], _Curves]:
     """Its means and its seeds' figures, as the journal has them, and each seed's curve."""
     seeds: list[dict[str, Any]] = []
-    curves = []
+    curves: _Curves = {}
     totals: dict[str, list[list[PairTotal]]] = {"hm": [], "auc": []}
     for trial in contender.seeds:
         metrics, own = measure(load_trial(run, trial, dataset), dataset)
         seeds.append({"trial": trial.number, "seed": trial.seed, "test": metrics})
-        curves.append(analysis.thinned(own.curve.seen, own.curve.unseen))
+        for name, group in own.groups.items():
+            curves.setdefault(name, []).append(analysis.thinned(*group.curve))
         for metric, each in totals.items():
             each.append(own.by_pair(metric))
     by_pair = {metric: mean_totals(each) for metric, each in totals.items()}
@@ -139,11 +148,15 @@ def measure(model: Predictor, dataset: Dataset) -> tuple[dict[str, float], Metri
     world, topk = settings.world, settings.topk
     other: World = "open" if world == "closed" else "closed"
     own = model.evaluate(dataset.test, world, topk)
-    protocols = {"": own.as_dict() | {"hm_at_val_bias": own.hm_at(model.bias[world])}}
+    protocols = {"": own.as_dict(model.bias[world])}
+    if dataset.vocabulary.sizes:
+        marked = Marked(dataset.vocabulary, dataset.test.labels, model.guess(dataset.test, world))
+        figures = marked.figures() | marked.on_new_combinations(dataset.train.labels)
+        protocols[""] |= {key: value for key, value in figures.items() if key.endswith("accuracy")}
     if not (other == "open" and model.card.rests_on_list):
-        across = model.evaluate(dataset.test, other, topk)
-        at_bias = across.hm_at(model.bias[other])
-        protocols[f"_{other}"] = across.as_dict() | {"hm_at_val_bias": at_bias}
+        protocols[f"_{other}"] = model.evaluate(dataset.test, other, topk).as_dict(
+            model.bias[other]
+        )
     for k in _TOP_KS:
         if k != topk and k <= dataset.vocabulary.seen.sum():
             protocols[f"_top{k}"] = model.evaluate(dataset.test, world, k).as_dict()

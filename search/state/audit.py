@@ -1,6 +1,7 @@
 """`audit.json`: the labels that `data audit` doubts, with pictures of the first for the report."""
 
 import json
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -8,20 +9,29 @@ from protoprop.support.files import replacing
 
 FORMAT = 1
 FILE = "audit.json"
-COLUMNS: dict[str, type] = dict.fromkeys(("image", "attribute", "object"), str)
-COLUMNS |= {"suggested_attribute": str, "suggested_object": str, "confidence": float}
 
 
 class Audit(NamedTuple):
     """basis: a digest of the data and settings. images: how many were looked at.
 
-    rows: with `COLUMNS`, the likeliest first. pictures: of the first few, as base64 JPEGs.
+    rows: with its `columns`, the likeliest first. pictures: of the first few, as base64 JPEGs.
+    groups: of attributes.
     """
 
     basis: str
     images: int
     rows: list[dict[str, Any]]
     pictures: list[str]
+    groups: Sequence[str] = ("attribute",)
+
+    @property
+    def columns(self) -> dict[str, type]:
+        labels = *self.groups, "object"
+        names = "image", *labels, *(f"suggested_{name}" for name in labels)
+        return dict.fromkeys(names, str) | {"confidence": float}
+
+    def spelt(self, row: dict[str, Any], prefix: str = "", between: str = " ") -> str:
+        return between.join(filter(None, (row[prefix + name] for name in (*self.groups, "object"))))
 
     def save(self, folder: Path) -> None:
         with replacing(folder / FILE) as scratch:

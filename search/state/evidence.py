@@ -1,12 +1,14 @@
 """`test/evidence.json`: all that the report draws from test images, so that it never opens one."""
 
 import json
-from dataclasses import asdict, dataclass
+import re
+from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from pydantic import TypeAdapter
 
+from protoprop.data.dataset import ATTRIBUTE
 from protoprop.support.files import replacing
 from search.state import journal
 
@@ -70,6 +72,7 @@ class Evidence:
 
     time: that of the use of the test set which this belongs to.
     The points and examples are empty for a model with no prototype layers.
+    column: the group of attributes that it is about. others: the same for the further groups.
     """
 
     time: float
@@ -82,6 +85,13 @@ class Evidence:
     attribute_points: list[Point]
     object_points: list[Point]
     examples: list[Example]
+    column: str = ATTRIBUTE
+    others: list["Evidence"] = field(default_factory=list)
+
+    @property
+    def suffix(self) -> str:
+        """Of its tables' and sections' names."""
+        return "" if self.column == ATTRIBUTE else "-" + re.sub(r"\W+", "-", self.column)
 
     def to_json(self) -> bytes:
         return json.dumps({"format": FORMAT} | asdict(self)).encode()

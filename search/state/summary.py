@@ -6,6 +6,7 @@ from collections.abc import Iterable
 from dataclasses import asdict
 from typing import Any
 
+from protoprop.evaluation.answers import nested
 from protoprop.support.files import replacing
 from search.state.cost import cost
 from search.state.ranking import Contender, baseline, winner
@@ -34,7 +35,7 @@ def summarize(run: Run) -> dict[str, Any]:
         "interval": interval(run, best),
         "priors": _describe(baseline(run)),
         "selection": selection(run),
-        "test": test.test if test else None,
+        "test": nested(test.test) if test else None,
         "test_interval": test.details.get("interval") if test else None,
         "test_uses": run.earlier_test_uses + len(run.tests),
         "warnings": [*search_warnings(run), *run.data_warnings],
@@ -59,4 +60,9 @@ def _describe(contender: Contender | None) -> dict[str, Any] | None:
         return None
     seeds = [seed.seed for seed in contender.seeds]
     trial = contender.trial
-    return {"trial": trial.number, "params": trial.params, "val": contender.val, "seeds": seeds}
+    return {
+        "trial": trial.number,
+        "params": trial.params,
+        "val": nested(contender.val),
+        "seeds": seeds,
+    }

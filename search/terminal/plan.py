@@ -6,6 +6,7 @@ import shlex
 from dataclasses import replace
 
 from protoprop.data import Dataset
+from protoprop.data.check import cost_of_hiding
 from protoprop.support.wording import counted
 from search.cluster import default_runs_folder
 from search.privacy.redaction import redact
@@ -32,6 +33,14 @@ def print_plan(run: Run, dataset: Dataset, stored: Run | None) -> None:
         f"{len(words.objects)} objects, {seen:,} seen and {len(words.seen) - seen:,} unseen "
         f"pairs; {len(dataset.train):,} training and {len(dataset.val):,} validation images"
     )
+    if words.sizes:
+        say(f"Groups:   {', '.join(words.sizes)}. {cost_of_hiding(dataset)}")
+    if words.sizes and space.validation.folds:
+        fewer = dataset.fold(0).vocabulary
+        hidden, lost = seen - fewer.seen.sum(), fewer.has_unseen(dataset.train.labels).sum()
+        say(
+            f"Folds:    the first hides {hidden:,} more pairs, which costs {lost:,} training images"
+        )
     if space.recipe:
         own = space.settings(space.priors())
         kind = "bfloat16" if own.precision == "bfloat16" else "float32"

@@ -11,7 +11,7 @@ from search.report import delivered
 from search.report.answer import spending, test_finding
 from search.report.choice import choice, race_table
 from search.report.notices import cautions, search_advice
-from search.report.run_tables import main_results, protocol
+from search.report.run_tables import group_table, main_results, protocol
 from search.report.tables import MISSING, Table, metric_text, percent
 from search.report.text import assignments, duration, metric_name, value_text
 from search.state.cost import cost
@@ -110,7 +110,7 @@ def print_test(use: TestUse) -> None:
         plain_console().print(drawn(delivered.table(found)), "")
         say(
             f"{delivered.what(found)} {delivered.when_sure(found)}",
-            f"HM: {delivered.hm_note(found)}.",
+            f"HM: {delivered.hm_note(found)}. {delivered.of_groups(found)}".strip(),
         )
     # A column for each configuration, not each metric, so that it fits in 80 characters.
     results = main_results(use)
@@ -118,4 +118,6 @@ def print_test(use: TestUse) -> None:
     spread = "mean ± standard error" if len(use.details["seeds"]) > 1 else "one seed"
     say(f"\nTest results for papers, in percent (single models, {protocol(use)}; {spread})")
     plain_console().print(drawn(Table(header, rows)), "")
+    if (groups := group_table(use.test, ("hm", "auc", "accuracy"))).rows:
+        plain_console().print(drawn(groups), "")
     say(test_finding(use))

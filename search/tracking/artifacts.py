@@ -67,7 +67,8 @@ def upload(mirror: Mirror, run: Run, progress: Callable[[], None]) -> None:
 def _log_model(mirror: Mirror, best: Path, digest: str) -> None:
     """Logs a new winner. Earlier ones stay, as a registered model may point at them."""
     ours = Path(protoprop.__file__).parent
-    own = (plugin.imports for plugin in read_card(best / "config.yaml").recipe.settings.plugins)
+    card = read_card(best / "config.yaml")
+    own = (plugin.imports for plugin in card.recipe.settings.plugins)
     needs = needs_of((imports_in(ours) - _NOT_FOR_PREDICTING).union(["pandas"], *own))
     # Stated, as MLflow would infer them in a new process. PyPI has torch 2.9.0, but no 2.9.0+cpu.
     packages = sorted({name for names in needs.installed.values() for name in names})
@@ -78,7 +79,7 @@ def _log_model(mirror: Mirror, best: Path, digest: str) -> None:
             artifacts={"best": best.absolute().as_uri()},
             code_paths=[str(path) for path in (ours, *needs.loose)],
             pip_requirements=[f"{name}=={version(name).partition('+')[0]}" for name in packages],
-            signature=pyfunc.SIGNATURE,
+            signature=pyfunc.signature(card.vocabulary),
         )
         try:
             uri = _as_logged_model(mirror, folder, digest)

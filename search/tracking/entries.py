@@ -144,6 +144,8 @@ def _test_values(run: Run) -> dict[str, float]:
     values = _headline("test", run.tests[-1].test, run.metric) if run.tests else {}
     delivered = run.tests[-1].details.get("delivered", {}) if run.tests else {}
     values |= {f"delivered_{key}": delivered[key] for key in _DELIVERED if key in delivered}
+    for name, own in delivered.get("groups", {}).items():
+        values |= {_legal(f"delivered_{name}/{key}"): own[key] for key in _DELIVERED if key in own}
     return values if current_test(run) else dict.fromkeys(values, math.nan)
 
 
@@ -168,7 +170,7 @@ def _trial_points(trial: Trial, metric: str, known: int) -> Iterator[Point]:
         values = {f"curve/{_legal(k)}": loss for k, loss in evaluation.losses.items()} | values
         # MLflow's tables show a metric's last point, so these only move when the trial improves.
         if evaluation is best:
-            values |= {f"val_{key}": value for key, value in val.items()}
+            values |= {_legal(f"val_{key}"): value for key, value in val.items()}
             values["best_epoch"] = evaluation.epoch
         yield from _points(values, evaluation.time, round(evaluation.epoch * STEPS_PER_EPOCH))
 

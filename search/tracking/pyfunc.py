@@ -18,30 +18,23 @@ from mlflow.types import ColSpec, ParamSchema, ParamSpec, Schema
 from mlflow.types.schema import AnyType
 
 import protoprop
+from protoprop.data import Vocabulary
+from protoprop.model.results import columns
 
-SIGNATURE = ModelSignature(
-    inputs=Schema([ColSpec(AnyType())]),
-    outputs=Schema(
-        [
-            *(ColSpec("long", name) for name in ("image", "rank")),
-            *(ColSpec("string", name) for name in ("attribute", "object")),
-            ColSpec("double", "probability"),
-            ColSpec("boolean", "seen"),
-            *(ColSpec("double", f"{part}_probability") for part in ("attribute", "object")),
-            ColSpec("boolean", "abstained", required=False),
-            ColSpec("string", "error", required=False),
-        ]
-    ),
-    # A parameter needs a default of its own type, so these stand for "not given".
-    params=ParamSchema(
-        [
-            ParamSpec("top", "long", 1),
-            ParamSpec("world", "string", ""),
-            *(ParamSpec(name, "double", -1.0) for name in ("new_share", "min_confidence")),
-        ]
-    ),
-)
-_NO_ANSWER = 0, "", "", 0.0, False, 0.0, 0.0
+_TYPES = {str: "string", float: "double", bool: "boolean", int: "long"}
+# A parameter needs a default of its own type, so these stand for "not given".
+_PARAMETERS = [
+    ParamSpec("top", "long", 1),
+    ParamSpec("world", "string", ""),
+    *(ParamSpec(name, "double", -1.0) for name in ("new_share", "min_confidence")),
+]
+
+
+def signature(vocabulary: Vocabulary) -> ModelSignature:
+    always = {"image": int, "rank": int} | columns(vocabulary)
+    outputs: list[Any] = [ColSpec(_TYPES[kind], name) for name, kind in always.items()]
+    outputs += [ColSpec("boolean", "abstained", False), ColSpec("string", "error", False)]
+    return ModelSignature(Schema([ColSpec(AnyType())]), Schema(outputs), ParamSchema(_PARAMETERS))
 
 
 class PairModel(PythonModel):
@@ -64,11 +57,13 @@ class PairModel(PythonModel):
         if said and len(said) == len(answers):
             raise protoprop.InputError(" ".join(said.values()) + " Send a file's base64." * served)
         rows: list[tuple[Any, ...]] = []
+        no_answer = [kind() for kind in columns(self._predictor.vocabulary).values()]
         for n, pairs in enumerate(answers):
-            rows += [(n, k, *p._asdict().values(), False, "") for k, p in enumerate(pairs, 1)]
-            rows += [] if pairs else [(n, *_NO_ANSWER, n not in said, said.get(n, ""))]
+            rows += [(n, k, *p.row().values(), False, "") for k, p in enumerate(pairs, 1)]
+            rows += [] if pairs else [(n, 0, *no_answer, n not in said, said.get(n, ""))]
         unused = ["error"] * (not said) + ["abstained"] * ("min_confidence" not in options)
-        return pd.DataFrame(rows, columns=SIGNATURE.outputs.input_names()).drop(columns=unused)
+        names = signature(self._predictor.vocabulary).outputs.input_names()
+        return pd.DataFrame(rows, columns=names).drop(columns=unused)
 
 
 def _is_served() -> bool:

@@ -5,12 +5,13 @@ The race's folds would not do: they leave most images out, and hide whole pairs.
 
 from collections.abc import Callable
 from dataclasses import asdict
+from typing import Any, NamedTuple
 
-import numpy as np
 import torch
 from scipy.special import expit
 
-from protoprop.data import Dataset, Vocabulary, load_image
+from protoprop.data import Dataset, load_image
+from protoprop.data.labels import written_cells
 from protoprop.data.splits.folds import image_folds, without_validation
 from protoprop.evaluation.calibration import sharpness
 from protoprop.evaluation.held_out import HeldOut
@@ -28,6 +29,15 @@ _LEAST_CONFIDENCE = 0.9
 _PICTURES = 12
 
 
+class _Doubt(NamedTuple):
+    """odds: the log odds of `rival`, a pair of the group's open world, against the label."""
+
+    odds: float
+    row: int
+    group: int
+    rival: int
+
+
 def audit(run: Run, data: str | None, notify: Callable[[str], None]) -> Audit:
     """Of the training and validation images. Hold the run's lock."""
     card = delivered_card(run)
@@ -36,12 +46,15 @@ def audit(run: Run, data: str | None, notify: Callable[[str], None]) -> Audit:
     if (stored := read_audit(run.folder)) and stored.basis == basis:
         return stored
     dataset = without_validation(run_dataset(run, data))
-    doubts: list[tuple[float, int, int]] = []
+    doubts: list[_Doubt] = []
     for place, fold in enumerate(image_folds(dataset, _FOLDS), 1):
         notify(f"Training the winner's settings without part {place} of {_FOLDS} of the images.")
         assert fold.val.within
-        rivals, odds = _rivals(train_blind(first, fold).held_out()["open"])
-        doubts += zip(odds.tolist(), fold.val.within[1].tolist(), rivals.tolist(), strict=True)
+        scores = train_blind(first, fold).held_out()["open"]
+        for group, cells in enumerate(fold.vocabulary.cells(fold.val.labels)):
+            rivals, odds = (part.tolist() for part in _rivals(scores[group]))
+            rows = fold.val.within[1][cells.sided].tolist()
+            doubts += map(_Doubt, odds, rows, [group] * len(rows), rivals)
     found = _described(sorted(doubts, reverse=True), dataset, card, basis)
     found.save(run.folder)
     write_report(run)
@@ -55,22 +68,20 @@ def _rivals(held: HeldOut) -> tuple[torch.Tensor, torch.Tensor]:
     return held.pairs[:, 1:].gather(1, best.indices)[:, 0], odds
 
 
-def _described(
-    doubts: list[tuple[float, int, int]], dataset: Dataset, card: Card, basis: str
-) -> Audit:
-    split, every = dataset.train, dataset.vocabulary.opened()
-    kept = [doubt for doubt in doubts if expit(doubt[0]) >= _LEAST_CONFIDENCE]
-    rows = [
-        {"image": encodable(split.files[row])}
-        | _named(dataset.vocabulary, split.labels[row], "")
-        | _named(every, rival, "suggested_")
-        | {"confidence": float(expit(np.float64(odds)))}
-        for odds, row, rival in kept
-    ]
-    pixels = (load_image(split.path(row), card.view) for _, row, _ in kept[:_PICTURES])
-    return Audit(basis, len(split), rows, list(map(thumbnail, pixels)))
-
-
-def _named(vocabulary: Vocabulary, pair: int, prefix: str) -> dict[str, str]:
-    attribute, obj = vocabulary.pair_name(pair)
-    return {f"{prefix}attribute": attribute, f"{prefix}object": obj}
+def _described(doubts: list[_Doubt], dataset: Dataset, card: Card, basis: str) -> Audit:
+    """doubts: the strongest first. An image's strongest gives its object and its confidence."""
+    split, groups = dataset.train, dataset.vocabulary.opened().groups
+    cells = written_cells(dataset.vocabulary, split.labels, card.recipe.data.separator)
+    rows: dict[int, dict[str, Any]] = {}
+    for odds, row, group, rival in doubts:
+        if (confidence := float(expit(odds))) < _LEAST_CONFIDENCE:
+            break
+        attribute, obj = groups[group].vocabulary.pair_name(rival)
+        if row not in rows:
+            own = {name: column[row] for name, column in cells.items()}
+            suggested = {f"suggested_{k}": value for k, value in (own | {"object": obj}).items()}
+            rows[row] = {"image": encodable(split.files[row]), **own, **suggested}
+            rows[row]["confidence"] = confidence
+        rows[row][f"suggested_{groups[group].name}"] = attribute
+    pictures = [thumbnail(load_image(split.path(row), card.view)) for row in list(rows)[:_PICTURES]]
+    return Audit(basis, len(split), list(rows.values()), pictures, [g.name for g in groups])

@@ -17,6 +17,13 @@ def check_backbones(space: Space) -> None:
             build_backbone(settings, space.data.sized_for(settings).image_size)
 
 
+def check_groups(space: Space, vocabulary: Vocabulary) -> None:
+    for settings in space.variants(COUPLED) if vocabulary.sizes else ():
+        from protoprop.methods.registry import model_class
+
+        model_class(settings).require_fit(settings.model, vocabulary)
+
+
 def check_plugins(space: Space, vocabulary: Vocabulary) -> None:
     """Tries each plug-in at the priors, and with each listed value of its own settings."""
     own = [setting.name for plugin in space.plugins for setting in plugin.settings]

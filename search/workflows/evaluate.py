@@ -4,7 +4,7 @@ from collections import Counter
 from contextlib import nullcontext, suppress
 from dataclasses import replace
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any
 
 from protoprop.data import (
     Dataset,
@@ -15,7 +15,7 @@ from protoprop.data import (
     with_clean_test,
 )
 from protoprop.data.dataset import SplitName
-from protoprop.data.labels import MISSING, Labels, Row
+from protoprop.data.labels import MISSING, Labels, Row, named_pairs
 from protoprop.data.opening import without_missing
 from protoprop.data.readers.layouts import read_labels
 from protoprop.data.splits.leaks import marked
@@ -29,19 +29,16 @@ from search.space.loading import absolute
 from search.state import journal
 
 
-def data_config(
-    card: Card,
-    root: str,
-    columns: dict[str, str],
-    encoding: str | None,
-    missing: Literal["error", "skip"] | None = None,
-) -> DataConfig:
-    """The model's keys, so that its own data splits as it did. Its columns fit only that data."""
-    own = card.recipe.data
+def data_config(card: Card, root: str, columns: dict[str, str], **keys: Any) -> DataConfig:
+    """The model's keys, so that its own data splits as it did. Its columns fit only that data.
+
+    keys: others, where they are not None.
+    """
+    own, groups = card.recipe.data, list(card.vocabulary.sizes)
     if root != own.root and Path(absolute(root)).resolve() != Path(own.root).resolve():
         own = replace(own, columns={}, encoding=None, missing="error")
-    own = replace(own, encoding=encoding or own.encoding, missing=missing or own.missing)
-    return replace(own, root=root, columns=columns or own.columns)
+    named = ({"attribute": groups} if groups else {}) | (columns or own.columns)
+    return replace(own, root=root, columns=named, **{k: v for k, v in keys.items() if v})
 
 
 def evaluate(
@@ -150,10 +147,14 @@ def _chosen(data: DataConfig, name: SplitName, own: Dataset | None) -> Labels:
     dataset = own or open_dataset(data)
     clean = with_clean_test(dataset) if name == "test" else dataset
     split = getattr(clean, name)
-    pair = dataset.vocabulary.pair_name
-    rows = [Row(file, pair(label)) for file, label in zip(split.files, split.labels, strict=True)]
-    listed = {name: set(map(pair, (split.candidate & ~dataset.vocabulary.seen).nonzero()[0]))}
+    words, pairs = dataset.vocabulary, named_pairs(dataset.vocabulary)
+    images = zip(split.files, words.objects_of(split.labels), split.pair_sets(), strict=True)
+    rows = [
+        Row(file, words.objects[obj], tuple(pairs[p] for p in own)) for file, obj, own in images
+    ]
+    listed = {name: {pairs[p] for p in (split.candidate & ~words.seen).nonzero()[0]}}
     notes = list(dataset.warnings)
     if lost := clean.left_out.get(MISSING):
         notes.append(f"The data's split left out {counted(lost, 'row')} whose image is gone.")
-    return Labels(dataset.name, split.root, rows, listed=listed, warnings=notes)
+    groups = tuple(group.name for group in words.groups)
+    return Labels(dataset.name, split.root, rows, listed=listed, warnings=notes, groups=groups)

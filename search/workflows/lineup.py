@@ -20,6 +20,7 @@ from search.state import journal
 from search.state.ranking import winner
 from search.state.records import Run
 from search.workflows import resume
+from search.workflows.checks import check_groups
 
 _SPLIT_KEYS = (
     *("split", "unseen", "variant", "split_id", "seen_seed"),
@@ -36,7 +37,8 @@ class Cell:
     folder: Path
 
     def check(self, space: Space, data: DataReport) -> None:
-        """Refuses a folder that holds another search."""
+        """Refuses a folder that holds another search, and a model that cannot learn the data."""
+        check_groups(space, data.dataset.vocabulary)
         try:
             resume.resumable(resume.new_run(self.folder, space, data))
         except InputError as error:

@@ -40,6 +40,10 @@ def refit(run: Run, data: str | None, notify: Callable[[str], None]) -> Path:
         card,
         members=tuple(model.member for model in models),
         vocabulary=words,
+        calibration={  # a new table may spell a column's name otherwise
+            world: dict(zip((group.name for group in words.groups), own.values(), strict=True))
+            for world, own in card.calibration.items()
+        },
         view=replace(card.view, white=dataset.white),
         result=result | {"images": len(dataset.train)},
     )

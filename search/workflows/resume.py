@@ -2,6 +2,7 @@
 
 import json
 import shlex
+import statistics
 import uuid
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import closing, contextmanager
@@ -92,9 +93,12 @@ def new_run(folder: Path, space: Space, data: DataReport) -> Run:
 
 def _chance(dataset: Dataset) -> float:
     """The harmonic mean of guessing, with the best share of the guesses on seen pairs."""
-    seen = dataset.vocabulary.seen
-    unseen = len({int(label) for label in dataset.val.labels if not seen[label]})
-    return 2 / (int(seen.sum()) ** 0.5 + unseen**0.5) ** 2
+    return statistics.fmean(
+        2
+        / (own.group.vocabulary.seen.sum() ** 0.5 + len(set(own.pairs[own.unseen, 0])) ** 0.5) ** 2
+        for own in dataset.vocabulary.cells(dataset.val.labels)
+        if own.two_sided
+    )
 
 
 def resumable(wanted: Run) -> Run | None:

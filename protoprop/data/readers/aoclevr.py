@@ -6,14 +6,14 @@ from pathlib import Path
 from typing import Any
 
 from protoprop.data.images.decoding import ImageError, upright
-from protoprop.data.labels import SPLITS, Labels, Pair, Row
+from protoprop.data.labels import SPLITS, Labels, Pair, Row, pairs_in
 from protoprop.data.readers.columns import Columns
 from protoprop.data.readers.locating import MissingError, folders_near, holds_any, prefix, probes
 from protoprop.data.readers.tables import read_table
 from protoprop.data.readers.unpickle import as_text, load_pickle
 from protoprop.data.splits.ratio import unseen_percent
 from protoprop.settings import DataConfig
-from protoprop.support.errors import InputError
+from protoprop.support.errors import FieldError, InputError
 from protoprop.support.wording import raise_all, some
 
 METADATA = "objects_metadata.csv"
@@ -43,6 +43,10 @@ def read_aoclevr(root: Path, name: str, config: DataConfig) -> Labels:
     labels.options = "split", "variant", "split_id", "seen_seed"
     _read_pickle(source, labels)
     _add_extras(labels, [folder / METADATA for folder in folders])
+    if len(groups := Columns(config.columns).attributes()) > 1:
+        _make_groups(labels, groups)
+    elif groups and groups[0].lower() in _EXTRAS:
+        labels.warnings.append(f"The attribute is the colour. To add one, name color,{groups[0]}.")
     training = [row.file for row in labels.rows if row.split == "train"]
     images = _find_images(folders, training)
     start = prefix(images, root)
@@ -72,7 +76,7 @@ def _read_pickle(source: Path, labels: Labels) -> None:
     try:
         for split in SPLITS:
             rows = [
-                Row(as_text(file).replace("\\", "/"), _pair(pair), split)
+                Row.of(as_text(file).replace("\\", "/"), _pair(pair), split)
                 for file, *pair in data[f"{split}_data"]
             ]
             # Only a set has no order of its own.
@@ -108,6 +112,34 @@ def _add_extras(labels: Labels, places: list[Path]) -> None:
         row._replace(extras=extras.get(row.file.rpartition("/")[2], unknown)) for row in labels.rows
     ]
     labels.extra_names = names
+
+
+def _make_groups(labels: Labels, names: list[str]) -> None:
+    """The colour keeps the published split, in which the other groups have no unseen pair."""
+    keys = [name.lower().replace("colour", "color") for name in names]
+    if "color" not in keys or len(set(keys)) < len(keys) or set(keys) - {"color", *_EXTRAS}:
+        raise FieldError(
+            "columns",
+            f"columns cannot give attribute {', '.join(names)} in AO-CLEVr. "
+            "Name color and material, size or both, each once.",
+        )
+    if lacking := set(keys) - {"color", *labels.extra_names}:
+        raise InputError(
+            f"{labels.root}: no {METADATA} gives the {min(lacking)}. It is {_PUBLISHED}."
+        )
+    rest = tuple(name for name in labels.extra_names if name not in keys)
+
+    def grouped(row: Row) -> Row:
+        cells = dict(zip(labels.extra_names, row.extras, strict=True), color=row.pair[0])
+        pairs = ((cells[k], row.object, name) for k, name in zip(keys, names, strict=True))
+        extras = tuple(cells[name] for name in rest)
+        return row._replace(pairs=tuple(pair for pair in pairs if pair[0]), extras=extras)
+
+    colour = names[keys.index("color")]
+    labels.listed = {side: {(*p, colour) for p in own} for side, own in labels.listed.items()}
+    labels.rows = list(map(grouped, labels.rows))
+    labels.listed["train"] |= {p for p in pairs_in(labels.rows, "train") if p[2] != colour}
+    labels.groups, labels.extra_names = tuple(names), rest
 
 
 def _find_images(folders: list[Path], training: list[str]) -> Path:

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Mapping, Sequence
+from typing import Any
 
 from protoprop.data.labels import SPLITS, UNUSED
 from protoprop.support.errors import FieldError, InputError, did_you_mean
@@ -18,6 +19,8 @@ _USUAL_NAMES = {
     "split": ("split", "set subset"),
     "group": ("group", "groupid"),
 }
+# A group's name heads columns in the tables that we write, beside these.
+_OURS = "image object split group probability seen error abstained rank confidence correct"
 HOW_TO_CODE = "--column train=0 --column val=1 --column test=2, with your own values"
 NEW_SPLIT = """--column split= (in a space file, data.columns: {split: ""})"""
 _HOW_TO_MAP = "data.columns in the space file, or --column {}=NAME"
@@ -31,10 +34,13 @@ class Columns:
     """Finds columns by the names that the user mapped, else by their usual names.
 
     A role mapped to "" has no column. A split is mapped to its values in the split's column.
+    `attribute` may be mapped to several columns, whose roles are then "attribute", "attribute 2"...
     """
 
-    def __init__(self, mapped: Mapping[str, str]) -> None:
-        sides = (*SPLITS, UNUSED)
+    def __init__(self, mapped: Mapping[str, Any], separator: str | None = None) -> None:
+        if separator == "":
+            raise FieldError("separator", "separator cannot be empty. Give one, such as ';'.")
+        self.separator, sides = separator, (*SPLITS, UNUSED)
         codes = {
             (value.strip(" []'").lower().removesuffix(".0"), side)
             for side in sides
@@ -49,31 +55,41 @@ class Columns:
             if role not in _USUAL_NAMES:
                 advice = did_you_mean(role, [*_USUAL_NAMES, *sides])
                 raise FieldError("columns", f"columns cannot map {role!r}. {advice}")
-            if role in REQUIRED and name in ("", None):
+            if role in REQUIRED and name in ("", None, []):
                 raise FieldError("columns", f"columns must give {role} a column's name.")
         self._mapped = {role: "" if name is None else str(name) for role, name in mapped.items()}
+        self._attributes = mapped.get("attribute")
+
+    def attributes(self, header: Sequence[str] = ()) -> list[str]:
+        """The names that `attribute` is mapped to. Commas part them, unless a header has those."""
+        given = self._attributes
+        if not isinstance(given, list | tuple):
+            given = [] if given is None else [given] if given in header else str(given).split(",")
+        return [str(name).strip() for name in given]
 
     def likeness(self, header: Sequence[str]) -> int:
         """How many of the required columns a row names."""
-        return sum(bool(self._matches(role, header)) for role in REQUIRED)
+        wanted = self._wanted(header)
+        return sum(bool(_matches(role, header, wanted)) for role in REQUIRED)
 
     def locate(self, header: Sequence[str], place: str) -> dict[str, int]:
-        roles = {}
-        for role in _USUAL_NAMES:
-            matches = self._matches(role, header)
+        _check_groups(self.attributes(header))
+        roles, wanted = {}, self._wanted(header)
+        for role in _USUAL_NAMES | wanted:
+            matches, kind = _matches(role, header, wanted), role.split()[0]
             if len(matches) > 1:
                 names = " and ".join(repr(header[index]) for index in matches)
                 raise InputError(
-                    f"{place}: the columns {names} could each be the {role}. "
-                    f"Rename one, or choose with {_HOW_TO_MAP.format(role)}."
+                    f"{place}: the columns {names} could each be the {kind}. "
+                    f"Rename one, or choose with {_HOW_TO_MAP.format(kind)}."
                 )
             if matches:
                 roles[role] = matches[0]
-            elif role in REQUIRED or self._mapped.get(role) or (role == "split" and self.codes):
+            elif role in REQUIRED or wanted.get(role) or (role == "split" and self.codes):
                 found = ", ".join(repr(name[:40]) for name in header[:20]) or "nothing"
                 raise NoHeaderError(
-                    f"{place}: no column {self._mapped.get(role, role)!r} in the header, which has "
-                    f"{found}. Name a column so, or choose one with {_HOW_TO_MAP.format(role)}."
+                    f"{place}: no column {wanted.get(role, role)!r} in the header, which has "
+                    f"{found}. Name a column so, or choose one with {_HOW_TO_MAP.format(kind)}."
                 )
         if len(set(roles.values())) < len(roles):
             raise FieldError("columns", "columns gives one column two roles. Map each only once.")
@@ -83,19 +99,41 @@ class Columns:
     def wants_new_split(self) -> bool:
         return self._mapped.get("split") == ""
 
-    def _matches(self, role: str, header: Sequence[str]) -> list[int]:
-        keys = [_key(name) for name in header]
-        if role in self._mapped:
-            wanted = self._mapped[role]
-            exact = [index for index, name in enumerate(header) if name == wanted]
-            near = [index for index, key in enumerate(keys) if key and key == _key(wanted)]
-            return (exact or near) if wanted else []
-        taken = {_key(name) for name in self._mapped.values()}
-        for names in _USUAL_NAMES[role]:
-            free = set(names.split()) - taken
-            if found := [index for index, key in enumerate(keys) if key in free]:
-                return found
-        return []
+    def _wanted(self, header: Sequence[str]) -> dict[str, str]:
+        names = enumerate(self.attributes(header), 1)
+        return self._mapped | {
+            f"attribute {n}" if n > 1 else "attribute": name for n, name in names
+        }
+
+
+def attribute_columns(roles: Mapping[str, int]) -> list[int]:
+    return [index for role, index in roles.items() if role.startswith("attribute")]
+
+
+def _check_groups(names: Sequence[str]) -> None:
+    keys = [_key(name) or name for name in names]
+    for name, key in zip(names, keys, strict=True):
+        if keys.count(key) > 1 or not name:
+            cause = f"the column {name!r} twice" if name else "a column with no name"
+            raise FieldError("columns", f"columns gives attribute {cause}. Name each once.")
+        if len(names) > 1 and key in _OURS.split():
+            raise FieldError(
+                "columns", f"a group of attributes cannot be named {name!r}. Rename the column."
+            )
+
+
+def _matches(role: str, header: Sequence[str], wanted: Mapping[str, str]) -> list[int]:
+    keys = [_key(name) for name in header]
+    if role in wanted:
+        exact = [index for index, name in enumerate(header) if name == wanted[role]]
+        near = [index for index, key in enumerate(keys) if key and key == _key(wanted[role])]
+        return (exact or near) if wanted[role] else []
+    taken = {_key(name) for name in wanted.values()}
+    for names in _USUAL_NAMES[role]:
+        free = set(names.split()) - taken
+        if found := [index for index, key in enumerate(keys) if key in free]:
+            return found
+    return []
 
 
 def _key(name: str) -> str:

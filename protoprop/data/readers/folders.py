@@ -33,7 +33,7 @@ def read_folders(root: Path, name: str, encoding: str | None) -> Labels:
     pairs = {folder: _pair(root / folder, names) for folder, names in labelled.items()}
     _require_one_depth(root, labelled)
     rows = [
-        Row(file, pairs[folder], splits.get(folder, ""))
+        Row.of(file, pairs[folder], splits.get(folder, ""))
         for file in files
         if (folder := _folder(file)) in pairs
     ]

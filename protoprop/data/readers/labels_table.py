@@ -5,16 +5,22 @@ import io
 import os
 import posixpath
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from protoprop.data.labels import LEFT_OUT, UNUSED, Labels, Pair, Row
 from protoprop.data.readers.archives import linked
-from protoprop.data.readers.columns import HOW_TO_CODE, NEW_SPLIT, REQUIRED, Columns
+from protoprop.data.readers.columns import (
+    HOW_TO_CODE,
+    NEW_SPLIT,
+    REQUIRED,
+    Columns,
+    attribute_columns,
+)
 from protoprop.data.readers.locating import holds_any, prefix
 from protoprop.data.readers.names import SPLIT_NAMES, joined_labels, listed, second_spellings, tidy
 from protoprop.data.readers.paths import relocated
-from protoprop.data.readers.tables import SEVERAL, Table, read_table
+from protoprop.data.readers.tables import ANY_VALUE, ONE_VALUE, Table, read_table
 from protoprop.settings import DataConfig
 from protoprop.support.errors import InputError
 from protoprop.support.files import encodable
@@ -28,14 +34,17 @@ def read_labels_tables(
     folder: Path, sides: Mapping[Path, str], name: str, config: DataConfig
 ) -> Labels:
     """sides: tables in or below `folder`, each with the split that its name gives it, or ""."""
-    columns = Columns(config.columns)
+    columns = Columns(config.columns, config.separator)
     tables = {path: read_table(path, columns, config.encoding) for path in sides}
     extras = tuple(dict.fromkeys(title for table in tables.values() for title in _extras(table)))
-    rows = {path: _rows(tables[path], side, extras, columns) for path, side in sides.items()}
+    first = next(iter(tables.values()))
+    groups = tuple(encodable(first.header[index]) for index in attribute_columns(first.roles))
+    rows = {p: _rows(tables[p], side, extras, groups, columns) for p, side in sides.items()}
     places: dict[Pair, str] = {}
     for path, table in tables.items():
         for (line, _), row in zip(table.records, rows[path], strict=True):
-            places.setdefault(row.pair, f"{path}:{line}")
+            for pair in row.pairs or [row.pair]:
+                places.setdefault(pair, f"{path}:{line}")
     slips = [text for table in tables.values() for text in table.slips]
     slips += second_spellings((place, pair) for pair, place in places.items())
     if faults := [text for table in tables.values() for text in table.faults.messages()]:
@@ -43,7 +52,7 @@ def read_labels_tables(
     if empty := [path for path in tables if not rows[path]]:
         raise InputError(f"{empty[0]}: has a header but no rows. Add a row for each image.")
 
-    labels = Labels(name, folder, [], extras, slips=slips, tables=tuple(tables))
+    labels = Labels(name, folder, [], extras, slips=slips, tables=tuple(tables), groups=groups)
     labels.warnings = [warning for table in tables.values() for warning in table.warnings]
     if unpacked := {path: table.images for path, table in tables.items() if table.images}:
         labels.root = linked({_link(path, folder): images for path, images in unpacked.items()})
@@ -71,9 +80,26 @@ def _extras(table: Table) -> dict[str, int]:
     }
 
 
-def _rows(table: Table, side: str, extras: tuple[str, ...], columns: Columns) -> list[Row]:
+def _rows(
+    table: Table, side: str, extras: Sequence[str], groups: Sequence[str], columns: Columns
+) -> list[Row]:
     """A row for each record. What is wrong with them goes to the table's faults."""
-    given = {role: _column(table, role) for role in table.roles}
+    plain = [role for role in ("image", "split", "group") if role in table.roles]
+    given = {role: _column(table, table.roles[role], role) for role in plain}
+    names = list(groups) if groups[1:] else ["attribute"]
+    attributes = [
+        _labels(table, index, name, ANY_VALUE, columns.separator, may_be_blank=len(names) > 1)
+        for index, name in zip(attribute_columns(table.roles), names, strict=True)
+    ]
+    objects = ["".join(cell[:1]) for cell in _labels(table, table.roles["object"], "object")]
+
+    def pairs(number: int) -> tuple[Pair, ...]:
+        return tuple(
+            (value, objects[number], *[name] * (len(names) > 1))
+            for name, cells in zip(names, attributes, strict=True)
+            for value in cells[number]
+        )
+
     sides = [""] * len(table.records)
     if any(given.get("split", ())) or columns.codes:
         sides = _sides(table, given["split"], columns)
@@ -83,7 +109,8 @@ def _rows(table: Table, side: str, extras: tuple[str, ...], columns: Columns) ->
     return [
         Row(
             posixpath.normpath(given["image"][number].replace("\\", "/")),
-            (given["attribute"][number], given["object"][number]),
+            objects[number],
+            pairs(number),
             sides[number],
             tidy(given["group"][number]) if "group" in given else "",
             tuple("" if index is None else encodable(cells[index]) for index in places),
@@ -92,30 +119,54 @@ def _rows(table: Table, side: str, extras: tuple[str, ...], columns: Columns) ->
     ]
 
 
-def _column(table: Table, role: str) -> list[str]:
-    values, is_label = [], role in REQUIRED[1:]
+def _column(table: Table, index: int, role: str) -> list[str]:
     for line, cells in table.records:
-        value = cells[table.roles[role]]
-        value, *more = (listed(value) or [""]) if is_label else [value]
-        if more:
-            table.faults.add(line, f"the {role} holds several values", SEVERAL)
-        if role != "image" and encodable(value) != value:
-            table.faults.add(line, f"the {role} is not Unicode text", "Write it as UTF-8.")
-        elif _CONTROL.search(value):
-            cause = f"the {role} {value[:60]!r} holds a line break or a control character"
-            table.faults.add(line, cause, "Remove it, or look for a stray quote.")
-        values.append(tidy(value) if is_label else value)
-        if role in REQUIRED and not values[-1] and not more:
+        _check_text(table, line, cells[index], role)
+        if role == "image" and not cells[index]:
+            table.faults.add(line, "the image is empty", "Give the image, or delete the row.")
+    return [cells[index] for _, cells in table.records]
+
+
+def _labels(
+    table: Table,
+    index: int,
+    role: str,
+    remedy: str = ONE_VALUE,
+    separator: str | None = None,
+    may_be_blank: bool = False,
+) -> list[list[str]]:
+    """Each record's values. remedy: for a cell that should not hold several."""
+    found = []
+    for line, cells in table.records:
+        parts = listed(cells[index])
+        if separator:
+            parts = tuple(value for part in parts for value in part.split(separator))
+        elif len(parts) > 1:
+            table.faults.add(line, f"the {role} holds several values", remedy)
+            parts = parts[:1]
+        for part in parts:
+            _check_text(table, line, part, role)
+        found.append(sorted(set(map(tidy, parts)) - {""}))
+        if not (found[-1] or may_be_blank):
             table.faults.add(line, f"the {role} is empty", f"Give the {role}, or delete the row.")
-    joined = dict(joined_labels(set(values))) if is_label else {}
-    for (line, _), value in zip(table.records, values, strict=True):
-        if joined.get(value):
-            table.faults.add(line, f"the {role} {value[:60]!r} holds several values", SEVERAL)
+    joined = dict(joined_labels(set().union(*found)))
+    remedy = f"Part them with {separator!r}, or join them with a hyphen." if separator else remedy
+    for (line, _), values in zip(table.records, found, strict=True):
+        for value in filter(joined.get, values):
+            table.faults.add(line, f"the {role} {value[:60]!r} holds several values", remedy)
     if doubtful := [repr(label) for label, certain in joined.items() if not certain]:
         table.warnings.append(
             f"Each of these was read as one {role}, but may be several: {some(doubtful)}."
         )
-    return values
+    return found
+
+
+def _check_text(table: Table, line: int, value: str, role: str) -> None:
+    if role != "image" and encodable(value) != value:
+        table.faults.add(line, f"the {role} is not Unicode text", "Write it as UTF-8.")
+    elif _CONTROL.search(value):
+        cause = f"the {role} {value[:60]!r} holds a line break or a control character"
+        table.faults.add(line, cause, "Remove it, or look for a stray quote.")
 
 
 def _sides(table: Table, given: list[str], columns: Columns) -> list[str]:
@@ -155,7 +206,7 @@ def _raise_root(labels: Labels) -> None:
         labels.root = root
 
 
-def format_labels_table(labels: Labels, folder: Path) -> str:
+def format_labels_table(labels: Labels, folder: Path, separator: str | None) -> str:
     """CSV text for a file in `folder`: image paths lead from there."""
     group = ["group"] if any(row.group for row in labels.rows) else []
     own = [*REQUIRED, "split", "group"]
@@ -164,9 +215,11 @@ def format_labels_table(labels: Labels, folder: Path) -> str:
     start = Path(os.path.relpath(labels.root.resolve(), folder.resolve())).as_posix()
     text = io.StringIO()
     writer = csv.writer(text, lineterminator="\n")
-    writer.writerow([*REQUIRED, "split", *group, *extras])
+    attributes = labels.groups if labels.groups[1:] else ["attribute"]
+    writer.writerow(["image", *attributes, "object", "split", *group, *extras])
     for row in labels.rows:
         file = posixpath.normpath(posixpath.join(start, row.file))
         side = UNUSED if row.split in LEFT_OUT else row.split
-        writer.writerow([file, *row.pair, side, *[row.group] * len(group), *row.extras])
+        cells = [(separator or "").join(pair[0] for pair in cell) for cell in labels.cells(row)]
+        writer.writerow([file, *cells, row.object, side, *[row.group] * len(group), *row.extras])
     return text.getvalue()

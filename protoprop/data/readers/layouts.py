@@ -25,8 +25,17 @@ _NESTING = 2  # Google Drive packs a folder of archives into one more.
 
 def read_labels(config: DataConfig, *, lenient: bool = False) -> Labels:
     """lenient: takes labels that look mistyped as they are."""
-    if config.root == BUILTIN_ROOT:
-        return read_shapes(config)
+    labels = read_shapes(config) if config.root == BUILTIN_ROOT else _read_path(config, lenient)
+    if not labels.tables and len(Columns(config.columns).attributes()) > len(labels.groups):
+        raise FieldError(
+            "columns",
+            f"columns names several attributes, but {config.root} has one for each image. "
+            "Give a table with those columns.",
+        )
+    return labels
+
+
+def _read_path(config: DataConfig, lenient: bool) -> Labels:
     if config.encoding is not None:
         require_known(config.encoding)
     # os.path is silent about an unknown ~user and an overlong name, where pathlib raises.

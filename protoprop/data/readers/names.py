@@ -58,7 +58,7 @@ def second_spellings(placed: Iterable[tuple[str, Pair]]) -> Iterator[str]:
     """A message for each `Red` or `red.` beside `red`, given each pair with a place of it."""
     spellings: dict[tuple[str, str], dict[str, str]] = {}
     for place, pair in placed:
-        for kind, label in zip(("attribute", "object"), pair, strict=True):
+        for kind, label in ((pair[2] if pair[2:] else "attribute", pair[0]), ("object", pair[1])):
             spellings.setdefault((kind, _plain(label)), {}).setdefault(label, place)
     for (kind, _), places in spellings.items():
         (first, first_place), *others = places.items()

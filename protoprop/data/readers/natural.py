@@ -93,7 +93,7 @@ def _read(home: Path, labels: Labels, folders: list[Path]) -> Labels:
 
 
 def _read_pairs(path: Path) -> set[Pair]:
-    pairs = set()
+    pairs: set[Pair] = set()
     for number, line in enumerate(read_text(path).split("\n"), start=1):
         if len(names := line.split()) == 2:
             pairs.add((names[0], names[1]))
@@ -113,7 +113,9 @@ def _read_metadata(path: Path) -> list[_Entry]:
             file, attr, obj, split = (as_text(record[k]) for k in ("image", "attr", "obj", "set"))
             if split not in SPLITS:
                 raise ValueError(f"{file} has the set {split!r}")
-            found.append(_Entry(Row(file, (attr, obj), split), as_text(record.get("_image", ""))))
+            found.append(
+                _Entry(Row.of(file, (attr, obj), split), as_text(record.get("_image", "")))
+            )
     except (KeyError, TypeError, ValueError) as error:
         raise InputError(
             f"{path}: not a list of image, attr, obj and set ({error!r}). {_SPLITS_PUBLISHED}"

@@ -12,7 +12,7 @@ from itertools import islice
 from pathlib import Path
 from typing import Any
 
-from protoprop.data.readers.columns import REQUIRED, Columns
+from protoprop.data.readers.columns import REQUIRED, Columns, attribute_columns
 from protoprop.data.readers.formats import unread_export
 from protoprop.data.readers.names import tidy
 from protoprop.data.readers.text import read_text
@@ -25,7 +25,11 @@ _DELIMITERS = ",\t;|"
 _ROWS_ABOVE_HEADER = 50
 _JSON_REMEDY = "Write one JSON object a line."
 _QUOTE = "Put quotes around a value that holds the separator."
-SEVERAL = "An image has one attribute and one object: keep one, or join them with a hyphen."
+ONE_VALUE = "Keep one, or join them with a hyphen."
+ANY_VALUE = (
+    "If any of them is right, say what parts them with --separator ';' (in a space file, "
+    "data.separator). Else keep one, or join them with a hyphen."
+)
 # Besides white space: the zero-width space, and the direction marks that pasting brings along.
 _BLANKS = " \t\n\xa0\u2007\u202f\u3000\u200b\u200e\u200f"
 
@@ -150,13 +154,14 @@ def _square(path: Path, table: Table) -> None:
 
 def _shifted(path: Path, table: Table, uneven: set[int]) -> list[str]:
     """Errors for the labels that only a stray or a lost separator seems to have made."""
-    slips, labels = Faults(path), {role: table.roles[role] for role in REQUIRED[1:]}
+    slips, labels = Faults(path), dict.fromkeys(attribute_columns(table.roles), "attribute")
+    labels[table.roles["object"]] = "object"
     # A spreadsheet evens the rows out, but the last label still stands a column too far.
-    last = max(labels.values())
+    last = max(labels)
     known = {cells[last] for _, cells in table.records} - {""}
     moved = {line for line, cells in table.records if known.intersection(cells[last + 1 :][:1])}
     odd = uneven | (moved if len(moved) <= len(table.records) / 10 else set())
-    for role, column in labels.items():
+    for column, role in labels.items():
         sound = {tidy(cells[column]) for line, cells in table.records if line not in odd} | {""}
         for line, cells in table.records:
             if line in odd and tidy(cells[column]) not in sound:
@@ -232,7 +237,8 @@ def _read_parquet(path: Path, columns: Columns) -> Table:
     table = _from_values(path, _trimmed(list(values)), rows, columns, Faults(path))
     for index, title in enumerate(values):
         for _, cells in table.records if title in names else ():
-            cells[index] = names[title].get(cells[index], cells[index])
+            mark = columns.separator or "\0"
+            cells[index] = mark.join(names[title].get(n, n) for n in cells[index].split(mark))
     table.images = images
     return table
 
@@ -241,14 +247,18 @@ def _from_values(
     path: Path, header: list[str], rows: list[tuple[int, Any]], columns: Columns, faults: Faults
 ) -> Table:
     table = Table(header, columns.locate(header, str(path)), [], faults)
+    attributes = attribute_columns(table.roles)
     for number, values in rows:
         cells = [_text(value) for value in values]
         for index in table.roles.values():
             if isinstance(values[index], list | dict):
                 inside = _leaves(values[index]) or [None]
                 cells[index] = _text(inside[0])
-                if len(inside) > 1:
-                    faults.add(number, f"{header[index]!r} holds several values", SEVERAL)
+                if columns.separator and index in attributes:
+                    cells[index] = columns.separator.join(map(_text, inside))
+                elif len(inside) > 1:
+                    remedy = ANY_VALUE if index in attributes else ONE_VALUE
+                    faults.add(number, f"{header[index]!r} holds several values", remedy)
         if any(cells := _trimmed(cells)):
             table.records.append((number, cells))
     return table

@@ -12,7 +12,8 @@ from PIL import Image
 from protoprop.data.images.seals import filling_cache
 from protoprop.data.labels import SPLITS, Labels, Pair, Row
 from protoprop.data.shapes.render import SIZE, Scene, render
-from protoprop.data.splits.made import SHARED_PAIRS, choose_unseen
+from protoprop.data.splits.hiding import choose_unseen
+from protoprop.data.splits.made import SHARED_PAIRS
 from protoprop.data.splits.ratio import unseen_percent
 from protoprop.settings import DataConfig
 from protoprop.support.files import cache_dir
@@ -68,7 +69,7 @@ def _row(pair: Pair, split: str, number: int) -> Row:
     file = f"{split}/{pair[0]}_{pair[1]}/{number:05d}.png"
     size, material = _chance(file)[-2:]
     extras = ("small" if size < 128 else "large", "rubber" if material < 128 else "metal")
-    return Row(file, pair, split, extras=extras)
+    return Row.of(file, pair, split, extras=extras)
 
 
 def _chance(file: str) -> bytes:

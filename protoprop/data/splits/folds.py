@@ -12,9 +12,10 @@ from numpy.typing import NDArray
 
 from protoprop.data.dataset import Dataset, Split
 from protoprop.data.images.survey import short_hash
+from protoprop.data.splits.hiding import Stock
 from protoprop.data.splits.leaks import group_key, photographs, ties
 
-_PARTS = 5  # so many folds in a row hide each pair once, where it can be spared
+_PARTS = 5  # so many folds in a row hide each pair once, where it can be spared; times the groups
 _SLICE = 0.12  # of the images of the pairs that stay seen
 
 
@@ -25,12 +26,17 @@ def pair_fold(dataset: Dataset, number: int) -> Dataset:
     Every attribute and object stays in training, and copies and groups stay on one side.
     """
     train, words = dataset.train, dataset.vocabulary
-    hidden = np.isin(np.arange(len(words.seen)), _hidden_pairs(dataset, number))
-    held = _held_out(train, _units(train, dataset.compares), hidden, number)
+    images, hidden = train.pair_sets(), set(_hidden_pairs(dataset, number))
+    barred = np.array([not hidden.isdisjoint(pairs) for pairs in images])
+    held = _held_out(images, _units(train, dataset.compares), barred, number)
+    kept = ~held & ~barred
+    # A pair is unseen too if all its images have a hidden one.
+    lost = np.setdiff1d(train.labels, train.labels[kept])
+    seen = words.seen & ~np.isin(np.arange(len(words.seen)), lost)
     return replace(
         dataset,
-        vocabulary=replace(words, seen=words.seen & ~hidden),
-        train=train.select("train", ~held & ~hidden[train.labels], words.seen & ~hidden),
+        vocabulary=replace(words, seen=seen),
+        train=train.select("train", kept, seen),
         val=train.select("val", held, words.seen),
     )
 
@@ -38,7 +44,7 @@ def pair_fold(dataset: Dataset, number: int) -> Dataset:
 def has_folds(dataset: Dataset) -> bool:
     """Whether training can spare a pair, and images of the others."""
     fold = pair_fold(dataset, 0)
-    return len(set(fold.vocabulary.seen[fold.val.labels])) == 2
+    return any(cells.two_sided for cells in fold.vocabulary.cells(fold.val.labels))
 
 
 def without_validation(dataset: Dataset) -> Dataset:
@@ -55,7 +61,7 @@ def without_validation(dataset: Dataset) -> Dataset:
 def image_folds(dataset: Dataset, count: int) -> list[Dataset]:
     """Folds that hide no pair, and whose validations together are the training images."""
     train, parts = dataset.train, np.empty(len(dataset.train), dtype=np.int64)
-    units = sorted(_units(train, dataset.compares), key=lambda unit: train.labels[unit[0]])
+    units = sorted(_units(train, dataset.compares), key=lambda u: train.labels[u[0]].tolist())
     for place, unit in enumerate(units):
         parts[unit] = place % count
     return [
@@ -74,45 +80,56 @@ def _units(split: Split, compares: bool) -> list[list[int]]:
 
 
 def _hidden_pairs(dataset: Dataset, number: int) -> list[int]:
-    """Pairs are dealt to the parts by size, so that no fold gets all the large ones."""
-    cycle, part = divmod(number, _PARTS)
-    sizes = Counter(dataset.train.labels.tolist())
-    ranked = sorted(sizes, key=lambda pair: (-sizes[pair], pair))
-    turns = {
-        pair: (place - part) % _PARTS
-        for start in range(0, len(ranked), _PARTS)
-        for place, pair in enumerate(
-            sorted(ranked[start : start + _PARTS], key=lambda p: short_hash(cycle, p))
-        )
-    }
+    words, images = dataset.vocabulary, dataset.train.pair_sets()
     # enumerate() tells the attribute 3 from the object 3.
-    ends = {pair: list(enumerate(dataset.vocabulary.pairs[pair].tolist())) for pair in sizes}
-    left = Counter(end for pair in sizes for end in ends[pair])
+    ends = [list(enumerate(pair)) for pair in words.pairs.tolist()]
+    stock, sizes = Stock(images, ends.__getitem__), Counter(p for own in images for p in own)
     hidden: list[int] = []
-    for pair in sorted(sizes, key=lambda p: (turns[p], short_hash(number, p))):
-        wanted = turns[pair] == 0 or len(hidden) < max(1, len(sizes) // _PARTS)
-        if wanted and all(left[end] > 1 for end in ends[pair]):
-            hidden.append(pair)
-            left.subtract(ends[pair])
+    for group in sorted(words.groups, key=lambda group: len(group.vocabulary.pairs)):
+        own = {p: n for p, n in sizes.items() if group.pairs.start <= p < group.pairs.stop}
+        left, parts = Counter(end for p in own for end in ends[p]), _PARTS * len(words.groups)
+        enough = len(hidden) + max(1, len(own) // parts)
+        for pair, turn in _turns(own, parts, number):
+            wanted = turn == 0 or len(hidden) < enough
+            if wanted and all(left[end] > 1 for end in ends[pair]) and stock.spares(pair):
+                hidden.append(pair)
+                left.subtract(ends[pair])
     return hidden
 
 
+def _turns(sizes: dict[int, int], parts: int, number: int) -> list[tuple[int, int]]:
+    """Each pair with how many folds it has to wait, the soonest first.
+
+    Pairs are dealt to the parts by size, so that no fold gets all the large ones.
+    """
+    cycle, part = divmod(number, parts)
+    ranked = sorted(sizes, key=lambda pair: (-sizes[pair], pair))
+    turns = {
+        pair: (place - part) % parts
+        for start in range(0, len(ranked), parts)
+        for place, pair in enumerate(
+            sorted(ranked[start : start + parts], key=lambda p: short_hash(cycle, p))
+        )
+    }
+    return sorted(turns.items(), key=lambda item: (item[1], short_hash(number, item[0])))
+
+
 def _held_out(
-    split: Split, units: list[list[int]], hidden: NDArray[np.bool_], number: int
+    images: list[tuple[int, ...]], units: list[list[int]], barred: NDArray[np.bool_], number: int
 ) -> NDArray[np.bool_]:
     """Units that are mostly of hidden pairs go first, as training would waste those images."""
-    labels, is_hidden = split.labels.tolist(), hidden.tolist()
-    seen = [Counter(labels[row] for row in unit if not is_hidden[labels[row]]) for unit in units]
-    left = Counter(label for label in labels if not is_hidden[label])
-    room, held = _SLICE * left.total(), np.zeros(len(labels), dtype=bool)
+    usable = [[row for row in unit if not barred[row]] for unit in units]
+    seen = [Counter(pair for row in rows for pair in images[row]) for rows in usable]
+    left = Counter(pair for rows in usable for row in rows for pair in images[row])
+    room, held = _SLICE * sum(map(len, usable)), np.zeros(len(images), dtype=bool)
 
     def turn(index: int) -> tuple[float, str]:
-        return seen[index].total() / len(units[index]), short_hash(number, index)
+        return len(usable[index]) / len(units[index]), short_hash(number, index)
 
     for index in sorted(range(len(units)), key=turn):
         pairs = seen[index]
-        if not pairs or (room > 0 and all(left[pair] > n for pair, n in pairs.items())):
+        if not usable[index] or (room > 0 and all(left[pair] > n for pair, n in pairs.items())):
             held[units[index]] = True
             left.subtract(pairs)
-            room -= pairs.total()
+            room -= len(usable[index])
     return held

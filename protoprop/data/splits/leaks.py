@@ -14,7 +14,16 @@ import numpy as np
 from protoprop.data.dataset import Dataset, Split
 from protoprop.data.images.likeness import alike
 from protoprop.data.images.survey import Finding, gone, recall, remember, short_hash, survey
-from protoprop.data.labels import COPIES, GROUPS, MISSING, SPLITS, UNSEEN_PAIRS, Labels, Row
+from protoprop.data.labels import (
+    COPIES,
+    GROUPS,
+    MISSING,
+    SPLITS,
+    UNSEEN_PAIRS,
+    Labels,
+    Row,
+    pairs_in,
+)
 from protoprop.support.errors import InputError
 from protoprop.support.files import replacing
 
@@ -87,8 +96,8 @@ def separated(labels: Labels, names: Mapping[str, str]) -> Labels:
             held = {key for key, row in zip(keys, rows, strict=True) if key and row.split == side}
             rows = _without(rows, [key in held for key in keys], earlier, reason)
     while True:  # Leaving out a pair's last training image makes it unseen too.
-        seen = labels.listed.get("train") or {row.pair for row in rows if row.split == "train"}
-        shown = {image for image, row in zip(images, rows, strict=True) if row.pair not in seen}
+        seen = labels.listed.get("train") or pairs_in(rows, "train")
+        shown = {i for i, row in zip(images, rows, strict=True) if not seen.issuperset(row.pairs)}
         kept = _without(rows, [image in shown for image in images], SPLITS[:1], UNSEEN_PAIRS)
         if kept == rows:
             return replace(labels, rows=rows)

@@ -8,14 +8,14 @@ share would be far off. Low draws train and high ones test, so what drifts as a 
 drifts through validation. `balanced` meets every share exactly, so one more row may move many.
 """
 
-import hashlib
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from itertools import product
 from typing import NamedTuple
 
-from protoprop.data.labels import SPLITS, UNSEEN_PAIRS, Labels, Pair, Row
+from protoprop.data.labels import SPLITS, UNSEEN_PAIRS, Labels, Pair, Row, pairs_in
+from protoprop.data.splits.hiding import draw, hide_in_groups, share_of_each, slack
 from protoprop.data.splits.leaks import HOW_TO_LOOSEN, group_key, ties
 from protoprop.settings import DataConfig
 from protoprop.support.errors import InputError
@@ -30,10 +30,11 @@ _VAL_SHARE = 0.15  # of a given training set's pairs, and of each remaining pair
 _PAIR_SHARES = 0.6, 0.8  # the least and the most of one pair's images that `stable` trains on
 
 _Barred = Mapping[str, set[Pair]]  # by side, the pairs that it may not hold
+_NOWHERE: Pair = ()  # for an image with unseen pairs of both validation and the test
 
 
 class _Unit(NamedTuple):
-    """Rows that must stay on one side. draw: its chance, from 0 to 1."""
+    """Rows that must stay on one side. pairs: their `_leading` ones. draw: from 0 to 1."""
 
     members: list[int]
     pairs: Counter[Pair]
@@ -59,28 +60,41 @@ def _placed(
     rows: list[Row], config: DataConfig, copies: Mapping[str, str]
 ) -> tuple[list[Row], list[str]]:
     """The rows with their sides, and warnings."""
-    pairs, seed = {row.pair for row in rows}, config.split_seed
-    stable = config.split_method == "stable"
-    unseen = choose_unseen(pairs, config.unseen, seed, stable=stable)
-    barred = {"train": set(unseen), "val": set(), "test": set()}
-    if config.unseen_pairs == "different":
-        halves = _halve_pairs(unseen, seed) if stable else (unseen[::2], unseen[1::2])
-        barred["test"], barred["val"] = map(set, halves)
-    shown = _showing_unseen(rows, barred["train"], copies)
-    units = _units(shown, copies, seed, stable=stable)
+    seed, stable = config.split_seed, config.split_method == "stable"
+    groups = hide_in_groups([row.pairs for row in rows], config.unseen, seed, stable=stable)
+    barred: _Barred = {side: {_NOWHERE} for side in SPLITS}
+    notes, share, pairs = [], share_of_each(config.unseen, len(groups)), pairs_in(rows)
+    for unseen in filter(None, groups):
+        name, where = unseen[0][2:], "".join(f"In {group}: " for group in unseen[0][2:])
+        barred["train"].update(unseen)
+        if config.unseen_pairs == "different" and name and len(unseen) == 1:
+            notes.append(where + SHARED_PAIRS)
+        elif config.unseen_pairs == "different":
+            halves = _halve_pairs(unseen, seed) if stable else (unseen[::2], unseen[1::2])
+            barred["test"].update(halves[0])
+            barred["val"].update(halves[1])
+        total = sum(pair[2:] == name for pair in pairs)
+        wanted = round(share * total)
+        if len(unseen) < wanted - (slack(wanted, total) if stable else 0):
+            notes.append(
+                f"{where}Only {len(unseen)} of {total} pairs are unseen, not {share:.0%}, "
+                "so that every attribute and object stays in training."
+            )
+    leading = _leading(rows, barred, copies)
+    units = _units(rows, leading, copies, seed, stable=stable)
     train, held_out = _hold_out(units, barred["train"], TRAIN_SHARE, 2, stable=stable)
     sides = {"train": train, **(_halve_by_draw if stable else _halve)(held_out, barred)}
     placed = list(rows)
     for side, own in sides.items():
         for index in (index for unit in own for index in unit.members):
-            usable = shown[index].pair not in barred[side]
+            usable = leading[index] not in barred[side]
             placed[index] = rows[index]._replace(split=side if usable else UNSEEN_PAIRS)
-    wanted, notes = round(config.unseen * len(pairs)), []
-    if len(unseen) < wanted - (_slack(wanted, len(pairs)) if stable else 0):
-        notes.append(
-            f"Only {len(unseen)} of {len(pairs)} pairs are unseen, not {config.unseen:.0%}, "
-            "so that every attribute and object stays in training."
-        )
+    if config.unseen_pairs == "different" and any(row.pairs[1:] for row in rows):
+        # A pair is unseen too if all its images have a hidden one. Then it is the test's alone.
+        taken = pairs_in(placed, "test") - pairs_in(placed, "train") - barred["train"]
+        for index, row in enumerate(placed):
+            if row.split == "val" and not taken.isdisjoint(row.pairs):
+                placed[index] = row._replace(split=UNSEEN_PAIRS)
     return placed, notes
 
 
@@ -92,89 +106,62 @@ def take_validation(labels: Labels, seed: int, copies: Mapping[str, str]) -> Lab
     """Divides the training rows between training and validation. The test rows stay as they are."""
     indices = [index for index, row in enumerate(labels.rows) if row.split == "train"]
     rows, placed = [labels.rows[index] for index in indices], list(labels.rows)
-    unseen = set(choose_unseen({row.pair for row in rows}, _VAL_SHARE, seed))
-    shown = _showing_unseen(rows, unseen, copies)
-    _, held_out = _hold_out(_units(shown, copies, seed), unseen, 1 - _VAL_SHARE, 1)
+    unseen = set().union(*hide_in_groups([row.pairs for row in rows], _VAL_SHARE, seed))
+    leading = _leading(rows, {"train": unseen, "val": set(), "test": set()}, copies)
+    _, held_out = _hold_out(_units(rows, leading, copies, seed), unseen, 1 - _VAL_SHARE, 1)
     val = {member for unit in held_out for member in unit.members}
     for member, index in enumerate(indices):
-        side = "val" if member in val else UNSEEN_PAIRS if shown[member].pair in unseen else "train"
+        side = "val" if member in val else UNSEEN_PAIRS if leading[member] in unseen else "train"
         placed[index] = rows[member]._replace(split=side)
     _require_seen_and_unseen(labels.name, placed, ("val",))
+    named = some(" ".join(pair[:2]) for pair in sorted(unseen))
     note = (
         f"There is no validation split, so {counted(len(val), 'training image')} became one. The "
         "test images are as given. Validation needs unseen pairs, so these are not trained on, "
-        f"and count as unseen in the test too: {some(' '.join(pair) for pair in sorted(unseen))}."
+        f"and count as unseen in the test too: {named}."
     )
     return replace(labels, rows=placed, warnings=[*labels.warnings, note])
 
 
-def _showing_unseen(rows: Sequence[Row], unseen: set[Pair], copies: Mapping[str, str]) -> list[Row]:
-    """`rows`, in which an image that any row gives an unseen pair has one in every row."""
-    shown = {copies.get(row.file, row.file): row.pair for row in rows if row.pair in unseen}
-    return [
-        row._replace(pair=pair) if row.pair not in unseen and (pair := shown.get(image)) else row
-        for row in rows
-        for image in [copies.get(row.file, row.file)]
-    ]
+def _leading(rows: Sequence[Row], barred: _Barred, copies: Mapping[str, str]) -> list[Pair]:
+    """For each row, the pair that it is dealt by: its most barred, and of those the rarest.
 
-
-def choose_unseen(
-    pairs: Iterable[Pair], share: float, seed: int, *, stable: bool = False
-) -> list[Pair]:
-    """About `share` of the pairs, spread evenly, leaving every attribute and object a seen pair.
-
-    stable: those whose draw is under `share`, as far as that is about as many and as even.
+    An image that any row gives an unseen pair has one in every row.
     """
-    order = sorted(pairs, key=lambda pair: _rank(seed, *pair))
-    wanted = max(1, round(share * len(order)))
-    # enumerate() tells the attribute "orange" from the object "orange".
-    left = Counter(primitive for pair in order for primitive in enumerate(pair))
-    fair = {primitive: max(1, round((1 - share) * count)) for primitive, count in left.items()}
-    rounds = [(order, fair, wanted), (order, dict.fromkeys(fair, 1), wanted)]
-    if stable:
-        drawn = [pair for pair in order if _draw(seed, *pair) < share]
-        loose = {primitive: max(1, count // 2) for primitive, count in fair.items()}
-        slack = _slack(wanted, len(order))
-        rounds = [(drawn, loose, wanted + slack), *((order, f, n - slack) for _, f, n in rounds)]
-    unseen: dict[Pair, None] = {}
-    for candidates, floor, most in rounds:
-        for pair in candidates:
-            spare = all(left[primitive] > floor[primitive] for primitive in enumerate(pair))
-            if spare and pair not in unseen and len(unseen) < most:
-                unseen[pair] = None
-                left.subtract(enumerate(pair))
-    return list(unseen)
+    sizes = Counter(pair for row in rows for pair in row.pairs)
 
+    def own(row: Row) -> Pair:
+        if all(barred[side].intersection(row.pairs) for side in SPLITS[1:]):
+            return _NOWHERE
+        bars = ((-sum(p in side for side in barred.values()), sizes[p], p) for p in row.pairs)
+        return min(bars)[2] if row.pairs else row.pair
 
-def _rank(seed: int, *names: str) -> bytes:
-    text = "\0".join((str(seed), *names))
-    return hashlib.sha256(text.encode(errors="surrogateescape")).digest()
-
-
-def _draw(seed: int, *names: str) -> float:
-    return int.from_bytes(_rank(seed, *names)[:6]) / 2**48
-
-
-def _slack(wanted: int, total: int) -> int:
-    """How far the draws may miss `wanted` of `total` before they are overruled."""
-    return min(wanted, total - wanted) // 4
+    pairs = [row.pairs[0] if len(row.pairs) == 1 else own(row) for row in rows]
+    images = list(zip((copies.get(row.file, row.file) for row in rows), pairs, strict=True))
+    shown = {image: pair for image, pair in images if pair in barred["train"]}
+    return [pair if pair in barred["train"] else shown.get(image, pair) for image, pair in images]
 
 
 def _about_half(drawn: int, total: int) -> int:
-    least = total // 2 - _slack(total // 2, total)
+    least = total // 2 - slack(total // 2, total)
     return min(max(drawn, least), total - least)
 
 
 def _halve_pairs(unseen: list[Pair], seed: int) -> tuple[list[Pair], list[Pair]]:
     """Validation's and the test's."""
-    draws = {pair: _draw(seed, "side", *pair) for pair in unseen}
+    draws = {pair: draw(seed, "side", *pair) for pair in unseen}
     order = sorted(unseen, key=draws.__getitem__)
-    cut = _about_half(sum(draw < 0.5 for draw in draws.values()), len(order))
+    cut = _about_half(sum(own < 0.5 for own in draws.values()), len(order))
     return order[:cut], order[cut:]
 
 
 def _units(
-    rows: Sequence[Row], copies: Mapping[str, str], seed: int, *, stable: bool = False
+    rows: Sequence[Row],
+    leading: Sequence[Pair],
+    copies: Mapping[str, str],
+    seed: int,
+    *,
+    stable: bool = False,
 ) -> list[_Unit]:
     """Rows joined by a group or a photograph, in seeded order.
 
@@ -190,7 +177,7 @@ def _units(
     for unit in members.values():
         named = [groups[index] for index in unit if stable and groups[index]]
         name = ("group", min(named)) if named else (min(rows[index].file for index in unit),)
-        units.append(_Unit(unit, Counter(rows[index].pair for index in unit), _draw(seed, *name)))
+        units.append(_Unit(unit, Counter(leading[index] for index in unit), draw(seed, *name)))
     return sorted(units, key=lambda unit: unit.draw)
 
 
@@ -293,8 +280,8 @@ def _count(unit: _Unit, pairs: set[Pair]) -> int:
 
 
 def _lacking(rows: Sequence[Row], sides: Sequence[str]) -> list[str]:
-    seen = {row.pair for row in rows if row.split == "train"}
-    present = {(row.split, row.pair in seen) for row in rows}
+    seen = pairs_in(rows, "train")
+    present = {(row.split, pair in seen) for row in rows for pair in row.pairs}
     return [
         f"{side} would have no image of {kind} pairs"
         for side in sides

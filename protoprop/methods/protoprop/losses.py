@@ -8,16 +8,18 @@ import math
 import torch
 from torch import Tensor
 
+from protoprop.methods.targets import Cell, mean_of
+
 _TINY = 1e-12
 
 
-def cluster_cost(distances: Tensor, labels: Tensor) -> Tensor:
+def cluster_cost(distances: Tensor, labels: Tensor, known: Tensor | None = None) -> Tensor:
     """Clst, eq. 2: the distance from each image's own prototype to the patch nearest to it.
 
-    distances: (batch, patches, classes).
+    distances: (batch, patches, classes). known: the images that have a label, if not all do.
     """
     own = distances.gather(2, labels[:, None, None].expand(-1, distances.shape[1], 1))
-    return own.min(dim=1).values.mean()
+    return mean_of(own.min(dim=1).values[:, 0], known)
 
 
 def separation_cost(distances: Tensor, labels: Tensor) -> Tensor:
@@ -26,11 +28,16 @@ def separation_cost(distances: Tensor, labels: Tensor) -> Tensor:
     return -nearest.min(dim=1).values.mean()
 
 
-def dependence(pooled: Tensor, other_labels: Tensor, kind: str, bandwidth: str) -> Tensor:
-    """One term of eq. 3: HSIC between one head's pooled patches and the other head's labels."""
+def dependence(
+    pooled: Tensor, others: Tensor, kind: str, bandwidth: str, known: Tensor | None = None
+) -> Tensor:
+    """One term of eq. 3: HSIC between one head's pooled patches and the other heads' labels.
+
+    others: the sum of those labels' kernels.
+    """
     squared = bandwidth == "median_squared"
     kernel = pooled @ pooled.T if kind == "linear" else gaussian_kernel(pooled, squared)
-    return normalized_hsic(kernel, label_kernel(other_labels))
+    return normalized_hsic(kernel, others, known)
 
 
 def gaussian_kernel(points: Tensor, squared_median: bool = False) -> Tensor:
@@ -59,13 +66,26 @@ def label_kernel(labels: Tensor) -> Tensor:
     return (labels[:, None] == labels[None, :]).float()
 
 
-def normalized_hsic(k: Tensor, l: Tensor) -> Tensor:  # noqa: E741
+def cell_kernel(cell: Cell) -> Tensor:
+    """The same where several values share an image's weight. A blank is like no other image."""
+    if cell.given is None:
+        return label_kernel(cell.attributes[:, 0])
+    shares = cell.given / cell.given.sum(dim=1, keepdim=True).clamp_min(1)
+    same = cell.attributes[:, None, :, None] == cell.attributes[None, :, None, :]
+    return _center(torch.einsum("ia,jb,ijab->ij", shares, shares, same.float()), cell.known)
+
+
+def normalized_hsic(k: Tensor, l: Tensor, known: Tensor | None = None) -> Tensor:  # noqa: E741
     """HSIC(U, V) / sqrt(HSIC(U, U) · HSIC(V, V)) from two kernel matrices; 0 if one is constant."""
-    k, l = _center(k), _center(l)  # noqa: E741
+    k, l = _center(k, known), _center(l, known)  # noqa: E741
     return (k * l).sum() / (k.square().sum() * l.square().sum()).clamp_min(_TINY).sqrt()
 
 
-def _center(kernel: Tensor) -> Tensor:
-    """HKH, with H = I - 11ᵀ/m."""
-    kernel = kernel - kernel.mean(dim=0, keepdim=True)
-    return kernel - kernel.mean(dim=1, keepdim=True)
+def _center(kernel: Tensor, known: Tensor | None) -> Tensor:
+    """HKH, with H = I - 11ᵀ/m, among the known images; 0 for the others."""
+    if known is None:
+        kernel = kernel - kernel.mean(dim=0, keepdim=True)
+        return kernel - kernel.mean(dim=1, keepdim=True)
+    weights = known / known.sum().clamp_min(1)
+    kernel = kernel - weights @ kernel
+    return (kernel - (kernel @ weights)[:, None]) * (known[:, None] & known)

@@ -1,7 +1,7 @@
 """ProtoProp (figure 3) and its objective (eq. 1 to 3)."""
 
 from collections.abc import Iterator
-from typing import Literal
+from typing import Literal, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -10,9 +10,24 @@ from torch.nn.functional import cross_entropy
 from protoprop.methods.base import Classifier, Features, Losses, Model, Targets
 from protoprop.methods.pairs import keep
 from protoprop.methods.protoprop.graph import CompositionGraph, layer_widths
-from protoprop.methods.protoprop.losses import cluster_cost, dependence, separation_cost
+from protoprop.methods.protoprop.losses import (
+    cell_kernel,
+    cluster_cost,
+    dependence,
+    label_kernel,
+    separation_cost,
+)
 from protoprop.methods.protoprop.prototypes import Match, PrototypeLayer
 from protoprop.settings import World, option
+
+
+class _Head(NamedTuple):
+    """What a head's costs need. own: each image's class. others: the other heads' label kernel."""
+
+    matches: list[Match]
+    own: Tensor
+    known: Tensor | None
+    others: Tensor | None
 
 
 class ProtoProp(Model):
@@ -23,7 +38,7 @@ class ProtoProp(Model):
 
     model_name = "protoprop"
     reads = Model.reads | {"scales", "patch_grid", "node_features", "word_vectors"}
-    capturable = True
+    capturable = handles_groups = True
     hsic_weight: Tensor
 
     class Options:
@@ -55,13 +70,13 @@ class ProtoProp(Model):
         settings, vocabulary, words = self.settings, self.vocabulary, self.words
         keep(self, hsic_weight=settings.lambda_hsic / 2)
         widths = self.backbone.widths if words is None or settings.prototype_losses else []
+        sizes = [len(group.vocabulary.attributes) for group in vocabulary.groups]
         options = settings.similarity, settings.prototype_init
         self.attribute_layers, self.object_layers = (
             nn.ModuleList(
-                PrototypeLayer(width, settings.prototype_dim, len(names), *options)
-                for width in widths
+                PrototypeLayer(width, settings.prototype_dim, heads, *options) for width in widths
             )
-            for names in (vocabulary.attributes, vocabulary.objects)
+            for heads in (sizes, [len(vocabulary.objects)])
         )
         first = settings.prototype_dim if words is None else words.shape[1]
         self.graph = CompositionGraph(
@@ -74,12 +89,14 @@ class ProtoProp(Model):
         )
         self._head_weight = settings.head_weight if settings.prototype_losses else 0
 
-    def match(self, maps: list[Tensor]) -> tuple[list[Match], list[Match]]:
-        """The attribute and the object prototypes against each scale's patches."""
-        return _match(self.attribute_layers, maps), _match(self.object_layers, maps)
+    def match(self, maps: list[Tensor]) -> list[list[Match]]:
+        """For each group's head and then the object's: its prototypes against each scale."""
+        layers = zip(self.attribute_layers, self.object_layers, maps, strict=True)
+        scales = [attributes(own) + objects(own) for attributes, objects, own in layers]
+        return [list(head) for head in zip(*scales, strict=True)]
 
     def embed(self, features: Features) -> Tensor:
-        """With `head_weight`, the two heads' log-probabilities follow the embedding."""
+        """With `head_weight`, the heads' log-probabilities follow the embedding."""
         embeddings = super().embed(features)
         if not self._head_weight:
             return embeddings
@@ -99,23 +116,25 @@ class ProtoProp(Model):
             self.hsic_weight.fill_(self.settings.lambda_hsic / 2 * share)
 
     def losses(self, features: Features, targets: Targets) -> Losses:
-        """The composition loss, plus the mean of the two heads'. A cost is a mean over scales."""
+        """The composition loss, plus the mean of the attributes' and the object's.
+
+        What belongs to the attributes is a mean over their groups, and a cost one over scales.
+        """
         settings, scores = self.settings, self._composer("closed")(self.project(features.pooled))
         losses: Losses = {
             "composition": (settings.lambda_composition, self.pair_loss(scores, targets))
         }
         if not settings.prototype_losses:
             return losses
+        matches, smoothing = self.match(features.maps), settings.label_smoothing
+        *attributes, objects = logits = [self._logits(head) for head in matches]
+        losses["attribute"] = 0.5, self.attribute_loss(attributes, targets)
+        losses["object"] = 0.5, cross_entropy(objects, targets.objects, label_smoothing=smoothing)
         costs: dict[str, list[Tensor]] = {"clst": [], "sep": [], "hsic": []}
-        for name, layers, own, other in (
-            ("attribute", self.attribute_layers, targets.attributes, targets.objects),
-            ("object", self.object_layers, targets.objects, targets.attributes),
-        ):
-            logits = self._logits(matches := _match(layers, features.maps))
-            losses[name] = 0.5, cross_entropy(logits, own, label_smoothing=settings.label_smoothing)
-            for match in matches:
-                for cost, value in self._costs(match, own, other, separate=name == "object"):
-                    costs[cost].append(value)
+        for place, head in enumerate(self._heads(matches, logits, targets)):
+            is_object = place == len(attributes)
+            for cost, value in self._costs(head, separate=is_object):
+                costs[cost].append(value if is_object else value / len(attributes))
         weights = settings.lambda_clst / 2, settings.lambda_sep / 2, self.hsic_weight
         for (cost, values), weight in zip(costs.items(), weights, strict=True):
             if values:
@@ -127,7 +146,8 @@ class ProtoProp(Model):
             return None
         last = [matches[-1] for matches in self.match(features.maps)]
         heat = [m.similarities.mT.unflatten(2, features.maps[-1].shape[2:]) for m in last]
-        return heat + [m.pool(m.max_scores().argmax(dim=1)) for m in last]
+        pooled = [m.pool(m.max_scores().argmax(dim=1)) for m in last]
+        return [torch.cat(heat[:-1], dim=1), heat[-1], torch.cat(pooled[:-1], dim=1), pooled[-1]]
 
     def _composer(self, world: World) -> Classifier:
         features = self.words
@@ -137,28 +157,39 @@ class ProtoProp(Model):
         classify, temperature = self.graph.classifier(features, world), self.settings.temperature
         return classify if temperature == 1 else lambda x: classify(x) / temperature
 
-    def _costs(
-        self, match: Match, own: Tensor, other: Tensor, separate: bool
-    ) -> Iterator[tuple[str, Tensor]]:
-        """Of one head at one scale. A cost of weight 0 is not computed."""
+    def _heads(
+        self, matches: list[list[Match]], logits: list[Tensor], targets: Targets
+    ) -> Iterator[_Head]:
         settings = self.settings
-        separate = separate and settings.lambda_sep and len(match.prototypes) > 1
-        if settings.lambda_clst or separate:
-            far = match.distances() if settings.cluster_metric == "l2" else -match.dots
-            if settings.lambda_clst:
-                yield "clst", cluster_cost(far, own)
-            if separate:
-                yield "sep", separation_cost(far, own)
+        if not (settings.lambda_clst or settings.lambda_sep or settings.lambda_hsic):
+            return
+        parts = zip(targets.cells, logits, self.vocabulary.groups, strict=False)
+        owns = [c.likeliest(own, c.attributes - g.attributes.start) for c, own, g in parts]
+        knowns = [*(cell.known for cell in targets.cells), None]
+        others: list[Tensor | None] = [None] * len(matches)
         if settings.lambda_hsic:
-            kernel = settings.hsic_kernel, settings.hsic_bandwidth
-            yield "hsic", dependence(match.pool(own), other, *kernel)
+            kernels = [*map(cell_kernel, targets.cells), label_kernel(targets.objects)]
+            whole = sum(kernels[1:], kernels[0])
+            others = [whole - own for own in kernels]
+        yield from map(_Head, matches, [*owns, targets.objects], knowns, others)
+
+    def _costs(self, head: _Head, separate: bool) -> Iterator[tuple[str, Tensor]]:
+        """At each scale. A cost of weight 0 is not computed."""
+        settings, own = self.settings, head.own
+        separate = separate and settings.lambda_sep and len(head.matches[0].prototypes) > 1
+        for match in head.matches:
+            if settings.lambda_clst or separate:
+                far = match.distances() if settings.cluster_metric == "l2" else -match.dots
+                if settings.lambda_clst:
+                    yield "clst", cluster_cost(far, own, head.known)
+                if separate:
+                    yield "sep", separation_cost(far, own)
+            if head.others is not None:
+                kernel = settings.hsic_kernel, settings.hsic_bandwidth
+                yield "hsic", dependence(match.pool(own), head.others, *kernel, head.known)
 
     def _logits(self, matches: list[Match]) -> Tensor:
         """Summed over scales (appendix A.4.1)."""
         pooled = self.settings.class_score == "pooled"
         scores = [match.pooled_scores() if pooled else match.max_scores() for match in matches]
         return sum(scores[1:], scores[0])
-
-
-def _match(layers: nn.ModuleList, maps: list[Tensor]) -> list[Match]:
-    return [layer(feature_map) for layer, feature_map in zip(layers, maps, strict=True)]

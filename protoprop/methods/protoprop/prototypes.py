@@ -1,5 +1,6 @@
 """Local prototypes with softmax pooling (section 3.1, figure 2)."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -55,20 +56,35 @@ class Match:
 
 
 class PrototypeLayer(nn.Module):
-    """One prototype a class, compared with every patch of a feature map."""
+    """One prototype a class, compared with every patch of a feature map.
+
+    It may serve several heads. Each has its own projection, and all are computed in one product.
+    """
 
     def __init__(
-        self, channels: int, dim: int, classes: int, similarity: str, spread: float | None = None
+        self,
+        channels: int,
+        dim: int,
+        heads: Sequence[int],
+        similarity: str,
+        spread: float | None = None,
     ) -> None:
-        """spread: the prototypes' standard deviation at the start; None for uniform in [0, 1)."""
+        """heads: each one's number of classes.
+
+        spread: the prototypes' standard deviation at the start; None for uniform in [0, 1).
+        """
         super().__init__()
+        self.heads, classes, width = list(heads), sum(heads), dim * len(heads)
         # A 1×1 convolution, applied to the patches as rows.
-        self.project = nn.Sequential(Linear(channels, dim), nn.ReLU(), nn.BatchNorm1d(dim))
+        self.project = nn.Sequential(Linear(channels, width), nn.ReLU(), nn.BatchNorm1d(width))
         start = spread * torch.randn(classes, dim) if spread else torch.rand(classes, dim)
         self.prototypes = nn.Parameter(start)
         self.similarity = similarity
 
-    def forward(self, feature_map: Tensor) -> Match:
+    def forward(self, feature_map: Tensor) -> list[Match]:
         rows = feature_map.permute(0, 2, 3, 1).flatten(0, 2)
         patches = self.project(rows).unflatten(0, (feature_map.shape[0], -1))
-        return Match(patches, self.prototypes, patches @ self.prototypes.T, self.similarity)
+        parts = zip(
+            patches.chunk(len(self.heads), 2), self.prototypes.split(self.heads), strict=True
+        )
+        return [Match(own, kinds, own @ kinds.T, self.similarity) for own, kinds in parts]

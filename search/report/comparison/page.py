@@ -6,6 +6,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from protoprop.evaluation.answers import nested
 from protoprop.support.wording import counted
 from search.report.comparison import charts
 from search.report.comparison.differences import Difference, clear_leader, differences, family_size
@@ -91,8 +92,8 @@ def _row(entry: Entry) -> dict[str, Any]:
         "cost": entry.cost,
         "params": entry.params,
         "seeds": sorted(entry.val.seeds) if entry.val else [],
-        "val": entry.val and entry.val.mean,
-        "test": entry.test and entry.test.mean,
+        "val": entry.val and nested(entry.val.mean),
+        "test": entry.test and nested(entry.test.mean),
         "error": entry.problem,
     }
 

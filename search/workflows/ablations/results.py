@@ -9,7 +9,9 @@ from pathlib import Path
 from protoprop.data.splits.ratio import unseen_percent
 from search.report.comparison import charts
 from search.report.comparison.entries import Comparison, Entry
+from search.report.run_tables import WHOLE
 from search.report.tables import Table, metric_text, store
+from search.report.text import metric_name
 from search.state.verdict import current_test
 from search.workflows.ablations.plan import Plan
 
@@ -25,13 +27,16 @@ _TITLES = {
 
 
 def paper_table(entries: Sequence[Entry], first: str = "Configuration") -> Table:
+    tested = [entry.test.mean for entry in entries if entry.test]
+    whole = (key for key in WHOLE if any(key in own for own in tested))
+    titles = _TITLES | {key: f"Test {metric_name(key)}" for key in whole}
     rows = [
         [entry.split or entry.model, str(len(entry.val.seeds) if entry.val else 0)]
         + [metric_text(entry.val.mean if entry.val else {}, "hm")]
-        + [metric_text(entry.test.mean if entry.test else {}, key) for key in _TITLES]
+        + [metric_text(entry.test.mean if entry.test else {}, key) for key in titles]
         for entry in entries
     ]
-    return Table([first, "Seeds", "Val HM", *_TITLES.values()], rows)
+    return Table([first, "Seeds", "Val HM", *titles.values()], rows)
 
 
 def write_seeds(plan: Plan) -> None:

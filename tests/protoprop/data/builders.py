@@ -62,6 +62,28 @@ def table_dataset(root, pairs=PAIRS, per_pair=6, size=16, group_size=None):
     return root
 
 
+GROUPS = {"attribute": ["colour", "finish"]}
+
+
+def grouped_dataset(root, per_combination=8):
+    """The left half of an image shows its colour, the right half its finish.
+
+    Every tenth finish is blank, and every 13th colour has a second value.
+    """
+    rows, finishes = [], ("dull", "oily", "red", "wet")  # "red" is a value of both groups
+    for number, labels in enumerate(list(product(COLORS, finishes, SHAPES)) * per_combination):
+        colour, finish, shape = labels
+        halves = []
+        for value in colour, f"finish {finish}":
+            write_image(path := root / "images" / f"{number:04d}.png", (value, shape))
+            halves.append(np.asarray(Image.open(path))[:, ::2])
+        Image.fromarray(np.concatenate(halves, axis=1)).save(path)
+        second = f";{COLORS[COLORS.index(colour) - 1]}" * (number % 13 == 0)
+        rows.append([f"images/{path.name}", colour + second, finish * bool(number % 10), shape])
+    write_csv(root / "labels.csv", ["image", "colour", "finish", "object"], rows)
+    return root
+
+
 def split_table_dataset(root, pair_lists=PAIR_LISTS, per_pair=2, size=16):
     """labels.csv with a split column; each split's images are in a folder of its name."""
     rows = []

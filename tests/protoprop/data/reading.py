@@ -9,7 +9,7 @@ def opened(root, **config):
 
 
 def pairs_of(dataset, split):
-    return [dataset.vocabulary.pair_name(label) for label in split.labels]
+    return [dataset.vocabulary.pair_name(label) for label in split.labels.ravel()]
 
 
 def contents(dataset):

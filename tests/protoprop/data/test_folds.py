@@ -20,8 +20,8 @@ def test_a_fold_hides_pairs_whole_and_keeps_every_label_and_group(dataset):
     assert has_folds(dataset)
     for fold in map(dataset.fold, range(12)):
         train, val, seen = fold.train, fold.val, fold.vocabulary.seen
-        assert set(train.labels) == set(np.flatnonzero(seen)) < set(np.flatnonzero(words.seen))
-        assert set(seen[val.labels]) == {True, False}
+        assert set(train.labels.flat) == set(np.flatnonzero(seen)) < set(np.flatnonzero(words.seen))
+        assert set(seen[val.labels].flat) == {True, False}
         for end in 0, 1:
             assert set(words.pairs[seen, end]) == set(words.pairs[words.seen, end])
         assert set(train.files).isdisjoint(val.files) and set(train.groups).isdisjoint(val.groups)

@@ -47,7 +47,7 @@ def test_every_ratio_trains_every_colour_and_shape(split, unseen):
 )
 def test_the_test_has_unseen_pairs_of_its_own_if_there_are_enough(config, shared, warned):
     dataset = shapes(**config)
-    train, val, test = (set(split.labels) for split in dataset.splits)
+    train, val, test = (set(split.labels.flat) for split in dataset.splits)
     assert val - train and test - train
     assert len((val & test) - train) == shared
     assert dataset.warnings == (SHARED_PAIRS,) * warned

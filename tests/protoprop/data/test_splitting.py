@@ -20,7 +20,7 @@ AS_RELEASED = {key: RELEASED["data"][key] for key in ("split_method", "unseen_pa
 
 def make_rows(pairs=GRID, per_pair=20, group=lambda number: ""):
     listed = enumerate(pairs * per_pair)
-    return [Row(f"{number}.png", pair, group=group(number)) for number, pair in listed]
+    return [Row.of(f"{number}.png", pair, group=group(number)) for number, pair in listed]
 
 
 def split(rows, digests=None, **config):
@@ -59,7 +59,7 @@ def test_the_test_stays_when_a_long_tailed_table_grows_by_a_fifth(seed):
     for number, pair in enumerate(chance.sample(list(product("abcdefghijkl", repeat=2)), 100)):
         size = 8 + int(chance.expovariate(1 / 12))
         groups = [f"{number}-{chance.randrange(size)}" for _ in range(size)]
-        rows += [Row(f"{number}/{n}.png", pair, group=group) for n, group in enumerate(groups)]
+        rows += [Row.of(f"{number}/{n}.png", pair, group=group) for n, group in enumerate(groups)]
     rows.sort(key=lambda row: row.pair)  # so that the last sixth brings pairs and attributes
     count = len(rows) * 5 // 6
     now = {row.file: row.split for row in split(rows, split_seed=seed).rows}
@@ -75,7 +75,9 @@ def test_the_shares_are_about_those_asked_and_a_small_pair_is_on_every_side(seed
     for per_pair in (3, 6, 40):
         dataset = split(make_rows(per_pair=per_pair), split_seed=seed).to_dataset()
         seen = dataset.vocabulary.seen
-        counts = np.array([np.bincount(side.labels, minlength=30) for side in dataset.splits])
+        counts = np.array(
+            [np.bincount(side.labels.ravel(), minlength=30) for side in dataset.splits]
+        )
         assert 9 <= (~seen).sum() <= 15
         assert counts[:, seen].all()
         assert (counts[:, ~seen].max(axis=0) == per_pair).all()

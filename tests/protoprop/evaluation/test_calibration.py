@@ -59,8 +59,8 @@ def test_unseen_pairs_of_popular_attributes_get_more_weight_where_they_are_commo
 def test_shortlists_average_and_store_as_the_whole_scores_would():
     labels, first = draw(0, 500)
     second = first + torch.randn(first.shape, generator=torch.Generator().manual_seed(1))
-    stored = from_bytes(to_bytes({world: held(second, labels) for world in ("closed", "open")}))
-    mean = averaged([(0.3, held(first, labels)), (0.7, stored["open"])])
+    stored = from_bytes(to_bytes({world: [held(second, labels)] for world in ("closed", "open")}))
+    mean = averaged([(0.3, held(first, labels)), (0.7, stored["open"][0])])
     whole = evaluate(0.3 * first + 0.7 * second, labels, SEEN)
     assert mean.margins().exact_curve().area() == pytest.approx(whole.auc_exact, abs=1e-4)
 

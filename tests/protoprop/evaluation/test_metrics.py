@@ -5,7 +5,7 @@ import pytest
 import torch
 
 from protoprop import InputError, evaluate
-from protoprop.evaluation.metrics import evaluate_blocks
+from protoprop.evaluation.metrics import Tally
 
 
 def test_every_recorded_case_of_the_fields_evaluator_is_matched(shared_data):
@@ -58,7 +58,10 @@ def test_tensors_lists_and_blocks_give_the_same_metrics():
     scores, *rest = case = random_case(0)
     assert evaluate(*map(torch.tensor, case)) == evaluate(*case)
     assert evaluate(*(array.tolist() for array in case)) == evaluate(*case)
-    assert evaluate_blocks(torch.tensor(scores).split(7), *rest) == evaluate(*case)
+    tally = Tally(*rest)
+    for block in torch.tensor(scores).split(7):
+        tally.add(block)
+    assert tally.metrics() == evaluate(*case)
 
 
 def test_a_constant_model_gains_nothing_from_ties():

@@ -12,7 +12,12 @@ from protoprop.backbones.base import Features
 from protoprop.data import Vocabulary
 from protoprop.methods.embedding import Dropout
 from protoprop.methods.protoprop.graph import CompositionGraph
-from protoprop.methods.protoprop.losses import cluster_cost, dependence, separation_cost
+from protoprop.methods.protoprop.losses import (
+    cluster_cost,
+    dependence,
+    label_kernel,
+    separation_cost,
+)
 from protoprop.methods.protoprop.prototypes import PrototypeLayer
 
 
@@ -44,7 +49,7 @@ def paper_dependence(pooled, labels, *options):
 @pytest.mark.parametrize("bandwidth", ["median", "median_squared"])
 def test_hsic_and_its_gradient_match_the_appendix(kernel, bandwidth):
     pooled, labels = torch.randn(24, 64, requires_grad=True), torch.arange(24) % 5
-    ours = dependence(pooled, labels, kernel, bandwidth)
+    ours = dependence(pooled, label_kernel(labels), kernel, bandwidth)
     direct = paper_dependence(pooled, labels, kernel, bandwidth)
     assert_close(ours, direct)
     assert_close(torch.autograd.grad(ours, pooled), torch.autograd.grad(direct, pooled))
@@ -54,14 +59,14 @@ def test_hsic_and_its_gradient_match_the_appendix(kernel, bandwidth):
 @pytest.mark.parametrize("spread", [0, 1])
 def test_hsic_stays_finite_on_degenerate_batches(labels, spread):
     pooled = (1 + spread * torch.randn(8, 4)).requires_grad_()
-    value = dependence(pooled, torch.tensor(labels), "gaussian", "median")
+    value = dependence(pooled, label_kernel(torch.tensor(labels)), "gaussian", "median")
     value.backward()
     assert 0 <= value <= 1
     assert pooled.grad.isfinite().all()
 
 
 def test_cluster_and_separation_costs_match_equation_2():
-    match = PrototypeLayer(6, 5, 4, "dot")(torch.randn(7, 6, 3, 2))
+    (match,) = PrototypeLayer(6, 5, [4], "dot")(torch.randn(7, 6, 3, 2))
     labels = torch.arange(7) % 4
 
     def nearest(image, classes):
@@ -81,7 +86,7 @@ def test_pooling_one_class_equals_pooling_all_of_them(kind):
         "cosine": lambda z, p: cosine_similarity(z, p, dim=-1),
         "l2": lambda z, p: -(z - p).square().sum(-1),
     }[kind]
-    match = PrototypeLayer(6, 5, 4, kind)(torch.randn(7, 6, 3, 2))
+    (match,) = PrototypeLayer(6, 5, [4], kind)(torch.randn(7, 6, 3, 2))
     scores = similarity(match.patches[:, :, None], match.prototypes)
     pooled = (scores.softmax(1)[..., None] * match.patches[:, :, None]).sum(1)
     labels = torch.arange(7) % 4

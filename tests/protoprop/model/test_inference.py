@@ -45,9 +45,9 @@ def test_predictions_from_files_get_the_validation_accuracy(
     ranked = predictor.predict(map(val.path, range(len(val))), top=24)
     own = set(map(words.pair_name, np.flatnonzero(val.candidate)))  # not the test's unseen pairs
     best = [next(p[:2] for p in answers if p[:2] in own) for answers in ranked]
-    right = np.array([p == words.pair_name(y) for p, y in zip(best, val.labels, strict=True)])
-    seen = words.seen[val.labels]
-    assert predictor.bias["closed"] == validation.bias
+    right = np.array([p == words.pair_name(y) for p, y in zip(best, val.labels.flat, strict=True)])
+    seen = words.seen[val.labels.ravel()]
+    assert predictor.bias["closed"] == {"attribute": validation.bias}
     assert (right[seen].mean(), right[~seen].mean()) == (validation.hm_seen, validation.hm_unseen)
     assert sum(prediction.probability for prediction in ranked[0]) == pytest.approx(1, abs=1e-5)
 
@@ -122,6 +122,7 @@ def test_labels_stay_text_in_the_configuration(tmp_path):
     members = (Member(Recipe(protoprop.Settings(), DATA), 1.5, trial=3),)
     members += (Member(Recipe(protoprop.Settings(lr=1e-5), DATA, seed=2), 2, 0.5),)
     fitted = {"closed": Calibration(1e-5), "open": Calibration(2.0, 1.5, 0.4, 1, -1)}
+    fitted = {world: {"attribute": own} for world, own in fitted.items()}
     path = tmp_path / "config.yaml"
     path.write_text(Card(members, vocabulary, View(32, "pad"), fitted).to_yaml(), encoding="utf-8")
     card = read_card(path)
@@ -152,7 +153,9 @@ def test_a_higher_new_share_moves_probability_to_unseen_pairs(predictor, shapes)
 
     shares = list(map(unseen, (0, 0.1, 0.9, 1)))
     assert shares == sorted(set(shares)) and shares[::3] == pytest.approx([0, 1], abs=1e-4)
-    assert unseen(predictor.card.calibration["closed"].new_share) == pytest.approx(unseen(None))
+    assert unseen(predictor.card.calibration["closed"]["attribute"].new_share) == pytest.approx(
+        unseen(None)
+    )
     with pytest.raises(InputError, match="new_share cannot be 10"):
         unseen(10)
 

@@ -64,7 +64,7 @@ def test_a_damaged_journal_is_refused_or_reads_as_it_did(tmp_path):
 
 def test_a_damaged_card_is_refused_or_reads_as_it_did(tmp_path):
     members = (Member(Recipe(Settings(), DataConfig("images")), 1),)
-    fitted = {"closed": Calibration(0.125), "open": Calibration(2.0)}
+    fitted = {"closed": {"attribute": Calibration(0.125)}, "open": {"attribute": Calibration(2.0)}}
     text, path = Card(members, WORDS, View(32, "pad"), fitted).to_yaml(), tmp_path / "config.yaml"
 
     def read(content):

@@ -50,7 +50,7 @@ def copy(shop, workspace):
 
 
 def accuracy(shop, answers):
-    truth = map(shop.data.vocabulary.pair_name, shop.data.test.labels)
+    truth = map(shop.data.vocabulary.pair_name, shop.data.test.labels.flat)
     return np.mean([tuple(answer) == pair for answer, pair in zip(answers, truth, strict=True)])
 
 

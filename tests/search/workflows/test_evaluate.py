@@ -29,7 +29,7 @@ def rows_of(name):
     split = getattr(dataset, name)
     return [
         (str(split.path(index)), *dataset.vocabulary.pair_name(label))
-        for index, label in enumerate(split.labels)
+        for index, label in enumerate(split.labels.flat)
     ]
 
 
