@@ -136,9 +136,13 @@ class Model(nn.Module, Declaring):
         return targets
 
     def pair_loss(self, scores: Tensor, targets: Targets) -> Tensor:
-        """Cross-entropy with `label_smoothing`, over the `softmax_pairs` of each group."""
+        """Cross-entropy with `label_smoothing`, over the `softmax_pairs` of each group.
+
+        scores: of the closed world's pairs, or only of the `softmax_pairs`.
+        """
         settings, losses, start = self.settings, [], 0
-        if only_seen := (self._softmax_pairs or settings.softmax_pairs) == "seen":
+        only_seen = (self._softmax_pairs or settings.softmax_pairs) == "seen"
+        if only_seen and scores.shape[1] > len(self._seen_pairs):
             scores = scores.index_select(1, self._seen_pairs)
         sizes = self._seen_sizes if only_seen else self._pair_sizes
         for cell, own in zip(targets.cells, scores.split(sizes, dim=1), strict=True):

@@ -1,7 +1,7 @@
 """The pairs that a model is built on, and which attribute and object make each."""
 
 from dataclasses import replace
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 import torch
@@ -10,6 +10,7 @@ from torch import Tensor, nn
 
 from protoprop.data.dataset import Vocabulary
 
+Scope = Literal["closed", "open", "seen"]  # a world, or only the training pairs
 # Beyond this, a graph and a softmax over every pair would cost a step more than its images do.
 _LARGEST_GRID = 4096
 
@@ -21,6 +22,10 @@ def known_vocabulary(listed: Vocabulary, known_pairs: str) -> Vocabulary:
         return listed
     if known_pairs == "all" and grid <= _LARGEST_GRID:
         return listed if len(listed.pairs) == grid else listed.opened()
+    return _trained(listed)
+
+
+def _trained(listed: Vocabulary) -> Vocabulary:
     return replace(listed, pairs=listed.pairs[listed.seen], seen=listed.seen[listed.seen])
 
 
@@ -56,5 +61,6 @@ class PairIndex(nn.Module):
 
 
 def worlds(vocabulary: Vocabulary) -> Any:
-    """Each `World` -> its `PairIndex`."""
-    return nn.ModuleDict({"closed": PairIndex(vocabulary), "open": PairIndex(vocabulary.opened())})
+    """Each `Scope` -> its `PairIndex`."""
+    scopes = {"closed": vocabulary, "open": vocabulary.opened(), "seen": _trained(vocabulary)}
+    return nn.ModuleDict({scope: PairIndex(pairs) for scope, pairs in scopes.items()})

@@ -14,8 +14,7 @@ from torch import Tensor, nn
 
 from protoprop.data.dataset import Vocabulary
 from protoprop.methods.base import Classifier
-from protoprop.methods.pairs import keep, worlds
-from protoprop.settings import World
+from protoprop.methods.pairs import Scope, keep, worlds
 
 with warnings.catch_warnings():
     warnings.filterwarnings("ignore", ".*torch.jit.script")  # PyG's own use of it
@@ -42,6 +41,7 @@ class CompositionGraph(nn.Module):
     ends: Tensor
     edges: Tensor
     weights: Tensor
+    trained: Tensor
     reach: Tensor
 
     def __init__(
@@ -63,12 +63,12 @@ class CompositionGraph(nn.Module):
         self.primitives = len(vocabulary.attributes) + len(vocabulary.objects)
         self.widest, self.dim = max(widths), widths[-1]
         ends, edges, weights = self._graph(added=torch.arange(0))
-        keep(self, ends=ends, edges=edges, weights=weights)
+        keep(self, ends=ends, edges=edges, weights=weights, trained=vocabulary.seen.nonzero()[0])
         self.collapses = not (relu or mean_start or bias or dropout)
         if self.collapses:
             keep(self, reach=self._reach())
 
-    def classifier(self, features: Tensor, world: World = "closed") -> Classifier:
+    def classifier(self, features: Tensor, world: Scope = "closed") -> Classifier:
         """Scores embeddings against the pairs' prototypes, which are computed once, here."""
         if not self.collapses:
             prototypes = self.propagate(features, world)
@@ -83,10 +83,11 @@ class CompositionGraph(nn.Module):
         # In training the cheapest order depends on the batch, which multi_dot knows.
         return lambda x: index.add(torch.linalg.multi_dot([x, *factors])) * index.linked
 
-    def propagate(self, features: Tensor, world: World = "closed") -> Tensor:
+    def propagate(self, features: Tensor, world: Scope = "closed") -> Tensor:
         """The pairs' prototypes by message passing: (pairs, dim)."""
-        if world == "closed":
-            return self._convolve(features, self.ends, self.edges, self.weights)
+        if world != "open":
+            prototypes = self._convolve(features, self.ends, self.edges, self.weights)
+            return prototypes.index_select(0, self.trained) if world == "seen" else prototypes
         pairs = torch.arange(len(self.worlds.open.linked), device=features.device)
         closed = self.ends.shape[1]
         prototypes = features.new_empty(len(pairs), self.dim)

@@ -51,8 +51,9 @@ def gaussian_kernel(points: Tensor, squared_median: bool = False) -> Tensor:
     norms = gram.diagonal()
     distances = (norms[:, None] + norms[None, :] - 2 * gram).clamp_min(0)
     rows, columns = torch.triu_indices(len(points), len(points), 1, device=points.device)
-    ordered = distances.detach()[rows, columns].sort().values
-    median = ordered[(len(ordered) - 1) // 2]
+    apart = distances.detach()[rows, columns]
+    # Sorting is known to suit a CUDA graph, and is ten times slower on a CPU.
+    median = apart.sort().values[(len(apart) - 1) // 2] if apart.is_cuda else apart.median()
     width = median.square() if squared_median else median
     return torch.expm1(-distances / width.clamp_min(1e-6))
 
@@ -66,13 +67,13 @@ def label_kernel(labels: Tensor) -> Tensor:
     return (labels[:, None] == labels[None, :]).float()
 
 
-def cell_kernel(cell: Cell) -> Tensor:
+def cell_kernel(cell: Cell, attributes: int) -> Tensor:
     """The same where several values share an image's weight. A blank is like no other image."""
     if cell.given is None:
         return label_kernel(cell.attributes[:, 0])
     shares = cell.given / cell.given.sum(dim=1, keepdim=True).clamp_min(1)
-    same = cell.attributes[:, None, :, None] == cell.attributes[None, :, None, :]
-    return _center(torch.einsum("ia,jb,ijab->ij", shares, shares, same.float()), cell.known)
+    hot = shares.new_zeros(len(shares), attributes).scatter_add_(1, cell.attributes, shares)
+    return _center(hot @ hot.T, cell.known)
 
 
 def normalized_hsic(k: Tensor, l: Tensor, known: Tensor | None = None) -> Tensor:  # noqa: E741

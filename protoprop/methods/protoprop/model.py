@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from torch.nn.functional import cross_entropy
 
 from protoprop.methods.base import Classifier, Features, Losses, Model, Targets
-from protoprop.methods.pairs import keep
+from protoprop.methods.pairs import Scope, keep
 from protoprop.methods.protoprop.graph import CompositionGraph, layer_widths
 from protoprop.methods.protoprop.losses import (
     cell_kernel,
@@ -120,7 +120,9 @@ class ProtoProp(Model):
 
         What belongs to the attributes is a mean over their groups, and a cost one over scales.
         """
-        settings, scores = self.settings, self._composer("closed")(self.project(features.pooled))
+        settings = self.settings
+        compose = self._composer("seen" if settings.softmax_pairs == "seen" else "closed")
+        scores = compose(self.project(features.pooled))
         losses: Losses = {
             "composition": (settings.lambda_composition, self.pair_loss(scores, targets))
         }
@@ -149,7 +151,7 @@ class ProtoProp(Model):
         pooled = [m.pool(m.max_scores().argmax(dim=1)) for m in last]
         return [torch.cat(heat[:-1], dim=1), heat[-1], torch.cat(pooled[:-1], dim=1), pooled[-1]]
 
-    def _composer(self, world: World) -> Classifier:
+    def _composer(self, world: Scope) -> Classifier:
         features = self.words
         if features is None:
             last = self.attribute_layers[-1], self.object_layers[-1]
@@ -168,7 +170,8 @@ class ProtoProp(Model):
         knowns = [*(cell.known for cell in targets.cells), None]
         others: list[Tensor | None] = [None] * len(matches)
         if settings.lambda_hsic:
-            kernels = [*map(cell_kernel, targets.cells), label_kernel(targets.objects)]
+            kernels = [cell_kernel(cell, len(self.vocabulary.attributes)) for cell in targets.cells]
+            kernels.append(label_kernel(targets.objects))
             whole = sum(kernels[1:], kernels[0])
             others = [whole - own for own in kernels]
         yield from map(_Head, matches, [*owns, targets.objects], knowns, others)

@@ -40,7 +40,7 @@ def test_several_values_take_their_summed_probability_and_a_blank_takes_none():
 
 def test_hsic_with_blanks_is_that_of_the_other_images():
     pooled, labels, known = torch.randn(20, 6), torch.arange(20)[:, None] % 3, torch.arange(20) > 4
-    others = cell_kernel(Cell(labels, labels, known[:, None]))
+    others = cell_kernel(Cell(labels, labels, known[:, None]), 3)
     expected = dependence(pooled[known], label_kernel(labels[known, 0]), "linear", "median")
     assert_close(dependence(pooled, others, "linear", "median", known), expected)
 
