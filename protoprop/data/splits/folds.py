@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 
 from protoprop.data.dataset import Dataset, Split
 from protoprop.data.images.survey import short_hash
-from protoprop.data.splits.hiding import Stock
+from protoprop.data.splits.hiding import KEPT, KEPT_IN_NEED, Stock
 from protoprop.data.splits.leaks import group_key, photographs, ties
 
 _PARTS = 5  # so many folds in a row hide each pair once, where it can be spared; times the groups
@@ -88,12 +88,14 @@ def _hidden_pairs(dataset: Dataset, number: int) -> list[int]:
     for group in sorted(words.groups, key=lambda group: len(group.vocabulary.pairs)):
         own = {p: n for p, n in sizes.items() if group.pairs.start <= p < group.pairs.stop}
         left, parts = Counter(end for p in own for end in ends[p]), _PARTS * len(words.groups)
-        enough = len(hidden) + max(1, len(own) // parts)
-        for pair, turn in _turns(own, parts, number):
-            wanted = turn == 0 or len(hidden) < enough
-            if wanted and all(left[end] > 1 for end in ends[pair]) and stock.spares(pair):
-                hidden.append(pair)
-                left.subtract(ends[pair])
+        before, turns = len(hidden), _turns(own, parts, number)
+        for kept, enough in (KEPT, max(1, len(own) // parts)), (KEPT_IN_NEED, 1):
+            for pair, turn in turns:
+                wanted = (turn == 0 and kept == KEPT) or len(hidden) - before < enough
+                spare = wanted and all(left[end] > 1 for end in ends[pair])
+                if spare and stock.spares(pair, kept):
+                    hidden.append(pair)
+                    left.subtract(ends[pair])
     return hidden
 
 

@@ -1,7 +1,6 @@
 """Which pairs to keep from training, so that every attribute and object can still be learned."""
 
 import hashlib
-import math
 from collections import Counter, defaultdict
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from typing import Generic, TypeVar
@@ -9,7 +8,8 @@ from typing import Generic, TypeVar
 from protoprop.data.labels import Pair
 
 _P = TypeVar("_P", bound=Hashable)
-_LEAST_KEPT = 0.3
+# Of an attribute's or an object's images. The second is for a group that would hide too little.
+KEPT, KEPT_IN_NEED = 0.3, 0.1
 
 
 class Stock(Generic[_P]):
@@ -30,14 +30,14 @@ class Stock(Generic[_P]):
             for pair in pairs:
                 self._rows[pair].add(row)
         self._left = Counter(end for own in self._ends for end in own)
-        self._least = {end: math.ceil(_LEAST_KEPT * n) for end, n in self._left.items()}
+        self._whole = self._left.copy()
         self._gone: set[int] = set()
 
-    def spares(self, pair: _P) -> bool:
+    def spares(self, pair: _P, kept: float) -> bool:
         """Gives up the pair's images if it can."""
         rows = self._rows[pair] - self._gone
         lost = Counter(end for row in rows for end in self._ends[row])
-        if any(self._left[end] - n < self._least[end] for end, n in lost.items()):
+        if any(self._left[end] - n < kept * self._whole[end] for end, n in lost.items()):
             return False
         self._left.subtract(lost)
         self._gone |= rows
@@ -59,7 +59,7 @@ def hide_in_groups(
     stock, share = Stock(images, _ends), share_of_each(share, len(groups))
     # The smallest group has the fewest to choose from. Each gets two, for validation and test.
     return [
-        choose_unseen(own, share, seed, stable, stock.spares, least=min(len(groups), 2))
+        choose_unseen(own, share, seed, stable, stock, least=min(len(groups), 2))
         for _, own in sorted(groups.items(), key=lambda item: (len(item[1]), item[0]))
     ]
 
@@ -69,13 +69,13 @@ def choose_unseen(
     share: float,
     seed: int,
     stable: bool = False,
-    spares: Callable[[Pair], bool] = bool,
+    stock: Stock[Pair] | None = None,
     least: int = 1,
 ) -> list[Pair]:
     """About `share` of the pairs, spread evenly, leaving every attribute and object a seen pair.
 
     stable: those whose draw is under `share`, as far as that is about as many and as even.
-    spares: has the last word on each.
+    stock: has the last word on each.
     """
     order = sorted(pairs, key=lambda pair: _rank(seed, *pair))
     wanted = max(least, round(share * len(order)))
@@ -88,10 +88,12 @@ def choose_unseen(
         more = slack(wanted, len(order))
         rounds = [(drawn, loose, wanted + more), *((order, f, n - more) for _, f, n in rounds)]
     unseen: dict[Pair, None] = {}
-    for candidates, floor, most in rounds:
+    last = order, dict.fromkeys(fair, 1), least
+    for (candidates, floor, most), kept in [*((r, KEPT) for r in rounds), (last, KEPT_IN_NEED)]:
         for pair in candidates:
             spare = all(left[primitive] > floor[primitive] for primitive in _ends(pair))
-            if spare and pair not in unseen and len(unseen) < most and spares(pair):
+            spare = spare and pair not in unseen and len(unseen) < most
+            if spare and (not stock or stock.spares(pair, kept)):
                 unseen[pair] = None
                 left.subtract(_ends(pair))
     return list(unseen)

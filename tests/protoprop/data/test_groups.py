@@ -3,6 +3,7 @@
 import json
 import random
 from collections import Counter
+from itertools import product
 from pathlib import Path
 
 import numpy as np
@@ -129,6 +130,20 @@ def test_a_split_hides_pairs_in_every_group_and_keeps_every_label_learnable(seed
     )
     assert min(trained[end] / images for end, images in every.items()) > 0.08
     assert 0.3 < sum(row.split == "train" for row in labels.rows) / len(rows) < 0.6
+
+
+def test_groups_of_two_values_on_three_objects_each_hide_pairs():
+    sizes = {"colour": 8, "material": 2, "size": 2}
+    combinations = list(product("xyz", *(map(str, range(size)) for size in sizes.values())))
+    rows = [
+        Row(f"{n}.png", obj, tuple((v, obj, name) for v, name in zip(values, sizes, strict=True)))
+        for n, (obj, *values) in enumerate(combinations * 10)
+    ]
+    for seed in range(6):
+        labels = Labels("mine", Path(), rows, groups=tuple(sizes))
+        dataset = split_labels(labels, DataConfig(split_seed=seed), {}).to_dataset()
+        for split in dataset.val, dataset.test:
+            assert all(cells.two_sided for cells in dataset.vocabulary.cells(split.labels))
 
 
 def test_a_fold_hides_pairs_in_every_group_and_trains_on_no_image_of_one(root):
