@@ -25,6 +25,8 @@ models: install
 			$(BIN)/hf download $$model $$file || exit; \
 		done; \
 	done
+	$(BIN)/hf download google/siglip-base-patch16-224 config.json preprocessor_config.json \
+		model.safetensors spiece.model special_tokens_map.json tokenizer.json tokenizer_config.json
 
 test: install
 	$(PYTEST) -n 2 --dist loadgroup -m 'not slow and not cluster'

@@ -22,10 +22,12 @@ class Features(NamedTuple):
     """maps: the last `scales` feature maps, (batch, channels, height, width), coarsest last.
 
     pooled: (batch, width), the whole image as one vector.
+    token: the last block's own summary of it, whatever `pooling` is.
     """
 
     maps: list[Tensor]
     pooled: Tensor
+    token: Tensor | None = None
 
 
 class Output(NamedTuple):
@@ -123,9 +125,13 @@ class Backbone(nn.Module):
 
     def forward(self, fixed: list[Tensor]) -> Features:
         kinds = _POOLINGS[self.settings.pooling]
-        if not self.is_frozen:
-            fixed, kinds = self._reduce(self._finish(fixed), kinds), slice(None)
-        return Features(fixed[:-1], fixed[-1][:, kinds].flatten(1))
+        if self.is_frozen:
+            token = fixed[-1][:, 0, -fixed[-2].shape[1] :]
+        else:
+            outputs = self._finish(fixed)
+            token = outputs[-1].pooled(_POOLINGS["token"])[:, 0]
+            fixed, kinds = self._reduce(outputs, kinds), slice(None)
+        return Features(fixed[:-1], fixed[-1][:, kinds].flatten(1), token)
 
     def _start(self, images: Tensor) -> list[Tensor]:
         """Normalised images through the first `cut` blocks: what `_finish` needs of them."""

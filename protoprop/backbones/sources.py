@@ -22,6 +22,12 @@ _WEIGHTS = (
     *("open_clip_model.safetensors", "open_clip_pytorch_model.bin"),
     *("adapter_model.safetensors", "adapter_model.bin"),
 )
+# The last is fetched last, so that it stands for all.
+_TOKENIZER = (
+    *("tokenizer.json", "spiece.model", "tokenizer.model", "vocab.json", "merges.txt"),
+    *("special_tokens_map.json", "tokenizer_config.json"),
+)
+_WITH_TEXT = "google/siglip-base-patch16-224"
 _ALTERNATIVES = "Set weights to hf:<repo>, a file, or none to start from scratch."
 
 
@@ -63,6 +69,40 @@ def fetch_weights(settings: Settings) -> Path | None:
     if is_adapter(path):
         own_weights(settings)
     return path
+
+
+def require_text_tower(settings: Settings) -> str:
+    """The name or folder that has it. Only its description is fetched."""
+    key = "backbone" if settings.text_encoder == "auto" else "text_encoder"
+    name, only_text = getattr(settings, key), settings.model in ("zero_shot", "csp")
+    folder = _folder(name, f"{key}: {name}", _CONFIGS) if "/" in name else None
+    config = read_json(folder / CONFIG) if folder and (folder / CONFIG).is_file() else {}
+    if config.get("model_type") not in ("siglip", "clip") or "text_config" not in config:
+        raise InputError(
+            f"{key}: {name} has no text tower that we can read. Set "
+            f"{'backbone' if only_text and key == 'backbone' else 'text_encoder'} to a SigLIP or "
+            f"a CLIP from transformers, such as {_WITH_TEXT}."
+        )
+    return name
+
+
+def fetch_text_tower(settings: Settings) -> Path:
+    """The folder with its weights and its tokenizer."""
+    name = require_text_tower(settings)
+    folder = _folder(name, place := f"text_encoder: {name}", _WEIGHTS)
+    if not (folder / _TOKENIZER[-1]).is_file() and not Path(name).expanduser().exists():
+        for file in _TOKENIZER[:-1]:
+            with suppress(InputError):  # each tokenizer has only some
+                _download(name, place, [file])
+        _download(name, place, _TOKENIZER[-1:])
+    if not (folder / _TOKENIZER[-1]).is_file():
+        raise InputError(f"{place} has no {_TOKENIZER[-1]}. Save its tokenizer beside it.")
+    return folder
+
+
+def text_files(path: Path) -> list[Path]:
+    """`files_of`, and any tokenizer."""
+    return files_of(path) + [path / name for name in _TOKENIZER if (path / name).is_file()]
 
 
 def own_weights(settings: Settings) -> Path:

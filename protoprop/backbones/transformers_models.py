@@ -94,17 +94,20 @@ def build(config: Config, image_size: int, settings: Settings, state: State | No
             f"backbone: {settings.backbone} is of the type {family!r}, which is not supported. "
             f"Use the same network from timm, or one of: {', '.join(sorted(FAMILIES))}."
         )
-    # A config.json can name an attention kernel, which is code on the hub.
-    given = config.get("vision_config") or config
-    values: Config = {k: v for k, v in given.items() if "_implementation" not in k} | _PLAIN_OUTPUT
-    values["model_type"] = f"{family}_vision_model" if family in ("clip", "siglip") else family
+    kind = f"{family}_vision_model" if family in ("clip", "siglip") else family
     with fitting(settings):
-        network = _create(transformers.AutoConfig.for_model(**values), state)
+        network = create(plain_config(config.get("vision_config") or config, kind), state)
     return Tower(network, family, image_size, settings)
 
 
-def _create(config: Any, state: State | None) -> nn.Module:
-    cls: Any = transformers.MODEL_MAPPING[type(config)]
+def plain_config(given: Config, model_type: str) -> Any:
+    """A config.json can name an attention kernel, which is code on the hub."""
+    values: Config = {k: v for k, v in given.items() if "_implementation" not in k} | _PLAIN_OUTPUT
+    return transformers.AutoConfig.for_model(**values | {"model_type": model_type})
+
+
+def create(config: Any, state: State | None, cls: Any = None) -> nn.Module:
+    cls = cls or transformers.MODEL_MAPPING[type(config)]
     options = _accepted(cls.__init__, add_pooling_layer=False)  # which few checkpoints have
     if state is None:
         return cls(config, **options)

@@ -57,6 +57,7 @@ class Vocabulary:
     seen: (pairs,) whether a pair is a training pair.
     sizes: with several groups, how many attributes each has. They follow each other in
         `attributes`, and so in `pairs`.
+    spoken: a label's words in a prompt, where the user gave them.
     """
 
     attributes: tuple[str, ...]
@@ -64,6 +65,7 @@ class Vocabulary:
     pairs: NDArray[np.int64]
     seen: NDArray[np.bool_]
     sizes: dict[str, int] = field(default_factory=dict)
+    spoken: dict[str, str] = field(default_factory=dict)
 
     @cached_property
     def groups(self) -> tuple[Group, ...]:

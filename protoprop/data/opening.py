@@ -179,7 +179,13 @@ def _completed(labels: Labels, config: DataConfig, names: Mapping[str, str]) -> 
 
 
 def _dataset(labels: Labels, config: DataConfig) -> Dataset:
-    dataset = replace(labels.to_dataset(), skips_missing=config.missing == "skip")
+    dataset = labels.to_dataset()
+    words, notes = replace(dataset.vocabulary, spoken=config.spoken), dataset.warnings
+    if strays := config.spoken.keys() - {*words.attributes, *words.objects}:
+        notes += (f"data.names has words for what is no label here: {some(sorted(strays))}.",)
+    dataset = replace(
+        dataset, vocabulary=words, warnings=notes, skips_missing=config.missing == "skip"
+    )
     if dataset.native_size:  # AO-CLEVr and the built-in shapes have 8 bits.
         return dataset
     return replace(dataset, white=white_of(dataset.train, config.white))

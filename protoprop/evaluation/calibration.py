@@ -13,11 +13,13 @@ from protoprop.data.dataset import Vocabulary
 from protoprop.data.splits.hiding import share_of_each
 from protoprop.evaluation.held_out import HeldOut
 from protoprop.evaluation.metrics import Curve
+from protoprop.evaluation.plausibility import feasibility, popularity
 from protoprop.support.errors import InputError
 
 # In logits: the biases that are tried around the likeliest, and how far a near miss counts.
 _BIASES, _SMOOTHING = np.linspace(-12, 12, 193), 0.3
 _TEMPERATURES = np.geomspace(1 / 4, 4, 41)
+_WEIGHTS = "attribute_weight", "object_weight", "feasibility_weight"
 _CERTAIN = 1e4  # in place of the infinite logit of a share of 0 or 1
 
 
@@ -26,7 +28,7 @@ class Calibration:
     """A pair's logit is (score + plausibility + bias) / temperature; seen pairs get neither term.
 
     new_share: the share of images of unseen pairs for which that bias gives true probabilities.
-    attribute_weight, object_weight: of `popularity` in the plausibility.
+    The weights are those of `popularity` and `feasibility` in the plausibility.
     """
 
     bias: float
@@ -34,6 +36,7 @@ class Calibration:
     new_share: float = 0.5
     attribute_weight: float = 0.0
     object_weight: float = 0.0
+    feasibility_weight: float = 0.0
 
     def bias_at(self, new_share: float | None, groups: int = 1) -> float:
         """new_share: of images with an unseen pair in any of so many groups."""
@@ -46,22 +49,17 @@ class Calibration:
         )
         return self.bias + self.temperature * float(shift)
 
-    def plausibility(self, vocabulary: Vocabulary) -> Tensor:
-        return popularity(vocabulary) @ torch.tensor([self.attribute_weight, self.object_weight])
+    def plausibility(self, vocabulary: Vocabulary, words: Tensor | None) -> Tensor:
+        weights = torch.tensor([getattr(self, name) for name in _WEIGHTS])
+        return (
+            _terms(vocabulary, words) @ weights
+            if weights.any()
+            else torch.zeros(len(vocabulary.seen))
+        )
 
 
-def popularity(vocabulary: Vocabulary) -> Tensor:
-    """(pairs, 2): the log of how many seen pairs share an unseen pair's attribute, and its object.
-
-    An attribute that goes with many objects is likelier to go with one more. Each log is centred.
-    """
-    columns = []
-    for ends, names in zip(
-        vocabulary.pairs.T, (vocabulary.attributes, vocabulary.objects), strict=True
-    ):
-        logs = np.log(np.bincount(ends[vocabulary.seen], minlength=len(names)).clip(min=1))
-        columns.append((logs - logs.mean())[ends] * ~vocabulary.seen)
-    return torch.tensor(np.stack(columns, axis=1), dtype=torch.float32)
+def _terms(vocabulary: Vocabulary, words: Tensor | None) -> Tensor:
+    return torch.cat([popularity(vocabulary), feasibility(vocabulary, words)[:, None]], dim=1)
 
 
 def sharpness(validations: Sequence[HeldOut]) -> float:
@@ -70,17 +68,20 @@ def sharpness(validations: Sequence[HeldOut]) -> float:
     return _likeliest(filled, [h.unseen[..., None].float() for h in filled])[0] if filled else 1.0
 
 
-def calibrate(validations: Sequence[HeldOut], world: Vocabulary | None = None) -> Calibration:
+def calibrate(
+    validations: Sequence[HeldOut], world: Vocabulary | None = None, words: Tensor | None = None
+) -> Calibration:
     """validations: the model's own, then folds of models like it. Each counts alike.
 
     world: if given, unseen pairs are weighted by their plausibility in it.
+    words: as `feasibility` takes them.
     """
     if not any(held.two_sided for held in validations):
         return Calibration(0.0, 1 / sharpness(validations))
     validations = [held for held in validations if held.two_sided]
     terms = [held.unseen[..., None].float() for held in validations]
     if world:
-        own = (popularity(replace(world, seen=v.seen.numpy()))[v.pairs] for v in validations)
+        own = (_terms(replace(world, seen=v.seen.numpy()), words)[v.pairs] for v in validations)
         terms = [torch.cat(both, dim=2) for both in zip(terms, own, strict=True)]
     scale, weights = _likeliest(validations, terms)
     logits = [
@@ -92,7 +93,7 @@ def calibrate(validations: Sequence[HeldOut], world: Vocabulary | None = None) -
     temperature = _truest_temperature(logits)
     share = _implied_share([replace(held, scores=held.scores / temperature) for held in logits])
     bias, *plausibility = (weights / scale).tolist()
-    named = dict(zip(("attribute_weight", "object_weight"), plausibility, strict=False))
+    named = dict(zip(_WEIGHTS, plausibility, strict=False))
     return Calibration(bias + shift / scale, temperature / scale, share, **named)
 
 

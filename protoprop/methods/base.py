@@ -7,9 +7,11 @@ import numpy as np
 from torch import Tensor, nn
 
 from protoprop.backbones.base import Backbone, Features
+from protoprop.backbones.weights import State
 from protoprop.data.dataset import Vocabulary
 from protoprop.methods.embedding import image_embedding
 from protoprop.methods.pairs import PairIndex, keep, known_vocabulary, worlds
+from protoprop.methods.prompts import Prompts
 from protoprop.methods.targets import Cell, Targets, over_groups
 from protoprop.settings import Settings, World
 from protoprop.settings.own_method import Declaring
@@ -32,14 +34,19 @@ class Model(nn.Module, Declaring):
     handles_groups: whether it can learn several groups of attributes. Nor is this inherited.
     vocabulary: the pairs that `known_pairs` lets it know, which are its closed world. The labels of
         a batch and the results of a run go by `listed_vocabulary`, the data's own.
-    words: (attributes + objects, dim) word vectors, if it reads `word_vectors`.
+    words: (attributes + objects, dim) word vectors or text features, if it reads
+        `word_vectors` or `text_encoder`.
+    prompts: the zero-shot scorer, if it `has_prompts`: the text tower is the backbone's own.
+    starts_informed: whether it is worth validating before any training.
     """
 
     reads = frozenset({"softmax_pairs", "label_smoothing"})
     capturable: ClassVar[bool] = False
     handles_groups: ClassVar[bool] = False
     _softmax_pairs: ClassVar[str | None] = None  # in place of the setting
+    starts_informed = False
     words: Tensor | None
+    prompts: Prompts
     _seen_pairs: Tensor
     _seen_places: Tensor
     _listed_places: Tensor
@@ -65,6 +72,7 @@ class Model(nn.Module, Declaring):
         settings: Settings,
         vocabulary: Vocabulary,
         words: Tensor | None = None,
+        prompts: State | None = None,
     ) -> None:
         super().__init__()
         self.require_fit(settings.model, vocabulary)
@@ -74,6 +82,9 @@ class Model(nn.Module, Declaring):
         self.project = image_embedding(backbone.pooled_width, settings)
         self._worlds = worlds(known)
         self.register_buffer("words", words)
+        self.has_prompts = bool(prompts)
+        if prompts:
+            self.prompts = Prompts(prompts, known)
         listed = vocabulary.open_indices()
         targets = np.stack([known.open_indices().searchsorted(listed), *vocabulary.pairs.T])
         keep(self, _seen_pairs=known.seen.nonzero()[0], _seen_places=known.seen.cumsum() - 1)

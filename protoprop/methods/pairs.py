@@ -12,7 +12,7 @@ from protoprop.data.dataset import Vocabulary
 
 Scope = Literal["closed", "open", "seen"]  # a world, or only the training pairs
 # Beyond this, a graph and a softmax over every pair would cost a step more than its images do.
-_LARGEST_GRID = 4096
+LARGEST_GRID = 4096
 
 
 def known_vocabulary(listed: Vocabulary, known_pairs: str) -> Vocabulary:
@@ -20,7 +20,7 @@ def known_vocabulary(listed: Vocabulary, known_pairs: str) -> Vocabulary:
     grid = len(listed.attributes) * len(listed.objects)
     if known_pairs == "listed":
         return listed
-    if known_pairs == "all" and grid <= _LARGEST_GRID:
+    if known_pairs == "all" and grid <= LARGEST_GRID:
         return listed if len(listed.pairs) == grid else listed.opened()
     return _trained(listed)
 

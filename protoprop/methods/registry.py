@@ -9,8 +9,9 @@ from torch.nn.parameter import is_lazy
 
 from protoprop.backbones.base import Backbone
 from protoprop.backbones.build import build_backbone
+from protoprop.backbones.weights import State
 from protoprop.data.dataset import Vocabulary
-from protoprop.methods import word_vectors
+from protoprop.methods import text_features, word_vectors
 from protoprop.methods.base import Features, Model
 from protoprop.methods.plugins import loading as plugins
 from protoprop.settings import Settings
@@ -27,18 +28,30 @@ def model_class(settings: Settings) -> type[Model]:
 
 def build_model(settings: Settings, vocabulary: Vocabulary, image_size: int) -> Model:
     """A model to be trained."""
-    backbone, words = build_backbone(settings, image_size), None
-    if settings.uses_words and settings.word_vectors:
-        words = torch.tensor(word_vectors.node_features(settings.word_vectors, vocabulary))
-    model = assemble(backbone, vocabulary, words)
+    language = language_of(settings, vocabulary)  # first, as it says what a backbone lacks
+    model = assemble(build_backbone(settings, image_size), vocabulary, *language)
     give_shapes(model, image_size)
     return model
 
 
-def assemble(backbone: Backbone, vocabulary: Vocabulary, words: Tensor | None) -> Model:
+def language_of(settings: Settings, vocabulary: Vocabulary) -> tuple[Tensor | None, State]:
+    """A model's `words`, and the state of its `prompts`."""
+    if settings.uses_text:
+        state = text_features.load(settings, vocabulary)
+        return state["words"], state if "pairs" in state else {}
+    if settings.uses_words and settings.word_vectors:
+        return torch.tensor(word_vectors.node_features(settings.word_vectors, vocabulary)), {}
+    return None, {}
+
+
+def assemble(
+    backbone: Backbone, vocabulary: Vocabulary, words: Tensor | None, prompts: State
+) -> Model:
     settings = backbone.settings
     with plugins.located(settings.plugin, catch=ModuleNotFoundError):
-        model = model_class(settings)(backbone, settings, vocabulary, words)
+        model = model_class(settings)(
+            backbone, settings, vocabulary, words, *filter(None, [prompts])
+        )
     (backbone if _shapeless(model) else model).to(memory_format=torch.channels_last)
     return model
 

@@ -9,15 +9,17 @@ from pathlib import Path
 from typing import Any, get_args
 
 import numpy as np
+import safetensors.torch
 import torch
 from torch import Tensor
 
 from protoprop.backbones.weights import State
-from protoprop.data import Dataset, Split, View
+from protoprop.data import Dataset, Split, View, Vocabulary
 from protoprop.data.images.views import evaluation_view
 from protoprop.evaluation.calibration import Calibration, calibrate, sharpness
 from protoprop.evaluation.held_out import HeldOut, Scores, averaged, hold_out
 from protoprop.evaluation.loop import in_world
+from protoprop.evaluation.plausibility import words_of
 from protoprop.model import familiarity
 from protoprop.model.card import Card, Member, Recipe
 from protoprop.model.ensemble import Ensemble, backbone_owners
@@ -52,7 +54,8 @@ _Scores = Mapping[Trained, Scores]
 
 
 def for_protocol(model: Trained, dataset: Dataset, kin: Path | None = None) -> Predictor:
-    """One model as the field measures it: with the bias that is best on validation, and no more."""
+    """One model as the field measures it: with the bias that is best on validation and, in the
+    open world, with pairs' plausibility if that helps there."""
     names = [group.name for group in dataset.vocabulary.groups]
     fitted = {world: dict.fromkeys(names, Calibration(0)) for world in _WORLDS}
     card = Card((model.member,), dataset.vocabulary, _view(model, dataset), fitted)
@@ -60,6 +63,13 @@ def for_protocol(model: Trained, dataset: Dataset, kin: Path | None = None) -> P
     for world in _WORLDS:
         groups = predictor.evaluate(dataset.val, world, topk).groups
         fitted[world] |= {name: Calibration(own.bias) for name, own in groups.items()}
+    if card.recipe.settings.feasibility != "none" and not card.rests_on_list:
+        plain, held = fitted["open"], [[own] for own in predictor.held_out(dataset.val)["open"]]
+        fitted["open"] = weighted = _calibrated(held, dataset.vocabulary, "open", model)
+        for name, own in predictor.evaluate(dataset.val, "open", topk).groups.items():
+            if own.auc_exact > groups[name].auc_exact:
+                plain[name] = replace(weighted[name], bias=own.bias, temperature=1.0)
+        fitted["open"] = plain
     return predictor
 
 
@@ -101,20 +111,24 @@ def assemble(
     scale = {m: pool.scales[c.models[0]] / len(models) for c in chosen for m in c.models}
     members = tuple(replace(model.member, weight=scale[model]) for model in models)
     calibration = {
-        world: {
-            group.name: calibrate(own, group.vocabulary if world == "open" else None)
-            for group, own in zip(
-                in_world(dataset.vocabulary, world).groups,
-                pool.validations(chosen, world),
-                strict=True,
-            )
-        }
+        world: _calibrated(pool.validations(chosen, world), dataset.vocabulary, world, models[0])
         for world in _WORLDS
     }
     world: World = lead.world if dataset.benchmark or listed else "open"
     view, result = _view(models[0], dataset), result | {"folds": sorted(chosen[0].folds)}
     card = Card(members, dataset.vocabulary, view, calibration, world, result)
     return finish(card, models, dataset, kin)
+
+
+def _calibrated(
+    validations: Sequence[Sequence[HeldOut]], vocabulary: Vocabulary, world: World, first: Trained
+) -> dict[str, Calibration]:
+    weighs = world == "open" and first.member.recipe.settings.feasibility != "none"
+    words = safetensors.torch.load(first.weights).get("words") if weighs else None
+    return {
+        group.name: calibrate(own, group.vocabulary if weighs else None, words_of(words, group))
+        for group, own in zip(in_world(vocabulary, world).groups, validations, strict=True)
+    }
 
 
 def finish(

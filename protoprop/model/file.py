@@ -63,13 +63,14 @@ def deserialise(
     for place, (settings, owner) in enumerate(zip(members, backbone_owners(members), strict=True)):
         state = part_of(whole, _prefix(place))
         if owner == place:
-            backbone = restore_backbone(settings, image_size, _backbone_part(state))
+            backbone = restore_backbone(settings, image_size, _part(state, _BACKBONE))
         else:
             backbone = copy.copy(models[owner].backbone)  # the same tensors
             backbone.settings = settings
             if settings.pooling != members[owner].pooling:
                 backbone.measure(image_size)
-        models.append(model := assemble(backbone, vocabulary, state.get("words")))
+        prompts = _part(state, "prompts.") if settings.uses_text else {}
+        models.append(model := assemble(backbone, vocabulary, state.get("words"), prompts))
         model.load_state_dict(_without_backbone(state) | backbone.state_dict(prefix=_BACKBONE))
     return models
 
@@ -123,15 +124,15 @@ def _published(settings: Settings, image_size: int, digest: str, kin: Path | Non
 
 def _backbone_of(file: Path, settings: Settings, image_size: int, digest: str) -> State | None:
     try:
-        state = _backbone_part(safetensors.torch.load_file(file))
+        state = _part(safetensors.torch.load_file(file), _BACKBONE)
         same = restore_backbone(settings, image_size, state).fixed_digest == digest
     except (OSError, safetensors.SafetensorError, RuntimeError, KeyError, InputError):
         return None
     return state if same else None
 
 
-def _backbone_part(state: State) -> State:
-    return {k.removeprefix(_BACKBONE): v for k, v in state.items() if k.startswith(_BACKBONE)}
+def _part(state: State, prefix: str) -> State:
+    return {k.removeprefix(prefix): v for k, v in state.items() if k.startswith(prefix)}
 
 
 def _without_backbone(state: State) -> State:

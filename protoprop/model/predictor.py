@@ -16,14 +16,16 @@ from torch import Tensor
 
 from protoprop.backbones.base import Features
 from protoprop.data import load_image
-from protoprop.data.dataset import Split, Vocabulary
+from protoprop.data.dataset import Group, Split
 from protoprop.data.images.augment import to_images
 from protoprop.data.images.views import inference_batch
 from protoprop.evaluation import loop as scoring
 from protoprop.evaluation.answers import Guesses
 from protoprop.evaluation.calibration import Calibration
+from protoprop.evaluation.held_out import Scores, hold_out
 from protoprop.evaluation.joint import Joint
 from protoprop.evaluation.metrics import Metrics
+from protoprop.evaluation.plausibility import words_of
 from protoprop.model import familiarity
 from protoprop.model.card import Card, read_card
 from protoprop.model.ensemble import Ensemble
@@ -80,6 +82,19 @@ class Predictor:
     def bias(self) -> dict[World, dict[str, float]]:
         worlds = self.card.calibration.items()
         return {world: {name: own.bias for name, own in each.items()} for world, each in worlds}
+
+    def with_labels(
+        self,
+        attributes: Iterable[str] | Mapping[str, Iterable[str]] = (),
+        objects: Iterable[str] = (),
+    ) -> "Predictor":
+        """A model that also ranks these labels, from their names alone. It needs the text tower.
+
+        attributes: with several groups, a mapping from a group to its new values.
+        """
+        from protoprop.model.new_labels import WithLabels
+
+        return WithLabels(self, attributes, objects) if attributes or objects else self
 
     def save(self, folder: Path) -> None:
         with replacing(folder / CONFIG_FILE) as config, replacing(folder / WEIGHTS_FILE) as weights:
@@ -176,8 +191,10 @@ class Predictor:
         """From the members' embeddings to pairs' logits, of which an answer's is the sum."""
         joint, score = self.joint(world), self._scorer(world)
         count = len(joint.vocabulary.groups)
-        bias = self._terms(world, lambda own, words: own.bias_at(new_share, count) * ~words.seen)
-        temperature = self._terms(world, lambda own, w: np.full(len(w.seen), own.temperature))
+        bias = self._terms(world, lambda own, g: own.bias_at(new_share, count) * ~g.vocabulary.seen)
+        temperature = self._terms(
+            world, lambda own, g: np.full(len(g.vocabulary.seen), own.temperature)
+        )
         return lambda each: joint.counting_objects_once((score(each) + bias) / temperature)
 
     def guess(
@@ -194,6 +211,10 @@ class Predictor:
     def evaluate(self, split: Split, world: World = "closed", topk: int = 1) -> Metrics:
         """The field's metrics, on a split of the data set that this model was trained on."""
         return scoring.measure(self.scores(split, world), self.vocabulary, split, world, topk)
+
+    def held_out(self, split: Split) -> Scores:
+        """Its first member's."""
+        return hold_out(self.model, self._embed_split(split).members[0], self.vocabulary, split)
 
     def scores(
         self, split: Split, world: World = "closed", weighted: bool = True
@@ -215,16 +236,16 @@ class Predictor:
         return Explanation(*(part.cpu().numpy() for part in parts)) if parts else None
 
     def _scorer(self, world: World) -> Scorer:
-        classify, plausibility = (
-            self.ensemble.classifier(world),
-            self._terms(world, Calibration.plausibility),
+        classify, words = self.ensemble.classifier(world), self.model.words
+        plausibility = self._terms(
+            world, lambda own, g: own.plausibility(g.vocabulary, words_of(words, g))
         )
         return lambda embeddings: classify(embeddings) + plausibility
 
-    def _terms(self, world: World, of: Callable[[Calibration, Vocabulary], Any]) -> Tensor:
+    def _terms(self, world: World, of: Callable[[Calibration, Group], Any]) -> Tensor:
         """A number for each pair, from its group's calibration."""
         fitted, groups = self.card.calibration[world], self.joint(world).vocabulary.groups
-        parts = [torch.as_tensor(of(fitted[group.name], group.vocabulary)) for group in groups]
+        parts = [torch.as_tensor(of(fitted[group.name], group)) for group in groups]
         return torch.cat(parts).float().to(self.device)
 
     def _checked(self, top: int, world: World | None, min_confidence: float | None) -> World:

@@ -43,6 +43,12 @@ class DataConfig(Checked):
     encoding: str | None = None
     # What becomes of a row whose image file is gone.
     missing: Literal["error", "skip"] = "error"
+    # A label -> its words in a prompt.
+    names: dict[str, Any] = field(default_factory=dict)
+
+    @property
+    def spoken(self) -> dict[str, str]:
+        return {str(label): str(words) for label, words in self.names.items() if words is not None}
 
     def sized_for(self, settings: Settings) -> Self:
         """With the settings' own `image_size`, if they have one."""

@@ -50,11 +50,11 @@ class Checked:
     """A frozen dataclass that refuses values of the wrong type or out of bounds."""
 
     def __post_init__(self) -> None:
-        for name in self.names():
+        for name in self.field_names():
             object.__setattr__(self, name, self.check(name, getattr(self, name)))
 
     @classmethod
-    def names(cls) -> list[str]:
+    def field_names(cls) -> list[str]:
         return [spec.name for spec in fields(cls)]
 
     @classmethod
@@ -64,8 +64,8 @@ class Checked:
     @classmethod
     def kind(cls, name: str) -> Any:
         """The annotation of a field, without its `| None`."""
-        if name not in cls.names():
-            raise FieldError(name, f"unknown key {name!r}. {did_you_mean(name, cls.names())}")
+        if name not in cls.field_names():
+            raise FieldError(name, f"unknown key {name!r}. {did_you_mean(name, cls.field_names())}")
         hint = _annotations(cls)[name]
         if get_origin(hint) in (Union, UnionType):
             return next(arm for arm in get_args(hint) if arm is not NoneType)

@@ -1,5 +1,6 @@
 """The settings that all methods share, joined by each method's own. See docs/settings.md."""
 
+import re
 from collections.abc import Iterable
 from dataclasses import asdict, dataclass, make_dataclass
 from functools import cache
@@ -17,10 +18,20 @@ BUILT_IN = built_in_methods()
 METHODS = {name: frozenset(method.reads) for name, method in BUILT_IN.items()}
 METHOD_SETTINGS = frozenset().union(*METHODS.values())
 # The settings that `Settings` checks against each other, and that decide which files are needed.
-COUPLED = "model", "node_features", "word_vectors", "backbone", "weights"
+COUPLED = "model", "node_features", "word_vectors", "text_encoder", "prompt", "backbone", "weights"
 # The augmentations with so few outcomes that a frozen part's features can be kept for each.
 CACHEABLE = "none", "flip"
 
+_FIELDS = ["{attribute}", "{object}"]
+# What a model that is not trained has no use for.
+_TRAINING = frozenset(
+    {"freeze", "tuned_blocks", "adapter", "adapter_rank", "pooling", "pooled_blocks", "compile"}
+    | {"backbone_dim", "image_mlp", "feature_dropout", "mlp_dropout", "epochs", "batch_size", "lr"}
+    | {"backbone_lr", "weight_decay", "optimizer", "ema_decay", "schedule", "warmup"}
+    | {"augmentation", "precision", "eval_every"}
+)
+# Shared settings that came after plug-ins could be stored, which may have taken their names.
+_SHADOWED = "feasibility", "prompt", "text_encoder"
 # A plug-in's setting of such a name could not be told from a space's key or a table's column.
 _RESERVED = frozenset(
     {"name", "data", "metric", "method", "seed", "budget", "trial", "state", "source", "error"}
@@ -99,12 +110,15 @@ class Settings(Checked):
     world: World = "closed"
     known_pairs: Literal["all", "seen", "listed"] = "all"
     topk: int = option(1, low=1)
+    feasibility: Literal["auto", "none"] = "auto"
 
     # Shared code acts on these, for a method that has them in its `reads`.
     scales: int = option(1, low=1, high=3)
     patch_grid: int | None = option(None, low=1, high=1024)
     word_vectors: str | None = None
-    node_features: Literal["prototypes", "words"] = "prototypes"
+    node_features: Literal["prototypes", "words", "text"] = "prototypes"
+    text_encoder: str = "auto"
+    prompt: str = "a photo of {attribute} {object}"
     softmax_pairs: Literal["all", "seen"] = "all"
     label_smoothing: float = option(0.0, low=0, below=1)
 
@@ -115,6 +129,15 @@ class Settings(Checked):
     def __post_init__(self) -> None:
         super().__post_init__()
         self._refuse_redefined()
+        if self.model in ("zero_shot", "csp"):  # their towers are frozen
+            for name, value in ("freeze", "all"), ("tuned_blocks", None), ("adapter", "none"):
+                object.__setattr__(self, name, value)
+        if self.uses_text and sorted(re.findall(r"\{.*?\}|[{}]", self.prompt)) != _FIELDS:
+            raise FieldError(
+                "prompt",
+                f"prompt cannot be {self.prompt!r}. It needs {' and '.join(_FIELDS)}, once each, "
+                "and no other braces.",
+            )
         if self.uses_words and self.word_vectors is None:
             raise FieldError(
                 "word_vectors",
@@ -135,7 +158,7 @@ class Settings(Checked):
         borrowed = self.plugin.reads if self.plugin else METHODS[self.model]
         for plugin in self.plugins:
             for own in plugin.settings:
-                if own.name in borrowed and own != BUILT_IN_OPTIONS[own.name]:
+                if own.name in borrowed and own != BUILT_IN_OPTIONS.get(own.name):
                     raise FieldError(
                         "model",
                         f"{plugin.name} and {self.model} define {own.name} in different ways. "
@@ -168,6 +191,22 @@ class Settings(Checked):
         return "word_vectors" in reads and (not optional or self.node_features == "words")
 
     @property
+    def uses_text(self) -> bool:
+        reads = self.plugin.reads if self.plugin else METHODS[self.model]
+        return "text_encoder" in reads and (
+            "node_features" not in reads or self.node_features == "text"
+        )
+
+    @property
+    def matching_towers(self) -> bool:
+        """Whether the text tower was trained together with the backbone."""
+        return self.text_encoder in ("auto", self.backbone) and self.weights == "torchvision"
+
+    @property
+    def trains(self) -> bool:
+        return self.model != "zero_shot"
+
+    @property
     def plugin(self) -> Plugin | None:
         return next((plugin for plugin in self.plugins if plugin.name == self.model), None)
 
@@ -175,21 +214,23 @@ class Settings(Checked):
         """Without the plug-ins that it does not use, and their settings."""
         cls = Settings.extended((self.plugin,) if self.plugin else ())
         foreign = {own.name for p in self.plugins for own in p.settings} - self.read_by(self.model)
-        return cls(**{name: getattr(self, name) for name in cls.names() if name not in foreign})
+        return cls(
+            **{name: getattr(self, name) for name in cls.field_names() if name not in foreign}
+        )
 
     @classmethod
     @cache
     def read_by(cls, model: str) -> frozenset[str]:
         """The settings that change a training of `model`."""
-        shared = frozenset(Settings.names()) - METHOD_SETTINGS
+        shared = frozenset(Settings.field_names()) - METHOD_SETTINGS
         for plugin in cls.plugins:
             if plugin.name == model:
                 return shared.union(plugin.reads, (own.name for own in plugin.settings))
-        return shared | METHODS[model]
+        return (shared - _TRAINING if model == "zero_shot" else shared) | METHODS[model]
 
     @classmethod
     def defaults(cls) -> dict[str, Any]:
-        return {name: getattr(cls, name) for name in cls.names()}
+        return {name: getattr(cls, name) for name in cls.field_names()}
 
     @staticmethod
     def extended(plugins: tuple[Plugin, ...]) -> type["Settings"]:
@@ -204,7 +245,7 @@ class Settings(Checked):
 def _extended(plugins: tuple[Plugin, ...]) -> type[Settings]:
     own = _by_name(setting for plugin in plugins for setting in plugin.settings)
     # A built-in method's name is free to take, as we may add one after a plug-in was stored.
-    _refuse_clashes(Settings, (name for name in own if name not in BUILT_IN_OPTIONS))
+    _refuse_clashes(Settings, (name for name in own if name not in (*BUILT_IN_OPTIONS, *_SHADOWED)))
     models: Any = Literal[(*METHODS, *(plugin.name for plugin in plugins))]
     added = [(s.name, s.annotation, option(s.default, **s.bounds)) for s in own.values()]
     return make_dataclass(

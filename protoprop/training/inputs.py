@@ -14,7 +14,9 @@ def training_inputs(
     settings = backbone.settings
     data, augmentation = data.sized_for(settings), settings.augmentation
     view, size = training_view(data, dataset, augmentation), data.image_size
-    for_training = split_inputs(backbone, dataset.train, view, size, augmentation)
     for_validation = split_inputs(backbone, dataset.val, evaluation_view(data, dataset), size)
+    if not settings.trains:
+        return for_validation, for_validation
+    for_training = split_inputs(backbone, dataset.train, view, size, augmentation)
     for_training.uncached = for_training.uncached or for_validation.uncached
     return for_training, for_validation

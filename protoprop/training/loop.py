@@ -74,6 +74,8 @@ class Trainer:
         torch.manual_seed(seed)
         size = data.sized_for(settings).image_size
         self.model = build_model(settings, dataset.vocabulary, size).to(self.device)
+        if self.model.starts_informed:  # so that training cannot leave it worse than it began
+            self.plan.insert(0, 0.0)
         self.train_inputs, self.val_inputs = training_inputs(self.model.backbone, dataset, data)
         self.optimizer = Optimizer(self.model, self.train_inputs, self._step_at(settings.epochs))
 
@@ -99,7 +101,7 @@ class Trainer:
         """Returns the mean losses on the way."""
         first, last = self.step, self._step_at(epoch)
         self.model.train()
-        while self.step < last:
+        while self.step < last and self.settings.trains:
             self._train_within_epoch(last)
         totals = self.optimizer.take_totals()
         self._check_finite(totals.get("loss", 0.0))
@@ -156,7 +158,7 @@ class Trainer:
             torch.cuda.set_rng_state(state["cuda_rng"], self.device)
 
     def _step_at(self, epoch: float) -> int:
-        return max(1, round(epoch * self.steps_per_epoch))
+        return max(1, round(epoch * self.steps_per_epoch)) if epoch else 0
 
     def _train_within_epoch(self, last: int) -> None:
         epoch, done = divmod(self.step, self.steps_per_epoch)

@@ -9,11 +9,14 @@ from typing import Any
 from protoprop.backbones.sources import (
     described_by,
     fetch_repository,
+    fetch_text_tower,
     fetch_weights,
     files_of,
     is_adapter,
+    text_files,
 )
 from protoprop.data.dataset import Vocabulary
+from protoprop.methods import text_features
 from protoprop.methods.word_vectors import extract, node_features
 from protoprop.settings import Settings
 from protoprop.support.files import checksum
@@ -21,15 +24,25 @@ from protoprop.support.files import checksum
 
 @dataclass(frozen=True)
 class NamedFiles:
-    """Each setting's values -> the file or folder that each means. Weights go by backbone too."""
+    """Each setting's values -> the file or folder that each means. Weights go by backbone too.
+
+    texts: by `_text_key`, a text tower's folder and the file with the labels' features.
+    """
 
     weights: dict[tuple[str, str], Path]
     word_vectors: dict[str, Path]
     backbones: dict[str, Path] = field(default_factory=dict, kw_only=True)
+    texts: dict[tuple[str, ...], tuple[Path, Path]] = field(default_factory=dict, kw_only=True)
 
     @property
     def paths(self) -> set[Path]:
-        return {*self.backbones.values(), *self.weights.values(), *self.word_vectors.values()}
+        texts = (path for both in self.texts.values() for path in both)
+        return {
+            *texts,
+            *self.backbones.values(),
+            *self.weights.values(),
+            *self.word_vectors.values(),
+        }
 
     def localise(self, settings: Settings) -> Settings:
         """`settings` with paths on this machine in place of those names."""
@@ -38,12 +51,18 @@ class NamedFiles:
             "weights": self.weights.get((settings.backbone, settings.weights)),
             "word_vectors": self.word_vectors.get(settings.word_vectors or ""),
         }
+        if settings.uses_text:
+            paths["text_encoder"], paths["word_vectors"] = self.texts[_text_key(settings)]
         here: dict[str, Any] = {name: str(self._here(p)) for name, p in paths.items() if p}
         return replace(settings, **here)
 
     def _here(self, path: Path) -> Path:
         """For a subclass whose files are on another machine."""
         return path
+
+
+def _text_key(settings: Settings) -> tuple[str, ...]:
+    return settings.backbone, settings.weights, settings.text_encoder, settings.prompt
 
 
 def fetch_files(variants: Sequence[Settings], vocabulary: Vocabulary) -> NamedFiles:
@@ -55,6 +74,9 @@ def fetch_files(variants: Sequence[Settings], vocabulary: Vocabulary) -> NamedFi
             files.backbones[settings.backbone] = fetch_repository(settings).absolute()
         if path := fetch_weights(settings):
             files.weights[key] = path.absolute()
+    for settings in (settings for settings in variants if settings.uses_text):
+        features = text_features.extract(settings, vocabulary).absolute()
+        files.texts[_text_key(settings)] = fetch_text_tower(settings).absolute(), features
     return files
 
 
@@ -74,7 +96,8 @@ def file_digests(variants: Sequence[Settings], vocabulary: Vocabulary) -> dict[s
     for name in files.word_vectors:
         vectors = node_features(name, vocabulary).tobytes()
         digests[f"word_vectors {name}"] = hashlib.sha256(vectors).hexdigest()[:16]
-    return digests
+    towers = {name if name != "auto" else own: t[0] for (own, _, name, _), t in files.texts.items()}
+    return digests | {f"text_encoder {n}": _digest(f, text_files(f)) for n, f in towers.items()}
 
 
 def changed_files(recorded: Mapping[str, str], current: Mapping[str, str]) -> list[str]:

@@ -48,7 +48,7 @@ class Optimizer:
             # A captured step reads its rate from a tensor.
             {"params": params, "peak": lr, "lr": torch.tensor(lr, device=device)}
             for params, lr in ((rest, settings.lr), (tuned, settings.backbone_lr or settings.lr))
-            if params
+            if params or not (rest or tuned)
         ]
         self.average = Average(model, settings.ema_decay)
         self._adam = _ALGORITHMS[settings.optimizer](

@@ -12,7 +12,7 @@ from search.terminal import plan
 from search.terminal.live import Terminal
 from search.terminal.standings import print_standings
 from search.workflows import resume
-from search.workflows.checks import check_groups, check_new, check_plugins, check_sampler
+from search.workflows.checks import check_methods, check_new, check_plugins, check_sampler
 from search.workflows.warm_start import read_source
 
 
@@ -51,7 +51,7 @@ def carry_out(request: Request, terminal: type[Terminal] = Terminal) -> Path:
         if request.warm_start and (source := resume.begun(request.warm_start)):
             space = _split_like(source, request, space)
     checked = resume.checked_data(space.data, begun or source)
-    check_groups(space, checked.dataset.vocabulary)
+    check_methods(space, checked.dataset.vocabulary)
     check_plugins(space, checked.dataset.vocabulary)
     check_sampler(space)
     wanted = resume.new_run(folder, space, checked)

@@ -11,6 +11,8 @@ import protoprop
 from protoprop.evaluation.answers import nested
 from protoprop.support.wording import counted, some
 from search.cli.options import (
+    AddAttribute,
+    AddObject,
     Column,
     Data,
     Encoding,
@@ -96,6 +98,8 @@ def evaluate(
     ] = None,
     world: World = None,
     new_share: NewShare = None,
+    add_attribute: AddAttribute = None,
+    add_object: AddObject = None,
     column: Column = None,
     separator: Separator = None,
     encoding: Encoding = None,
@@ -107,6 +111,7 @@ def evaluate(
     from search.workflows import evaluate as workflow
 
     predictor = protoprop.load(model, trust_code=trust_code)
+    predictor = predictor.with_labels(add_attribute or (), add_object or ())
     keys = {"separator": separator, "encoding": encoding, "missing": missing}
     config = workflow.data_config(predictor.card, data, column_roles(column), **keys)
     found = workflow.evaluate(predictor, model, config, split, world, new_share)

@@ -16,7 +16,7 @@ SpaceFile = Annotated[
         "--space",
         metavar="FILE",
         help="A space file, or a shipped one: aoclevr, utzappos, utzappos-laptop, "
-        "utzappos-compare, cgqa, custom.",
+        "utzappos-compare, cgqa, custom, custom-language.",
     ),
 ]
 Data = Annotated[str | None, typer.Option(metavar="PATH", help="Replaces data.root.")]
@@ -75,6 +75,15 @@ World = Annotated[
 NewShare = Annotated[
     float | None,
     typer.Option(min=0, max=1, help="The share of images expected to show an untrained pair."),
+]
+AddAttribute = Annotated[
+    list[str] | None,
+    typer.Option(
+        metavar="NAME", help="One that was never trained; with several groups, GROUP=NAME."
+    ),
+]
+AddObject = Annotated[
+    list[str] | None, typer.Option(metavar="NAME", help="One that was never trained.")
 ]
 Json = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 TrustCode = Annotated[

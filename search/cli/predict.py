@@ -13,7 +13,15 @@ from protoprop.support.files import encodable
 from protoprop.support.progress import tracked
 from protoprop.support.rows import check_format, write_table
 from protoprop.support.wording import counted, raise_all
-from search.cli.options import Json, ModelFolder, NewShare, TrustCode, World
+from search.cli.options import (
+    AddAttribute,
+    AddObject,
+    Json,
+    ModelFolder,
+    NewShare,
+    TrustCode,
+    World,
+)
 from search.report.tables import percent
 
 if TYPE_CHECKING:
@@ -44,6 +52,8 @@ def predict(
         Path | None,
         typer.Option(metavar="FILE", help="Write a row an image: .csv, .parquet or .jsonl."),
     ] = None,
+    add_attribute: AddAttribute = None,
+    add_object: AddObject = None,
     as_json: Json = False,
     trust_code: TrustCode = False,
 ) -> None:
@@ -60,6 +70,7 @@ def predict(
     gone = [path for path in images if not path.exists()]
     files = find_images([path for path in images if path.exists()] or gone) + gone
     predictor = protoprop.load(model, trust_code=trust_code)
+    predictor = predictor.with_labels(add_attribute or (), add_object or ())
     errors: dict[int, InputError] = {}
 
     def answers() -> Iterator[tuple[str, "Answer"]]:

@@ -9,7 +9,7 @@ from typing import Any
 
 import ray
 
-from protoprop.backbones.sources import files_of
+from protoprop.backbones.sources import text_files
 from protoprop.data import Dataset, fingerprint
 from protoprop.support.errors import InputError
 from protoprop.support.files import cache_dir
@@ -103,7 +103,7 @@ def reach_out(
 ) -> Site:
     """Makes the driver's `site` available to every node."""
     depot, storage = Depot(site), space.resources.data_storage
-    files = {path: files_of(path) for path in site.paths} | {m: files_in(m) for m in modules}
+    files = {path: text_files(path) for path in site.paths} | {m: files_in(m) for m in modules}
     return RemoteSite(
         **vars(site if space.checkpoints.storage else replace(site, store=depot)),
         depot=depot,

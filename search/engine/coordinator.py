@@ -206,7 +206,7 @@ class Coordinator:
 
     def _note_progress(self, trial: Trial, evaluation: Evaluation) -> None:
         self._failures = self._losses[trial.number] = 0
-        per_epoch = evaluation.seconds / (evaluation.epoch - trial.epochs)
+        per_epoch = evaluation.seconds / (evaluation.epoch - trial.epochs or math.inf)
         self._slowest_epoch = max(self._slowest_epoch, per_epoch)
 
     def _always_kept(self, trial: Trial) -> bool:

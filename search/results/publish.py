@@ -81,7 +81,7 @@ def _row(run: Run, trial: Trial) -> dict[str, Any]:
 
 def _type(run: Run, column: str) -> pa.DataType:
     """By name, so that a column has one type in every run, even one where it is empty."""
-    if column in run.space.known.names():
+    if column in run.space.known.field_names():
         return _TYPES.get(run.space.known.kind(column), pa.string())
     if column in ("trial", "seed", "source", "fold"):
         return pa.int64()

@@ -88,7 +88,7 @@ def load_space(
     problems = _add_plugins(document, plugins, folders) + _add_sampler(document, folders)
     document.values["defaults"] = resolved
     settings = Settings.extended(document.values["plugins"])
-    known = [*settings.names(), *_KEYS]
+    known = [*settings.field_names(), *_KEYS]
     for override, (_, _, place) in zip(overrides, changes, strict=False):
         if (key := override.partition("=")[0].strip().split(".")[0]) not in known:
             raise InputError(f"{place}: unknown key {key!r}. {did_you_mean(key, known)}")

@@ -95,7 +95,7 @@ def parse_parameters(
     """The parameters, each after those that its `when` names."""
     parameters = {}
     for name, entry in entries.items():
-        if name not in known.names():
+        if name not in known.field_names():
             raise FieldError(name, f"unknown parameter {name!r}. {_advice(name, known)}")
         try:
             parameters[name] = _parse(known, name, entry, defaults[name])
@@ -109,11 +109,11 @@ def parse_parameters(
 
 
 def _advice(name: str, known: type[Settings]) -> str:
-    if name in DataConfig.names():
+    if name in DataConfig.field_names():
         return f"It is the same for all trials: write it under data, as data.{name}."
     if name == "seed":
         return "Write seed: N at the top. finalists.seeds trains the leaders on further ones."
-    return did_you_mean(name, known.names())
+    return did_you_mean(name, known.field_names())
 
 
 def _refusal(name: str, problem: str) -> FieldError:

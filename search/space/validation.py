@@ -13,7 +13,7 @@ from search.space.schema import Space
 _MOST_PROBLEMS = 30
 # Sizes that are taken for a slip. They are not the settings' own bounds, as a stored run or model
 # beyond them must still open.
-_WIDTHS = [name for name in Settings.names() if name.endswith("_dim")]
+_WIDTHS = [name for name in Settings.field_names() if name.endswith("_dim")]
 _LARGEST = dict.fromkeys(_WIDTHS, 32_768) | {"epochs": 100_000}
 _MOST_VALIDATIONS, _MOST_IMAGES_PER_PAIR = 1_000_000, 100_000
 

@@ -49,7 +49,7 @@ def translate(document: Document, known: type[Settings]) -> Iterator[str]:
     notes += [*_unused(values), *_metric(values), *_stopping(values, for_wandb)]
     notes += _names(document, known)
     for name, entry in _section(values, "parameters").items():
-        if name in known.names() and isinstance(entry, dict):
+        if name in known.field_names() and isinstance(entry, dict):
             kind = known.kind(name)
             said = [*_choices(entry, kind), *_range(entry, kind, for_wandb)]
             notes += [(("parameters", name), f"{name} {text}") for text in said]
@@ -136,8 +136,8 @@ def _names(document: Document, known: type[Settings]) -> Iterator[Note]:
                 waiting.append(dotted)
             continue
         word = name.rpartition(".")[2].strip("-").replace("-", "_").lower()
-        ours = word if word in known.names() else _OURS.get(word)
-        if name in known.names() or ours is None:
+        ours = word if word in known.field_names() else _OURS.get(word)
+        if name in known.field_names() or ours is None:
             continue
         if ours not in parameters:
             document.set(("parameters", ours), parameters.pop(name), place)

@@ -67,7 +67,7 @@ def committed(trials: Sequence[Trial], space: Space) -> float:
 
 def training_seconds(run: Run) -> float | None:
     """What a full training takes a worker, by complete trials if there are any."""
-    timed = [trial for trial in run.trials if trial.evaluations]
+    timed = [trial for trial in run.trials if trial.epochs]
     timed = [trial for trial in timed if trial.state == "complete"] or timed
     if not (total := sum(trial.seconds for trial in timed)):
         return None

@@ -23,14 +23,15 @@ def convert(run: Run) -> float | None:
 def check_time(run: Run) -> None:
     """Refuses a time that the priors cannot finish in, as soon as their pace shows it."""
     left, first = seconds_left(run), run.trials[0]
-    if left is None or first.finished or not first.evaluations:
+    trained = [evaluation for evaluation in first.evaluations if evaluation.epoch]
+    if left is None or first.finished or not trained:
         return
     if run.decision or any(trial.state == "complete" for trial in run.trials):
         return  # the priors are only being trained again
-    if len(first.evaluations) == 1 and left > 0:
+    if len(trained) == 1 and left > 0:
         return  # the first stretch holds the start-up too
-    starts = [0.0, *(evaluation.epoch for evaluation in first.evaluations)]
-    paces = (e.seconds / (e.epoch - s) for e, s in zip(first.evaluations, starts, strict=False))
+    starts = [0.0, *(evaluation.epoch for evaluation in trained)]
+    paces = (e.seconds / (e.epoch - s) for e, s in zip(trained, starts, strict=False))
     needed = min(paces) * (run.space.epochs(first.params) - first.epochs)
     if needed > left:
         minutes = math.ceil((3600 * run.hours + _MARGIN * needed) / 60) + 1

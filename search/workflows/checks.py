@@ -17,11 +17,15 @@ def check_backbones(space: Space) -> None:
             build_backbone(settings, space.data.sized_for(settings).image_size)
 
 
-def check_groups(space: Space, vocabulary: Vocabulary) -> None:
-    for settings in space.variants(COUPLED) if vocabulary.sizes else ():
-        from protoprop.methods.registry import model_class
+def check_methods(space: Space, vocabulary: Vocabulary) -> None:
+    """Whether each can learn these labels, and has the text tower that it needs."""
+    for settings in space.variants(COUPLED):
+        if vocabulary.sizes or settings.uses_text:
+            from protoprop.methods import registry, text_features
 
-        model_class(settings).require_fit(settings.model, vocabulary)
+            registry.model_class(settings).require_fit(settings.model, vocabulary)
+            if settings.uses_text:
+                text_features.check(settings)
 
 
 def check_plugins(space: Space, vocabulary: Vocabulary) -> None:

@@ -53,12 +53,14 @@ def estimate(run: Run, dataset: Dataset) -> Estimate:
     batch = min(
         settings.batch_size if quick else _CPU_BATCH, settings.batch_size, len(dataset.train)
     )
-    # A few images and no weights: nothing is downloaded, and next to nothing decoded.
+    # A few images, and weights only for language: little is downloaded or decoded.
     sample = replace(dataset, train=_first(dataset.train, batch), val=_first(dataset.val, batch))
     before = torch.get_num_threads()
     torch.set_num_threads(threads)
     try:
-        small = replace(settings, weights="none", batch_size=batch)
+        small = replace(
+            settings, weights=settings.weights if settings.uses_text else "none", batch_size=batch
+        )
         cost = probe(small, sample, space.data, device)
     finally:
         torch.set_num_threads(before)

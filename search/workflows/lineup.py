@@ -20,7 +20,7 @@ from search.state import journal
 from search.state.ranking import winner
 from search.state.records import Run
 from search.workflows import resume
-from search.workflows.checks import check_groups
+from search.workflows.checks import check_methods
 
 _SPLIT_KEYS = (
     *("split", "unseen", "variant", "split_id", "seen_seed"),
@@ -38,7 +38,7 @@ class Cell:
 
     def check(self, space: Space, data: DataReport) -> None:
         """Refuses a folder that holds another search, and a model that cannot learn the data."""
-        check_groups(space, data.dataset.vocabulary)
+        check_methods(space, data.dataset.vocabulary)
         try:
             resume.resumable(resume.new_run(self.folder, space, data))
         except InputError as error:

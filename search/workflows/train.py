@@ -52,7 +52,7 @@ def read_recipe(
     document = read_document(path, _MAX_BYTES)
     for override in overrides:
         keys, value = read_assignment(override, place := f"--set {override}")
-        document.set(keys if keys[0] in _File.names() else ("settings", *keys), value, place)
+        document.set(keys if keys[0] in _File.field_names() else ("settings", *keys), value, place)
     if data is not None:
         document.set(("data", "root"), data, "--data")
     with document.locating():

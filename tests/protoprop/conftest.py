@@ -38,3 +38,12 @@ def word_file(tmp_path, shapes):
     lines = [f"{w} {' '.join(map(str, v))}\n" for w, v in zip(words, vectors, strict=True)]
     (path := tmp_path / "words.txt").write_text("".join(lines))
     return str(path)
+
+
+@pytest.fixture(scope="session")
+def siglip(tmp_path_factory):
+    """The settings that name a tiny random one."""
+    from tests.protoprop.backbones.repositories import save_with_text
+
+    save_with_text("siglip", folder := tmp_path_factory.mktemp("siglip"))
+    return {"backbone": str(folder), "weights": "torchvision", "freeze": "all"}

@@ -139,7 +139,7 @@ def _installed(name: str) -> tuple[Path, str, str]:
 def _with_declarations(plugin: Plugin, cls: Any) -> Plugin:
     own = tuple(s for s in options_of(cls) if s != BUILT_IN_OPTIONS.get(s.name))
     others = cls.reads - {setting.name for setting in own}
-    if unknown := sorted(others - set(Settings.names())):
+    if unknown := sorted(others - set(Settings.field_names())):
         advice = did_you_mean(unknown[0], sorted(METHOD_SETTINGS))
         raise InputError(f"reads names {unknown[0]!r}, which is none of our settings. {advice}")
     plugin = replace(plugin, reads=tuple(sorted(others & METHOD_SETTINGS)), settings=own)

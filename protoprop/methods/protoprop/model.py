@@ -5,7 +5,7 @@ from typing import Literal, NamedTuple
 
 import torch
 from torch import Tensor, nn
-from torch.nn.functional import cross_entropy
+from torch.nn.functional import cross_entropy, normalize
 
 from protoprop.methods.base import Classifier, Features, Losses, Model, Targets
 from protoprop.methods.pairs import Scope, keep
@@ -20,6 +20,8 @@ from protoprop.methods.protoprop.losses import (
 from protoprop.methods.protoprop.prototypes import Match, PrototypeLayer
 from protoprop.settings import World, option
 
+_NODE_LENGTH = 4.0
+
 
 class _Head(NamedTuple):
     """What a head's costs need. own: each image's class. others: the other heads' label kernel."""
@@ -31,15 +33,20 @@ class _Head(NamedTuple):
 
 
 class ProtoProp(Model):
-    """With `node_features: words`, word vectors replace the prototypes as the graph's input.
+    """With `node_features`, word vectors or text features are the graph's input.
+
+    If the text tower is the backbone's own, all this is a correction to its zero-shot scores, and
+    starts at nothing.
 
     hsic_weight: λ_h / 2, as a tensor so that a warm-up can change it inside a captured CUDA graph.
     """
 
     model_name = "protoprop"
     reads = Model.reads | {"scales", "patch_grid", "node_features", "word_vectors"}
+    reads |= {"text_encoder", "prompt"}
     capturable = handles_groups = True
     hsic_weight: Tensor
+    nodes: Tensor
 
     class Options:
         prototype_dim: int = option(256, low=1)
@@ -88,6 +95,20 @@ class ProtoProp(Model):
             dropout=settings.graph_dropout,
         )
         self._head_weight = settings.head_weight if settings.prototype_losses else 0
+        if words is not None and settings.uses_text:
+            # Prompts share most of their words, and so most of their features.
+            kinds = words.split([*sizes, len(vocabulary.objects)])
+            words = _NODE_LENGTH * torch.cat([normalize(own - own.mean(dim=0)) for own in kinds])
+        if words is not None:
+            keep(self, nodes=words)
+        self.starts_informed = self.has_prompts
+        if self.has_prompts:
+            heads = (
+                layer.get_parameter("prototypes")
+                for layer in (*self.attribute_layers, *self.object_layers)
+            )
+            for parameter in *self.graph.layers[-1].parameters(), *heads:
+                nn.init.zeros_(parameter)
 
     def match(self, maps: list[Tensor]) -> list[list[Match]]:
         """For each group's head and then the object's: its prototypes against each scale."""
@@ -96,19 +117,25 @@ class ProtoProp(Model):
         return [list(head) for head in zip(*scales, strict=True)]
 
     def embed(self, features: Features) -> Tensor:
-        """With `head_weight`, the heads' log-probabilities follow the embedding."""
-        embeddings = super().embed(features)
-        if not self._head_weight:
-            return embeddings
-        logs = [self._logits(matches).log_softmax(dim=1) for matches in self.match(features.maps)]
-        return torch.cat([embeddings, *logs], dim=1)
+        """The embedding, then any heads' log-probabilities, then what any prompts meet."""
+        parts = [super().embed(features)]
+        if self._head_weight:
+            parts += [self._logits(head).log_softmax(dim=1) for head in self.match(features.maps)]
+        if self.has_prompts:
+            parts.append(self.prompts.embed(features))
+        return torch.cat(parts, dim=1) if parts[1:] else parts[0]
 
     def classifier(self, world: World = "closed") -> Classifier:
-        compose, weight, dim = self._composer(world), self._head_weight, self.settings.backbone_dim
-        if not weight:
-            return compose
-        index = self.pairs(world)
-        return lambda x: compose(x[:, :dim]) + weight * index.add(x[:, dim:])
+        compose, index, dim = self._composer(world), self.pairs(world), self.settings.backbone_dim
+        zero_shot = self.prompts.classifier(world) if self.has_prompts else None
+
+        def classify(x: Tensor) -> Tensor:
+            scores = compose(x[:, :dim])
+            if self._head_weight:
+                scores = scores + self._head_weight * index.add(x[:, dim:])
+            return scores + zero_shot(x[:, -self.prompts.dim :]) if zero_shot else scores
+
+        return classify
 
     def before_step(self, step: int, steps: int) -> None:
         if warmup := self.settings.hsic_warmup:
@@ -121,8 +148,10 @@ class ProtoProp(Model):
         What belongs to the attributes is a mean over their groups, and a cost one over scales.
         """
         settings = self.settings
-        compose = self._composer("seen" if settings.softmax_pairs == "seen" else "closed")
-        scores = compose(self.project(features.pooled))
+        scope: Scope = "seen" if settings.softmax_pairs == "seen" else "closed"
+        scores = self._composer(scope)(self.project(features.pooled))
+        if self.has_prompts:
+            scores = scores + self.prompts.classifier(scope)(self.prompts.embed(features))
         losses: Losses = {
             "composition": (settings.lambda_composition, self.pair_loss(scores, targets))
         }
@@ -152,8 +181,9 @@ class ProtoProp(Model):
         return [torch.cat(heat[:-1], dim=1), heat[-1], torch.cat(pooled[:-1], dim=1), pooled[-1]]
 
     def _composer(self, world: Scope) -> Classifier:
-        features = self.words
-        if features is None:
+        if self.words is not None:
+            features = self.nodes
+        else:
             last = self.attribute_layers[-1], self.object_layers[-1]
             features = torch.cat([layer.get_parameter("prototypes") for layer in last])
         classify, temperature = self.graph.classifier(features, world), self.settings.temperature

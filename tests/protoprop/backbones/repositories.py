@@ -1,10 +1,12 @@
 """Tiny models of each family, saved as the hub holds them, and the features that we give."""
 
 import json
+from string import ascii_lowercase, digits
 
 import pytest
 import safetensors.torch
 import timm
+import tokenizers
 import torch
 import transformers as hf
 from huggingface_hub import try_to_load_from_cache
@@ -88,6 +90,30 @@ def save_repository(family, folder, seed=0, **changes):
     (model := make_model(family, **changes)).save_pretrained(folder)
     hf.ViTImageProcessor(image_mean=MEAN, image_std=STD).save_pretrained(folder)
     return tower_of(model)
+
+
+def save_with_text(family, folder, seed=0):
+    """Both towers, and a tokenizer of letters. Returns the library's own model and tokenizer."""
+    torch.manual_seed(seed)
+    letters = {
+        letter: n for n, letter in enumerate(["<s>", "</s>", "?", *ascii_lowercase, *digits])
+    }
+    core = tokenizers.Tokenizer(tokenizers.models.BPE(letters, [], unk_token="?"))
+    core.pre_tokenizer = tokenizers.pre_tokenizers.Whitespace()
+    form = "<s> $A </s>" if family == "clip" else "$A </s>"
+    core.post_processor = tokenizers.processors.TemplateProcessing(
+        form, None, [("<s>", 0), ("</s>", 1)]
+    )
+    inputs = ["input_ids", *["attention_mask"] * (family == "clip")]
+    tokenizer = hf.PreTrainedTokenizerFast(
+        tokenizer_object=core, pad_token="</s>", model_input_names=inputs
+    )
+    text = _BOTH["text_config"] | {"vocab_size": len(letters), "max_position_embeddings": 40}
+    model = make_model(family, text_config=text | {"num_hidden_layers": 1}, projection_dim=24)
+    model.logit_scale.data.fill_(2.5)
+    for part in model, tokenizer, hf.ViTImageProcessor(image_mean=MEAN, image_std=STD):
+        part.save_pretrained(folder)
+    return model, tokenizer
 
 
 def save_timm(name, folder, **arguments):

@@ -24,7 +24,7 @@ def test_what_is_read_from_a_methods_source_is_what_its_class_declares(name):
     cls = model_class(Settings(model=name, word_vectors="words.txt"))
     assert (cls.model_name, cls.reads) == (name, METHODS[name])
     assert options_of(cls) == options_of(BUILT_IN[name])
-    assert cls.reads <= set(Settings.names())
+    assert cls.reads <= set(Settings.field_names())
 
 
 def test_the_defaults_include_a_users_method():

@@ -1,0 +1,115 @@
+"""What a text tower makes of a vocabulary's labels, computed once and kept in the cache."""
+
+import re
+from collections.abc import Mapping, Sequence
+from functools import lru_cache
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import safetensors.torch
+import torch
+
+from protoprop.backbones.sources import fetch_text_tower, require_text_tower, text_files
+from protoprop.backbones.weights import State
+from protoprop.data.dataset import Vocabulary
+from protoprop.data.images.seals import filling_cache, is_intact, seal
+from protoprop.data.images.survey import short_hash, stamp
+from protoprop.methods.pairs import LARGEST_GRID
+from protoprop.settings import Settings
+from protoprop.support.devices import default_device
+from protoprop.support.errors import InputError
+from protoprop.support.files import cache_dir, replacing
+
+if TYPE_CHECKING:
+    from protoprop.backbones.text_tower import TextTower
+
+SUFFIX = ".text"
+_FORMAT = 1
+
+
+def spoken(label: str, names: Mapping[str, str]) -> str:
+    """`Boots.Mid-Calf` and `bootsMidCalf` are "boots mid calf"; `2.5 mm` stays."""
+    parts = re.sub(r"(?<=[a-z])(?=[A-Z][a-z])|_|(?<!\d)[.-]|[.-](?!\d)", " ", label)
+    return names.get(label) or " ".join(parts.split()) or label
+
+
+def prompt_for(template: str, attribute: str = "", obj: str = "object") -> str:
+    return " ".join(template.format(attribute=attribute, object=obj).lower().split())
+
+
+def label_prompts(template: str, attributes: Sequence[str], objects: Sequence[str]) -> list[str]:
+    """For each attribute alone, then each object. They are in words already."""
+    return [
+        *(prompt_for(template, a) for a in attributes),
+        *(prompt_for(template, obj=o) for o in objects),
+    ]
+
+
+@lru_cache(maxsize=1)
+def tower_in(folder: Path) -> "TextTower":
+    from protoprop.backbones.text_tower import TextTower
+
+    with torch.random.fork_rng(devices=[]):
+        return TextTower(folder)
+
+
+def check(settings: Settings) -> None:
+    require_text_tower(settings)
+    if settings.model in ("zero_shot", "csp") and not settings.matching_towers:
+        raise InputError(
+            f"model: {settings.model} compares images with texts, so it needs both towers of one "
+            "model. Name that as backbone, and leave text_encoder and weights as they are."
+        )
+
+
+def load(settings: Settings, vocabulary: Vocabulary) -> State:
+    """`words`, a row for each attribute and then each object; with the image tower's own text
+    tower, also all that `Prompts` holds. A driver hands its file over as `word_vectors`."""
+    given = settings.word_vectors or ""
+    return safetensors.torch.load_file(
+        given if given.endswith(SUFFIX) else extract(settings, vocabulary)
+    )
+
+
+def extract(settings: Settings, vocabulary: Vocabulary) -> Path:
+    check(settings)
+    folder, template = fetch_text_tower(settings), settings.prompt
+    attributes, objects = (
+        [spoken(label, vocabulary.spoken) for label in labels]
+        for labels in (vocabulary.attributes, vocabulary.objects)
+    )
+    places: list[int] = []
+    if settings.matching_towers:  # `Prompts` composes the pairs that get no pass of the tower
+        grid = len(attributes) * len(objects)
+        places = list(range(grid)) if grid <= LARGEST_GRID else vocabulary.open_indices().tolist()
+    key = (
+        _FORMAT,
+        str(folder),
+        [*map(stamp, text_files(folder))],
+        template,
+        attributes,
+        objects,
+        places,
+    )
+    target = cache_dir() / "text" / (short_hash(*key) + SUFFIX)
+    with filling_cache(target):
+        if not is_intact(target):
+            with replacing(target) as scratch:
+                state = _encoded(folder, template, attributes, objects, places)
+                scratch.write_bytes(safetensors.torch.save(state))
+            seal(target)
+    return target
+
+
+def _encoded(
+    folder: Path, template: str, attributes: list[str], objects: list[str], places: list[int]
+) -> State:
+    tower = tower_in(folder).to(default_device())
+    state = {"words": tower.encode(label_prompts(template, attributes, objects))}
+    if places:
+        ends = (divmod(place, len(objects)) for place in places)
+        pairs = tower.encode([prompt_for(template, attributes[a], objects[o]) for a, o in ends])
+        tokens = torch.stack([tower.mean_embedding(name.lower()) for name in attributes + objects])
+        state |= tower.link | {"pairs": pairs, "places": torch.tensor(places), "tokens": tokens}
+    tower_in.cache_clear()  # a driver must not keep it in memory
+    return state
