@@ -98,7 +98,7 @@ def train(recipe: Recipe, dataset: Dataset, file: Path, deadline: float) -> dict
     model = for_protocol(Trained(Member(recipe, recipe.settings.epochs), state["weights"]), dataset)
     test = model.evaluate(dataset.test)
     return {key: state[key] for key in ("epoch", "val", "curve", "seconds")} | {
-        "test": test.as_dict(model.bias["closed"]),
+        "test": test.as_dict(model.biases("closed")),
         "hardware": hardware(trainer.device),
     }
 

@@ -65,8 +65,8 @@ def few_shot(settings: Settings, data: DataConfig, options: argparse.Namespace) 
         predictor, split = for_protocol(model, dataset), getattr(dataset, options.side)
         found: dict[str, Any] = {"model": name, "shots": shots * (name != "zero_shot")}
         found |= {"split_seed": data.split_seed, "epoch": model.member.epoch}
-        for world, bias in predictor.bias.items():
-            figures = predictor.evaluate(split, world).as_dict(bias)
+        for world in predictor.card.calibration:
+            figures = predictor.evaluate(split, world).as_dict(predictor.biases(world))
             found[world] = {key: figures[key] for key in ("hm", "auc", "hm_at_val_bias")}
         print(json.dumps(found), flush=True)
 

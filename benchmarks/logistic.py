@@ -65,7 +65,7 @@ def main() -> None:
         chosen = max(STRENGTHS, key=lambda c: on_val[c].hm)
         theirs = scored(fits[chosen][1], data, data.test, world).hm_at(on_val[chosen].bias)
         every = replace(data.test, candidate=np.ones_like(data.test.candidate))
-        ours = model.evaluate(every, world).as_dict(model.bias[world])["hm_at_val_bias"]
+        ours = model.evaluate(every, world).as_dict(model.biases(world))["hm_at_val_bias"]
         print(json.dumps({"world": world, "ours": ours, "regression": theirs, "C": chosen}))
 
 

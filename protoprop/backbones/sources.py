@@ -74,13 +74,13 @@ def fetch_weights(settings: Settings) -> Path | None:
 def require_text_tower(settings: Settings) -> str:
     """The name or folder that has it. Only its description is fetched."""
     key = "backbone" if settings.text_encoder == "auto" else "text_encoder"
-    name, only_text = getattr(settings, key), settings.model in ("zero_shot", "csp")
+    name = getattr(settings, key)
     folder = _folder(name, f"{key}: {name}", _CONFIGS) if "/" in name else None
     config = read_json(folder / CONFIG) if folder and (folder / CONFIG).is_file() else {}
     if config.get("model_type") not in ("siglip", "clip") or "text_config" not in config:
         raise InputError(
             f"{key}: {name} has no text tower that we can read. Set "
-            f"{'backbone' if only_text and key == 'backbone' else 'text_encoder'} to a SigLIP or "
+            f"{key if settings.towers_only else 'text_encoder'} to a SigLIP or "
             f"a CLIP from transformers, such as {_WITH_TEXT}."
         )
     return name

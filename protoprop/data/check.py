@@ -163,6 +163,9 @@ def _empty_sides(dataset: Dataset) -> Iterator[str]:
         remedy = f"{' '.join(left_out_lines(dataset))} {remedy} {HOW_TO_LOOSEN}"
     if not len(dataset.train):
         yield f"{dataset.name}: there are no training images. {remedy}"
+    for cells in dataset.vocabulary.cells(dataset.train.labels) if len(dataset.train) else ():
+        if not cells.known.any():
+            yield f"{dataset.name}: no training image has a value for {cells.group.name}. {remedy}"
     absent = [_absent_kinds(cells) for cells in dataset.vocabulary.cells(dataset.val.labels)]
     for kind in absent[0] if all(absent) else ():
         yield (

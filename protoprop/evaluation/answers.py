@@ -39,13 +39,20 @@ class Marked:
         self.seen = ~vocabulary.has_unseen(labels)
         self.unseen = np.any([cells.unseen for cells in self.groups], axis=0)
 
+    @property
+    def staked(self) -> tuple[NDArray[np.bool_], NDArray[np.float32]]:
+        """Whether answers are right, and their probabilities, where just one answer is right."""
+        exact = ((self.labels >= 0).sum(axis=2) == 1).all(axis=1)
+        kept = exact if exact.any() else ~exact
+        return self.right[kept], self.guesses.probability[kept]
+
     def pair_right(self, group: int) -> NDArray[np.bool_]:
         return self.attributes[:, group] & self.objects
 
     def figures(self) -> dict[str, float]:
         """With several groups, each one's figures follow as "group/accuracy"."""
         figures = _accuracies(self.attributes.all(axis=1), self.objects, self.seen, self.unseen)
-        figures["ece"] = calibration_error(self.right, self.guesses.probability)
+        figures["ece"] = calibration_error(*self.staked)
         each = {c.group.name: self._of(g, c) for g, c in enumerate(self.groups) if c.known.any()}
         return figures | (flattened(each) if self.vocabulary.sizes else {})
 
@@ -64,7 +71,7 @@ class Marked:
 
 
 def _combinations(labels: NDArray[np.int64]) -> list[set[tuple[int, ...]]]:
-    return [{each for each in product(*row) if min(each) >= 0} for row in labels.tolist()]
+    return [set(product(*([p for p in cell if p >= 0] for cell in row))) for row in labels.tolist()]
 
 
 def _accuracies(*columns: NDArray[np.bool_]) -> dict[str, float]:

@@ -20,6 +20,7 @@ from protoprop.support.errors import InputError
 _BIASES, _SMOOTHING = np.linspace(-12, 12, 193), 0.3
 _TEMPERATURES = np.geomspace(1 / 4, 4, 41)
 _WEIGHTS = "attribute_weight", "object_weight", "feasibility_weight"
+_MOST_IN_ANY = 0.95
 _CERTAIN = 1e4  # in place of the infinite logit of a share of 0 or 1
 
 
@@ -44,9 +45,9 @@ class Calibration:
             return self.bias
         if not 0 <= new_share <= 1:
             raise InputError(f"new_share cannot be {new_share}. Give a share from 0 to 1.")
-        shift = np.clip(
-            logit(share_of_each(new_share, groups)) - logit(self.new_share), -_CERTAIN, _CERTAIN
-        )
+        # That every image has an unseen pair does not mean that it has one in every group.
+        share = share_of_each(min(new_share, _MOST_IN_ANY), groups) if groups > 1 else new_share
+        shift = np.clip(logit(share) - logit(self.new_share), -_CERTAIN, _CERTAIN)
         return self.bias + self.temperature * float(shift)
 
     def plausibility(self, vocabulary: Vocabulary, words: Tensor | None) -> Tensor:

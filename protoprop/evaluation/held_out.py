@@ -104,7 +104,7 @@ def shortlist(block: Tensor, truths: Tensor, seen: Tensor) -> tuple[Tensor, Tens
 
 def to_bytes(worlds: Scores) -> bytes:
     tensors = {
-        f"{world}.{group}.{name}": tensor
+        f"{world}{group or ''}.{name}": tensor
         for world, groups in worlds.items()
         for group, held in enumerate(groups)
         for name, tensor in vars(held).items()
@@ -116,8 +116,8 @@ def from_bytes(content: bytes) -> Scores:
     tensors, names = safetensors.torch.load(content), ("pairs", "scores", "seen")
     if tensors["format"] > FORMAT:
         raise InputError("a fold's scores are from a later release. Upgrade protoprop-search.")
-    groups = range(sum(key.startswith("open.") for key in tensors) // len(names))
+    groups = range(sum(key.startswith("open") for key in tensors) // len(names))
     return {
-        world: [HeldOut(*(tensors[f"{world}.{g}.{name}"] for name in names)) for g in groups]
+        world: [HeldOut(*(tensors[f"{world}{g or ''}.{name}"] for name in names)) for g in groups]
         for world in get_args(World)
     }

@@ -26,17 +26,24 @@ class Joint:
         places = [_by_object(group, len(vocabulary.pairs)) for group in vocabulary.groups]
         self._places = [torch.tensor(own, device=device) for own in places]
         counts = ((own < len(vocabulary.pairs)).sum(axis=1).tolist() for own in places)
+        trained = np.stack([np.append(vocabulary.seen, False)[own].any(axis=1) for own in places])
+        trained |= ~trained.any(axis=0)
+        self._say = torch.tensor(trained / trained.sum(axis=0), dtype=torch.float32, device=device)
         self._answers = sum(map(prod, zip(*counts, strict=True)))
 
     def counting_objects_once(self, logits: Tensor) -> Tensor:
         """Each group's logits hold the same evidence for the object, which a sum would repeat.
 
         After this, the object's probability is the geometric mean of what the groups give it.
+        A group in which the object was always blank has no say.
         """
         if len(self._spans) == 1:
             return logits
+        logits = self._centred(logits)
         totals = [grid.logsumexp(dim=2) for grid in self._grids(logits)]
-        return logits - (1 - 1 / len(totals)) * self._by_pair(totals)
+        parts = zip(totals, self._say, strict=True)
+        shares = [say * own.where(say > 0, _NO_PAIR).log_softmax(dim=1) - own for own, say in parts]
+        return logits + self._by_pair(shares)
 
     def best(self, logits: Tensor, top: int) -> tuple[Tensor, Tensor]:
         """Each group's pair in the best answers, (images, top, groups), and their probabilities."""

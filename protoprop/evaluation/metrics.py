@@ -137,6 +137,7 @@ class Metrics:
 
     def hm_at(self, bias: float) -> float:
         """One group's harmonic mean at a bias that was chosen elsewhere, such as on validation."""
+        assert len(self.groups) < 2
         return float(self._margins.curve_at(bias).harmonic_means()[0])
 
     def by_pair(self, metric: str) -> list[PairTotal]:

@@ -56,21 +56,25 @@ def in_mean(groups: Sequence[Sequence[PairTotal]]) -> list[PairTotal]:
 
 
 def pair_noise(pairs: Sequence[PairTotal]) -> Noise | None:
-    """None if a side has a single pair, which shows no spread."""
+    """A side with one pair shows no spread. Its group is taken to be like the others, if any."""
     totals = [PairTotal(*pair) for pair in pairs]  # a journal holds them as lists
-    sides = [
-        np.array([pair[1:3] for pair in totals if (pair.group, pair.seen) == (group, seen)])
-        for group in {pair.group for pair in totals}
-        for seen in (True, False)
+    groups = [
+        [np.array([p[1:3] for p in totals if (p.group, p.seen) == (g, s)]) for s in (True, False)]
+        for g in {pair.group for pair in totals}
     ]
-    if min(map(len, sides), default=0) < 2:
+    if not (sides := [side for both in groups if min(map(len, both)) > 1 for side in both]):
         return None
     parts = []
     for images, sums in (side.T for side in sides):
         without = (sums.sum() - sums) / (images.sum() - images)
         # A few large pairs are worth fewer than their number.
         effective = images.sum() ** 2 / (images**2).sum()
-        parts.append(Noise((len(images) - 1) * without.var(), max(effective - 1, 1)))
+        parts.append(
+            Noise(
+                (len(images) - 1) * without.var() * 2 * len(groups) / len(sides),
+                max(effective - 1, 1),
+            )
+        )
     return summed(parts)
 
 

@@ -16,7 +16,6 @@ from protoprop.data.images.seals import filling_cache, is_intact, seal
 from protoprop.data.images.survey import short_hash, stamp
 from protoprop.methods.pairs import LARGEST_GRID
 from protoprop.settings import Settings
-from protoprop.support.devices import default_device
 from protoprop.support.errors import InputError
 from protoprop.support.files import cache_dir, replacing
 
@@ -55,7 +54,7 @@ def tower_in(folder: Path) -> "TextTower":
 
 def check(settings: Settings) -> None:
     require_text_tower(settings)
-    if settings.model in ("zero_shot", "csp") and not settings.matching_towers:
+    if settings.towers_only and not settings.matching_towers:
         raise InputError(
             f"model: {settings.model} compares images with texts, so it needs both towers of one "
             "model. Name that as backbone, and leave text_encoder and weights as they are."
@@ -104,7 +103,7 @@ def extract(settings: Settings, vocabulary: Vocabulary) -> Path:
 def _encoded(
     folder: Path, template: str, attributes: list[str], objects: list[str], places: list[int]
 ) -> State:
-    tower = tower_in(folder).to(default_device())
+    tower = tower_in(folder).cpu()  # a driver takes no GPU
     state = {"words": tower.encode(label_prompts(template, attributes, objects))}
     if places:
         ends = (divmod(place, len(objects)) for place in places)

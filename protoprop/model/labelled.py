@@ -87,8 +87,7 @@ def assess(
     if any(own.two_sided for own in marked.groups):
         blocks = model.scores(split, scored, weighted=scored == world)
         words = opened if scored == "open" else vocabulary
-        fitted, count = model.card.calibration[world], len(vocabulary.groups)
-        biases = {name: own.bias_at(new_share, count) for name, own in fitted.items()}
+        biases = model.biases(world, new_share)
         metrics |= measure(blocks, words, split, "closed", settings.topk).as_dict(biases)
     wrong = Counter(_confusions(marked))
     commonest = sorted(wrong.items(), key=lambda item: (-item[1], item[0]))[:_CONFUSIONS]

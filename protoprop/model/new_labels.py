@@ -8,6 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from protoprop.backbones.base import Features
 from protoprop.backbones.sources import fetch_text_tower
 from protoprop.data.dataset import Group, Vocabulary
 from protoprop.data.readers.names import tidy
@@ -25,7 +26,7 @@ class WithLabels(Predictor):
     """Its vocabulary has the new labels after each group's own, and after the objects."""
 
     def __init__(self, base: Predictor, attributes: Added, objects: Iterable[str]) -> None:
-        vars(self).update(vars(base), _joints={}, world="open")
+        vars(self).update(vars(base), _joints={}, _last=None, world="open")
         self._base, old = base, base.vocabulary
         self._added = _by_group(old, attributes), _checked(objects, old.objects)
         self.vocabulary = _extended(old, *self._added)
@@ -45,6 +46,12 @@ class WithLabels(Predictor):
         both = {name: own + more[name] for name, own in added.items()}
         return WithLabels(self._base, both, earlier + _checked(objects, self.vocabulary.objects))
 
+    def embed(self, features: list[Features]) -> list[Tensor]:
+        """After the members', any that the prompts meet."""
+        reader = self._reader
+        named = [reader.prompts.embed(features[self._place])] if reader.has_prompts else []
+        return self._base.embed(features) + named
+
     def save(self, folder: Path) -> None:
         raise InputError("added labels are not stored. Save the model without them.")
 
@@ -52,7 +59,7 @@ class WithLabels(Predictor):
         """For each group, the features of its new attributes × all objects, and its old × new."""
         reader, names, old = self._reader, self.card.recipe.data.spoken, self._base.vocabulary
         try:
-            tower = tower_in(fetch_text_tower(reader.settings))
+            tower = tower_in(fetch_text_tower(reader.settings)).cpu()
         except InputError as error:
             raise InputError(f"new labels need the model's text tower. {error}") from None
         template, stored = reader.settings.prompt, reader.words
@@ -103,8 +110,7 @@ class WithLabels(Predictor):
             return own.bias * torch.tensor(~group.vocabulary.seen, device=self.device)
 
         def extended(embeddings: Sequence[Tensor]) -> Tensor:
-            scores, parts = score(embeddings), []
-            image = embeddings[self._place][:, -reader.prompts.dim :] if zero_shot else scores
+            scores, image, parts = score(embeddings[: len(self.card.members)]), embeddings[-1], []
             named = zero_shot(image) if zero_shot else scores
             for (old, new), texts in zip(groups, self._texts, strict=True):
                 own, shape = fitted[old.name], (len(old.vocabulary.attributes), -1)

@@ -28,12 +28,13 @@ class _Scorer(nn.Module):
     def __init__(self, predictor: Predictor, world: World, new_share: float | None) -> None:
         super().__init__()
         self.ensemble, self.size = predictor.ensemble, predictor.card.image_size
+        self.embed = predictor.embed
         self.logits, self.joint = predictor.logits(world, new_share), predictor.joint(world)
 
     def forward(self, images: Tensor) -> tuple[Tensor, ...]:
         if images.shape[-1] != self.size:
             images = interpolate(images, size=(self.size, self.size), mode="bilinear")
-        logits = self.logits(self.ensemble.embed(self.ensemble.features(255 * images)))
+        logits = self.logits(self.embed(self.ensemble.features(255 * images)))
         if not self.joint.vocabulary.sizes:
             return (logits,)
         pairs, probability = self.joint.best(logits, 1)

@@ -78,10 +78,13 @@ class Predictor:
         self._joints: dict[World, Joint] = {}
         self._last: tuple[Split, _Embedded] | None = None
 
-    @property
-    def bias(self) -> dict[World, dict[str, float]]:
-        worlds = self.card.calibration.items()
-        return {world: {name: own.bias for name, own in each.items()} for world, each in worlds}
+    def biases(self, world: World, new_share: float | None = None) -> dict[str, float]:
+        """Each group's."""
+        count = sum(not g.vocabulary.seen.all() for g in self.joint(world).vocabulary.groups)
+        return {
+            name: own.bias_at(new_share, count)
+            for name, own in self.card.calibration[world].items()
+        }
 
     def with_labels(
         self,
@@ -181,6 +184,10 @@ class Predictor:
         sure = [hit for hit, known in found if _is_sure(hit.probability, known, min_confidence)]
         return sure[:top]
 
+    def embed(self, features: list[Features]) -> list[Tensor]:
+        """From each member's features to what `logits` takes."""
+        return self.ensemble.embed(features)
+
     def joint(self, world: World) -> Joint:
         if world not in self._joints:
             self._joints[world] = Joint(scoring.in_world(self.vocabulary, world), self.device)
@@ -190,8 +197,8 @@ class Predictor:
     def logits(self, world: World, new_share: float | None = None) -> Scorer:
         """From the members' embeddings to pairs' logits, of which an answer's is the sum."""
         joint, score = self.joint(world), self._scorer(world)
-        count = len(joint.vocabulary.groups)
-        bias = self._terms(world, lambda own, g: own.bias_at(new_share, count) * ~g.vocabulary.seen)
+        biases = self.biases(world, new_share)
+        bias = self._terms(world, lambda _, g: biases[g.name] * ~g.vocabulary.seen)
         temperature = self._terms(
             world, lambda own, g: np.full(len(g.vocabulary.seen), own.temperature)
         )
@@ -279,7 +286,7 @@ class Predictor:
     def _embed(self, batches: Iterable[list[Features]]) -> _Embedded:
         parts, familiar = [], [torch.empty(0, dtype=torch.bool)]
         for features in batches:
-            parts.append(self.ensemble.embed(features))
+            parts.append(self.embed(features))
             pooled, judge = features[0].pooled, self._familiarity
             familiar.append(judge.knows(pooled) if judge else torch.ones(len(pooled)).bool())
         return _Embedded([torch.cat(own) for own in zip(*parts, strict=True)], torch.cat(familiar))

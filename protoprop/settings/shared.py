@@ -23,13 +23,19 @@ COUPLED = "model", "node_features", "word_vectors", "text_encoder", "prompt", "b
 CACHEABLE = "none", "flip"
 
 _FIELDS = ["{attribute}", "{object}"]
-# What a model that is not trained has no use for.
-_TRAINING = frozenset(
-    {"freeze", "tuned_blocks", "adapter", "adapter_rank", "pooling", "pooled_blocks", "compile"}
-    | {"backbone_dim", "image_mlp", "feature_dropout", "mlp_dropout", "epochs", "batch_size", "lr"}
-    | {"backbone_lr", "weight_decay", "optimizer", "ema_decay", "schedule", "warmup"}
-    | {"augmentation", "precision", "eval_every"}
-)
+# Our methods that only compare two frozen towers, with the shared settings that they do not read.
+_EMBEDDING = {"freeze", "tuned_blocks", "adapter", "adapter_rank", "pooling", "pooled_blocks"}
+_EMBEDDING |= {
+    "backbone_dim",
+    "image_mlp",
+    "feature_dropout",
+    "mlp_dropout",
+    "backbone_lr",
+    "compile",
+}
+_TRAINING = {"epochs", "batch_size", "lr", "weight_decay", "optimizer", "ema_decay", "schedule"}
+_TRAINING |= {"warmup", "augmentation", "precision", "eval_every"}
+_TOWERS_ONLY = {"csp": _EMBEDDING, "zero_shot": _EMBEDDING | _TRAINING}
 # Shared settings that came after plug-ins could be stored, which may have taken their names.
 _SHADOWED = "feasibility", "prompt", "text_encoder"
 # A plug-in's setting of such a name could not be told from a space's key or a table's column.
@@ -129,7 +135,7 @@ class Settings(Checked):
     def __post_init__(self) -> None:
         super().__post_init__()
         self._refuse_redefined()
-        if self.model in ("zero_shot", "csp"):  # their towers are frozen
+        if self.towers_only:
             for name, value in ("freeze", "all"), ("tuned_blocks", None), ("adapter", "none"):
                 object.__setattr__(self, name, value)
         if self.uses_text and sorted(re.findall(r"\{.*?\}|[{}]", self.prompt)) != _FIELDS:
@@ -203,8 +209,12 @@ class Settings(Checked):
         return self.text_encoder in ("auto", self.backbone) and self.weights == "torchvision"
 
     @property
+    def towers_only(self) -> bool:
+        return self.model in _TOWERS_ONLY and not self.plugin
+
+    @property
     def trains(self) -> bool:
-        return self.model != "zero_shot"
+        return self.model != "zero_shot" or bool(self.plugin)
 
     @property
     def plugin(self) -> Plugin | None:
@@ -226,7 +236,7 @@ class Settings(Checked):
         for plugin in cls.plugins:
             if plugin.name == model:
                 return shared.union(plugin.reads, (own.name for own in plugin.settings))
-        return (shared - _TRAINING if model == "zero_shot" else shared) | METHODS[model]
+        return shared.difference(_TOWERS_ONLY.get(model, ())) | METHODS[model]
 
     @classmethod
     def defaults(cls) -> dict[str, Any]:

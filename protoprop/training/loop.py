@@ -64,6 +64,7 @@ class Trainer:
         self.settings, self.dataset, self.seed = settings, dataset, seed
         self.device = device or training_device()
         self.plan = validation_epochs(settings, len(dataset.train), len(dataset.val), rungs)
+        self.plan = self.plan if settings.trains else self.plan[-1:]
         self.batch_size = min(settings.batch_size, len(dataset.train))
         # Whole batches only: HSIC and batch norm need them. Each epoch leaves out other images.
         self.steps_per_epoch = len(dataset.train) // self.batch_size

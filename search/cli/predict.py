@@ -89,7 +89,8 @@ def predict(
         lines = (f"{percent(chance):>5}%  {files[index]}" for index, chance in found)
         typer.echo(json.dumps(rows, indent=2) if as_json else "\n".join(lines))
     elif out:
-        kinds = {"image": str, **columns(predictor.vocabulary), "error": str, "abstained": bool}
+        kinds = {"image": str, **columns(predictor.vocabulary)}
+        kinds |= {"seen": kinds.pop("seen"), "error": str, "abstained": bool}
         write_table(out, kinds, (_row(*each) for each in answers()))
         typer.echo(f"Wrote {out}: {counted(len(files), 'image')}.")
     elif as_json:

@@ -20,11 +20,18 @@ _UNORDERED = (*COUPLED, "adapter")
 
 # What ResNet-18 holds of one input pixel in float32, with a backward pass and without.
 _TUNED_BYTES, _FROZEN_BYTES = 600, 150
+_TEXT_TOWER_BYTES = 4 * GIB  # SigLIP's, with a backward pass
 
 
 def naming_files(space: Space) -> list[Settings]:
     """Configurations that, between them, name every file and package of the space."""
-    return list(space.variants(_UNORDERED))
+    return list(space.variants({*_UNORDERED, *_switches(space)}))
+
+
+def _switches(space: Space) -> set[str]:
+    """Those on which a file can depend."""
+    named = (p for p in space.parameters.values() if p.name in _UNORDERED)
+    return {name for parameter in named for name in parameter.when}
 
 
 def code(variants: Sequence[Settings]) -> Needs:
@@ -57,6 +64,7 @@ def main_memory(space: Space, on_gpu: bool) -> int:
         return 2 * GIB
     return GIB + max(
         s.batch_size * space.data.sized_for(s).image_size ** 2 * _bytes_a_pixel(s)
+        + _TEXT_TOWER_BYTES * (s.model == "csp")
         for s in most_demanding(space)
     )
 

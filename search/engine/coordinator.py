@@ -205,8 +205,10 @@ class Coordinator:
                     self.store.delete(file.name)
 
     def _note_progress(self, trial: Trial, evaluation: Evaluation) -> None:
+        if not evaluation.epoch:
+            return  # it has not trained yet
         self._failures = self._losses[trial.number] = 0
-        per_epoch = evaluation.seconds / (evaluation.epoch - trial.epochs or math.inf)
+        per_epoch = evaluation.seconds / (evaluation.epoch - trial.epochs)
         self._slowest_epoch = max(self._slowest_epoch, per_epoch)
 
     def _always_kept(self, trial: Trial) -> bool:
@@ -238,7 +240,7 @@ class Coordinator:
         log = self._log(trial, f"{message}\n{trace or ''}")
         self.notify(f"Trial {trial.number} failed: {message} (log: {log})")
         self._failures += 1
-        reported = any(other.evaluations for other in self.run.trials)
+        reported = any(other.epochs for other in self.run.trials)
         if self._failures >= (_FAILURES_LATER if reported else _FAILURES_AT_START):
             raise SearchError(
                 f"the {'last' if reported else 'first'} {self._failures} trials all failed, so "

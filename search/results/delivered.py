@@ -35,7 +35,7 @@ def delivered(model: Predictor, dataset: Dataset, marked: answers.Marked) -> dic
         figures |= marked.on_new_combinations(dataset.train.labels) | answers.flattened(groups)
     settings = model.card.recipe.settings
     protocol = model.evaluate(test, settings.world, settings.topk).as_dict(
-        model.bias[settings.world]
+        model.biases(settings.world)
     )
     return answers.nested(figures) | {
         "hm": hm,
@@ -47,6 +47,6 @@ def delivered(model: Predictor, dataset: Dataset, marked: answers.Marked) -> dic
         "images": len(test),
         "unseen_images": int(marked.unseen.sum()),
         "protocol": {key: protocol[key] for key in ("hm", "auc", "hm_at_val_bias")},
-        "reliability": answers.reliability(right, guesses.probability),
+        "reliability": answers.reliability(*marked.staked),
         "coverage": answers.coverage(right, guesses.probability, guesses.familiar),
     }

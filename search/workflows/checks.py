@@ -4,6 +4,7 @@ from protoprop.backbones import SHAPING
 from protoprop.data import Vocabulary
 from protoprop.settings import COUPLED
 from protoprop.support.errors import InputError
+from search.cluster.demands import naming_files
 from search.space import Space
 from search.state.records import Evaluation, Trial
 
@@ -19,7 +20,7 @@ def check_backbones(space: Space) -> None:
 
 def check_methods(space: Space, vocabulary: Vocabulary) -> None:
     """Whether each can learn these labels, and has the text tower that it needs."""
-    for settings in space.variants(COUPLED):
+    for settings in naming_files(space):
         if vocabulary.sizes or settings.uses_text:
             from protoprop.methods import registry, text_features
 

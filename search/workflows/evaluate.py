@@ -17,6 +17,7 @@ from protoprop.data import (
 from protoprop.data.dataset import SplitName
 from protoprop.data.labels import MISSING, Labels, Row, named_pairs
 from protoprop.data.opening import without_missing
+from protoprop.data.readers.columns import Columns, NoHeaderError
 from protoprop.data.readers.layouts import read_labels
 from protoprop.data.splits.leaks import marked
 from protoprop.model.card import MARKS_FILE, Card
@@ -37,7 +38,7 @@ def data_config(card: Card, root: str, columns: dict[str, str], **keys: Any) -> 
     own, groups = card.recipe.data, list(card.vocabulary.sizes)
     if root != own.root and Path(absolute(root)).resolve() != Path(own.root).resolve():
         own = replace(own, columns={}, encoding=None, missing="error")
-    named = ({"attribute": groups} if groups else {}) | (columns or own.columns)
+    named = ({"attribute": groups} if groups else {}) | own.columns | columns
     return replace(own, root=root, columns=named, **{k: v for k, v in keys.items() if v})
 
 
@@ -50,8 +51,10 @@ def evaluate(
     new_share: float | None = None,
 ) -> dict[str, Any]:
     """The scores, and notes on them. If `folder` is a run's, a use of its test set is recorded."""
+    data, blanked = _with_all_groups(model, data)
     if model.card.result.get("refit"):
-        return _evaluate_refit(model, folder, data, split, world, new_share)
+        labels, notes = _new_to_refit(folder, data, split)
+        return assess(model, _without(labels, blanked), world, new_share) | {"notes": notes}
     home = folder.resolve()
     run = next(filter(journal.exists, [home, home.parent] if home.name == "best" else [home]), None)
     card, rows = model.card, journal.read_run(run).rows if run else None
@@ -85,7 +88,7 @@ def evaluate(
             f"use of the test set. {kept}"
         )
     with journal.locked(run) if met["test"] and run else nullcontext():
-        assessment = assess(model, labels, world, new_share)
+        assessment = assess(model, _without(labels, blanked), world, new_share)
         if met["test"] and run:
             from search.results.publish import count_test_use  # it loads the report's libraries
 
@@ -95,14 +98,27 @@ def evaluate(
     return assessment | {"notes": notes}
 
 
-def _evaluate_refit(
-    model: Predictor,
-    folder: Path,
-    data: DataConfig,
-    split: SplitName | None,
-    world: World | None,
-    new_share: float | None,
-) -> dict[str, Any]:
+def _with_all_groups(model: Predictor, data: DataConfig) -> tuple[DataConfig, set[str]]:
+    """And the groups not to score. With fewer columns, a table would split otherwise."""
+    groups, named = list(model.vocabulary.sizes), Columns(data.columns).attributes()
+    every, asked = ({name.casefold() for name in names} for names in (groups, named))
+    if asked < every:
+        with suppress(NoHeaderError):
+            read_labels(whole := replace(data, columns=data.columns | {"attribute": groups}))
+            return whole, every - asked
+    return data, set()
+
+
+def _without(labels: Labels, groups: set[str]) -> Labels:
+    def kept(row: Row) -> Row:
+        return row._replace(pairs=tuple(p for p in row.pairs if p[-1].casefold() not in groups))
+
+    return replace(labels, rows=list(map(kept, labels.rows))) if groups else labels
+
+
+def _new_to_refit(
+    folder: Path, data: DataConfig, split: SplitName | None
+) -> tuple[Labels, list[str]]:
     """It has no held-out images of its own, so it carries a list of those that it trained on."""
     labels = _chosen(data, split, None) if split else read_labels(data)
     notes = [*labels.warnings, *_skip_missing(labels, data)]
@@ -117,7 +133,7 @@ def _evaluate_refit(
         trained = counted(sum(met), "image")
         notes.append(f"The model was trained on {trained} of these, which are in no score.")
     labels.rows = [row for row, known in zip(labels.rows, met, strict=True) if not known]
-    return assess(model, labels, world, new_share) | {"notes": notes}
+    return labels, notes
 
 
 def _skip_missing(labels: Labels, data: DataConfig) -> list[str]:

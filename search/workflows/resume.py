@@ -56,7 +56,7 @@ _OUTPUTS = "best", "refit", "test", "tables", "report.html", "summary.json", "tr
 def begun(folder: Path) -> Run | None:
     """The run in that folder, if it has a result."""
     run = journal.read_run(folder) if journal.exists(folder) else None
-    return run if run and any(trial.evaluations for trial in run.trials) else None
+    return run if run and any(trial.epochs for trial in run.trials) else None
 
 
 def checked_data(config: DataConfig, run: Run | None = None) -> DataReport:
@@ -112,7 +112,7 @@ def resumable(wanted: Run) -> Run | None:
         return None
     stored = journal.read_run(wanted.folder)
     changes = differences(stored, wanted)
-    if not any(trial.evaluations for trial in stored.trials):
+    if not any(trial.epochs for trial in stored.trials):
         # No result is at stake, so a run that failed or was set up wrongly may start over.
         failed = any(trial.state == "failed" for trial in stored.trials)
         return None if changes or failed else stored

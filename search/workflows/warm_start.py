@@ -8,6 +8,7 @@ comparable, so the best of their configurations are merely trained first.
 from dataclasses import replace
 from pathlib import Path
 
+from protoprop.settings import Settings
 from protoprop.support.errors import InputError
 from protoprop.training.named_files import changed_files
 from search.space import Params, Space
@@ -61,9 +62,9 @@ def warm_start(run: Run, old: Run) -> str:
 def _adopt_finalists(run: Run, old: Run) -> int:
     """Adds the trained seeds of the adopted configurations, and returns how many."""
     space, count = run.space, len(run.trials)
-    sources = {space.settings(trial.params): trial for trial in run.trials if trial.origin}
+    sources = {_training(run, trial.params): trial for trial in run.trials if trial.origin}
     for seed in old.trials if space.finalists.top else ():
-        source = sources.get(old.space.settings(seed.params))
+        source = sources.get(_training(old, seed.params))
         if seed.source is None or source is None or seed.state != "complete":
             continue
         if not seed.held_out and (seed.fold is None) == bool(space.validation.folds):
@@ -73,6 +74,12 @@ def _adopt_finalists(run: Run, old: Run) -> int:
         if seed.model or not seed.held_out:  # a race's seeds are never tested
             run.trials.append(seed)
     return len(run.trials) - count
+
+
+def _training(run: Run, params: Params) -> Settings:
+    """Less what acts only on a trained model."""
+    settings = run.space.settings(params)
+    return replace(settings, feasibility=settings.defaults()["feasibility"])
 
 
 def _copied(model: Stored | None, run: Run, old: Run) -> Stored | None:
@@ -85,7 +92,7 @@ def _copied(model: Stored | None, run: Run, old: Run) -> Stored | None:
 def _comparable(run: Run, old: Run) -> bool:
     def terms(of: Run) -> tuple[object, ...]:
         space = of.space
-        framing = space.data.image_size, space.data.crop, space.data.white
+        framing = space.data.image_size, space.data.crop, space.data.white, space.data.spoken
         return of.fingerprint, framing, space.seed, space.metric, space.plugins
 
     return terms(run) == terms(old) and not changed_files(old.digests, run.digests)
@@ -99,7 +106,7 @@ def _adoptable(run: Run, old: Run) -> list[Trial]:
     adopted = []
     for trial in old.search_trials:
         params = _nearest(run.space, old.space.unlisted | trial.params)
-        same = run.space.settings(params) == old.space.settings(trial.params)
+        same = _training(run, params) == _training(old, trial.params)
         if same and trial.state in final:
             # One that was stopped can still be promoted from its rung.
             until = trial.epochs if trial.state == "pruned" else None

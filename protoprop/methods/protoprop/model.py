@@ -103,12 +103,11 @@ class ProtoProp(Model):
             keep(self, nodes=words)
         self.starts_informed = self.has_prompts
         if self.has_prompts:
-            heads = (
-                layer.get_parameter("prototypes")
-                for layer in (*self.attribute_layers, *self.object_layers)
-            )
-            for parameter in *self.graph.layers[-1].parameters(), *heads:
+            for parameter in self.graph.layers[-1].parameters():
                 nn.init.zeros_(parameter)
+            for layer in *self.attribute_layers, *self.object_layers:
+                prototypes = layer.get_parameter("prototypes").detach()
+                prototypes[1:] = prototypes[0]  # so that no class is favoured
 
     def match(self, maps: list[Tensor]) -> list[list[Match]]:
         """For each group's head and then the object's: its prototypes against each scale."""

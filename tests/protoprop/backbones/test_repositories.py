@@ -251,7 +251,7 @@ def test_a_frozen_backbone_is_left_out_of_trial_files_and_never_swapped_for_anot
     with pytest.raises(InputError, match="not those that this model was trained on"):
         alone(recipe, shapes, weights, {})
     kin = tmp_path / "best" / "model.safetensors"
-    assert alone(recipe, shapes, weights, {}, kin).bias == first.bias
+    assert alone(recipe, shapes, weights, {}, kin).card.calibration == first.card.calibration
 
 
 def configured(**changes):

@@ -64,6 +64,17 @@ def test_groups_that_agree_on_the_object_do_not_make_it_surer():
     assert_close(objects, one.softmax(dim=1).view(5, 2, 4).sum(dim=1))
 
 
+def test_a_group_in_which_an_object_was_always_blank_has_no_say_in_it():
+    pairs = np.indices((4, 3)).reshape(2, -1).T
+    seen = (pairs[:, 0] < 2) | (pairs[:, 1] > 0)
+    joint = Joint(Vocabulary(tuple("abcd"), tuple("xyz"), pairs, seen, {"p": 2, "q": 2}))
+    logits = torch.randn(5, 12, generator=torch.Generator().manual_seed(0))
+    plain, lowered = (
+        joint.counting_objects_once(logits - n * torch.tensor(~seen)) for n in (0, 50)
+    )
+    assert_close(joint.marginals(lowered), joint.marginals(plain))
+
+
 def test_a_group_is_measured_on_its_own_cells_and_any_of_their_values_is_right():
     rng, pairs = np.random.default_rng(0), np.indices((6, 2)).reshape(2, -1).T
     words = Vocabulary(tuple("abcdef"), ("x", "y"), pairs, pairs[:, 0] % 3 > 0, {"p": 3, "q": 3})

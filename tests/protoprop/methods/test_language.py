@@ -113,6 +113,7 @@ def test_zero_shot_needs_both_towers_of_one_model_and_prompts_that_fit(make_trai
         {},
         {
             "head_weight": 1,
+            "similarity": "cosine",
             "graph_activation": "relu",
             "pooling": "token_mean",
             "pooled_blocks": 2,

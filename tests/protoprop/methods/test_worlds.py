@@ -17,7 +17,9 @@ from tests.protoprop.conftest import TINY
 from tests.protoprop.methods.test_baselines import NARROW
 from tests.protoprop.methods.test_methods import EXAMPLE, plugged
 
-VARIANTS = [{"model": name} for name in METHODS] + [
+VARIANTS = [
+    {"model": name} for name in METHODS if not Settings(model=name, word_vectors="").towers_only
+] + [
     {"graph_layers": 3, "graph_primitive_edges": True, "label_smoothing": 0.1},
     {"graph_activation": "relu", "graph_dropout": 0.3, "graph_bias": True, "head_weight": 0.5},
 ]

@@ -79,9 +79,10 @@ def test_evaluate_and_onnx_agree_with_the_trained_model(backbone, shapes, tmp_pa
 
 @slow
 @pytest.mark.parametrize("name", METHODS)
-def test_every_method_exports_its_open_world(name, shapes, tmp_path, word_file):
+def test_every_method_exports_its_open_world(name, shapes, tmp_path, word_file, siglip):
     narrow = {"baseline_dim": 16, "baseline_hidden_dim": 32, "tmn_modules": 4, "tmn_layers": 3}
-    model = trained(shapes, model=name, word_vectors=word_file, **narrow)
+    towers = siglip if name in ("zero_shot", "csp") else {}
+    model = trained(shapes, model=name, word_vectors=word_file, **narrow, **towers)
     check_export(model, shapes.val, tmp_path / "model.onnx", "open")
 
 

@@ -47,7 +47,7 @@ def test_predictions_from_files_get_the_validation_accuracy(
     best = [next(p[:2] for p in answers if p[:2] in own) for answers in ranked]
     right = np.array([p == words.pair_name(y) for p, y in zip(best, val.labels.flat, strict=True)])
     seen = words.seen[val.labels.ravel()]
-    assert predictor.bias["closed"] == {"attribute": validation.bias}
+    assert predictor.biases("closed") == {"attribute": validation.bias}
     assert (right[seen].mean(), right[~seen].mean()) == (validation.hm_seen, validation.hm_unseen)
     assert sum(prediction.probability for prediction in ranked[0]) == pytest.approx(1, abs=1e-5)
 

@@ -109,6 +109,8 @@ def test_evaluate_reproduces_the_figures_and_takes_some_of_the_columns(shop, cop
     assert scored(other)["accuracy"] == found["accuracy"]
     fewer = scored(other, "--column", "attribute=colour")
     assert fewer["accuracy"] == shop.delivered["groups"]["colour"]["accuracy"]
+    some = scored(shop.table, "--split", "test", "--column", "attribute=finish")
+    assert (some["images"], list(some["groups"])) == (len(shop.test), ["finish"])
     rows.replace({"finish": {"wet": "dry"}}).to_csv(other, index=False)
     assert "the attribute 'finish: dry'" in copy.command("evaluate", copy.run, "--data", other)
 
