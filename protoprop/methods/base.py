@@ -156,9 +156,16 @@ class Model(nn.Module, Declaring):
         if only_seen and scores.shape[1] > len(self._seen_pairs):
             scores = scores.index_select(1, self._seen_pairs)
         sizes = self._seen_sizes if only_seen else self._pair_sizes
-        for cell, own in zip(targets.cells, scores.split(sizes, dim=1), strict=True):
+        objects = self._worlds["seen" if only_seen else "closed"].objects.split(sizes)
+        # Each group's softmax holds the object too, and an answer counts it once.
+        repeated = (1 - 1 / len(sizes)) * (1 - settings.label_smoothing)
+        for cell, own, of in zip(targets.cells, scores.split(sizes, dim=1), objects, strict=True):
             places = self._seen_places[cell.pairs] if only_seen else cell.pairs
             losses.append(cell.loss(own, places - start, settings.label_smoothing))
+            if repeated:
+                losses[-1] = losses[-1] - repeated * cell.loss_of(
+                    own, of == targets.objects[:, None]
+                )
             start += own.shape[1]
         return over_groups(losses)
 

@@ -35,6 +35,10 @@ class Cell(NamedTuple):
         right = self._right(logs, classes).logsumexp(dim=1)
         return -mean_of(right.lerp(logs.mean(dim=1), smoothing) if smoothing else right, self.known)
 
+    def loss_of(self, logits: Tensor, right: Tensor) -> Tensor:
+        """The same for the classes that a mask has."""
+        return -mean_of(logits.log_softmax(dim=1).where(right, _NEVER).logsumexp(dim=1), self.known)
+
     def likeliest(self, logits: Tensor, classes: Tensor) -> Tensor:
         """Of each image's right classes; 0 if it has none."""
         if self.given is None:

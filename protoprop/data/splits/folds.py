@@ -15,7 +15,8 @@ from protoprop.data.images.survey import short_hash
 from protoprop.data.splits.hiding import KEPT, KEPT_IN_NEED, Stock
 from protoprop.data.splits.leaks import group_key, photographs, ties
 
-_PARTS = 5  # so many folds in a row hide each pair once, where it can be spared; times the groups
+_PARTS = 5  # so many folds in a row hide each pair once, where it can be spared
+_MOST_COST = 0.4  # with several groups, the share of the images that their hidden pairs may take
 _SLICE = 0.12  # of the images of the pairs that stay seen
 
 
@@ -85,32 +86,33 @@ def _hidden_pairs(dataset: Dataset, number: int) -> list[int]:
     ends = [list(enumerate(pair)) for pair in words.pairs.tolist()]
     stock, sizes = Stock(images, ends.__getitem__), Counter(p for own in images for p in own)
     hidden: list[int] = []
-    for group in sorted(words.groups, key=lambda group: len(group.vocabulary.pairs)):
+    for done, group in enumerate(sorted(words.groups, key=lambda g: len(g.vocabulary.pairs)), 1):
         own = {p: n for p, n in sizes.items() if group.pairs.start <= p < group.pairs.stop}
-        left, parts = Counter(end for p in own for end in ends[p]), _PARTS * len(words.groups)
-        before, turns = len(hidden), _turns(own, parts, number)
-        for kept, enough in (KEPT, max(1, len(own) // parts)), (KEPT_IN_NEED, 1):
+        left = Counter(end for p in own for end in ends[p])
+        before, turns = len(hidden), _turns(own, number)
+        usual = KEPT, _MOST_COST * done / len(words.groups), max(1, len(own) // _PARTS)
+        for kept, most, enough in usual, (KEPT_IN_NEED, 1, 1):
             for pair, turn in turns:
                 wanted = (turn == 0 and kept == KEPT) or len(hidden) - before < enough
                 spare = wanted and all(left[end] > 1 for end in ends[pair])
-                if spare and stock.spares(pair, kept):
+                if spare and stock.spares(pair, kept, most):
                     hidden.append(pair)
                     left.subtract(ends[pair])
     return hidden
 
 
-def _turns(sizes: dict[int, int], parts: int, number: int) -> list[tuple[int, int]]:
+def _turns(sizes: dict[int, int], number: int) -> list[tuple[int, int]]:
     """Each pair with how many folds it has to wait, the soonest first.
 
     Pairs are dealt to the parts by size, so that no fold gets all the large ones.
     """
-    cycle, part = divmod(number, parts)
+    cycle, part = divmod(number, _PARTS)
     ranked = sorted(sizes, key=lambda pair: (-sizes[pair], pair))
     turns = {
-        pair: (place - part) % parts
-        for start in range(0, len(ranked), parts)
+        pair: (place - part) % _PARTS
+        for start in range(0, len(ranked), _PARTS)
         for place, pair in enumerate(
-            sorted(ranked[start : start + parts], key=lambda p: short_hash(cycle, p))
+            sorted(ranked[start : start + _PARTS], key=lambda p: short_hash(cycle, p))
         )
     }
     return sorted(turns.items(), key=lambda item: (item[1], short_hash(number, item[0])))

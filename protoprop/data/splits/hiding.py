@@ -33,9 +33,11 @@ class Stock(Generic[_P]):
         self._whole = self._left.copy()
         self._gone: set[int] = set()
 
-    def spares(self, pair: _P, kept: float) -> bool:
-        """Gives up the pair's images if it can."""
+    def spares(self, pair: _P, kept: float, most: float = 1.0) -> bool:
+        """Gives up the pair's images if it can. most: the share of all images that may be gone."""
         rows = self._rows[pair] - self._gone
+        if len(self._gone) + len(rows) > most * len(self._ends):
+            return False
         lost = Counter(end for row in rows for end in self._ends[row])
         if any(self._left[end] - n < kept * self._whole[end] for end, n in lost.items()):
             return False

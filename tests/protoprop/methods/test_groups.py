@@ -6,6 +6,7 @@ from torch.testing import assert_close
 
 from protoprop import InputError, Settings
 from protoprop.data import open_dataset
+from protoprop.evaluation.joint import Joint
 from protoprop.methods.protoprop.losses import cell_kernel, dependence, label_kernel
 from protoprop.methods.registry import random_batch
 from protoprop.methods.targets import Cell
@@ -36,6 +37,17 @@ def test_several_values_take_their_summed_probability_and_a_blank_takes_none():
     assert_close(
         Cell(labels, labels, labels < 9).loss(logits, labels, 0.2), plain.loss(logits, labels, 0.2)
     )
+
+
+def test_the_pair_loss_is_the_likelihood_of_the_whole_answer_if_groups_agree_on_the_object(make):
+    trainer = make()
+    labels = trainer.dataset.train.labels
+    labels = torch.tensor(labels[(labels[..., 0] >= 0).all(1) & (labels[..., 1] < 0).all(1)])
+    scores = torch.randn(len(labels), 12).repeat(1, 2)
+    joint = Joint(trainer.model.vocabulary)
+    logits = joint.counting_objects_once(scores)
+    right = logits.gather(1, labels[..., 0]).sum(dim=1)
+    assert_close(2 * trainer.model.pair_loss(scores, trainer.model.targets(labels)), -right.mean())
 
 
 def test_hsic_with_blanks_is_that_of_the_other_images():
