@@ -22,12 +22,10 @@ class Features(NamedTuple):
     """maps: the last `scales` feature maps, (batch, channels, height, width), coarsest last.
 
     pooled: (batch, width), the whole image as one vector.
-    token: the last block's own summary of it, whatever `pooling` is.
     """
 
     maps: list[Tensor]
     pooled: Tensor
-    token: Tensor | None = None
 
 
 class Output(NamedTuple):
@@ -111,6 +109,13 @@ class Backbone(nn.Module):
         """How many of the frozen blocks' outputs `_finish` needs."""
         return max(1, self.depth - len(self.blocks) + self.cut)
 
+    @property
+    def token_columns(self) -> slice:
+        """Where `pooled` has the last block's token, under a `pooling` that has one."""
+        kinds = _POOLINGS[self.settings.pooling]
+        width = self.pooled_width // (kinds.stop - kinds.start)
+        return slice(width - self.widths[-1], width)
+
     def fixed_features(self, images: Tensor) -> list[Tensor]:
         """All that training cannot change. images: (batch, 3, size, size), from 0 to 255."""
         with torch.no_grad():
@@ -125,13 +130,9 @@ class Backbone(nn.Module):
 
     def forward(self, fixed: list[Tensor]) -> Features:
         kinds = _POOLINGS[self.settings.pooling]
-        if self.is_frozen:
-            token = fixed[-1][:, 0, -fixed[-2].shape[1] :]
-        else:
-            outputs = self._finish(fixed)
-            token = outputs[-1].pooled(_POOLINGS["token"])[:, 0]
-            fixed, kinds = self._reduce(outputs, kinds), slice(None)
-        return Features(fixed[:-1], fixed[-1][:, kinds].flatten(1), token)
+        if not self.is_frozen:
+            fixed, kinds = self._reduce(self._finish(fixed), kinds), slice(None)
+        return Features(fixed[:-1], fixed[-1][:, kinds].flatten(1))
 
     def _start(self, images: Tensor) -> list[Tensor]:
         """Normalised images through the first `cut` blocks: what `_finish` needs of them."""

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from torch.nn.functional import linear, normalize
 
 from protoprop.backbones.sources import CONFIG, read_json
-from protoprop.backbones.transformers_models import create, plain_config
+from protoprop.backbones.transformers_models import create, plain_config, quietly
 from protoprop.backbones.weights import State, read_weights
 from protoprop.support.errors import InputError
 from protoprop.support.linear import hasten
@@ -25,6 +25,7 @@ class TextTower(nn.Module):
 
     projection: Tensor | None
 
+    @quietly()
     def __init__(self, folder: Path) -> None:
         super().__init__()
         config, state = read_json(folder / CONFIG), read_weights(folder)

@@ -6,6 +6,8 @@ Only the library's own classes are used, so no code in a model's repository ever
 import inspect
 import math
 import re
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -100,6 +102,17 @@ def build(config: Config, image_size: int, settings: Settings, state: State | No
     return Tower(network, family, image_size, settings)
 
 
+@contextmanager
+def quietly() -> Iterator[None]:
+    """The library warns of its own defaults for SigLIP's text tower."""
+    level = logging.get_verbosity()
+    logging.set_verbosity_error()
+    try:
+        yield
+    finally:
+        logging.set_verbosity(level)
+
+
 def plain_config(given: Config, model_type: str) -> Any:
     """A config.json can name an attention kernel, which is code on the hub."""
     values: Config = {k: v for k, v in given.items() if "_implementation" not in k} | _PLAIN_OUTPUT
@@ -145,6 +158,7 @@ def _accepted(function: Any, **options: bool) -> dict[str, bool]:
     return {k: v for k, v in options.items() if k in inspect.signature(function).parameters}
 
 
+@quietly()
 def read_normalisation(folders: list[Path], config: Config, settings: Settings) -> tuple[Any, Any]:
     """The mean and std, for images from 0 to 1, that do what the first image processor does."""
     try:

@@ -84,7 +84,7 @@ class Model(nn.Module, Declaring):
         self.register_buffer("words", words)
         self.has_prompts = bool(prompts)
         if prompts:
-            self.prompts = Prompts(prompts, known)
+            self.prompts = Prompts(prompts, known, backbone.token_columns)
         listed = vocabulary.open_indices()
         targets = np.stack([known.open_indices().searchsorted(listed), *vocabulary.pairs.T])
         keep(self, _seen_pairs=known.seen.nonzero()[0], _seen_places=known.seen.cumsum() - 1)

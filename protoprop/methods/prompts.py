@@ -30,9 +30,10 @@ class Prompts(nn.Module):
     projection: Tensor | None
     rows: Tensor
 
-    def __init__(self, state: State, vocabulary: Vocabulary) -> None:
-        """vocabulary: the pairs that the model may know of."""
+    def __init__(self, state: State, vocabulary: Vocabulary, token: slice) -> None:
+        """vocabulary: the pairs that the model may know of. token: its columns in `pooled`."""
         super().__init__()
+        self._token = token
         self._worlds, self._objects = worlds(vocabulary), len(vocabulary.objects)
         self._attributes, places = len(vocabulary.attributes), state["places"]
         rows = torch.full((self._attributes * self._objects,), -1)
@@ -51,8 +52,7 @@ class Prompts(nn.Module):
 
     def embed(self, features: Features) -> Tensor:
         """(batch, dim) unit vectors."""
-        assert features.token is not None
-        token = features.token
+        token = features.pooled[:, self._token]
         return normalize(token if self.projection is None else linear(token, self.projection))
 
     def logits(self, cosines: Tensor) -> Tensor:

@@ -138,6 +138,8 @@ class Settings(Checked):
         if self.towers_only:
             for name, value in ("freeze", "all"), ("tuned_blocks", None), ("adapter", "none"):
                 object.__setattr__(self, name, value)
+        if self.uses_text and self.matching_towers and self.pooling == "mean":
+            object.__setattr__(self, "pooling", "token_mean")  # texts are compared with the token
         if self.uses_text and sorted(re.findall(r"\{.*?\}|[{}]", self.prompt)) != _FIELDS:
             raise FieldError(
                 "prompt",

@@ -166,7 +166,7 @@ def test_composed_prompts_are_near_those_that_are_sums():
     }
     state |= {"pairs": pairs[kept], "places": kept.nonzero()[:, 0]}
     listed = replace(whole, pairs=whole.pairs[kept], seen=whole.seen[kept])
-    cosines = Prompts(state, listed).classifier("open")(pairs).diagonal()
+    cosines = Prompts(state, listed, slice(None)).classifier("open")(pairs).diagonal()
     assert cosines[kept].min() > 0.9999 and cosines[~kept].min() > 0.99
 
 

@@ -74,7 +74,7 @@ def test_the_papers_way_depends_on_the_list_and_is_ours_where_that_holds_every_p
 
 
 def test_a_vast_vocabulary_trains_on_its_seen_pairs_alone(shapes, monkeypatch):
-    monkeypatch.setattr(pairs, "_LARGEST_GRID", 23)
+    monkeypatch.setattr(pairs, "LARGEST_GRID", 23)
     words, *_ = three_lists(shapes.vocabulary, 0)
     every, seen = (Settings(**TINY, known_pairs=known) for known in ("all", "seen"))
     assert scores_after_training(every, words).equal(scores_after_training(seen, words))

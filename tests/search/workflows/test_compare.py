@@ -44,7 +44,7 @@ def test_a_mistake_is_found_before_any_search_starts(tmp_path, arguments, messag
 
 def test_a_ratio_splits_a_table_unless_it_has_a_split_of_its_own(tmp_path):
     table = tmp_path / "labels.csv"
-    table.write_text(format_labels_table(read_labels(SHAPES), tmp_path))
+    table.write_text(format_labels_table(read_labels(SHAPES), tmp_path, None))
     assert split_changes(SHAPES, "2:8", "--splits") == {"split": "2:8"}
     assert split_changes(SHAPES, str(table), "--splits") == {"root": str(table)}
     anew = DataConfig(str(table), columns={"split": ""})

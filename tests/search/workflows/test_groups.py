@@ -140,6 +140,7 @@ def test_the_mlflow_model_reproduces_the_accuracy(shop, monkeypatch):
     assert accuracy(shop, answers[LABELS].values) == shop.delivered["accuracy"]
 
 
+@pytest.mark.slow
 def test_a_refit_keeps_the_groups_and_an_audit_finds_a_wrong_value_in_one(shop, copy, tmp_path):
     model = search.open_run(copy.run).refit()
     assert model.vocabulary.seen.all() and model.vocabulary.sizes == {"colour": 4, "finish": 4}
@@ -162,6 +163,7 @@ def test_a_refit_keeps_the_groups_and_an_audit_finds_a_wrong_value_in_one(shop, 
     assert [found.get(image) for image in rows.image[wrong]] == [("dull", "wet")] * 3
 
 
+@pytest.mark.slow
 def test_methods_that_learn_groups_are_compared_and_others_refused_at_once(shop, workspace):
     options = (
         "--space",

@@ -11,7 +11,7 @@ from protoprop.data import open_dataset
 from tests.protoprop.backbones.repositories import save_with_text
 from tests.search.commands import Workspace, sets
 
-pytestmark = pytest.mark.xdist_group("language")
+pytestmark = [pytest.mark.xdist_group("language"), pytest.mark.slow]
 
 PROMPTS = ["a {attribute} {object}", "{object} in {attribute}"]
 
@@ -36,7 +36,7 @@ def test_each_is_a_row_in_both_worlds_and_the_prompt_is_searched(compared):
     assert [row["model"] for row in rows] == ["protoprop", "zero_shot", "csp"]
     assert all({"auc", "auc_open"} <= row["test"].keys() for row in rows)
     ours, plain = (
-        search.open_run(compared.folder / "table" / n) for n in ("protoprop", "zero-shot")
+        search.open_run(compared.folder / "table" / n) for n in ("protoprop", "zero_shot")
     )
     assert sorted(plain.trials.prompt) == sorted(PROMPTS) and len(plain.curves) == 2
     start = ours.curves.query("epoch == 0").set_index("trial").val_auc_exact
