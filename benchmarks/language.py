@@ -4,6 +4,7 @@ python benchmarks/language.py few-shot catalogue/labels.csv
 python benchmarks/language.py new-objects catalogue/labels.csv
 
 Both train the priors of `custom-language`, once a split seed, and print a line of JSON a model.
+All splits share one list of features, so `--set precision=bfloat16` applies to every image.
 """
 
 import argparse
@@ -20,12 +21,12 @@ import numpy as np
 
 sys.path[0] = str(Path(__file__).parents[1])
 
-from protoprop.data import Dataset, open_dataset
+from protoprop.data import Dataset, Split, open_dataset
+from protoprop.data.opening import open_whole
 from protoprop.data.readers.labels_table import format_labels_table
 from protoprop.data.readers.layouts import read_labels
 from protoprop.model.assembly import Candidate, Trained, assemble, for_protocol
 from protoprop.model.card import Member, Recipe
-from protoprop.model.labelled import assess
 from protoprop.settings import DataConfig, Settings
 from protoprop.training.loop import Trainer
 from search.space import load_space
@@ -35,6 +36,19 @@ MODELS: dict[str, dict[str, Any]] = {
     "without": {"node_features": "prototypes"},
     "zero_shot": {"model": "zero_shot"},
 }
+
+
+def within(split: Split, every: Split) -> Split:
+    """The same images, as rows of `every`."""
+    rows = {every.path(row).resolve(): row for row in range(len(every))}
+    own = [rows[split.path(row).resolve()] for row in range(len(split))]
+    return replace(split, within=(every, np.array(own)))
+
+
+def opened(data: DataConfig, every: Split) -> Dataset:
+    dataset = open_dataset(data)
+    train, val, test = (within(split, every) for split in dataset.splits)
+    return replace(dataset, train=train, val=val, test=test)
 
 
 def trained(settings: Settings, dataset: Dataset, data: DataConfig) -> Trained:
@@ -56,8 +70,10 @@ def with_shots(dataset: Dataset, shots: int) -> Dataset:
     return replace(dataset, train=dataset.train.select("train", keep))
 
 
-def few_shot(settings: Settings, data: DataConfig, options: argparse.Namespace) -> None:
-    whole = open_dataset(data)
+def few_shot(
+    settings: Settings, data: DataConfig, every: Dataset, options: argparse.Namespace
+) -> None:
+    whole = opened(data, every.train)
     runs = [(name, shots) for shots in options.shots for name in ("language", "without")]
     for name, shots in [("zero_shot", 1), *runs]:
         dataset = with_shots(whole, shots)
@@ -71,7 +87,9 @@ def few_shot(settings: Settings, data: DataConfig, options: argparse.Namespace) 
         print(json.dumps(found), flush=True)
 
 
-def new_objects(settings: Settings, data: DataConfig, options: argparse.Namespace) -> None:
+def new_objects(
+    settings: Settings, data: DataConfig, every: Dataset, options: argparse.Namespace
+) -> None:
     labels = read_labels(data)
     new = random.Random(data.split_seed).sample(sorted({row.object for row in labels.rows}), 5)
     with tempfile.TemporaryDirectory() as folder:
@@ -79,19 +97,21 @@ def new_objects(settings: Settings, data: DataConfig, options: argparse.Namespac
         (table := Path(folder, "labels.csv")).write_text(
             format_labels_table(rest, Path(folder), None)
         )
-        dataset = open_dataset(data := replace(data, root=str(table)))
+        dataset = opened(data := replace(data, root=str(table)), every.train)
         model = assemble([Candidate([trained(settings, dataset, data)])], dataset, {})
-        held_out, others = set(getattr(dataset, options.side).files), read_labels(data)
-    others.rows = [row for row in others.rows if row.file in held_out]
-    labels.rows = [row for row in labels.rows if row.object in new]
-    more = model.with_labels(objects=new)
+    more, held_out = model.with_labels(objects=new), getattr(dataset, options.side)
+    objects = np.array(every.vocabulary.objects)[every.vocabulary.objects_of(every.train.labels)]
     found: dict[str, Any] = {"split_seed": data.split_seed, "objects": new}
-    for name, scored in (
-        ("new", assess(more, labels)),
-        ("before", assess(model, others)),
-        ("after", assess(more, others)),
+    for name, predictor, split, words in (
+        ("new", more, every.train.select("val", np.isin(objects, new)), every.vocabulary),
+        ("before", model, held_out, dataset.vocabulary),
+        ("after", more, held_out, dataset.vocabulary),
     ):
-        found[name] = {key: scored[key] for key in ("images", "accuracy", "object_accuracy")}
+        known = predictor.vocabulary
+        named = [(known.attributes[a], known.objects[o]) for a, o in predictor.guess(split).labels]
+        right = np.array(named) == [words.pair_name(pair) for pair in split.labels.flat]
+        found[name] = {"images": len(split), "accuracy": right.all(axis=1).mean()}
+        found[name]["object_accuracy"] = right[:, 1].mean()
     print(json.dumps(found), flush=True)
 
 
@@ -106,8 +126,9 @@ def main() -> None:
     options = parser.parse_args()
     space = load_space("custom-language", options.set, data=options.table)
     study = few_shot if options.study == "few-shot" else new_objects
+    every = open_whole(space.data)
     for seed in options.seeds:
-        study(space.settings(space.priors()), replace(space.data, split_seed=seed), options)
+        study(space.settings(space.priors()), replace(space.data, split_seed=seed), every, options)
 
 
 if __name__ == "__main__":
