@@ -1,13 +1,14 @@
 """Data input: layouts, splits, checks and the cache of decoded images. Imports no torch."""
 
 from protoprop.data.check import DataReport, check_dataset
-from protoprop.data.dataset import Dataset, Split, Vocabulary
+from protoprop.data.dataset import Dataset, Split
 from protoprop.data.identity import fingerprint
 from protoprop.data.images.cache import CachedImages, cached_images
 from protoprop.data.images.decoding import View, load_image
 from protoprop.data.images.finding import find_images
 from protoprop.data.opening import open_dataset, reopen_dataset, split_rows
 from protoprop.data.splits.leaks import met_in, with_clean_test
+from protoprop.data.vocabulary import Vocabulary
 
 __all__ = [
     "CachedImages",

@@ -10,11 +10,12 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from protoprop.data.dataset import Cells, Dataset, Vocabulary
+from protoprop.data.dataset import Dataset
 from protoprop.data.identity import fingerprint
 from protoprop.data.images.survey import Finding, gone, problem_lines, survey
 from protoprop.data.labels import SPLITS, UNSEEN_PAIRS, UNUSED
 from protoprop.data.splits.leaks import HOW_TO_LOOSEN
+from protoprop.data.vocabulary import Cells, Vocabulary
 from protoprop.support.errors import InputError
 from protoprop.support.files import encodable
 from protoprop.support.wording import counted, some

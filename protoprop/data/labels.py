@@ -9,7 +9,8 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from protoprop.data.dataset import ATTRIBUTE, Dataset, Split, SplitName, Vocabulary
+from protoprop.data.dataset import Dataset, Split, SplitName
+from protoprop.data.vocabulary import ATTRIBUTE, Vocabulary
 from protoprop.support.errors import InputError
 from protoprop.support.files import encodable
 

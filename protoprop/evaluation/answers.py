@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from protoprop.data.dataset import Cells, Vocabulary
+from protoprop.data.vocabulary import Cells, Vocabulary
 
 _BINS = 15
 _THRESHOLDS = (*(step / 20 for step in range(20)), 0.99)

@@ -9,8 +9,8 @@ import torch
 from scipy.special import expit, logit
 from torch import Tensor
 
-from protoprop.data.dataset import Vocabulary
 from protoprop.data.splits.hiding import share_of_each
+from protoprop.data.vocabulary import Vocabulary
 from protoprop.evaluation.held_out import HeldOut
 from protoprop.evaluation.metrics import Curve
 from protoprop.evaluation.plausibility import feasibility, popularity

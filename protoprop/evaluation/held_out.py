@@ -8,7 +8,8 @@ import safetensors.torch
 import torch
 from torch import Tensor
 
-from protoprop.data.dataset import Split, Vocabulary
+from protoprop.data.dataset import Split
+from protoprop.data.vocabulary import Vocabulary
 from protoprop.evaluation.loop import by_group, cells_in, score_blocks
 from protoprop.evaluation.metrics import Margins
 from protoprop.methods.base import Model

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from protoprop.data.dataset import Group, Vocabulary
+from protoprop.data.vocabulary import Group, Vocabulary
 
 _NO_PAIR = -1e30  # finite, so that it can be subtracted
 

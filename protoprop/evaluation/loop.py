@@ -7,7 +7,8 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from protoprop.data.dataset import Cells, Split, Vocabulary
+from protoprop.data.dataset import Split
+from protoprop.data.vocabulary import Cells, Vocabulary
 from protoprop.evaluation.metrics import Metrics, Tally, block_rows
 from protoprop.methods.base import Model
 from protoprop.settings import World

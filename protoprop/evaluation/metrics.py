@@ -16,7 +16,7 @@ from numpy.typing import ArrayLike, NDArray
 from torch import Tensor
 from torch.nn.functional import pad
 
-from protoprop.data.dataset import ATTRIBUTE
+from protoprop.data.vocabulary import ATTRIBUTE
 from protoprop.evaluation.answers import flattened
 from protoprop.evaluation.noise import PairTotal, hm_totals, in_mean, pair_totals
 from protoprop.support.errors import InputError

@@ -5,7 +5,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import normalize
 
-from protoprop.data.dataset import Group, Vocabulary
+from protoprop.data.vocabulary import Group, Vocabulary
 
 
 def words_of(words: Tensor | None, group: Group) -> Tensor | None:

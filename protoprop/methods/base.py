@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from protoprop.backbones.base import Backbone, Features
 from protoprop.backbones.weights import State
-from protoprop.data.dataset import Vocabulary
+from protoprop.data.vocabulary import Vocabulary
 from protoprop.methods.embedding import image_embedding
 from protoprop.methods.pairs import PairIndex, keep, known_vocabulary, worlds
 from protoprop.methods.prompts import Prompts

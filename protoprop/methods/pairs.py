@@ -8,7 +8,7 @@ import torch
 from numpy.typing import ArrayLike
 from torch import Tensor, nn
 
-from protoprop.data.dataset import Vocabulary
+from protoprop.data.vocabulary import Vocabulary
 
 Scope = Literal["closed", "open", "seen"]  # a world, or only the training pairs
 # Beyond this, a graph and a softmax over every pair would cost a step more than its images do.

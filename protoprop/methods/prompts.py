@@ -8,7 +8,7 @@ from torch.nn.functional import linear, normalize
 
 from protoprop.backbones.base import Features
 from protoprop.backbones.weights import State
-from protoprop.data.dataset import Vocabulary
+from protoprop.data.vocabulary import Vocabulary
 from protoprop.methods.pairs import Scope, keep, worlds
 
 _ROUNDS = 5

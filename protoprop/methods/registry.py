@@ -10,7 +10,7 @@ from torch.nn.parameter import is_lazy
 from protoprop.backbones.base import Backbone
 from protoprop.backbones.build import build_backbone
 from protoprop.backbones.weights import State
-from protoprop.data.dataset import Vocabulary
+from protoprop.data.vocabulary import Vocabulary
 from protoprop.methods import text_features, word_vectors
 from protoprop.methods.base import Features, Model
 from protoprop.methods.plugins import loading as plugins

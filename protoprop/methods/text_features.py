@@ -11,9 +11,9 @@ import torch
 
 from protoprop.backbones.sources import fetch_text_tower, require_text_tower, text_files
 from protoprop.backbones.weights import State
-from protoprop.data.dataset import Vocabulary
 from protoprop.data.images.seals import filling_cache, is_intact, seal
 from protoprop.data.images.survey import short_hash, stamp
+from protoprop.data.vocabulary import Vocabulary
 from protoprop.methods.pairs import LARGEST_GRID
 from protoprop.settings import Settings
 from protoprop.support.errors import InputError

@@ -18,8 +18,8 @@ from typing import IO, Any
 import numpy as np
 from numpy.typing import NDArray
 
-from protoprop.data.dataset import Vocabulary
 from protoprop.data.images.seals import filling_cache, is_intact, seal
+from protoprop.data.vocabulary import Vocabulary
 from protoprop.support.errors import InputError
 from protoprop.support.files import cache_dir, replacing
 

@@ -10,7 +10,7 @@ import numpy as np
 import yaml
 
 from protoprop.data import View
-from protoprop.data.dataset import ATTRIBUTE, Vocabulary
+from protoprop.data.vocabulary import ATTRIBUTE, Vocabulary
 from protoprop.evaluation.calibration import Calibration
 from protoprop.settings import DataConfig, Settings, World
 from protoprop.settings.own_method import Plugin

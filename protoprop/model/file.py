@@ -16,7 +16,7 @@ import torch
 
 from protoprop.backbones.build import build_backbone, restore_backbone, stored_state
 from protoprop.backbones.weights import State
-from protoprop.data.dataset import Vocabulary
+from protoprop.data.vocabulary import Vocabulary
 from protoprop.methods.base import Model
 from protoprop.methods.registry import assemble
 from protoprop.model.ensemble import backbone_owners

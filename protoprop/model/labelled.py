@@ -6,9 +6,10 @@ from typing import Any
 
 import numpy as np
 
-from protoprop.data.dataset import Split, Vocabulary
+from protoprop.data.dataset import Split
 from protoprop.data.images.survey import require_usable
 from protoprop.data.labels import Labels, Pair, named_pairs, padded
+from protoprop.data.vocabulary import Vocabulary
 from protoprop.evaluation.answers import Marked, nested
 from protoprop.evaluation.loop import measure
 from protoprop.model.predictor import Predictor

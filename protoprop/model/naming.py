@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from protoprop.data.dataset import Vocabulary
+from protoprop.data.vocabulary import Vocabulary
 from protoprop.evaluation.joint import Joint
 from protoprop.model.results import Combination, Prediction
 from protoprop.support.errors import InputError, did_you_mean

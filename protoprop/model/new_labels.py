@@ -10,8 +10,8 @@ from torch import Tensor
 
 from protoprop.backbones.base import Features
 from protoprop.backbones.sources import fetch_text_tower
-from protoprop.data.dataset import Group, Vocabulary
 from protoprop.data.readers.names import tidy
+from protoprop.data.vocabulary import Group, Vocabulary
 from protoprop.evaluation.calibration import Calibration
 from protoprop.methods.text_features import label_prompts, prompt_for, spoken, tower_in
 from protoprop.model.predictor import Predictor, Scorer

@@ -16,9 +16,10 @@ from torch import Tensor
 
 from protoprop.backbones.base import Features
 from protoprop.data import load_image
-from protoprop.data.dataset import Group, Split
+from protoprop.data.dataset import Split
 from protoprop.data.images.augment import to_images
 from protoprop.data.images.views import inference_batch
+from protoprop.data.vocabulary import Group
 from protoprop.evaluation import loop as scoring
 from protoprop.evaluation.answers import Guesses
 from protoprop.evaluation.calibration import Calibration

@@ -15,7 +15,7 @@ from protoprop.backbones.sources import (
     is_adapter,
     text_files,
 )
-from protoprop.data.dataset import Vocabulary
+from protoprop.data.vocabulary import Vocabulary
 from protoprop.methods import text_features
 from protoprop.methods.word_vectors import extract, node_features
 from protoprop.settings import Settings

@@ -70,7 +70,11 @@ def _delivered(run: Run, found: delivered.Delivered) -> Answer:
         f"The model gets {accuracy}% of the test images right",
         f"That is {seen}% on seen pairs and {unseen}% on unseen ones. {delivered.what(found)}",
         [
-            Figure("Delivered HM", percent(found["hm"]), delivered.hm_note(found)),
+            Figure(
+                "Mean HM of the groups" if "groups" in found else "Delivered HM",
+                percent(found["hm"]),
+                delivered.hm_note(found),
+            ),
             Figure("Calibration error", percent(found["ece"]), "probability against accuracy"),
             _budget(run),
             _compute(run),

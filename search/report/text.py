@@ -14,7 +14,7 @@ _METRICS = {
     "best_unseen": "best unseen",
     "hm_at_val_bias": "HM at validation bias",
     "accuracy": "accuracy",
-    "new_combination_accuracy": "on new combinations",
+    "new_combination_accuracy": "new combinations",
 }
 
 

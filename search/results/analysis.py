@@ -14,8 +14,8 @@ from PIL import Image
 from sklearn.manifold import TSNE
 
 from protoprop.data import Split
-from protoprop.data.dataset import Group as AttributeGroup
 from protoprop.data.labels import written_cells
+from protoprop.data.vocabulary import Group as AttributeGroup
 from protoprop.evaluation.answers import Marked
 from protoprop.model.predictor import Predictor
 from protoprop.settings import World

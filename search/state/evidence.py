@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 from pydantic import TypeAdapter
 
-from protoprop.data.dataset import ATTRIBUTE
+from protoprop.data.vocabulary import ATTRIBUTE
 from protoprop.support.files import replacing
 from search.state import journal
 

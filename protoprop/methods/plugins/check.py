@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from protoprop.backbones.build import build_backbone
-from protoprop.data.dataset import Vocabulary
+from protoprop.data.vocabulary import Vocabulary
 from protoprop.methods.base import Features, Model
 from protoprop.methods.plugins import loading as plugins
 from protoprop.methods.registry import give_shapes, language_of, model_class, random_batch

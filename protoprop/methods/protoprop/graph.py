@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from protoprop.data.dataset import Vocabulary
+from protoprop.data.vocabulary import Vocabulary
 from protoprop.methods.base import Classifier
 from protoprop.methods.pairs import Scope, keep, worlds
 
