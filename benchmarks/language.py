@@ -109,7 +109,7 @@ def new_objects(
     ):
         known = predictor.vocabulary
         named = [(known.attributes[a], known.objects[o]) for a, o in predictor.guess(split).labels]
-        right = np.array(named) == [words.pair_name(pair) for pair in split.labels.flat]
+        right = np.equal(named, [words.pair_name(pair) for pair in split.labels.ravel().tolist()])
         found[name] = {"images": len(split), "accuracy": right.all(axis=1).mean()}
         found[name]["object_accuracy"] = right[:, 1].mean()
     print(json.dumps(found), flush=True)
