@@ -3,6 +3,7 @@
 import itertools
 import math
 from collections.abc import Iterator
+from dataclasses import replace
 
 from search.space.parameters import Parameter, Params, Value
 from search.space.schema import Space
@@ -10,8 +11,13 @@ from search.space.schema import Space
 
 def grid(space: Space) -> Iterator[Params]:
     """Every configuration once. With a continuous range there is no end to them."""
-    seen = set()
-    for params in _extend(space, {}, list(space.parameters.values())):
+    seen, ignored = set(), space.ignored
+    # A range that nothing reads would give the same configuration for ever.
+    parameters = [
+        replace(p, range=None, values=(p.prior,)) if p in ignored else p
+        for p in space.parameters.values()
+    ]
+    for params in _extend(space, {}, parameters):
         if (key := tuple(params.items())) not in seen:
             seen.add(key)
             yield params
