@@ -60,14 +60,14 @@ def for_protocol(model: Trained, dataset: Dataset, kin: Path | None = None) -> P
     fitted = {world: dict.fromkeys(names, Calibration(0)) for world in _WORLDS}
     card = Card((model.member,), dataset.vocabulary, _view(model, dataset), fitted)
     predictor, topk = Predictor(card, to_bytes(_state([model], kin))), card.recipe.settings.topk
-    for world in _WORLDS:
-        groups = predictor.evaluate(dataset.val, world, topk).groups
+    unweighted = {world: predictor.evaluate(dataset.val, world, topk).groups for world in _WORLDS}
+    for world, groups in unweighted.items():
         fitted[world] |= {name: Calibration(own.bias) for name, own in groups.items()}
     if card.recipe.settings.feasibility != "none" and not card.rests_on_list:
         plain, held = fitted["open"], [[own] for own in predictor.held_out(dataset.val)["open"]]
         fitted["open"] = weighted = _calibrated(held, dataset.vocabulary, "open", model)
         for name, own in predictor.evaluate(dataset.val, "open", topk).groups.items():
-            if own.auc_exact > groups[name].auc_exact:
+            if own.auc_exact > unweighted["open"][name].auc_exact:
                 plain[name] = replace(weighted[name], bias=own.bias, temperature=1.0)
         fitted["open"] = plain
     return predictor

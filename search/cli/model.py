@@ -8,7 +8,6 @@ from typing import TYPE_CHECKING, Annotated, Any, Literal
 import typer
 
 import protoprop
-from protoprop.evaluation.answers import nested
 from protoprop.support.wording import counted, some
 from search.cli.options import (
     AddAttribute,
@@ -52,6 +51,7 @@ def train(
     missing: Missing = None,
 ) -> None:
     """Train one configuration, with no Ray. A run's best/config.yaml reproduces its model."""
+    from protoprop.evaluation.answers import nested
     from search.workflows import train as workflow
 
     def report(latest: "Evaluation") -> None:

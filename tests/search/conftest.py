@@ -1,3 +1,4 @@
+import shutil
 from contextlib import closing
 
 import pytest
@@ -11,6 +12,13 @@ FINALISTS = sets("finalists.top=1", "finalists.seeds=2")
 def workspace(tmp_path):
     with closing(Workspace(tmp_path)) as space:
         yield space
+
+
+@pytest.fixture
+def copy(shop, workspace):
+    """A workspace with its own copy of the run that a module's `shop` made."""
+    shutil.copytree(shop.run, workspace.run)
+    return workspace
 
 
 @pytest.fixture

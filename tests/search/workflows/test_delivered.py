@@ -43,12 +43,6 @@ def shop(tmp_path_factory):
         yield space
 
 
-@pytest.fixture
-def copy(shop, workspace):
-    shutil.copytree(shop.run, workspace.run)
-    return workspace
-
-
 def accuracy(shop, answers):
     truth = map(shop.data.vocabulary.pair_name, shop.data.test.labels.flat)
     return np.mean([tuple(answer) == pair for answer, pair in zip(answers, truth, strict=True)])

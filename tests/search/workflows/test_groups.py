@@ -1,7 +1,6 @@
 """One search of a table with two attribute columns, and every way of using its model."""
 
 import json
-import shutil
 import sys
 from contextlib import closing
 
@@ -39,12 +38,6 @@ def shop(tmp_path_factory):
         space.summary = search.open_run(space.run).summary
         space.delivered = space.summary["delivered"]
         yield space
-
-
-@pytest.fixture
-def copy(shop, workspace):
-    shutil.copytree(shop.run, workspace.run)
-    return workspace
 
 
 def accuracy(shop, answers):
