@@ -1,18 +1,20 @@
 """The frozen part of a backbone, computed once into files that all trials map into memory.
 
 A network has a folder, with one inside it for each list of images. A new list takes what it can
-from the others, so no image is computed twice when a table grows or is split anew.
+from the others, so no image is computed twice when a table grows or is split anew. Nor is one
+after a crash: each batch is logged with its checksum as it is written.
 """
 
 import errno
 import hashlib
+import itertools
 import math
 import shutil
-from collections.abc import Iterable, Iterator, Sequence
+import zlib
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack, suppress
-from itertools import chain
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 import numpy as np
 import torch
@@ -30,7 +32,7 @@ from protoprop.support.progress import tracked
 
 _FORMAT = 4
 _DISK_SHARE = 0.25  # of the free space, for one split's features
-_INDEX = "images.txt"
+_INDEX, _LOG = "images.txt", "batches.partial"
 
 Arrays = list[NDArray[Any]]
 # A row's number, and its part of each array.
@@ -63,14 +65,17 @@ def cached_features(
     (folder := cache_dir() / "features" / network / images.key).mkdir(parents=True, exist_ok=True)
     with FileLock(folder / "lock"):
         if len((arrays := _open(folder, shapes))[0]) < sides * count:
-            _make_room(folder, 4 * sides * count * sum(map(math.prod, shapes)))
+            _require_room(folder, 4 * sides * count * sum(map(math.prod, shapes)))
             keep_freed_memory()
             known = _known(folder.parent, shapes, images.digests, sides)
             rest = [row for row in range(sides * count) if row not in known]
             step = inference_batch(size, device)
             jobs = [rest[start : start + step] for start in range(0, len(rest), step)]
-            computed = chain.from_iterable(map(compute, tracked(jobs, f"{title}, in batches")))
-            _write(folder, len(shapes), chain(sorted(known.items()), computed))
+            try:
+                _fill(folder, shapes, sorted(known.items()), jobs, compute, title)
+            except OSError:
+                _discard(folder)
+                raise
             with replacing(folder / _INDEX) as scratch:
                 scratch.write_text("\n".join(images.digests))
             seal(folder / _INDEX)
@@ -116,22 +121,57 @@ def _known(
     return known
 
 
-def _write(folder: Path, count: int, entries: Iterable[Entry]) -> None:
-    paths = _files(folder, count)
+def _fill(
+    folder: Path,
+    shapes: list[tuple[int, ...]],
+    known: Sequence[Entry],
+    jobs: list[list[int]],
+    compute: Callable[[list[int]], Iterable[Entry]],
+    title: str,
+) -> None:
+    """Goes on from what an interrupted call left, as far as that is as it was logged."""
+    paths, sizes = _files(folder, len(shapes)), [4 * math.prod(shape) for shape in shapes]
+    scratch = [path.with_suffix(".partial") for path in paths]
     with ExitStack() as stack:
-        scratch = [stack.enter_context(replacing(path)) for path in paths]
-        files = [stack.enter_context(path.open("wb")) for path in scratch]
-        for row, parts in entries:
-            for file, part in zip(files, parts, strict=True):
-                file.seek(row * part.nbytes)
-                file.write(part.tobytes())
-    for path in paths:
-        seal(path)
+        log = stack.enter_context((folder / _LOG).open("ab", buffering=0))
+        logged, files = set((folder / _LOG).read_bytes().splitlines()), list[BinaryIO]()
+        for path in scratch:
+            path.touch()
+            files.append(stack.enter_context(path.open("r+b")))
+
+        def write(entries: Iterable[Entry]) -> None:
+            for row, parts in entries:
+                for file, part in zip(files, parts, strict=True):
+                    file.seek(row * part.nbytes)
+                    file.write(part.tobytes())
+
+        def checksum(job: list[int]) -> bytes:
+            value = 0
+            for (file, size), row in itertools.product(zip(files, sizes, strict=True), job):
+                file.seek(row * size)
+                value = zlib.crc32(file.read(size), value)
+            return b"%d %08x" % (job[0], value)
+
+        write(known)
+        missing = [job for job in jobs if checksum(job) not in logged]
+        for job in tracked(missing, f"{title}, in batches"):
+            write(compute(job))
+            log.write(checksum(job) + b"\n")
+        for file, size in zip(files, sizes, strict=True):  # that call may have had two sides
+            file.truncate(size * (len(known) + sum(map(len, jobs))))
+    for written, path in zip(scratch, paths, strict=True):
+        seal(written.replace(path))
+    _discard(folder)
 
 
-def _make_room(folder: Path, needed: int) -> None:
-    for leftover in folder.glob(".*.partial"):
+def _discard(folder: Path) -> None:
+    for leftover in folder.glob("*.partial"):
         leftover.unlink()
-    if needed > _DISK_SHARE * shutil.disk_usage(folder).free:
+
+
+def _require_room(folder: Path, needed: int) -> None:
+    begun = sum(path.stat().st_size for path in folder.glob("*.partial"))
+    if needed > _DISK_SHARE * (shutil.disk_usage(folder).free + begun):
+        _discard(folder)
         cause = f"they need {needed / 1e9:.1f} GB, more than a quarter of the free disk"
         raise OSError(errno.ENOSPC, cause)

@@ -92,10 +92,14 @@ class Inputs:
             return [rows.permute(0, 3, 1, 2) if rows.ndim == 4 else rows for rows in batch]
         return self.backbone.fixed_features(to_images(batch[0], self.image_size, windows))
 
-    def in_order(self) -> Iterator[list[Tensor]]:
+    @property
+    def batch_size(self) -> int:
+        """Where no gradient is kept."""
+        return _READY_BATCH if self.ready else inference_batch(self.image_size, self.device)
+
+    def in_order(self, size: int | None = None) -> Iterator[list[Tensor]]:
         """The fixed features of the images as they are."""
-        size = _READY_BATCH if self.ready else inference_batch(self.image_size, self.device)
-        return map(self.features, self.rows.batches(self.chosen, size))
+        return map(self.features, self.rows.batches(self.chosen, size or self.batch_size))
 
 
 def split_inputs(

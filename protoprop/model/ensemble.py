@@ -38,18 +38,22 @@ class Ensemble(nn.Module):
     def features(self, images: Tensor) -> list[Features]:
         """Each member's. images: (batch, 3, image_size, image_size), from 0 to 255."""
         owners = dict.fromkeys(self._owners)
-        fixed = {owner: self.models[owner].backbone.fixed_features(images) for owner in owners}
+        return self._finished({o: self.models[o].backbone.fixed_features(images) for o in owners})
+
+    def _finished(self, fixed: dict[int, list[Tensor]]) -> list[Features]:
         return [m.backbone(fixed[o]) for m, o in zip(self.models, self._owners, strict=True)]
 
     @torch.no_grad()
     def features_of(self, split: Split, view: View) -> Iterator[list[Features]]:
-        """The same for each batch of a split, from the cache if they share a frozen backbone."""
-        backbone, size = self.models[0].backbone, self.image_size
-        if backbone.is_frozen and not any(self._owners):
-            for fixed in split_inputs(backbone, split, view, size).in_order():
-                yield [model.backbone(fixed) for model in self.models]
+        """The same for each batch of a split, from the caches if every backbone is frozen."""
+        size, backbones = self.image_size, {o: self.models[o].backbone for o in self._owners}
+        if all(backbone.is_frozen for backbone in backbones.values()):
+            inputs = [split_inputs(backbone, split, view, size) for backbone in backbones.values()]
+            step = min(own.batch_size for own in inputs)
+            for batches in zip(*(own.in_order(step) for own in inputs), strict=True):
+                yield self._finished(dict(zip(backbones, batches, strict=True)))
             return
-        pixels, device = cached_images(split, view).pixels, backbone.mean.device
+        pixels, device = cached_images(split, view).pixels, backbones[0].mean.device
         for start in range(0, len(pixels), step := inference_batch(size, device)):
             batch = torch.tensor(pixels[start : start + step], device=device)
             yield self.features(to_images(batch, size))

@@ -76,7 +76,7 @@ def compare(
     """Search several models at one budget, and write their table. The same command resumes."""
     from search.api.compare import make_comparison
     from search.api.request import Request
-    from search.report.comparison.page import closing_lines, headline, main_table
+    from search.report.comparison.page import closing_lines, headline, main_table, open_table
     from search.terminal.console import say
     from search.workflows.lineup import listed
 
@@ -90,6 +90,8 @@ def compare(
     if not dry_run:
         typer.echo(f"\n{headline(result)}. Percent, mean ± standard error:\n")
         typer.echo(main_table(result).to_markdown())
+        if (opened := open_table(result)).rows:
+            typer.echo(f"In the open world:\n\n{opened.to_markdown()}")
         say(*closing_lines(result, out))
     if failed := [entry.name for entry in result.entries if entry.failed]:
         raise SearchError(

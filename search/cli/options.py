@@ -15,8 +15,8 @@ SpaceFile = Annotated[
     typer.Option(
         "--space",
         metavar="FILE",
-        help="A space file, or a shipped one: aoclevr, utzappos, utzappos-laptop, "
-        "utzappos-compare, cgqa, custom, custom-language.",
+        help="A space file, or a shipped one: custom, custom-language, aoclevr, cgqa, utzappos, "
+        "or utzappos- with laptop, best, compare or language.",
     ),
 ]
 Data = Annotated[str | None, typer.Option(metavar="PATH", help="Replaces data.root.")]

@@ -13,9 +13,18 @@ from protoprop.evaluation.noise import hm_totals, in_mean, pair_noise
 from protoprop.model.predictor import Predictor
 from search.state.verdict import bounds
 
+_PROTOCOL = {
+    key + world for key in ("hm", "auc", "hm_at_val_bias") for world in ("", "_open", "_closed")
+}
 
-def delivered(model: Predictor, dataset: Dataset, marked: answers.Marked) -> dict[str, Any]:
-    """`summary.json`'s entry of that name; docs/delivered.md has its keys."""
+
+def delivered(
+    model: Predictor, dataset: Dataset, marked: answers.Marked, protocol: dict[str, float]
+) -> dict[str, Any]:
+    """`summary.json`'s entry of that name; docs/delivered.md has its keys.
+
+    protocol: its figures as a single model's are measured.
+    """
     test, right, guesses, world = dataset.test, marked.right, marked.guesses, model.world
     # The field's closed world leaves out validation's unseen pairs, and `predict` cannot.
     every = replace(test, candidate=np.ones_like(test.candidate))
@@ -33,10 +42,6 @@ def delivered(model: Predictor, dataset: Dataset, marked: answers.Marked) -> dic
     figures = marked.figures()
     if model.vocabulary.sizes:
         figures |= marked.on_new_combinations(dataset.train.labels) | answers.flattened(groups)
-    settings = model.card.recipe.settings
-    protocol = model.evaluate(test, settings.world, settings.topk).as_dict(
-        model.biases(settings.world)
-    )
     return answers.nested(figures) | {
         "hm": hm,
         "hm_interval": noise and bounds(hm, noise),
@@ -46,7 +51,7 @@ def delivered(model: Predictor, dataset: Dataset, marked: answers.Marked) -> dic
         "world": world,
         "images": len(test),
         "unseen_images": int(marked.unseen.sum()),
-        "protocol": {key: protocol[key] for key in ("hm", "auc", "hm_at_val_bias")},
+        "protocol": {key: figure for key, figure in protocol.items() if key in _PROTOCOL},
         "reliability": answers.reliability(*marked.staked),
         "coverage": answers.coverage(right, guesses.probability, guesses.familiar),
     }

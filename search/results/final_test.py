@@ -62,7 +62,7 @@ def run_test(journal: Journal, data: str | None = None) -> TestUse:
         "verdict": verdict,
         "interval": mean_interval(scores, pair_noise(by_pair)),
         "by_pair": ours["by_pair"],
-        "delivered": delivered(model, dataset, marked),
+        "delivered": delivered(model, dataset, marked, measure(model, dataset)[0]),
         "made_from": made_from(run),
         "images": images_digest(whole.test),
         "left_out": dict(dataset.left_out),

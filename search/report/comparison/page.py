@@ -27,6 +27,7 @@ def write_comparison(comparison: Comparison, folder: Path) -> Path:
     store(folder / DATA_FILE, json.dumps(as_dict(comparison), indent=2) + "\n")
     made = {
         "comparison": main_table(comparison),
+        "comparison-open": open_table(comparison),
         "comparison-differences": _difference_table(comparison),
         "comparison-settings": _settings_table(comparison),
     }
@@ -127,6 +128,16 @@ def main_table(comparison: Comparison) -> Table:
             row["Trainings"] = f"{cost['spent']:.1f}" if cost else MISSING
             rows.append(row | {"Compute": duration(cost["seconds"]) if cost else MISSING})
     return replace(Table.of(rows), bold=frozenset(bold))
+
+
+def open_table(comparison: Comparison) -> Table:
+    """The same four measures among all pairs, for the models whose test has them besides."""
+    rows = []
+    for entry in comparison.entries:
+        means = scores.mean if (scores := comparison.scores(entry)) else {}
+        if own := {key.replace("_open", ""): means[key] for key in means if "_open" in key}:
+            rows.append(_names(entry.model, entry.split) | measures(own, MEASURES, comparison.side))
+    return Table.of(rows)
 
 
 def _difference_table(comparison: Comparison) -> Table:

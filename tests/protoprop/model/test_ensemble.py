@@ -1,4 +1,5 @@
 from dataclasses import replace
+from pathlib import Path
 
 import numpy as np
 import onnx
@@ -49,6 +50,19 @@ def test_a_frozen_backbone_is_stored_and_run_once(frozen, shapes, tmp_path):
     each = [alone(one.member.recipe, shapes, one.weights, {}).scores(shapes.val) for one in frozen]
     mean = sum(torch.cat(list(blocks)) for blocks in each) / 3
     torch.testing.assert_close(torch.cat(list(model.scores(shapes.val))), mean)
+
+
+def test_members_on_two_frozen_backbones_score_a_split_from_both_caches(frozen, train, shapes):
+    folder = Path(frozen[0].member.recipe.settings.backbone).with_name("vit")
+    save_repository("vit", folder)
+    other = train(3, backbone=str(folder), weights="torchvision", freeze="all")
+    model, images = assemble([Candidate([frozen[0], other])], shapes, {}), []
+    for member in model.ensemble.models:
+        member.backbone.blocks[0].register_forward_hook(lambda _, x, __: images.append(len(x[0])))
+    guessed = model.guess(replace(shapes.val)).probability
+    assert images == [1, 1]  # to learn the features' shapes
+    answers = model.predict(map(shapes.val.path, range(len(shapes.val))))
+    assert guessed == pytest.approx([best.probability for (best,) in answers], abs=1e-4)
 
 
 @pytest.mark.slow

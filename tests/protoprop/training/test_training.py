@@ -174,6 +174,31 @@ def test_a_disk_that_fills_costs_only_the_feature_cache(make_trainer, monkeypatc
     assert trainer.advance().losses == pytest.approx(expected, rel=1e-3)
 
 
+@pytest.mark.parametrize("damaged", [0, 1])
+def test_interrupted_features_go_on_from_their_last_sound_batch(
+    make_trainer, monkeypatch, tmp_path, damaged
+):
+    monkeypatch.setattr(feature_cache, "inference_batch", lambda *_: 16)
+    monkeypatch.setenv("PROTOPROP_CACHE", str(tmp_path / "whole"))
+    expected, wanted = make_trainer(freeze="all").train_to(1), []
+    monkeypatch.setenv("PROTOPROP_CACHE", str(tmp_path / "interrupted"))
+
+    def three_at_first(jobs, title):
+        wanted.extend([len(jobs)] * ("train" in title))
+        for done, job in enumerate(jobs):
+            if done == 3 and "train" in title and len(wanted) == 1:
+                raise KeyboardInterrupt
+            yield job
+
+    monkeypatch.setattr(feature_cache, "tracked", three_at_first)
+    with pytest.raises(KeyboardInterrupt):
+        make_trainer(freeze="all")
+    with next(tmp_path.rglob("0.partial")).open("r+b") as file:
+        file.write(b"lost" * damaged)
+    assert make_trainer(freeze="all").train_to(1) == expected
+    assert wanted[1] == wanted[0] - 3 + damaged and not list(tmp_path.rglob("*.partial"))
+
+
 def test_one_cache_serves_every_pooling_with_and_without_flips(make_trainer, monkeypatch, tmp_path):
     monkeypatch.setenv("PROTOPROP_CACHE", str(tmp_path))
     first = make_trainer(freeze="all").train_to(1)

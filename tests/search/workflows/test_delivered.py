@@ -55,6 +55,7 @@ def files(split):
 def test_the_summary_terminal_and_report_lead_with_the_delivered_model(shop):
     found, page = shop.delivered, (shop.run / "report.html").read_text()
     assert found["world"] == "open" and found["members"] > 2 and found["accuracy"] > 0.5
+    assert found["protocol"]["auc"] >= found["protocol"]["auc_open"] == pytest.approx(found["auc"])
     assert sum(each["images"] for each in found["reliability"]) == len(shop.data.test)
     assert shop.output.index("The delivered model") < shop.output.index("Test results")
     assert "on 2 folds of other unseen pairs" in shop.output
