@@ -1,5 +1,6 @@
 """What every backbone is: a frozen part, whose output can be cached, and a tuned part."""
 
+import copy
 import hashlib
 from collections.abc import Callable
 from functools import cached_property
@@ -156,6 +157,14 @@ class Backbone(nn.Module):
             features = self.eval()(self.fixed_features(torch.zeros(1, 3, image_size, image_size)))
         self.widths = [feature_map.shape[1] for feature_map in features.maps]
         self.pooled_width = features.pooled.shape[1]
+
+    def shared(self, settings: Settings, image_size: int) -> Self:
+        """The same frozen tensors, for a model that may pool them otherwise."""
+        other = copy.copy(self)
+        other.settings = settings
+        if settings.pooling != self.settings.pooling:
+            other.measure(image_size)
+        return other
 
     def train(self, mode: bool = True) -> Self:
         super().train(mode)

@@ -27,7 +27,7 @@ from protoprop.data.images.augment import to_images
 from protoprop.data.images.seals import is_intact, seal
 from protoprop.data.images.views import inference_batch
 from protoprop.support.devices import keep_freed_memory
-from protoprop.support.files import cache_dir, replacing
+from protoprop.support.files import DISK_FULL, cache_dir, remove_abandoned, replacing
 from protoprop.support.progress import tracked
 
 _FORMAT = 4
@@ -73,8 +73,9 @@ def cached_features(
             jobs = [rest[start : start + step] for start in range(0, len(rest), step)]
             try:
                 _fill(folder, shapes, sorted(known.items()), jobs, compute, title)
-            except OSError:
-                _discard(folder)
+            except OSError as error:
+                if error.errno in DISK_FULL:
+                    _discard(folder)
                 raise
             with replacing(folder / _INDEX) as scratch:
                 scratch.write_text("\n".join(images.digests))
@@ -146,7 +147,7 @@ def _fill(
                     file.write(part.tobytes())
 
         def checksum(job: list[int]) -> bytes:
-            value = 0
+            value = zlib.crc32(repr(job).encode())
             for (file, size), row in itertools.product(zip(files, sizes, strict=True), job):
                 file.seek(row * size)
                 value = zlib.crc32(file.read(size), value)
@@ -160,7 +161,9 @@ def _fill(
         for file, size in zip(files, sizes, strict=True):  # that call may have had two sides
             file.truncate(size * (len(known) + sum(map(len, jobs))))
     for written, path in zip(scratch, paths, strict=True):
-        seal(written.replace(path))
+        seal(path, written)
+    for written, path in zip(scratch, paths, strict=True):
+        written.replace(path)
     _discard(folder)
 
 
@@ -170,6 +173,8 @@ def _discard(folder: Path) -> None:
 
 
 def _require_room(folder: Path, needed: int) -> None:
+    others = (path for path in folder.parents[1].glob("*/*/*.partial") if path.parent != folder)
+    remove_abandoned(others)
     begun = sum(path.stat().st_size for path in folder.glob("*.partial"))
     if needed > _DISK_SHARE * (shutil.disk_usage(folder).free + begun):
         _discard(folder)

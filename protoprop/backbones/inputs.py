@@ -11,7 +11,7 @@ from torch import Tensor
 
 from protoprop.backbones.base import Backbone
 from protoprop.backbones.feature_cache import cached_features
-from protoprop.data import CachedImages, Split, View, cached_images
+from protoprop.data import Split, View, cached_images
 from protoprop.data.images.augment import to_images
 from protoprop.data.images.batches import Rows
 from protoprop.data.images.views import inference_batch
@@ -29,19 +29,21 @@ class Inputs:
 
     precomputed: whether those come from the cache. uncached: why not, where a part is frozen.
     feature_bytes: what the cache takes for one image.
-    chosen: the rows of `images` that it has; all by default.
+    chosen: the rows of `images` that it has.
     """
 
     def __init__(
         self,
-        images: CachedImages,
         backbone: Backbone,
+        split: Split,
+        view: View,
         image_size: int,
-        name: str,
         augmentation: str = "none",
-        dtype: torch.dtype = torch.float32,
-        chosen: NDArray[np.int64] | None = None,
     ) -> None:
+        whole, chosen = split.within or (split, None)  # a selection shares its split's caches
+        images, name = _images(whole, view), whole.name
+        halved = name == "train" and backbone.settings.precision == "bfloat16"
+        dtype = torch.bfloat16 if halved else torch.float32
         self.chosen = np.arange(len(images.pixels)) if chosen is None else chosen
         self.images, self.backbone, self.image_size = images, backbone, image_size
         self.device = backbone.mean.device
@@ -100,16 +102,6 @@ class Inputs:
     def in_order(self, size: int | None = None) -> Iterator[list[Tensor]]:
         """The fixed features of the images as they are."""
         return map(self.features, self.rows.batches(self.chosen, size or self.batch_size))
-
-
-def split_inputs(
-    backbone: Backbone, split: Split, view: View, image_size: int, augmentation: str = "none"
-) -> Inputs:
-    """A selection shares its whole split's caches. Only training images' can be in bfloat16."""
-    whole, rows = split.within or (split, None)
-    halved = whole.name == "train" and backbone.settings.precision == "bfloat16"
-    dtype = torch.bfloat16 if halved else torch.float32
-    return Inputs(_images(whole, view), backbone, image_size, whole.name, augmentation, dtype, rows)
 
 
 def _obstacle(backbone: Backbone, augmentation: str) -> str | None:

@@ -3,7 +3,7 @@
 import math
 import re
 from contextlib import ExitStack
-from typing import Any
+from typing import Any, Self
 
 import timm
 import torch
@@ -29,12 +29,20 @@ class TimmBackbone(LibraryBackbone):
     def __init__(self, network: Any, channels: int, settings: Settings) -> None:
         super().__init__(network, _blocks(network), channels, settings)
         self._prefix = getattr(network, "num_prefix_tokens", 0)
-        if getattr(network, "attn_pool", None) is not None:
-            patches_only = not getattr(network, "pool_include_prefix", True)
+        self._mark_token(settings)
+
+    def shared(self, settings: Settings, image_size: int) -> Self:
+        if self.settings.pooling == "mean":  # which reads no token, and so has not marked it
+            self._mark_token(settings)
+        return super().shared(settings, image_size)
+
+    def _mark_token(self, settings: Settings) -> None:
+        if getattr(self.network, "attn_pool", None) is not None:
+            patches_only = not getattr(self.network, "pool_include_prefix", True)
         else:  # Registers are no summary of the image.
-            patches_only = not any("cls_token" in name for name in network.state_dict())
+            patches_only = not any("cls_token" in name for name in self.network.state_dict())
         if patches_only and self._prefix and settings.pooling != "mean":
-            network.register_buffer(_PATCHES_ONLY, torch.ones(1))
+            self.network.register_buffer(_PATCHES_ONLY, torch.ones(1))
 
     def _load_from_state_dict(self, state: State, prefix: str, *others: Any) -> None:
         if f"{prefix}network.{_PATCHES_ONLY}" not in state:

@@ -69,12 +69,8 @@ def pair_noise(pairs: Sequence[PairTotal]) -> Noise | None:
         without = (sums.sum() - sums) / (images.sum() - images)
         # A few large pairs are worth fewer than their number.
         effective = images.sum() ** 2 / (images**2).sum()
-        parts.append(
-            Noise(
-                (len(images) - 1) * without.var() * 2 * len(groups) / len(sides),
-                max(effective - 1, 1),
-            )
-        )
+        variance = (len(images) - 1) * without.var() * 2 * len(groups) / len(sides)
+        parts.append(Noise(variance, max(effective - 1, 1)))
     return summed(parts)
 
 

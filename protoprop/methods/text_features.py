@@ -81,15 +81,8 @@ def extract(settings: Settings, vocabulary: Vocabulary) -> Path:
     if settings.matching_towers:  # `Prompts` composes the pairs that get no pass of the tower
         grid = len(attributes) * len(objects)
         places = list(range(grid)) if grid <= LARGEST_GRID else vocabulary.open_indices().tolist()
-    key = (
-        _FORMAT,
-        str(folder),
-        [*map(stamp, text_files(folder))],
-        template,
-        attributes,
-        objects,
-        places,
-    )
+    stamps = [*map(stamp, text_files(folder))]
+    key = _FORMAT, str(folder), stamps, template, attributes, objects, places
     target = cache_dir() / "text" / (short_hash(*key) + SUFFIX)
     with filling_cache(target):
         if not is_intact(target):

@@ -258,13 +258,8 @@ def _state(models: Sequence[Trained], kin: Path | None) -> State:
 
 
 def _ensemble(models: Sequence[Trained], state: State, dataset: Dataset) -> Ensemble:
-    settings, size = (
-        [model.member.recipe.settings for model in models],
-        models[0].member.recipe.image_size,
-    )
-    with torch.random.fork_rng(devices=[]):
-        built = deserialise(state, settings, dataset.vocabulary, size)
-    return Ensemble(built, [1] * len(built), size).to(default_device()).eval()
+    members = [model.member for model in models]
+    return deserialise(state, members, dataset.vocabulary).to(default_device())
 
 
 def _samples(dataset: Dataset) -> tuple[Split, Split]:

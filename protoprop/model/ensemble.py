@@ -7,7 +7,7 @@ from torch import Tensor, nn
 
 from protoprop.backbones import SHAPING
 from protoprop.backbones.base import Features
-from protoprop.backbones.inputs import split_inputs
+from protoprop.backbones.inputs import Inputs
 from protoprop.data import Split, View, cached_images
 from protoprop.data.images.augment import to_images
 from protoprop.data.images.views import inference_batch
@@ -48,7 +48,7 @@ class Ensemble(nn.Module):
         """The same for each batch of a split, from the caches if every backbone is frozen."""
         size, backbones = self.image_size, {o: self.models[o].backbone for o in self._owners}
         if all(backbone.is_frozen for backbone in backbones.values()):
-            inputs = [split_inputs(backbone, split, view, size) for backbone in backbones.values()]
+            inputs = [Inputs(backbone, split, view, size) for backbone in backbones.values()]
             step = min(own.batch_size for own in inputs)
             for batches in zip(*(own.in_order(step) for own in inputs), strict=True):
                 yield self._finished(dict(zip(backbones, batches, strict=True)))

@@ -6,7 +6,6 @@ and holds that backbone's digest in its place. `combined` puts the backbone back
 The tensors of an ensemble's further members have a prefix, and a shared backbone is stored once.
 """
 
-import copy
 import hashlib
 from collections.abc import Sequence
 from pathlib import Path
@@ -19,7 +18,8 @@ from protoprop.backbones.weights import State
 from protoprop.data.vocabulary import Vocabulary
 from protoprop.methods.base import Model
 from protoprop.methods.registry import assemble
-from protoprop.model.ensemble import backbone_owners
+from protoprop.model.card import Member
+from protoprop.model.ensemble import Ensemble, backbone_owners
 from protoprop.settings import Settings
 from protoprop.support.errors import InputError
 
@@ -56,32 +56,25 @@ def combined(
     return whole
 
 
-def deserialise(
-    whole: State, members: Sequence[Settings], vocabulary: Vocabulary, image_size: int
-) -> list[Model]:
+@torch.random.fork_rng(devices=[])  # building draws weights that are then replaced
+def deserialise(whole: State, members: Sequence[Member], vocabulary: Vocabulary) -> Ensemble:
+    each, image_size = [m.recipe.settings for m in members], members[0].recipe.image_size
     models: list[Model] = []
-    for place, (settings, owner) in enumerate(zip(members, backbone_owners(members), strict=True)):
+    for place, (settings, owner) in enumerate(zip(each, backbone_owners(each), strict=True)):
         state = part_of(whole, _prefix(place))
         if owner == place:
             backbone = restore_backbone(settings, image_size, _part(state, _BACKBONE))
         else:
-            backbone = copy.copy(models[owner].backbone)  # the same tensors
-            backbone.settings = settings
-            if settings.pooling != members[owner].pooling:
-                backbone.measure(image_size)
+            backbone = models[owner].backbone.shared(settings, image_size)
         prompts = _part(state, "prompts.") if settings.uses_text else {}
         models.append(model := assemble(backbone, vocabulary, state.get("words"), prompts))
         model.load_state_dict(_without_backbone(state) | backbone.state_dict(prefix=_BACKBONE))
-    return models
+    return Ensemble(models, [member.weight for member in members], image_size).eval()
 
 
 def part_of(whole: State, prefix: str) -> State:
     """A prefix ends in a colon, which no tensor's own name has."""
-    return {name[len(prefix) :]: t for name, t in whole.items() if _prefix_of(name) == prefix}
-
-
-def _prefix_of(name: str) -> str:
-    return "".join(name.rpartition(":")[:2])
+    return {k[len(prefix) :]: t for k, t in whole.items() if k.rpartition(":")[0] == prefix[:-1]}
 
 
 def _prefix(member: int) -> str:

@@ -98,13 +98,7 @@ class WithLabels(Predictor):
         base, reader = self._base, self._reader
         score, fitted = base._scorer(world), self.card.calibration[world]
         zero_shot = reader.prompts.classifier(world) if reader.has_prompts else None
-        groups = list(
-            zip(
-                base.joint(world).vocabulary.groups,
-                self.joint(world).vocabulary.groups,
-                strict=True,
-            )
-        )
+        olds, news = (model.joint(world).vocabulary.groups for model in (base, self))
 
         def unseen(group: Group, own: Calibration) -> Tensor:
             return own.bias * torch.tensor(~group.vocabulary.seen, device=self.device)
@@ -112,7 +106,7 @@ class WithLabels(Predictor):
         def extended(embeddings: Sequence[Tensor]) -> Tensor:
             scores, image, parts = score(embeddings[: len(self.card.members)]), embeddings[-1], []
             named = zero_shot(image) if zero_shot else scores
-            for (old, new), texts in zip(groups, self._texts, strict=True):
+            for old, new, texts in zip(olds, news, self._texts, strict=True):
                 own, shape = fitted[old.name], (len(old.vocabulary.attributes), -1)
                 logits = (scores[:, old.pairs] + unseen(old, own)) / own.temperature
                 trained = logits.log_softmax(dim=1).unflatten(1, shape)

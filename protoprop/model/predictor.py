@@ -29,7 +29,6 @@ from protoprop.evaluation.metrics import Metrics
 from protoprop.evaluation.plausibility import words_of
 from protoprop.model import familiarity
 from protoprop.model.card import Card, read_card
-from protoprop.model.ensemble import Ensemble
 from protoprop.model.file import deserialise, part_of, read_verified
 from protoprop.model.naming import find_labels, predictions, ranked
 from protoprop.model.results import Answer, Explanation, Retrieval
@@ -63,17 +62,10 @@ class Predictor:
     def __init__(self, card: Card, weights: bytes, device: str | torch.device | None = None):
         self.card, self._weights = card, weights
         self.vocabulary, self.view, self.world = card.vocabulary, card.view, card.world
-        self.device, state = (
-            torch.device(device or default_device()),
-            safetensors.torch.load(weights),
-        )
-        settings = [member.recipe.settings for member in card.members]
-        with torch.random.fork_rng(devices=[]):  # building draws weights that are then replaced
-            models = deserialise(state, settings, self.vocabulary, card.image_size)
-        self.ensemble = Ensemble(
-            models, [member.weight for member in card.members], card.image_size
-        )
-        self.model = self.ensemble.to(self.device).eval().models[0]
+        self.device = torch.device(device or default_device())
+        state = safetensors.torch.load(weights)
+        self.ensemble = deserialise(state, card.members, self.vocabulary).to(self.device)
+        self.model = self.ensemble.models[0]
         stored = part_of(state, familiarity.PREFIX)
         self._familiarity = familiarity.Familiarity(**stored) if stored else None
         self._joints: dict[World, Joint] = {}

@@ -6,7 +6,7 @@ import json
 import os
 import time
 import uuid
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
@@ -35,14 +35,19 @@ def cache_dir() -> Path:
     return folder
 
 
+def remove_abandoned(scratch: Iterable[Path]) -> None:
+    """Those that nobody has written to for a day."""
+    for path in scratch:
+        with suppress(OSError):
+            if time.time() - path.stat().st_mtime > _ABANDONED_SECONDS:
+                path.unlink()
+
+
 @contextmanager
 def replacing(path: Path) -> Iterator[Path]:
     """Yields a scratch path; what was written there replaces `path` whole, or not at all."""
     path.parent.mkdir(parents=True, exist_ok=True)
-    for other in path.parent.glob(SCRATCH):  # a killed writer's, unless it is still being written
-        with suppress(OSError):
-            if time.time() - other.stat().st_mtime > _ABANDONED_SECONDS:
-                other.unlink()
+    remove_abandoned(path.parent.glob(SCRATCH))
     scratch = path.with_name(f".{path.name}.{uuid.uuid4().hex[:8]}.partial")
     try:
         yield scratch

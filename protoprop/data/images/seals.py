@@ -31,8 +31,9 @@ def filling_cache(target: Path) -> Iterator[None]:
         raise OSError(error.errno, f"no room in {target.parents[1]}; {remedy}") from None
 
 
-def seal(path: Path) -> None:
-    _seal_of(path).write_bytes(_checksum(path))
+def seal(path: Path, content: Path | None = None) -> None:
+    """content: a file that is about to take its place."""
+    _seal_of(path).write_bytes(_checksum(path, content))
 
 
 def is_intact(path: Path) -> bool:
@@ -52,9 +53,9 @@ def _seal_of(path: Path) -> Path:
     return path.with_name(f"{path.name}.crc32")
 
 
-def _checksum(path: Path) -> bytes:
+def _checksum(path: Path, content: Path | None = None) -> bytes:
     value = zlib.crc32(path.name.encode())
-    with path.open("rb") as file:
+    with (content or path).open("rb") as file:
         while block := file.read(2**20):
             value = zlib.crc32(block, value)
     return b"%08x" % value

@@ -16,7 +16,7 @@ from protoprop.methods.plugins import loading
 from protoprop.methods.plugins.check import check_method
 from protoprop.methods.plugins.loading import find_plugin
 from protoprop.model.assembly import alone
-from protoprop.model.card import Recipe
+from protoprop.model.card import Member, Recipe
 from protoprop.model.file import deserialise
 from protoprop.model.onnx_export import export_onnx
 from protoprop.model.predictor import Predictor
@@ -134,7 +134,8 @@ def test_a_method_may_know_its_data_and_hold_a_layer_twice(tmp_path, shapes):
     settings = plugged(tmp_path, "tight.py:Tight")
     check_method(settings, 32, shapes.vocabulary)
     trainer = MethodSuite().trainer(settings)
-    stored = deserialise(load(trainer.weights()), [settings], shapes.vocabulary, 32)[0].state_dict()
+    members = [Member(Recipe(settings, DATA), 0)]
+    stored = deserialise(load(trainer.weights()), members, shapes.vocabulary).models[0].state_dict()
     assert all(stored[name].equal(value) for name, value in trainer.model.state_dict().items())
 
 
@@ -203,7 +204,7 @@ def test_a_method_imports_from_sys_path_and_a_missing_module_is_named(tmp_path, 
     del sys.modules["lab_head"]
     loading._run.cache_clear()
     with pytest.raises(InputError, match=missing):
-        deserialise(load(weights), [settings], shapes.vocabulary, 32)
+        deserialise(load(weights), [Member(Recipe(settings, DATA), 0)], shapes.vocabulary)
 
 
 def test_a_lazy_layer_that_is_never_called_is_refused(tmp_path):
