@@ -4,6 +4,7 @@
 
 It needs `protoprop/` and its model libraries, but no network, Ray, Optuna, MLflow or pydantic.
 --weights holds microsoft/resnet-18 and facebook/dinov2-small as `resnet-18/` and `dinov2-small/`.
+The row `csp` runs only if --rows names it, and needs google/siglip-base-patch16-224 as `siglip/`.
 
 A call trains for --minutes, saves its place in --out, and exits with 3 if work is left: repeat it
 until it exits with 0. Calls with other --rows or --seeds may run beside it. Each training is judged
@@ -61,11 +62,14 @@ _LORA = {
     "epochs": 10,
     "augmentation": "flip_shift",
 }
+# The model of that name in spaces/utzappos-language.yaml.
+_CSP = {"model": "csp", "backbone": "siglip", "epochs": 20, "lr": 5e-4, "weight_decay": 1e-5}
 # name: data.crop, settings
 ROWS: dict[str, tuple[Any, dict[str, Any]]] = {
     "paper": ("center", _COMMON | _PAPER | {"lambda_hsic": 10}),
     "paper-no-hsic": ("center", _COMMON | _PAPER | {"lambda_hsic": 0}),
     "vit-lora": ("whole", _COMMON | _LORA),
+    "csp": ("whole", _COMMON | _CSP),
 }
 
 
@@ -142,7 +146,7 @@ def main(arguments: list[str] | None = None) -> int:
     parser.add_argument("--weights", type=Path, required=True)
     parser.add_argument("--out", type=Path, required=True)
     parser.add_argument("--minutes", type=float, default=8, help="default: 8")
-    parser.add_argument("--rows", nargs="+", choices=ROWS, default=list(ROWS))
+    parser.add_argument("--rows", nargs="+", choices=ROWS, default=list(ROWS)[:-1])
     parser.add_argument("--seeds", nargs="+", type=int, default=[0, 1, 2])
     parser.add_argument(
         "--set", type=json.loads, default={}, help='for every row, as in {"epochs": 1}'

@@ -8,7 +8,7 @@ import torch
 from benchmarks import gpu
 from protoprop import Settings
 from search.space import load_space
-from tests.protoprop.backbones.repositories import save_repository
+from tests.protoprop.backbones.repositories import save_repository, save_with_text
 from tests.protoprop.data.builders import natural_dataset
 
 
@@ -17,12 +17,13 @@ def test_slices_give_what_one_call_gives_and_repeat_nothing(tmp_path, monkeypatc
     monkeypatch.setattr(gpu, "_STEPS_BETWEEN_LOOKS", 2)
     save_repository("resnet", tmp_path / "resnet-18")
     save_repository("dinov2", tmp_path / "dinov2-small")
+    save_with_text("siglip", tmp_path / "siglip")
     data = natural_dataset(tmp_path / "data", per_pair=2)
     tiny = json.dumps({"image_size": 32, "epochs": 2, "batch_size": 4})
 
     def call(out, minutes):
         places = f"--data={data}", f"--weights={tmp_path}", f"--out={tmp_path / out}"
-        rows = "--rows", "paper", "vit-lora", "--seeds=0"
+        rows = "--rows", "paper", "vit-lora", "csp", "--seeds=0"
         return gpu.main([*places, *rows, f"--set={tiny}", f"--minutes={minutes}"])
 
     def results(out):
@@ -36,6 +37,7 @@ def test_slices_give_what_one_call_gives_and_repeat_nothing(tmp_path, monkeypatc
     assert [(line["row"], len(line["curve"])) for line in results("whole")] == [
         ("paper", 2),
         ("vit-lora", 2),
+        ("csp", 2),
     ]
 
 
