@@ -146,7 +146,7 @@ def main(arguments: list[str] | None = None) -> int:
     parser.add_argument("--weights", type=Path, required=True)
     parser.add_argument("--out", type=Path, required=True)
     parser.add_argument("--minutes", type=float, default=8, help="default: 8")
-    parser.add_argument("--rows", nargs="+", choices=ROWS, default=list(ROWS)[:-1])
+    parser.add_argument("--rows", nargs="+", choices=ROWS, default=[r for r in ROWS if r != "csp"])
     parser.add_argument("--seeds", nargs="+", type=int, default=[0, 1, 2])
     parser.add_argument(
         "--set", type=json.loads, default={}, help='for every row, as in {"epochs": 1}'

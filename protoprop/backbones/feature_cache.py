@@ -65,13 +65,13 @@ def cached_features(
     (folder := cache_dir() / "features" / network / images.key).mkdir(parents=True, exist_ok=True)
     with FileLock(folder / "lock"):
         if len((arrays := _open(folder, shapes))[0]) < sides * count:
-            _require_room(folder, 4 * sides * count * sum(map(math.prod, shapes)))
             keep_freed_memory()
             known = _known(folder.parent, shapes, images.digests, sides)
             rest = [row for row in range(sides * count) if row not in known]
             step = inference_batch(size, device)
             jobs = [rest[start : start + step] for start in range(0, len(rest), step)]
             try:
+                _require_room(folder, 4 * sides * count * sum(map(math.prod, shapes)))
                 _fill(folder, shapes, sorted(known.items()), jobs, compute, title)
             except OSError as error:
                 if error.errno in DISK_FULL:
@@ -177,6 +177,5 @@ def _require_room(folder: Path, needed: int) -> None:
     remove_abandoned(others)
     begun = sum(path.stat().st_size for path in folder.glob("*.partial"))
     if needed > _DISK_SHARE * (shutil.disk_usage(folder).free + begun):
-        _discard(folder)
         cause = f"they need {needed / 1e9:.1f} GB, more than a quarter of the free disk"
         raise OSError(errno.ENOSPC, cause)

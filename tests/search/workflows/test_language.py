@@ -35,6 +35,7 @@ def compared(tmp_path_factory):
 def test_each_is_a_row_in_both_worlds_and_the_prompt_is_searched(compared):
     rows = json.loads((compared.folder / "table" / "comparison.json").read_text())["rows"]
     assert [row["model"] for row in rows] == ["protoprop", "zero_shot", "csp"]
+    assert all({"auc", "auc_open"} <= row["test"].keys() for row in rows)
     opened = pd.read_csv(compared.folder / "table" / "comparison-open.csv", dtype=str)
     shown = [float(cell.split()[0]) for cell in opened["Test AUC"]]
     assert shown == pytest.approx([100 * row["test"]["auc_open"] for row in rows], abs=0.06)
