@@ -29,7 +29,7 @@ parameters:
   batch_size: {{value: 32}}
   lr: {{min: 1e-3, max: 4e-3}}
 """
-# On the first worker, it waits for the power cut.
+# An epoch is one step. On the first worker, it waits for the power cut after three.
 METHOD = """
 import lab_layers
 
@@ -42,7 +42,7 @@ LAYERS = """
 import itertools, socket, time
 
 def step(steps=itertools.count()):
-    if next(steps) == 6 and socket.gethostname() == "one":
+    if next(steps) == 3 and socket.gethostname() == "one":
         time.sleep(3600)
 """
 LOAD = """
@@ -79,14 +79,14 @@ def test_a_job_outlives_its_only_worker_and_its_model_loads_without_us(lab, monk
     )
     folder = head.home / "protoprop-search" / "runs" / "lab"
 
-    def saved():
+    def held():
         assert job.poll() is None, log.read_text()
         trials = journal.read_run(folder).trials if journal.exists(folder) else []
-        return next((trial for trial in trials if trial.checkpoint), None)
+        return next((t for t in trials if t.checkpoint and len(t.evaluations) == 3), None)
 
-    before = wait_for(saved, "a checkpoint")
+    before = wait_for(held, "the third epoch's checkpoint")
     one.power_off()
-    wait_for(lambda: saved() and "No node is left" in log.read_text(), "the notice")
+    wait_for(lambda: held() and "No node is left" in log.read_text(), "the notice")
     two.start_ray(GPU_WORKER)
     assert job.wait() == 0, log.read_text()
 
@@ -94,7 +94,7 @@ def test_a_job_outlives_its_only_worker_and_its_model_loads_without_us(lab, monk
     (after,) = run.trials
     assert (after.state, after.workers_lost) == ("complete", 1)
     assert two.name in after.node or two.address in after.node
-    assert after.evaluations[: len(before.evaluations)] == before.evaluations
+    assert after.evaluations[:3] == before.evaluations
     assert [evaluation.epoch for evaluation in after.evaluations] == list(range(1, 7))
     assert f"{one.address}) declares 1 GPU, but torch finds no CUDA" in output
     (copy,) = two.home.glob(f".cache/protoprop/staged-v1/{run.fingerprint}")
