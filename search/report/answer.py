@@ -83,12 +83,14 @@ def _delivered(run: Run, found: delivered.Delivered) -> Answer:
 
 
 def test_finding(use: TestUse) -> str:
-    """On the single models of the field's protocol."""
+    """By the field's protocol: on the single models, and then on the delivered one."""
     measure = f"test {metric_name(use.details['metric'])}"
     text = comparison(stored_verdict(use), use.winner, measure)
     if ends := use.details.get("interval"):
         span = f"{percent(ends[0])} to {percent(ends[1])}"
         text += f" Over pairs and seeds, its {measure} has a {CONFIDENCE:.0%} interval of {span}."
+    if found := use.details.get("delivered"):
+        text += f" {delivered.by_protocol(found)}"
     return text
 
 

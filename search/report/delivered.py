@@ -39,6 +39,18 @@ def when_sure(found: Delivered) -> str:
     return f"With --min-confidence {_QUOTED_CONFIDENCE} it answers {does}."
 
 
+def by_protocol(found: Delivered) -> str:
+    """Its figures that can stand beside a paper's, in each world that it has them for."""
+    own = found["protocol"]
+    places = {"": "", "_open": "in the open world, ", "_closed": "in the closed world, "}
+    figures = (
+        f"{place}HM {percent(own[f'hm{world}'])} and AUC {percent(own[f'auc{world}'])}"
+        for world, place in places.items()
+        if f"hm{world}" in own
+    )
+    return f"Measured in the same way, the delivered model has {'; '.join(figures)}."
+
+
 def table(found: Delivered) -> Table:
     names = {"accuracy": "Accuracy", "seen_accuracy": "Seen", "unseen_accuracy": "Unseen"}
     names |= {"attribute_accuracy": "Attribute", "object_accuracy": "Object"}

@@ -107,7 +107,7 @@ def _print_unspent(run: Run) -> None:
     space, trials = run.space, sum(trial.origin is None for trial in run.search_trials)
     reason = "max_hours is spent" if run.out_of_hours else "every configuration has been tried"
     if space.budget is None and trials < space.run_cap:
-        say(f"\nThe search ended after {trials} of {space.run_cap} trials: {reason}.")
+        say(f"\nThe search ended after {counted(trials, 'trial')}: {reason}.")
     if isinstance(space.budget, float) and space.budget - cost(run).spent >= 1:
         won = run.decision and run.decision.winner == 0 and plan_final(space, space.budget).priors
         if trials >= space.run_cap:

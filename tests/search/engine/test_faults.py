@@ -58,7 +58,7 @@ def test_divergence_exceptions_and_lack_of_memory_each_cost_one_trial(workspace)
     assert (broken.state, broken.workers_lost) == ("failed", 0)
     assert log.read_text().count("Traceback") == 1
     assert str(log.relative_to(workspace.folder)) in output
-    assert "after 6 of 50 trials: every configuration has been tried" in output
+    assert "after 6 trials: every configuration has been tried" in output
 
 
 @pytest.mark.slow
