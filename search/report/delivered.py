@@ -48,7 +48,7 @@ def by_protocol(found: Delivered) -> str:
         for world, place in places.items()
         if f"hm{world}" in own
     )
-    return f"Measured in the same way, the delivered model has {'; '.join(figures)}."
+    return f"By the same protocol, the delivered model has {'; '.join(figures)}."
 
 
 def table(found: Delivered) -> Table:
