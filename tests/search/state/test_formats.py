@@ -2,13 +2,16 @@
 
 Each holds searches on the data beside it that were tested, then extended and killed in a trial.
 Format 1 has one, by count and with `method: guided`. Format 2 has one by count and one budgeted,
-on a split that they made and a frozen backbone's folder, with their MLflow store.
+on a split that they made and a frozen backbone's folder, with their MLflow store. Format 3 has an
+ensemble with language, folds, a refit and an audit; a search of two attribute columns; and one of
+a user's method. Its `expected.json` holds what `predict --top 2 --json` printed for each model.
 
 All is checked under other defaults than those that the runs began with.
 """
 
 import json
 import sqlite3
+import sys
 import tarfile
 from contextlib import closing
 from pathlib import Path
@@ -16,6 +19,7 @@ from pathlib import Path
 import pyarrow.parquet as pq
 import pytest
 
+import protoprop
 from search.state import journal
 from search.state.ranking import outstanding, winner
 from tests.search.commands import finish, results, sets
@@ -25,6 +29,9 @@ RUNS = {
     "tiny": ("format-1", "space.yaml", ["--trials", 5]),
     "counted": ("format-2", "counted.yaml", ["--trials", 8]),
     "budgeted": ("format-2", "budgeted.yaml", ["--budget", 12]),
+    "ensemble": ("format-3", "ensemble.yaml", ["--budget", 20]),
+    "columns": ("format-3", "columns.yaml", ["--trials", 4]),
+    "plugin": ("format-3", "plugin.yaml", ["--trials", 4]),
 }
 CHANGED = {"prototype_dim": 7, "graph_layers": 3, "lambda_sep": 0.5, "similarity": "cosine"}
 # A later release: the `protoprop` command, with other defaults for settings, data and strategy.
@@ -63,11 +70,15 @@ def later(workspace, *commands):
     return finish(workspace.start(*commands, entry=("-c", LATER)))
 
 
+def unpack(fixture, folder):
+    with tarfile.open(FIXTURES / f"{fixture}.tar.xz") as archive:
+        archive.extractall(folder, filter="data")
+
+
 @pytest.fixture(params=RUNS)
 def old(request, workspace):
     fixture, workspace.space, workspace.limit = RUNS[request.param]
-    with tarfile.open(FIXTURES / f"{fixture}.tar.xz") as archive:
-        archive.extractall(workspace.folder, filter="data")
+    unpack(fixture, workspace.folder)
     workspace.run = workspace.folder / "runs" / request.param
     # Its MLflow store names the folder that it was made in.
     (workspace.folder / "mlflow.db").unlink(missing_ok=True)
@@ -93,17 +104,19 @@ def test_it_opens_with_the_summary_that_was_stored_and_is_left_untouched(old):
 def test_it_predicts_what_it_did_and_extends_under_its_own_defaults(old):
     before, limit = old.read(), " ".join(map(str, old.limit))
     stored = pq.read_table(old.run / "test" / "predictions.parquet").to_pylist()
-    images = " ".join(f"data/{row['image']}" for row in stored)
+    data = Path(before.space.data.root.removesuffix("/labels.csv")).name
+    images = " ".join(f"{data}/{row['image']}" for row in stored)
     output = later(
         old,
-        f"predict {old.run} {images} --top 1 --json",
+        f"predict {old.run} {images} --top 1 --json --trust-code",
         f"search --space {old.space} {limit} --test",
     )
     answers, _ = json.JSONDecoder().raw_decode(output)
     for row, answer in zip(stored, answers, strict=True):
         (first,) = answer["predictions"]
-        assert first["attribute"] == row["predicted_attribute"]
-        assert first["object"] == row["predicted_object"]
+        names = [key.removeprefix("predicted_") for key in row if key.startswith("predicted_")]
+        labels = first | first.get("attributes", {})
+        assert [labels[name] for name in names] == [row[f"predicted_{name}"] for name in names]
         assert first["probability"] == pytest.approx(row["probability"], abs=1e-3)
 
     after = old.read()
@@ -116,6 +129,26 @@ def test_it_predicts_what_it_did_and_extends_under_its_own_defaults(old):
     assert after.space.settings(after.trials[-1].params).lambda_sep == 0.01
     with closing(sqlite3.connect(old.run / journal.FILE)) as db:
         assert db.execute("PRAGMA user_version").fetchone() == (journal.FORMAT,)
+
+
+def test_the_models_and_mlflow_models_of_format_3_predict_as_they_did(tmp_path, monkeypatch):
+    import mlflow
+
+    unpack("format-3", tmp_path)
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(sys, "path", list(sys.path))  # MLflow adds each model's code to it
+    for folder, answers in json.loads(Path("expected.json").read_text()).items():
+        images = [answer["image"] for answer in answers]
+        stored = [each for answer in answers for each in answer["predictions"]]
+        probabilities = pytest.approx([each["probability"] for each in stored], abs=1e-3)
+        ranked = protoprop.load(folder, trust_code=True).predict(images, top=2)
+        found = [each for predictions in ranked for each in predictions]
+        assert [each.object for each in found] == [each["object"] for each in stored]
+        assert [each.probability for each in found] == probabilities
+        if folder.endswith("best"):
+            (logged,) = Path("mlruns", Path(folder).parent.name).glob("models/*/artifacts")
+            served = mlflow.pyfunc.load_model(str(logged)).predict(images, params={"top": 2})
+            assert list(served.probability) == probabilities
 
 
 @pytest.mark.slow
