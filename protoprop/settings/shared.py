@@ -34,7 +34,7 @@ _EMBEDDING |= {
     "compile",
 }
 _TRAINING = {"epochs", "batch_size", "lr", "weight_decay", "optimizer", "ema_decay", "schedule"}
-_TRAINING |= {"warmup", "augmentation", "precision", "eval_every"}
+_TRAINING |= {"warmup", "augmentation", "precision", "eval_every", "drop_last"}
 _TOWERS_ONLY = {"csp": _EMBEDDING, "zero_shot": _EMBEDDING | _TRAINING}
 # Shared settings that came after plug-ins could be stored, which may have taken their names.
 _SHADOWED = "feasibility", "prompt", "text_encoder"
@@ -101,6 +101,7 @@ class Settings(Checked):
 
     epochs: float = option(5.0, above=0)
     batch_size: int = option(256, low=2)
+    drop_last: bool = True
     lr: float = option(5e-4, above=0)
     backbone_lr: float | None = option(None, above=0)
     weight_decay: float = option(5e-5, low=0)

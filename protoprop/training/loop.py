@@ -66,8 +66,9 @@ class Trainer:
         self.plan = validation_epochs(settings, len(dataset.train), len(dataset.val), rungs)
         self.plan = self.plan if settings.trains else self.plan[-1:]
         self.batch_size = min(settings.batch_size, len(dataset.train))
-        # Whole batches only: HSIC and batch norm need them. Each epoch leaves out other images.
-        self.steps_per_epoch = len(dataset.train) // self.batch_size
+        self.steps_per_epoch, left_over = divmod(len(dataset.train), self.batch_size)
+        if not settings.drop_last and left_over > 1:  # HSIC and batch norm need two images
+            self.steps_per_epoch += 1
         self.step = self.validations = 0
 
         if self.device.type == "cpu":

@@ -41,6 +41,8 @@ class Optimizer:
         self._backbone = torch.compile(model.backbone) if settings.compile else model.backbone
         capturable = model.backbone.capturable or (model.backbone.is_frozen and inputs.precomputed)
         self.graph = GraphedStep() if on_gpu and capturable and model.capturable else None
+        # A graph has one shape, so an epoch's last, partial batch is trained on without it.
+        self._whole_batch = min(settings.batch_size, len(inputs.chosen))
 
         tuned = [p for p in model.backbone.parameters() if p.requires_grad]
         rest = [p for name, p in model.named_parameters() if not name.startswith("backbone.")]
@@ -61,7 +63,7 @@ class Optimizer:
         for group in self._adam.param_groups:
             group["lr"].fill_(group["peak"] * lr_factor(settings, number, self.steps))
         self.model.before_step(number, self.steps)
-        if self.graph is None:
+        if self.graph is None or len(labels) < self._whole_batch:
             self._step([labels, windows, *rows])
         else:
             self.graph(self._step, [labels, windows, *rows])

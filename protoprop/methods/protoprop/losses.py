@@ -11,6 +11,7 @@ from torch import Tensor
 from protoprop.methods.targets import Cell, mean_of
 
 _TINY = 1e-12
+_LEAST_MEDIAN = 0.01
 
 
 def cluster_cost(distances: Tensor, labels: Tensor, known: Tensor | None = None) -> Tensor:
@@ -26,6 +27,36 @@ def separation_cost(distances: Tensor, labels: Tensor) -> Tensor:
     """Sep, eq. 2: minus the distance from each image to the nearest prototype of another class."""
     nearest = distances.min(dim=1).values.scatter(1, labels[:, None], math.inf)
     return -nearest.min(dim=1).values.mean()
+
+
+def score_cluster_cost(scores: Tensor, labels: Tensor, known: Tensor | None = None) -> Tensor:
+    """Clst as the authors' code has it: how far the images' own scores lie below the batch's best.
+
+    Args:
+        scores: Each class's pooled score, of shape (batch, classes).
+        labels: Each image's class.
+        known: A mask of the images that have a label, if not all do.
+
+    Returns:
+        The largest score of any image and class, minus the mean of the images' own scores, each
+        floored at 0. The largest score carries a gradient too.
+    """
+    own = scores.gather(1, labels[:, None])[:, 0]
+    return scores.amax() - mean_of(own.relu(), known)
+
+
+def score_separation_cost(scores: Tensor, labels: Tensor) -> Tensor:
+    """Sep as the authors' code has it: how high each image scores for a class that is not its own.
+
+    Args:
+        scores: Each class's pooled score, of shape (batch, classes).
+        labels: Each image's class.
+
+    Returns:
+        The mean of each image's best score among the other classes, floored at 0.
+    """
+    others = scores.scatter(1, labels[:, None], -math.inf)
+    return others.amax(dim=1).relu().mean()
 
 
 def dependence(
@@ -44,7 +75,8 @@ def gaussian_kernel(points: Tensor, squared_median: bool = False) -> Tensor:
     """exp(-‖u - v‖² / σ²) - 1, with σ the median distance between two points of the batch.
 
     Centring removes the 1 anyway, and leaving it out keeps the digits of a wide kernel.
-    squared_median: σ is the median *squared* distance, as in the authors' code.
+    squared_median: σ² is twice the square of the median *squared* distance, as in the authors'
+    code. That makes the kernel almost linear.
     """
     points = points - points.mean(dim=0)
     gram = points @ points.T
@@ -52,10 +84,30 @@ def gaussian_kernel(points: Tensor, squared_median: bool = False) -> Tensor:
     distances = (norms[:, None] + norms[None, :] - 2 * gram).clamp_min(0)
     rows, columns = torch.triu_indices(len(points), len(points), 1, device=points.device)
     apart = distances.detach()[rows, columns]
+    if squared_median:
+        width = 2 * _doubled_batch_median(apart, len(points)).square()
+    else:
+        width = _nth_smallest(apart, (len(apart) - 1) // 2).clamp_min(1e-6)
+    return torch.expm1(-distances / width)
+
+
+def _doubled_batch_median(distances: Tensor, images: int) -> Tensor:
+    """Return the median squared distance of a batch that holds every image twice.
+
+    The authors' code takes it so. Such a batch has each of `distances` four times, after one zero
+    for each image. The mean stands in for a median of 0.
+    """
+    count = 4 * len(distances) + images
+    lower = _nth_smallest(distances, ((count - 1) // 2 - images) // 4)
+    upper = _nth_smallest(distances, (count // 2 - images) // 4)
+    median = (lower + upper) / 2
+    mean = 4 * distances.sum() / count
+    return median.where(median > 0, mean).clamp_min(_LEAST_MEDIAN)
+
+
+def _nth_smallest(values: Tensor, index: int) -> Tensor:
     # Sorting is known to suit a CUDA graph, and is ten times slower on a CPU.
-    median = apart.sort().values[(len(apart) - 1) // 2] if apart.is_cuda else apart.median()
-    width = median.square() if squared_median else median
-    return torch.expm1(-distances / width.clamp_min(1e-6))
+    return values.sort().values[index] if values.is_cuda else values.kthvalue(index + 1).values
 
 
 def label_kernel(labels: Tensor) -> Tensor:

@@ -15,6 +15,8 @@ from protoprop.methods.protoprop.losses import (
     cluster_cost,
     dependence,
     label_kernel,
+    score_cluster_cost,
+    score_separation_cost,
     separation_cost,
 )
 from protoprop.methods.protoprop.prototypes import Match, PrototypeLayer
@@ -71,7 +73,7 @@ class ProtoProp(Model):
         hsic_kernel: Literal["gaussian", "linear"] = "gaussian"
         hsic_bandwidth: Literal["median", "median_squared"] = "median"
         hsic_warmup: float = option(0.0, low=0, high=1)
-        cluster_metric: Literal["l2", "dot"] = "l2"
+        cluster_metric: Literal["l2", "dot", "score"] = "l2"
 
     def build(self) -> None:
         settings, vocabulary, words = self.settings, self.vocabulary, self.words
@@ -210,7 +212,12 @@ class ProtoProp(Model):
         settings, own = self.settings, head.own
         separate = separate and settings.lambda_sep and len(head.matches[0].prototypes) > 1
         for match in head.matches:
-            if settings.lambda_clst or separate:
+            if settings.cluster_metric == "score":
+                if settings.lambda_clst:
+                    yield "clst", score_cluster_cost(match.pooled_scores, own, head.known)
+                if separate:
+                    yield "sep", score_separation_cost(match.pooled_scores, own)
+            elif settings.lambda_clst or separate:
                 far = match.distances() if settings.cluster_metric == "l2" else -match.dots
                 if settings.lambda_clst:
                     yield "clst", cluster_cost(far, own, head.known)
@@ -223,5 +230,5 @@ class ProtoProp(Model):
     def _logits(self, matches: list[Match]) -> Tensor:
         """Summed over scales (appendix A.4.1)."""
         pooled = self.settings.class_score == "pooled"
-        scores = [match.pooled_scores() if pooled else match.max_scores() for match in matches]
+        scores = [match.pooled_scores if pooled else match.max_scores() for match in matches]
         return sum(scores[1:], scores[0])

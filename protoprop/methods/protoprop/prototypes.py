@@ -34,6 +34,7 @@ class Match:
         """The paper's compatibility score: each class's best patch."""
         return self.similarities.max(dim=1).values
 
+    @cached_property
     def pooled_scores(self) -> Tensor:
         """The authors' code's score: each class's similarity to its own softmax-pooled patch."""
         weights = self.similarities.softmax(dim=1)

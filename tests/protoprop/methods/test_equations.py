@@ -92,7 +92,7 @@ def test_pooling_one_class_equals_pooling_all_of_them(kind):
     labels = torch.arange(7) % 4
     assert_close(match.max_scores(), scores.amax(1))
     assert_close(match.pool(labels), pooled[torch.arange(7), labels])
-    assert_close(match.pooled_scores(), similarity(pooled, match.prototypes))
+    assert_close(match.pooled_scores, similarity(pooled, match.prototypes))
 
 
 def test_the_loss_is_composition_plus_the_mean_of_the_heads(make_trainer):
