@@ -3,9 +3,10 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 # Tests start hundreds of processes, each of which would compile the project anew.
 unexport PYTHONDONTWRITEBYTECODE
-PYTEST := OMP_NUM_THREADS=1 $(BIN)/python -m pytest
+S3_SERVER := build/seaweedfs
+PYTEST := PATH="$$PATH:$(abspath $(S3_SERVER))/bin" OMP_NUM_THREADS=1 $(BIN)/python -m pytest
 
-.PHONY: demo install models test test-slow test-cluster test-floors soak peers lint constraints
+.PHONY: demo install models s3-server test test-slow test-cuda test-cluster test-floors soak peers lint constraints
 
 demo: install
 	$(BIN)/python search/run.py --space spaces/aoclevr.yaml --test
@@ -28,12 +29,22 @@ models: install
 	$(BIN)/hf download google/siglip-base-patch16-224 config.json preprocessor_config.json \
 		model.safetensors spiece.model special_tokens_map.json tokenizer.json tokenizer_config.json
 
+# SeaweedFS, from conda-forge, is the S3 server of the cluster tests.
+s3-server: $(S3_SERVER)/bin/weed
+
+$(S3_SERVER)/bin/weed:
+	micromamba create --yes --quiet --prefix $(abspath $(S3_SERVER)) --channel conda-forge seaweedfs
+
 test: install
 	$(PYTEST) -n 2 --dist loadgroup -m 'not slow and not cluster'
 
 # The cluster tests need root, and skip without it; see docs/development.md.
 test-slow: install
 	$(PYTEST) -n 2 --dist loadgroup -m 'slow or cluster'
+
+# The CUDA tests, on a simulated GPU. With a real one, `make test` runs them on that.
+test-cuda: install
+	PYTHONPATH=tests/simulated_gpu $(PYTEST) -n 2 tests/protoprop/training/test_cuda.py
 
 test-cluster: install
 	$(PYTEST) -m cluster tests/search/cluster

@@ -1,4 +1,4 @@
-"""UT-Zappos at full size on a GPU: the paper's row with and without HSIC, and a ViT with LoRA.
+"""UT-Zappos at full size on a GPU: the authors' configuration, with and without HSIC, and others.
 
     python benchmarks/gpu.py --data data/ut-zap50k --weights weights --out runs/gpu
 
@@ -34,8 +34,19 @@ UNFINISHED = 3
 _STEPS_BETWEEN_LOOKS = 20  # at the clock, for which the host waits for the GPU
 
 _COMMON = {"batch_size": 128, "eval_every": 1, "known_pairs": "listed"}
-# The priors of spaces/utzappos.yaml.
-_PAPER = {"backbone": "resnet-18", "epochs": 30, "augmentation": "crop", "lr": 5e-5}
+# spaces/utzappos-authors.yaml, which cannot be read without pydantic.
+_AUTHORS = {
+    "backbone": "resnet-18",
+    "epochs": 35,
+    "drop_last": False,
+    "augmentation": "crop",
+    "precision": "float32",
+    "lr": 5e-5,
+    "class_score": "pooled",
+    "cluster_metric": "score",
+    "hsic_bandwidth": "median_squared",
+    "graph_bias": True,
+}
 # The priors of spaces/utzappos-laptop.yaml, with adapters at a rate that was not tuned.
 _LORA = {
     "backbone": "dinov2-small",
@@ -66,8 +77,8 @@ _LORA = {
 _CSP = {"model": "csp", "backbone": "siglip", "epochs": 20, "lr": 5e-4, "weight_decay": 1e-5}
 # name: data.crop, settings
 ROWS: dict[str, tuple[Any, dict[str, Any]]] = {
-    "paper": ("center", _COMMON | _PAPER | {"lambda_hsic": 10}),
-    "paper-no-hsic": ("center", _COMMON | _PAPER | {"lambda_hsic": 0}),
+    "authors": ("center", _COMMON | _AUTHORS | {"lambda_hsic": 10}),
+    "authors-no-hsic": ("center", _COMMON | _AUTHORS | {"lambda_hsic": 0}),
     "vit-lora": ("whole", _COMMON | _LORA),
     "csp": ("whole", _COMMON | _CSP),
 }

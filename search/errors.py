@@ -1,6 +1,7 @@
 """The ways in which a launch ends early, other than by bad input."""
 
 import errno
+import platform
 import signal
 import sqlite3
 from collections.abc import Callable, Iterator
@@ -29,6 +30,12 @@ class Interrupted(BaseException):
     def __init__(self, number: int) -> None:
         super().__init__(signal.Signals(number).name)
         self.exit_status = 128 + number
+
+
+def refuse_windows() -> None:
+    """Raise `InputError` on Windows, which lacks the locks and signals that a run relies on."""
+    if platform.system() == "Windows":
+        raise InputError("protoprop-search does not run on Windows itself, so use it inside WSL.")
 
 
 @contextmanager

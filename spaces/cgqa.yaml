@@ -22,3 +22,8 @@ parameters:
   lambda_hsic: {values: [0, 1, 5, 10, 25, 50], prior: 10}
   lambda_clst: {values: [0, 0.005, 0.01, 0.05, 0.1], prior: 0.01}
   lambda_sep: {values: [0, 0.005, 0.01, 0.05, 0.1], prior: 0.01}
+  # The authors' code's ways, which beat the paper's equations on validation (reports/hsic).
+  class_score: {value: pooled}
+  cluster_metric: {value: score}
+  hsic_bandwidth: {value: median_squared}
+  graph_bias: {value: true}

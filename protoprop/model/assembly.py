@@ -23,7 +23,14 @@ from protoprop.evaluation.plausibility import words_of
 from protoprop.model import familiarity
 from protoprop.model.card import Card, Member, Recipe
 from protoprop.model.ensemble import Ensemble, backbone_owners
-from protoprop.model.file import combined, deserialise, to_bytes
+from protoprop.model.file import (
+    Backbones,
+    combined,
+    deserialise,
+    left_out_digest,
+    published_backbone,
+    to_bytes,
+)
 from protoprop.model.predictor import Predictor
 from protoprop.settings import World
 from protoprop.support.devices import default_device
@@ -53,13 +60,45 @@ class Candidate:
 _Scores = Mapping[Trained, Scores]
 
 
-def for_protocol(model: Trained, dataset: Dataset, kin: Path | None = None) -> Predictor:
+def published_backbones(models: Sequence[Trained], model_file: Path | None = None) -> Backbones:
+    """Fetch the frozen backbones that these models' weights leave out.
+
+    The functions below do that themselves unless they are given `backbones`, with which they
+    need no file and no download.
+
+    Args:
+        models: Trainings' weights.
+        model_file: A stored model's weights, from which a backbone is taken if they hold it.
+
+    Returns:
+        Each backbone's tensors, once.
+    """
+    backbones: dict[str, State] = {}
+    for model in models:
+        recipe = model.member.recipe
+        digest = left_out_digest(model.weights) if recipe.settings.frozen_backbone else None
+        if digest and digest not in backbones:
+            backbones[digest] = published_backbone(
+                recipe.settings, recipe.image_size, digest, model_file
+            )
+    return backbones
+
+
+def eligible_models(candidates: Sequence[Candidate]) -> list[Trained]:
+    """Return the models that `assemble` chooses among, in the order in which it tries them."""
+    return _fitting(_in_turn(candidates))
+
+
+def for_protocol(model: Trained, dataset: Dataset, backbones: Backbones | None = None) -> Predictor:
     """One model as the field measures it: with the bias that is best on validation and, in the
     open world, with pairs' plausibility if that helps there."""
     names = [group.name for group in dataset.vocabulary.groups]
     fitted = {world: dict.fromkeys(names, Calibration(0)) for world in _WORLDS}
     card = Card((model.member,), dataset.vocabulary, _view(model, dataset), fitted)
-    predictor, topk = Predictor(card, to_bytes(_state([model], kin))), card.recipe.settings.topk
+    predictor, topk = (
+        Predictor(card, to_bytes(_state([model], backbones))),
+        card.recipe.settings.topk,
+    )
     unweighted = {world: predictor.evaluate(dataset.val, world, topk).groups for world in _WORLDS}
     for world, groups in unweighted.items():
         fitted[world] |= {name: Calibration(own.bias) for name, own in groups.items()}
@@ -78,11 +117,11 @@ def alone(
     dataset: Dataset,
     weights: bytes,
     result: dict[str, Any],
-    kin: Path | None = None,
+    backbones: Backbones | None = None,
 ) -> Predictor:
     """One whole training as a model, calibrated on validation."""
     model = Trained(Member(recipe, recipe.settings.epochs), weights)
-    return assemble([Candidate([model])], dataset, result, kin=kin)
+    return assemble([Candidate([model])], dataset, result, backbones=backbones)
 
 
 def assemble(
@@ -90,16 +129,17 @@ def assemble(
     dataset: Dataset,
     result: dict[str, Any],
     most: int | None = None,
-    kin: Path | None = None,
+    backbones: Backbones | None = None,
 ) -> Predictor:
     """The first candidate's models, and those of others that add to them on held-out pairs.
 
-    most: members; as many as are cheap by default. kin: a model file that may hold the backbone.
+    most: members; as many as are cheap by default.
     """
-    fitting = _fitting(_in_turn(candidates))
+    fitting = eligible_models(candidates)
+    backbones = backbones or published_backbones(fitting)
     # More are tried than may stay, so that one that is turned down leaves its place to another.
     on_val = _on_validation(
-        fitting[:1] if most == 1 else _affordable(fitting, most, _TRIED), dataset, kin
+        fitting[:1] if most == 1 else _affordable(fitting, most, _TRIED), dataset, backbones
     )
     lead = fitting[0].member.recipe.settings
     listed = lead.known_pairs == "listed"
@@ -117,7 +157,7 @@ def assemble(
     world: World = lead.world if dataset.benchmark or listed else "open"
     view, result = _view(models[0], dataset), result | {"folds": sorted(chosen[0].folds)}
     card = Card(members, dataset.vocabulary, view, calibration, world, result)
-    return finish(card, models, dataset, kin)
+    return finish(card, models, dataset, backbones)
 
 
 def _calibrated(
@@ -132,10 +172,10 @@ def _calibrated(
 
 
 def finish(
-    card: Card, models: Sequence[Trained], dataset: Dataset, kin: Path | None = None
+    card: Card, models: Sequence[Trained], dataset: Dataset, backbones: Backbones | None = None
 ) -> Predictor:
     """Gives the card's members their weights, and notes what their training images are like."""
-    state = _state(models, kin)
+    state = _state(models, backbones)
     first = _ensemble(models[:1], state, dataset)
     trained, held_out = _samples(dataset)
     state |= familiarity.Familiarity.fitted(
@@ -236,8 +276,10 @@ def _affordable(models: Sequence[Trained], most: int | None, room: int = 1) -> l
     return kept[: room * _MOST_MEMBERS]
 
 
-def _on_validation(models: Sequence[Trained], dataset: Dataset, kin: Path | None) -> _Scores:
-    ensemble = _ensemble(models, _state(models, kin), dataset)
+def _on_validation(
+    models: Sequence[Trained], dataset: Dataset, backbones: Backbones | None
+) -> _Scores:
+    ensemble = _ensemble(models, _state(models, backbones), dataset)
     with torch.no_grad():
         batches = map(ensemble.embed, ensemble.features_of(dataset.val, _view(models[0], dataset)))
         embeddings = [torch.cat(own) for own in zip(*batches, strict=True)]
@@ -252,9 +294,9 @@ def _view(model: Trained, dataset: Dataset) -> View:
     return evaluation_view(recipe.data.sized_for(recipe.settings), dataset)
 
 
-def _state(models: Sequence[Trained], kin: Path | None) -> State:
+def _state(models: Sequence[Trained], backbones: Backbones | None) -> State:
     parts = [(model.member.recipe.settings, model.weights) for model in models]
-    return combined(parts, models[0].member.recipe.image_size, kin)
+    return combined(parts, backbones or published_backbones(models))
 
 
 def _ensemble(models: Sequence[Trained], state: State, dataset: Dataset) -> Ensemble:

@@ -7,7 +7,7 @@ The tensors of an ensemble's further members have a prefix, and a shared backbon
 """
 
 import hashlib
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 import safetensors.torch
@@ -26,6 +26,9 @@ from protoprop.support.errors import InputError
 _BACKBONE = "backbone."
 _LEFT_OUT = "backbone_digest"
 
+# The tensors of frozen, pretrained backbones, by the digest that a trial stores in their place.
+Backbones = Mapping[str, State]
+
 
 def serialise(model: Model) -> bytes:
     backbone, settings = model.backbone, model.settings
@@ -37,21 +40,23 @@ def serialise(model: Model) -> bytes:
     return to_bytes(state | {_LEFT_OUT: digest})
 
 
-def combined(
-    members: Sequence[tuple[Settings, bytes]], image_size: int, kin: Path | None = None
-) -> State:
-    """From what each one's training stored. kin: a model file that may hold the same backbone."""
+def left_out_digest(weights: bytes) -> str | None:
+    """Return the digest of the backbone that a trial's file leaves out, if it leaves one out."""
+    digest = safetensors.torch.load(weights).get(_LEFT_OUT)
+    return None if digest is None else digest.numpy().tobytes().hex()
+
+
+def combined(members: Sequence[tuple[Settings, bytes]], backbones: Backbones) -> State:
+    """Return an ensemble's tensors, from what each member's training stored."""
     whole: State = {}
     owners = backbone_owners([settings for settings, _ in members])
-    for place, (settings, weights) in enumerate(members):
+    for place, (_, weights) in enumerate(members):
         state = safetensors.torch.load(weights)
         digest = state.pop(_LEFT_OUT, None)
         if owners[place] != place:
             state = _without_backbone(state)
         elif digest is not None:
-            state |= _prefixed(
-                _published(settings, image_size, digest.numpy().tobytes().hex(), kin)
-            )
+            state |= _prefixed(backbones[digest.numpy().tobytes().hex()])
         whole |= {_prefix(place) + name: tensor for name, tensor in state.items()}
     return whole
 
@@ -102,9 +107,15 @@ def read_verified(path: Path, digest: str | None) -> bytes:
     return weights
 
 
-def _published(settings: Settings, image_size: int, digest: str, kin: Path | None) -> State:
+def published_backbone(
+    settings: Settings, image_size: int, digest: str, model_file: Path | None = None
+) -> State:
+    """Return the tensors of the pretrained backbone that has this digest.
+
+    They come from `model_file` if that holds them, which needs no download.
+    """
     with torch.random.fork_rng(devices=[]):
-        if kin and (shared := _backbone_of(kin, settings, image_size, digest)):
+        if model_file and (shared := _backbone_of(model_file, settings, image_size, digest)):
             return shared
         backbone = build_backbone(settings, image_size)
     if backbone.fixed_digest != digest:

@@ -32,14 +32,12 @@ from protoprop.model.card import Card, read_card
 from protoprop.model.file import deserialise, part_of, read_verified
 from protoprop.model.naming import find_labels, predictions, ranked
 from protoprop.model.results import Answer, Explanation, Retrieval
+from protoprop.model.stored import CONFIG_FILE, WEIGHTS_FILE, StoredModel
 from protoprop.settings import World
 from protoprop.settings.own_method import require_trust
 from protoprop.support.devices import default_device
 from protoprop.support.errors import InputError
-from protoprop.support.files import replacing
 from protoprop.support.wording import raise_all
-
-WEIGHTS_FILE, CONFIG_FILE = "model.safetensors", "config.yaml"
 
 ImageLike = str | PathLike[str] | Image | NDArray[Any]
 Images = ImageLike | Iterable[ImageLike]
@@ -92,12 +90,14 @@ class Predictor:
 
         return WithLabels(self, attributes, objects) if attributes or objects else self
 
+    @property
+    def stored(self) -> StoredModel:
+        """The model as its files hold it."""
+        return StoredModel(self.card, self._weights)
+
     def save(self, folder: Path) -> None:
-        with replacing(folder / CONFIG_FILE) as config, replacing(folder / WEIGHTS_FILE) as weights:
-            weights.write_bytes(self._weights)
-            config.write_text(self.card.to_yaml(), encoding="utf-8")
-            # A crash between the two renames must not pair new weights with an old description.
-            (folder / CONFIG_FILE).unlink(missing_ok=True)
+        """Write the model to `folder`, from which `protoprop.load` reads it."""
+        self.stored.save(folder)
 
     def predict(
         self,

@@ -1,4 +1,4 @@
-"""Runs a search's driver in a process of its own, and relays what it prints and raises.
+"""Runs a driver in a process of its own, and relays what it prints and raises.
 
 A driver needs a main thread, signal handlers, environment variables and a Ray session to itself.
 Apart, it takes none of them from a notebook, a thread or a program that already uses Ray.
@@ -15,8 +15,9 @@ import tempfile
 import threading
 import traceback
 from collections.abc import Callable, Iterable
+from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 from rich.console import Console
 
@@ -37,6 +38,8 @@ _START = (
 _BOARD = "\x1eboard "  # marks a line of the driver's output that holds a whole board
 _WIDTH = 100
 
+Result = TypeVar("Result")
+
 
 def run_apart(
     request: Request,
@@ -47,6 +50,17 @@ def run_apart(
     """label: begins each line. started: is given the driver, for another thread to terminate."""
     ipython = sys.modules.get("IPython")
     notebook = hasattr(ipython and ipython.get_ipython(), "kernel")
+    search = partial(carry_out, request, _NotebookTerminal if notebook else Terminal)
+    return call_apart(search, progress, label, started).absolute()
+
+
+def call_apart(
+    work: Callable[[], Result],
+    progress: bool = True,
+    label: str = "",
+    started: Callable[["subprocess.Popen[bytes]"], None] = lambda _: None,
+) -> Result:
+    """Call `work` in a new process, and return its result or raise its error."""
     with (
         tempfile.TemporaryDirectory(prefix="protoprop-") as scratch,
         subprocess.Popen(
@@ -61,7 +75,7 @@ def run_apart(
         assert driver.stdin and driver.stdout
         answer = Path(scratch) / "answer"
         paths = [str(Path(__file__).parents[2]), *sys.path]
-        driver.stdin.write(pickle.dumps(paths) + pickle.dumps((request, notebook, answer)))
+        driver.stdin.write(pickle.dumps(paths) + pickle.dumps((work, answer)))
         driver.stdin.flush()
         started(driver)
         try:
@@ -70,7 +84,7 @@ def run_apart(
             driver.communicate()  # closing its input stops it, and then its lock is free
         if not answer.exists():
             raise SearchError(
-                f"the search's process ended with status {driver.returncode}. Nothing is lost: "
+                f"the driver's process ended with status {driver.returncode}. Nothing is lost: "
                 "the same call goes on with it."
             )
         result = pickle.loads(answer.read_bytes())
@@ -108,12 +122,12 @@ class _NotebookTerminal(Terminal):
 
 
 def serve() -> None:
-    request, notebook, answer = pickle.load(sys.stdin.buffer)
+    work, answer = pickle.load(sys.stdin.buffer)
     threading.Thread(target=_end_with_caller, daemon=True).start()
-    result: Path | Exception
+    result: object
     try:
         with interruptible(), explained():
-            result = carry_out(request, _NotebookTerminal if notebook else Terminal).absolute()
+            result = work()
     except InputError as error:
         result = InputError(redact(str(error)))
     except SearchError as error:

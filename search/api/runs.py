@@ -1,15 +1,18 @@
 """`search.open_run`: a run folder as an object."""
 
 import sys
-from collections.abc import Iterator
-from contextlib import closing, contextmanager
+from collections.abc import Callable
+from contextlib import closing, redirect_stdout
+from functools import partial
 from os import PathLike, fspath
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, TypeVar
 
 from protoprop.evaluation.answers import nested
 from protoprop.settings.own_method import require_trust
 from protoprop.support.errors import InputError
+from search.cluster import requested
+from search.cluster.workers import Workers, choose_address, open_workers
 from search.errors import explained
 from search.privacy.telemetry import silence_telemetry
 from search.state import journal
@@ -21,6 +24,10 @@ if TYPE_CHECKING:
     import pandas as pd
 
     from protoprop.model.predictor import Predictor
+
+Result = TypeVar("Result")
+# Work on a finished run, given where its data is now.
+_Step = Callable[[Run, str | None, Workers], Result]
 
 
 class SearchRun:
@@ -81,45 +88,63 @@ class SearchRun:
         return best
 
     def test(
-        self, data: str | PathLike[str] | None = None, *, trust_code: bool = False
+        self,
+        data: str | PathLike[str] | None = None,
+        *,
+        trust_code: bool = False,
+        address: str | None = None,
     ) -> dict[str, Any]:
-        """The winner's test metrics, as fractions. Each call is recorded as a use of the test set.
+        """Score the winner on the test set. Each call is recorded as a use of it.
 
-        data: where the data is now, if it has moved.
+        Args:
+            data: Where the data is now, if it has moved.
+            trust_code: Allows a method's code that the folder holds to run.
+            address: A Ray cluster whose workers do the work, or "local" for this machine.
+
+        Returns:
+            The winner's test metrics, as fractions.
         """
-        silence_telemetry()
-        with self._working(trust_code), closing(journal.Journal(self.folder)) as opened:
-            from search.results.final_test import run_test
-            from search.results.publish import publish
-            from search.tracking import sync
-
-            use = run_test(opened, None if data is None else fspath(data))
-            publish(opened.run)
-            sync(opened.run, _say)
-        return nested(use.test)
+        return self._work(_test, data, trust_code, address)
 
     def refit(
-        self, data: str | PathLike[str] | None = None, *, trust_code: bool = False
+        self,
+        data: str | PathLike[str] | None = None,
+        *,
+        trust_code: bool = False,
+        address: str | None = None,
     ) -> "Predictor":
-        """Trains the model of `best/` again on every labelled image, into `refit/`.
+        """Train the model of `best/` again on every labelled image, into `refit/`.
 
-        data: in place of the run's, such as a table that has grown.
+        Args:
+            data: Data to use in place of the run's, such as a table that has grown.
+            trust_code: Allows a method's code that the folder holds to run.
+            address: A Ray cluster whose workers do the work, or "local" for this machine.
+
+        Returns:
+            The new model.
         """
         from protoprop.model.predictor import load
-        from search.workflows.refit import refit
 
-        with self._working(trust_code):
-            folder = refit(self.read(), None if data is None else fspath(data), _say)
-        return load(folder, trust_code=True)
+        return load(self._work(_refit, data, trust_code, address), trust_code=True)
 
     def audit(
-        self, data: str | PathLike[str] | None = None, *, trust_code: bool = False
+        self,
+        data: str | PathLike[str] | None = None,
+        *,
+        trust_code: bool = False,
+        address: str | None = None,
     ) -> list[dict[str, Any]]:
-        """Likely wrong training and validation labels, the likeliest first."""
-        from search.workflows.audit import audit
+        """Find the training and validation labels that are likely to be wrong.
 
-        with self._working(trust_code):
-            return audit(self.read(), None if data is None else fspath(data), _say).rows
+        Args:
+            data: Where the data is now, if it has moved.
+            trust_code: Allows a method's code that the folder holds to run.
+            address: A Ray cluster whose workers do the work, or "local" for this machine.
+
+        Returns:
+            A row for each doubtful label, the likeliest first.
+        """
+        return self._work(_audit, data, trust_code, address)
 
     def report(self, to: str | PathLike[str] | None = None) -> Path:
         """Writes report.html and its tables, in the run's folder or in `to`. Returns the page."""
@@ -133,17 +158,62 @@ class SearchRun:
 
         return load(self.folder, device, trust_code=trust_code or self.trusted)
 
-    @contextmanager
-    def _working(self, trust_code: bool) -> Iterator[None]:
-        names = [plugin.name for plugin in self.read().space.plugins]
+    def _work(
+        self,
+        step: _Step[Result],
+        data: str | PathLike[str] | None,
+        trust_code: bool,
+        address: str | None,
+    ) -> Result:
+        run = self.read()
+        names = [plugin.name for plugin in run.space.plugins]
         require_trust(names, trust_code or self.trusted, self.folder)
-        with explained(), journal.locked(self.folder):
-            yield
+        address = choose_address(run, address, _say)
+        work = partial(_locked, step, self.folder, None if data is None else fspath(data), address)
+        if not requested(address):
+            return work()
+        from search.api.driver_process import call_apart
+
+        # Its progress goes where this process's would, and not among a command's results.
+        with redirect_stdout(sys.stderr):
+            return call_apart(work)
 
     def _frame(self, name: str) -> "pd.DataFrame":
         from search.results.publish import tables
 
         return tables(self.read())[name].to_pandas()
+
+
+def _locked(step: _Step[Result], folder: Path, data: str | None, address: str | None) -> Result:
+    with explained(), journal.locked(folder):
+        run = journal.read_run(folder)
+        with open_workers(run, address, _say) as workers:
+            return step(run, data, workers)
+
+
+def _test(run: Run, data: str | None, workers: Workers) -> dict[str, Any]:
+    silence_telemetry()
+    from search.results.final_test import run_test
+    from search.results.publish import publish
+    from search.tracking import sync
+
+    with closing(journal.Journal(run.folder)) as opened:
+        use = run_test(opened, data, workers)
+        publish(opened.run)
+        sync(opened.run, _say)
+    return nested(use.test)
+
+
+def _refit(run: Run, data: str | None, workers: Workers) -> Path:
+    from search.workflows.refit import refit
+
+    return refit(run, data, workers, _say)
+
+
+def _audit(run: Run, data: str | None, workers: Workers) -> list[dict[str, Any]]:
+    from search.workflows.audit import audit
+
+    return audit(run, data, workers, _say).rows
 
 
 def _say(message: str) -> None:

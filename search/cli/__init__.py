@@ -10,7 +10,7 @@ import typer
 from protoprop.support.errors import InputError
 from search.cli import compare, data, model, predict, runs
 from search.cli.shortening import shortened
-from search.errors import Interrupted, SearchError, explained, interruptible
+from search.errors import Interrupted, SearchError, explained, interruptible, refuse_windows
 from search.privacy.redaction import redact
 from search.privacy.telemetry import silence_telemetry
 
@@ -36,6 +36,7 @@ def main(arguments: Sequence[str] | None = None) -> None:
     if arguments is not None:
         sys.argv[1:] = arguments  # a run records its command line
     try:
+        refuse_windows()
         with interruptible(), explained():
             app(prog_name="protoprop")
     except InputError as error:

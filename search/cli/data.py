@@ -16,6 +16,7 @@ from protoprop.settings import DataConfig
 from protoprop.support.errors import FieldError, InputError
 from protoprop.support.wording import counted
 from search.cli.options import (
+    Address,
     Column,
     Encoding,
     Json,
@@ -128,6 +129,7 @@ def audit_data(
     as_json: Json = False,
     data: Moved = None,
     trust_code: TrustCode = False,
+    address: Address = None,
 ) -> None:
     """Rank likely wrong labels. It trains the winner four more times, and opens no test image."""
     from protoprop.support.rows import check_format, write_table
@@ -136,7 +138,7 @@ def audit_data(
 
     if out:
         check_format(out)
-    rows = open_run(folder, trust_code=trust_code).audit(data)
+    rows = open_run(folder, trust_code=trust_code).audit(data, address=address)
     audit = read_audit(folder.expanduser())
     assert audit
     if out:

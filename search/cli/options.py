@@ -16,7 +16,7 @@ SpaceFile = Annotated[
         "--space",
         metavar="FILE",
         help="A space file, or a shipped one: custom, custom-language, aoclevr, cgqa, utzappos, "
-        "or utzappos- with laptop, best, compare or language.",
+        "or utzappos- with authors, laptop, best, compare or language.",
     ),
 ]
 Data = Annotated[str | None, typer.Option(metavar="PATH", help="Replaces data.root.")]
@@ -56,7 +56,8 @@ Budget = Annotated[
     typer.Option(metavar="N|TIME", help="All that it may spend: full trainings, or such as 6h."),
 ]
 Address = Annotated[
-    str | None, typer.Option(metavar="RAY", help="A Ray cluster to run on: auto or HOST:PORT.")
+    str | None,
+    typer.Option(metavar="RAY", help="A Ray cluster: auto or HOST:PORT. local for none."),
 ]
 RunFolder = Annotated[Path, typer.Argument(metavar="RUN", help="A search's folder.")]
 ModelFolder = Annotated[

@@ -83,6 +83,7 @@ def test(
     folder: RunFolder,
     data: Moved = None,
     trust_code: TrustCode = False,
+    address: Address = None,
 ) -> None:
     """Test best/, the winner's seeds and the priors'. Every use is recorded."""
     from search.api.runs import open_run
@@ -91,7 +92,7 @@ def test(
     from search.terminal.standings import print_test
 
     opened = open_run(folder, trust_code=trust_code)
-    opened.test(data)
+    opened.test(data, address=address)
     run = opened.read()
     print_test(run.tests[-1])
     say(*demo(run), *cautions(run))
@@ -105,11 +106,12 @@ def refit(
         str | None, typer.Option(metavar="PATH", help="In place of the run's: moved, or grown.")
     ] = None,
     trust_code: TrustCode = False,
+    address: Address = None,
 ) -> None:
     """Train the model of best/ again on every labelled image, into RUN/refit."""
     from search.api.runs import open_run
 
-    open_run(folder, trust_code=trust_code).refit(data)
+    open_run(folder, trust_code=trust_code).refit(data, address=address)
     typer.echo(f"Model: {folder / 'refit'}")
     typer.echo(
         "No image is left to score it: quote the test of best/. If few of your images show a new "

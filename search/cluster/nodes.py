@@ -2,8 +2,10 @@
 
 import math
 import os
-from collections.abc import Sequence
-from dataclasses import dataclass
+import platform
+import time
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -13,8 +15,10 @@ from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 from ruamel.yaml import YAML
 
 from search.cluster.sizing import Request, Shape
+from search.errors import interruptible
 
 _KUBERAY = "RAY_USAGE_STATS_KUBERAY_IN_USE"
+_PATIENCE_SECONDS, _POLL_SECONDS = 20, 0.25
 
 
 @dataclass(frozen=True)
@@ -39,12 +43,17 @@ def live_nodes() -> list[Node]:
         Node(
             node["NodeID"],
             f"{node['NodeManagerHostname']} ({node['NodeManagerAddress']})",
-            Shape.of(node["Resources"]),
+            _usable(Shape.of(node["Resources"])),
             head="node:__internal_head__" in node["Resources"],
         )
         for node in ray.nodes()
         if node["Alive"]
     ]
+
+
+def _usable(shape: Shape) -> Shape:
+    """Leave out Apple silicon's GPU, which Ray counts and which we do not train on."""
+    return replace(shape, gpus=0) if platform.system() == "Darwin" else shape
 
 
 def pinned_to(node_id: str) -> dict[str, Any]:
@@ -59,6 +68,28 @@ def result(call: ray.ObjectRef) -> Any:
         return ray.get(call)
     except RayTaskError as error:
         raise error.cause from None
+
+
+def wait_for(call: Any, seconds: float = math.inf) -> bool:
+    """Wait on the driver for a call's next result, and return whether it came in time.
+
+    Ray swallows an exception from a signal handler, so signals are looked for between short waits.
+    """
+    deadline = time.monotonic() + seconds
+    with interruptible(at_once=False) as check_signals:
+        while not ray.wait([call], timeout=_POLL_SECONDS, fetch_local=False)[0]:
+            check_signals()
+            if time.monotonic() > deadline:
+                return False
+    return True
+
+
+def awaited(call: ray.ObjectRef, what: str, notify: Callable[[str], None]) -> Any:
+    """Return the call's result, and say what we wait for if that takes long."""
+    if not wait_for(call, _PATIENCE_SECONDS):
+        notify(f"Waiting for {what}.")
+        wait_for(call)
+    return result(call)
 
 
 def worker_pools() -> list[Pool]:

@@ -4,23 +4,23 @@ import gc
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
-from pathlib import Path
 
 import ray
 import torch
 
 from protoprop.data import Dataset
+from protoprop.data.images.batches import limit_resident_rows
 from protoprop.settings import Settings
-from protoprop.support.devices import training_device
 from protoprop.support.errors import InputError
 from protoprop.training.probe import probe
 from search.cluster import demands, sizing
-from search.cluster.nodes import Node, Pool, capacity, live_nodes, may_surprise, worker_pools
-from search.cluster.preflight import Inventory, Notify, awaited, check_nodes
+from search.cluster.hosts import await_hosts
+from search.cluster.nodes import Node, Pool, awaited, capacity, live_nodes, worker_pools
+from search.cluster.preflight import Inventory, Notify, check_nodes
 from search.cluster.ray_internals import is_private
 from search.cluster.remote_site import reach_out
 from search.cluster.sites import Site, local_site
-from search.cluster.sizing import GIB, Request, Shape, amounts, counted
+from search.cluster.sizing import GIB, GpuPart, Request, counted
 from search.privacy.redaction import redact
 from search.space import Space
 from search.state.store import Store
@@ -28,13 +28,25 @@ from search.state.store import Store
 
 @dataclass(frozen=True)
 class Placement:
-    """hardware: a line for the report. limit: the space's own concurrency, if it has one."""
+    """What each trial of a launch gets, and where.
+
+    Args:
+        request: Its cores and its share of a GPU.
+        gpu: Its part of a GPU's memory.
+        site: Its data and files.
+        hardware: A line for the report.
+        pools: The workers that an autoscaler may start.
+        limit: The space's own concurrency, if it has one.
+        preferred: What a node with a GPU needs, if trials are on CPUs only as there is none yet.
+    """
 
     request: Request
+    gpu: GpuPart
     site: Site
     hardware: str
     pools: Sequence[Pool] = ()
     limit: int | None = None
+    preferred: Request | None = None
 
     @property
     def resources(self) -> dict[str, float]:
@@ -52,6 +64,11 @@ class Placement:
     def has_host(self) -> bool:
         return any(self.request.slots(node.shape) for node in live_nodes())
 
+    def is_outdated(self) -> bool:
+        """Return whether a node with a GPU has joined, so that trials should be placed anew."""
+        preferred = self.preferred
+        return preferred is not None and any(preferred.slots(node.shape) for node in live_nodes())
+
 
 def prepare(
     space: Space,
@@ -66,62 +83,28 @@ def prepare(
     queued: configurations that wait to be trained; an ablation's lie outside its space.
     """
     pools = [] if is_private() else worker_pools()
-    least = _least_request(space, pools)
-    _refuse_impossible(space, least, pools)
     site = local_site(space, dataset, fingerprint, store, queued)
     modules: list[str] = []
     if not is_private():
         needs = demands.code([*demands.naming_files(space), *queued])
-        site, modules = reach_out(site, space, dataset, needs.loose, notify), [*needs.installed]
+        site, modules = reach_out(site, space, needs.loose, notify), [*needs.installed]
 
-    hosts = _await_hosts(least, notify)
+    least, hosts = await_hosts(space.resources, pools, notify)
     storage = store if space.checkpoints.storage else None
     found = check_nodes(hosts, site, modules, bool(least.gpus), storage, notify)
 
-    gpus = gpus_a_trial(space, site, found, notify) if least.gpus else 0
-    memory = demands.main_memory(space, on_gpu=bool(gpus))
-    request = sizing.request(space.resources, [node.shape for node in hosts], gpus, memory)
+    gpu = gpu_part(space, site, found, notify) if least.gpus else GpuPart(0)
+    memory = demands.main_memory(space, on_gpu=bool(gpu.share))
+    request = sizing.request(space.resources, [node.shape for node in hosts], gpu.share, memory)
     limit = None if space.resources.concurrency == "auto" else space.resources.concurrency
-    placement = Placement(request, site, _describe(found), pools, limit)
+    preferred = None
+    if not is_private() and not least.gpus and space.resources.gpus_per_trial == "auto":
+        preferred = Request(least.cpus, gpus=1)
+        notify("No node has a GPU, so trials train on CPUs. They move to a GPU when one joins.")
+    placement = Placement(request, gpu, site, _describe(found), pools, limit, preferred)
     if limit and not pools and (room := placement.concurrency()) < limit:
         notify(f"resources.concurrency is {limit}, but with {request} a trial only {room} can run.")
     return placement
-
-
-def _least_request(space: Space, pools: Sequence[Pool]) -> Request:
-    """What a node must have to be of use. With `auto`, trials take GPUs if there are any."""
-    cpus, gpus = space.resources.cpus_per_trial, space.resources.gpus_per_trial
-    cpus = 1 if cpus == "auto" else cpus
-    if gpus == "auto":
-        gpus = 1 if any(shape.cpus and shape.gpus for shape in _offers(pools).values()) else 0
-    return Request(cpus, gpus)
-
-
-def _offers(pools: Sequence[Pool]) -> dict[str, Shape]:
-    running = {f"node {node.name}": node.shape for node in live_nodes()}
-    return running | {f"node type {pool.name}": pool.shape for pool in pools if pool.shape}
-
-
-def _refuse_impossible(space: Space, least: Request, pools: Sequence[Pool]) -> None:
-    """Ray would wait for ever, or count no GPU where the driver is broken and use the CPU."""
-    offers = _offers(pools)
-    uncounted = is_private() and not any(shape.gpus for shape in offers.values())
-    if uncounted and space.resources.gpus_per_trial != 0 and any(Path("/dev").glob("nvidia[0-9]*")):
-        training_device()
-    if not any(map(least.slots, offers.values())) and not may_surprise(live_nodes(), pools):
-        have = "; ".join(f"{name} has {amounts(s.cpus, s.gpus)}" for name, s in offers.items())
-        raise InputError(
-            f"resources: no node can give a trial {least}: {have}. "
-            "Lower resources.cpus_per_trial or resources.gpus_per_trial, or add a larger node."
-        )
-
-
-def _await_hosts(least: Request, notify: Notify) -> list[Node]:
-    """The nodes that trials can run on. Where there is none yet, our request starts one."""
-    while not (hosts := [node for node in live_nodes() if least.slots(node.shape)]):
-        notify(f"Waiting for the cluster to start a node with {least}.")
-        ray.get(ray.remote(num_cpus=least.cpus, num_gpus=least.gpus)(lambda: None).remote())
-    return hosts
 
 
 def _describe(found: dict[Node, Inventory]) -> str:
@@ -133,8 +116,8 @@ def _describe(found: dict[Node, Inventory]) -> str:
     return ", ".join(parts + [f"{count} × {name}" for name, count in cards.items()])
 
 
-def gpus_a_trial(space: Space, site: Site, found: dict[Node, Inventory], notify: Notify) -> float:
-    """found: the nodes that have GPUs by Ray's count."""
+def gpu_part(space: Space, site: Site, found: dict[Node, Inventory], notify: Notify) -> GpuPart:
+    """Return a trial's part of a GPU, given the nodes that have GPUs by Ray's count."""
     hollow = [node for node, inventory in found.items() if not inventory.gpus]
     for node in hollow:
         notify(
@@ -142,22 +125,32 @@ def gpus_a_trial(space: Space, site: Site, found: dict[Node, Inventory], notify:
             "CUDA there, so its trials train on the CPU. Check its driver and its build of torch."
         )
     if space.resources.gpus_per_trial != "auto":
-        return space.resources.gpus_per_trial
+        return GpuPart(space.resources.gpus_per_trial)
     if hollow or not found:
         # On a cluster, the declaration still says which nodes are meant for trials.
-        return 0 if is_private() else 1
+        return GpuPart(0 if is_private() else 1)
 
     def share(fitting: int) -> float:
         return sizing.gpu_share(space.resources, [n.shape for n in found], fitting, space.run_cap)
 
     if share(fitting=2) == 1:
-        return 1
+        return GpuPart(1)
+    peak = _measure_peak(space, site, notify)
+    if peak is None:
+        return GpuPart(1)
     # Ray gives every trial the same share, on whichever GPU.
     least_free = min(free for inventory in found.values() for _, free in inventory.gpus)
-    return share(_measured_fit(space, site, least_free, notify))
+    fitting = sizing.trials_in_gpu_memory(peak, least_free)
+    notify(
+        f"The largest configuration takes {peak / GIB:.1f} GiB of GPU memory, "
+        f"so the {least_free / GIB:.0f} GiB free on the fullest GPU hold up to "
+        f"{counted(fitting, 'trial')}."
+    )
+    return sizing.measured_part(share(fitting), peak, least_free)
 
 
 def _peak_bytes(site: Site, configurations: list[Settings]) -> int:
+    limit_resident_rows(gpu_share=0)  # images get only the memory that training leaves
     peak = 0
     for settings in configurations:
         peak = max(peak, probe(site.localise(settings), site.dataset(), site.data).peak_bytes)
@@ -166,22 +159,16 @@ def _peak_bytes(site: Site, configurations: list[Settings]) -> int:
     return peak
 
 
-def _measured_fit(space: Space, site: Site, usable: int, notify: Notify) -> int:
+def _measure_peak(space: Space, site: Site, notify: Notify) -> int | None:
+    """Return the GPU memory that the largest configuration takes, or None if it fails."""
     measure = ray.remote(num_gpus=1, max_calls=1)(_peak_bytes)
     call = measure.remote(site, demands.most_demanding(space))
     try:
-        peak = awaited(call, "a trial's GPU memory to be measured", notify)
+        return awaited(call, "a trial's GPU memory to be measured", notify)
     except InputError:
         raise
     except Exception as error:
         # Most often it ran out of memory. Smaller configurations may still train.
         cause = redact(f"{type(error).__name__}: {error}".splitlines()[0])
         notify(f"The largest configuration failed ({cause}), so each trial gets a whole GPU.")
-        return 1
-    fitting = sizing.trials_in_gpu_memory(peak, usable)
-    notify(
-        f"The largest configuration takes {peak / GIB:.1f} GiB of GPU memory, "
-        f"so the {usable / GIB:.0f} GiB free on the fullest GPU hold up to "
-        f"{counted(fitting, 'trial')}."
-    )
-    return fitting
+        return None

@@ -8,7 +8,6 @@ from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from importlib.util import find_spec
 from pathlib import Path
-from typing import Any
 
 import ray
 import torch
@@ -16,7 +15,7 @@ from ray.exceptions import NodeDiedError, TaskUnschedulableError
 
 from protoprop.support.devices import gpu_problem
 from protoprop.support.errors import InputError
-from search.cluster.nodes import Node, pinned_to, result
+from search.cluster.nodes import Node, awaited, pinned_to
 from search.cluster.ray_internals import is_private
 from search.cluster.sites import Site
 from search.cluster.staging import is_copy
@@ -28,7 +27,6 @@ from search.state.store import DamagedFileError, Store
 Notify = Callable[[str], None]
 
 _INSTALL = "Install the project there, and whatever your method imports, as on this machine."
-_PATIENCE_SECONDS = 20
 
 
 @dataclass(frozen=True)
@@ -63,13 +61,6 @@ def check_nodes(
         }
         found = {node: _answer(node, call, notify) for node, call in calls.items()}
     return {node: inventory for node, inventory in found.items() if inventory}
-
-
-def awaited(call: ray.ObjectRef, what: str, notify: Notify) -> Any:
-    """The call's result, saying what we wait for if that takes long."""
-    if not ray.wait([call], timeout=_PATIENCE_SECONDS)[0]:
-        notify(f"Waiting for {what}.")
-    return result(call)
 
 
 @contextmanager

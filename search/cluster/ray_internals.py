@@ -4,6 +4,7 @@ import signal
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, suppress
+from datetime import datetime
 from pathlib import Path
 from typing import Any
 from unittest.mock import patch
@@ -90,6 +91,13 @@ def news_to(log: Callable[[str], None]) -> AbstractContextManager[Any]:
 def is_private() -> bool:
     """Whether this process started the Ray that it is connected to."""
     return worker._global_node is not None and worker._global_node.head
+
+
+def cluster_age() -> float:
+    """Return the seconds since the head started, which Ray tells only in the session's name."""
+    _, day, clock, *_ = ray.get_runtime_context().get_session_name().split("_")
+    started = datetime.strptime(f"{day} {clock}", "%Y-%m-%d %H-%M-%S")
+    return (datetime.now() - started).total_seconds()
 
 
 def local_head() -> str | None:

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from protoprop.data import Dataset, fingerprint, reopen_dataset, split_rows
+from protoprop.data import Dataset, fingerprint
 from protoprop.settings import DataConfig, Settings
 from protoprop.support.errors import InputError
 from protoprop.training.named_files import NamedFiles, fetch_files
@@ -14,31 +14,39 @@ from search.state.store import Transport
 
 @dataclass(frozen=True, kw_only=True)
 class Site(NamedFiles):
-    """The driver's machine, with the files that the space's settings name. It pickles small."""
+    """The driver's machine, with the files that the space's settings name.
+
+    Args:
+        store: Where checkpoints go.
+        data: The space's `data` section.
+        source: The labels, and the driver's paths of the images.
+        fingerprint: That of `source`, by which a node checks its images.
+        test_digest: That of the test images, for the one task that opens them.
+    """
 
     store: Transport
     data: DataConfig
+    source: Dataset
     fingerprint: str
-    rows: bytes
+    test_digest: str | None = None
 
     def dataset(self) -> Dataset:
-        """The search's data, with training and validation images that this node can open."""
-        key = self.data.root, self.fingerprint
+        """Return the data, with images that this node can open."""
+        key = self.data.root, self.fingerprint, self.test_digest
         if key not in _opened:
             _opened[key] = self._open()
         return _opened[key]
 
     def _open(self) -> Dataset:
-        dataset = reopen_dataset(self.data, self.fingerprint, self.rows)
-        if fingerprint(dataset) != self.fingerprint:
+        if fingerprint(self.source) != self.fingerprint:
             raise InputError(
                 f"{self.data.root}: the data has changed since the search began. "
                 "Restore it, or start a new search."
             )
-        return dataset
+        return self.source
 
 
-_opened: dict[tuple[str, str], Dataset] = {}
+_opened: dict[tuple[str, str, str | None], Dataset] = {}
 
 
 def local_site(
@@ -46,5 +54,6 @@ def local_site(
 ) -> Site:
     """Fetches the files that the space and the `queued` configurations name. It needs no Ray."""
     files = fetch_files([*naming_files(space), *queued], dataset.vocabulary)
-    rows = split_rows(dataset)
-    return Site(**vars(files), store=store, data=space.data, fingerprint=fingerprint, rows=rows)
+    return Site(
+        **vars(files), store=store, data=space.data, source=dataset, fingerprint=fingerprint
+    )

@@ -58,9 +58,31 @@ def counted(number: float, noun: str) -> str:
     return f"{number:g} {noun}{'' if 0 < number <= 1 else 's'}"
 
 
+@dataclass(frozen=True)
+class GpuPart:
+    """A trial's part of a GPU.
+
+    Args:
+        share: The fraction of the GPU, as Ray counts it.
+        spare_bytes: What its training leaves of that part, in which it may keep its images.
+    """
+
+    share: float = 1
+    spare_bytes: float = math.inf
+
+
 def trials_in_gpu_memory(peak_bytes: int, gpu_bytes: int) -> int:
-    fitting = gpu_bytes // (peak_bytes * _HEADROOM + _CUDA_CONTEXT)
+    fitting = gpu_bytes // _needed_bytes(peak_bytes)
     return max(1, min(int(fitting), _MOST_TRIALS_A_GPU))
+
+
+def measured_part(share: float, peak_bytes: int, gpu_bytes: int) -> GpuPart:
+    """Return the part of a trial whose training peaks at `peak_bytes`, its images apart."""
+    return GpuPart(share, max(0, share * gpu_bytes - _needed_bytes(peak_bytes)))
+
+
+def _needed_bytes(peak_bytes: int) -> float:
+    return peak_bytes * _HEADROOM + _CUDA_CONTEXT
 
 
 def gpu_share(wanted: Resources, nodes: Sequence[Shape], fitting: int, trials: int) -> float:

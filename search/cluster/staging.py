@@ -1,20 +1,21 @@
 """Copies of the driver's images and files, for nodes that lack them.
 
-Images travel in shards: zip files of consecutive training or validation rows. Only the images
-travel, as the labels come with the `Dataset`, so a copy is the same whatever the data's layout.
+Images travel in shards: zip files of consecutive rows. Only the images travel, as the labels come
+with the `Dataset`, so a copy is the same whatever the data's layout.
 """
 
 import hashlib
 import io
 import shutil
 import zipfile
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
 
 from filelock import FileLock
 
 from protoprop.data import Dataset, Split, fingerprint
+from protoprop.data.identity import images_digest
 from protoprop.support.files import cache_dir, replacing
 from search.state.records import Stored
 from search.state.store import DamagedFileError, Store
@@ -24,12 +25,14 @@ _SHARD_BYTES = 32 * 2**20
 
 # The name of each image in the copy -> its file on the driver's node.
 Shard = dict[str, Path]
+# Fetches the content of each shard.
+Shards = Callable[[], Iterable[bytes]]
 
 
-def plan_shards(dataset: Dataset, limit: int = _SHARD_BYTES) -> list[Shard]:
+def plan_shards(splits: Sequence[Split], limit: int = _SHARD_BYTES) -> list[Shard]:
     shards: list[Shard] = [{}]
     size = 0
-    for split in (dataset.train, dataset.val):
+    for split in splits:
         for index, name in enumerate(_names(split)):
             if size >= limit:
                 shards.append({})
@@ -50,23 +53,48 @@ def pack(shard: Shard) -> bytes:
 def upload(dataset: Dataset, store: Store) -> Iterator[Stored]:
     """Puts each shard in `store` under its hash, unless an earlier launch has."""
     present = set(store.names())
-    for data in map(pack, plan_shards(dataset)):
+    for data in map(pack, plan_shards([dataset.train, dataset.val])):
         digest = hashlib.sha256(data).hexdigest()
         name = f"{digest}.zip"
         yield Stored(name, len(data), digest) if name in present else store.put(name, data)
 
 
-def staged(dataset: Dataset, expected: str, shards: Callable[[], Iterable[bytes]]) -> Dataset:
-    """`dataset` over this node's copy, which one process makes while the others wait."""
+def staged(dataset: Dataset, expected: str, shards: Shards) -> Dataset:
+    """Return `dataset` over this node's copy of its training and validation images.
+
+    Args:
+        dataset: The driver's.
+        expected: Its fingerprint.
+        shards: Where the images come from, if this node has no intact copy.
+    """
     folder = cache_dir() / FORMAT / expected
-    train, val, test = (replace(s, root=folder, files=_names(s)) for s in dataset.splits)
-    copy = replace(dataset, train=train, val=val, test=test)
-    with _lock(folder):
-        if not folder.is_dir() or fingerprint(copy) != expected:
-            _unpack(shards(), folder)
-            if fingerprint(copy) != expected:
-                raise DamagedFileError(f"the images copied to {folder} are not the search's")
+    copy = replace(dataset, train=_moved(dataset.train, folder), val=_moved(dataset.val, folder))
+    _fill(folder, shards, is_intact=lambda: fingerprint(copy) == expected)
     return copy
+
+
+def staged_test(test: Split, expected: str, shards: Shards) -> Split:
+    """Return the test split over this node's copy of its images, whose digest is `expected`."""
+    folder = cache_dir() / FORMAT / expected
+    copy = _moved(test, folder)
+    _fill(folder, shards, is_intact=lambda: images_digest(copy) == expected)
+    return copy
+
+
+def _moved(split: Split, folder: Path) -> Split:
+    if split.within is None:
+        return replace(split, root=folder, files=_names(split))
+    whole, rows = split.within
+    return replace(split, root=folder, files=_names(split), within=(_moved(whole, folder), rows))
+
+
+def _fill(folder: Path, shards: Shards, is_intact: Callable[[], bool]) -> None:
+    """Make the copy in one process, while the node's others wait."""
+    with _lock(folder):
+        if not folder.is_dir() or not is_intact():
+            _unpack(shards(), folder)
+            if not is_intact():
+                raise DamagedFileError(f"the images copied to {folder} are not the search's")
 
 
 def is_copy(root: Path) -> bool:

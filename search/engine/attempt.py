@@ -14,7 +14,7 @@ from protoprop.data import Dataset
 from protoprop.evaluation.held_out import to_bytes
 from protoprop.evaluation.noise import pair_noise
 from protoprop.settings import Settings
-from protoprop.support.devices import default_device, device_name
+from protoprop.support.devices import default_device, device_name, training_device
 from protoprop.support.errors import InputError
 from protoprop.training.loop import DivergedError, Trainer
 from search.cluster import Site
@@ -65,7 +65,7 @@ class Attempt:
         variant = tuple(getattr(settings, name) for name in CACHING)
         if shares_features(settings) and variant not in _cached:
             yield Outcome("caching")
-            fill_cache(settings, dataset, site.data)
+            fill_cache(settings, dataset, site.data, training_device().type)
             _cached.add(variant)
             yield Outcome("running")
         fold = self._job.fold

@@ -146,6 +146,10 @@ class Coordinator:
         origin = "its checkpoint" if trial.checkpoint else "the start"
         self.notify(f"Trial {number} lost its worker, and goes on from {origin}.")
 
+    def requeue(self, number: int) -> None:
+        """Start a trial again, from its checkpoint, since its worker was stopped on purpose."""
+        self._agenda.put_back(self.run.trials[number])
+
     def fail(self, number: int, message: str, trace: str | None = None) -> None:
         self._end_badly(self.run.trials[number], "failed", message, trace)
 

@@ -17,12 +17,12 @@ def shares_features(settings: Settings) -> bool:
     return settings.weights != "none" and (settings.freeze != "none" or settings.tunes_part)
 
 
-def fill_cache(settings: Settings, dataset: Dataset, data: DataConfig) -> str | None:
-    """Returns advice for the user, if there is any."""
+def fill_cache(settings: Settings, dataset: Dataset, data: DataConfig, device: str) -> str | None:
+    """Compute the features on the device that will train, and return any advice for the user."""
     from protoprop.backbones.build import build_backbone
     from protoprop.training.inputs import training_inputs
 
-    backbone = build_backbone(settings, data.sized_for(settings).image_size)
+    backbone = build_backbone(settings, data.sized_for(settings).image_size).to(device)
     return training_inputs(backbone, dataset, data)[0].advice
 
 
@@ -36,4 +36,4 @@ def cache_features(space: Space, dataset: Dataset, advise: Callable[[str | None]
 
         if default_device().type == "cuda" and space.resources.gpus_per_trial != 0:
             return  # a GPU is quick, and the driver would keep its memory
-        advise(fill_cache(settings, dataset, space.data))
+        advise(fill_cache(settings, dataset, space.data, "cpu"))

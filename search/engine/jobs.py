@@ -1,6 +1,6 @@
 """What the driver asks of a worker, and what the worker answers."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Literal
 
 from protoprop.settings.own_method import Plugin
@@ -8,6 +8,9 @@ from search.space import Params
 from search.state.records import Evaluation, Score, Stored
 
 Status = Literal["caching", "running", "paused", "complete", "diverged", "failed", "unstored"]
+
+# The keys under which a `Job` travels in a Tune trial's config, and an `Outcome` in its results.
+JOB, OUTCOME = "_job", "_outcome"
 
 OUT_OF_MEMORY = (
     "out of memory. Lower batch_size or data.image_size, or run fewer trials at once "
@@ -39,7 +42,7 @@ class Job:
     """
 
     trial: int
-    params: Params
+    params: Params = field(repr=False)  # Tune shows them by name
     seed: int
     checkpoint: Stored | None
     recorded: int

@@ -7,21 +7,29 @@ from typing import Any
 import torch
 from ray import tune
 
+from protoprop.data.images.batches import limit_resident_rows
 from search.cluster import Site
+from search.cluster.sizing import GpuPart
 from search.engine.attempt import Attempt
-from search.engine.jobs import Terms
+from search.engine.jobs import JOB, OUTCOME, Terms
 
 
 class TrialTrainable(tune.Trainable):
-    """Reused from trial to trial, so that imports, data and weights are loaded once a process."""
+    """Trains the job in its config. Each result has a validation's figures, and its `Outcome`.
 
-    def setup(self, config: dict[str, Any], site: Site, terms: Terms) -> None:  # type: ignore[override]
+    It is reused from trial to trial, so that imports, data and weights are loaded once a process.
+    """
+
+    def setup(  # type: ignore[override]
+        self, config: dict[str, Any], site: Site, terms: Terms, gpu: GpuPart
+    ) -> None:
         self._site, self._terms = site, terms
         torch.set_num_threads(terms.threads)
+        limit_resident_rows(gpu.share, gpu.spare_bytes)
         self.reset_config(config)
 
     def reset_config(self, new_config: dict[str, Any]) -> bool:
-        self._attempt = Attempt(new_config["job"], self._site, self._terms)
+        self._attempt = Attempt(new_config[JOB], self._site, self._terms)
         self._ended: float | None = None
         if torch.cuda.is_initialized():
             gc.collect()
@@ -34,8 +42,9 @@ class TrialTrainable(tune.Trainable):
         """After its job, each step only waits, for longer as time goes on, until Tune stops it."""
         if self._ended is not None:
             time.sleep(min(0.01 + (time.monotonic() - self._ended) / 20, 1))
-            return {"outcome": None}
+            return {OUTCOME: None}
         outcome = self._attempt.step()
         if outcome.state not in ("caching", "running"):
             self._ended = time.monotonic()
-        return {"outcome": outcome}
+        figures = outcome.evaluation.by_name() if outcome.evaluation else {}
+        return {**figures, OUTCOME: outcome}

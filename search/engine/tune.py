@@ -2,27 +2,30 @@
 
 Tune places trials on nodes and reuses their processes, and is trusted with no state: its own
 restore forgets trials and rungs. So each launch builds a fresh Tuner, whose searcher, scheduler
-and callback only pass events on.
+and callback only pass events on. Tune sees each trial's parameters and metrics by name.
 """
 
 import os
+import shutil
 import tempfile
 import time
 import uuid
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
+from pathlib import Path
 from typing import Any
 
 import ray
 from ray import tune
 from ray.tune.experiment import Trial as TuneTrial
+from ray.tune.logger import JsonLoggerCallback
 from ray.tune.schedulers import FIFOScheduler
 
 from protoprop.data import Dataset
 from search.cluster import Placement, connect, prepare
 from search.cluster.ray_internals import actor_of
 from search.engine.coordinator import Coordinator
-from search.engine.jobs import OUT_OF_MEMORY
+from search.engine.jobs import JOB, OUT_OF_MEMORY, OUTCOME
 from search.errors import interruptible
 from search.privacy.redaction import redact
 
@@ -43,6 +46,10 @@ _ENVIRONMENT = {
 
 class _Abort(BaseException):
     """Carries an error out of Tune, which would wrap it, or wait for every worker's step first."""
+
+
+class _GpusJoinedError(Exception):
+    """Ends a Tuner whose trials ask for no GPU, as Tune cannot change what they ask for."""
 
 
 class _Launch:
@@ -96,6 +103,10 @@ class _Launch:
 
     def _follow_nodes(self) -> None:
         coordinator, placement = self.coordinator, self._placement
+        if placement.is_outdated():
+            for number in self.numbers.values():
+                coordinator.requeue(number)
+            raise _GpusJoinedError
         self.concurrency = coordinator.run.launches[-1].concurrency = placement.concurrency()
         before, self._hosted = self._hosted, placement.has_host()
         if before and not self._hosted:
@@ -127,7 +138,7 @@ class _Searcher(tune.search.Searcher):
                 return None
             if job := launch.coordinator.next_job():
                 launch.numbers[trial_id] = job.trial
-                return {"job": job}
+                return {**job.params, "seed": job.seed, JOB: job}
             return None if launch.numbers else self.FINISHED
 
     def on_trial_complete(self, trial_id: str, result: Any = None, error: bool = False) -> None:
@@ -150,7 +161,7 @@ class _Asha(FIFOScheduler):
     def on_trial_result(self, tune_controller: Any, trial: TuneTrial, result: Any) -> str:
         with _using(self._key) as launch:
             number = launch.numbers.get(trial.trial_id)
-            if number is not None and launch.coordinator.record(number, result["outcome"]):
+            if number is not None and launch.coordinator.record(number, result[OUTCOME]):
                 launch.heard[trial] = time.monotonic()
                 return self.CONTINUE
             launch.release(trial)
@@ -185,24 +196,56 @@ class _Events(tune.Callback):
                 launch.coordinator.lost(number, cause)
 
 
+class _ResultLog(JsonLoggerCallback):
+    """Tune's own `params.json` and `result.json` of each trial, kept in a folder of ours."""
+
+    def __init__(self, folder: Path) -> None:
+        super().__init__()
+        self._folder = folder
+
+    def log_trial_result(self, iteration: int, trial: TuneTrial, result: dict[str, Any]) -> None:
+        if "epoch" in result:  # other steps only wait, or fill a cache
+            figures = {name: value for name, value in result.items() if name != OUTCOME}
+            super().log_trial_result(iteration, trial, figures)
+
+    def log_trial_end(self, trial: TuneTrial, failed: bool = False) -> None:
+        super().log_trial_end(trial, failed)
+        written = Path(str(trial.local_path))
+        with suppress(OSError):  # the journal has the same figures
+            shutil.copytree(
+                written, self._folder / written.name, ignore=shutil.ignore_patterns("*.pkl")
+            )
+
+
+def _trial_name(trial: TuneTrial) -> str:
+    """Name a Tune trial after ours, which is a new Tune trial at each promotion and resume."""
+    return f"trial-{trial.config[JOB].trial}-{trial.trial_id}"
+
+
 def execute(
     coordinator: Coordinator, dataset: Dataset, address: str | None, tick: Callable[[], None]
 ) -> None:
     """Runs until the coordinator has no job left. tick: called each second."""
     run, store, notify = coordinator.run, coordinator.store, coordinator.notify
     os.environ.update(_ENVIRONMENT)  # inside `connect`, none may be added
-    with connect(address, run.folder / "logs"):
-        queued = coordinator.queued()
-        placement = prepare(run.space, dataset, run.fingerprint, store, notify, queued)
-        coordinator.placed(placement.hardware, placement.concurrency())
-        _fit(coordinator, placement, tick)
+    while True:
+        try:
+            with connect(address, run.folder / "logs"):
+                queued = coordinator.queued()
+                placement = prepare(run.space, dataset, run.fingerprint, store, notify, queued)
+                coordinator.placed(placement.hardware, placement.concurrency())
+                return _fit(coordinator, placement, tick)
+        except _GpusJoinedError:  # leaving the cluster has ended the trials' processes
+            notify("A node with a GPU has joined. Trials go on there, from their checkpoints.")
 
 
 def _fit(coordinator: Coordinator, placement: Placement, tick: Callable[[], None]) -> None:
     from search.engine.trainable import TrialTrainable
 
     key, terms = uuid.uuid4().hex, coordinator.terms(placement.threads)
-    trainable = tune.with_parameters(TrialTrainable, site=placement.site, terms=terms)
+    trainable = tune.with_parameters(
+        TrialTrainable, site=placement.site, terms=terms, gpu=placement.gpu
+    )
     try:
         with (
             interruptible(at_once=False) as check_signals,
@@ -216,12 +259,13 @@ def _fit(coordinator: Coordinator, placement: Placement, tick: Callable[[], None
                     scheduler=_Asha(key),
                     num_samples=-1,
                     reuse_actors=True,
-                    trial_dirname_creator=lambda trial: trial.trial_id,
+                    trial_name_creator=_trial_name,
+                    trial_dirname_creator=_trial_name,
                 ),
                 run_config=tune.RunConfig(
                     name=key,
                     storage_path=scratch,
-                    callbacks=[_Events(key)],
+                    callbacks=[_Events(key), _ResultLog(coordinator.run.folder / "logs" / "tune")],
                     checkpoint_config=tune.CheckpointConfig(checkpoint_at_end=False),
                     verbose=0,
                 ),

@@ -1,41 +1,64 @@
 """From trials' stored weights to usable models, and to `best/`."""
 
 import hashlib
+from collections.abc import Sequence
 from contextlib import suppress
+from functools import partial
+from typing import Any
 
 from protoprop.data import Dataset
 from protoprop.evaluation.held_out import from_bytes
-from protoprop.model.assembly import Candidate, Trained, assemble, for_protocol
+from protoprop.model.assembly import (
+    Candidate,
+    Trained,
+    assemble,
+    eligible_models,
+    published_backbones,
+)
 from protoprop.model.card import Member, Recipe, read_card
-from protoprop.model.predictor import CONFIG_FILE, WEIGHTS_FILE, Predictor
+from protoprop.model.file import Backbones
+from protoprop.model.stored import CONFIG_FILE, WEIGHTS_FILE, StoredModel
 from protoprop.support.errors import InputError
+from search.cluster.workers import THIS_PROCESS, Work, Workers, Workplace
 from search.errors import SearchError
 from search.state.delivery import Source, made_from, sources
 from search.state.records import Run, Trial
 from search.state.store import DamagedFileError, open_store
 
 
-def load_trial(run: Run, trial: Trial, dataset: Dataset) -> Predictor:
-    """The trial alone, at its best validation and with that validation's bias."""
-    return for_protocol(_trained(run, trial), dataset, run.folder / "best" / WEIGHTS_FILE)
-
-
-def export_winner(run: Run, dataset: Dataset) -> None:
+def export_winner(run: Run, dataset: Dataset, workers: Workers = THIS_PROCESS) -> None:
+    """Assemble `best/` on `workers`, unless it is up to date or there is no winner."""
     if not (found := sources(run)) or _is_exported(run, first := found[0].models[0]):
         return
-    _trained(run, first)  # any other file may be lost
+    trained_model(run, first)  # any other file may be lost
     candidates = [_candidate(run, source) for source in found]
     result = {"dataset": run.dataset_name, "fingerprint": run.fingerprint, "trial": first.number}
     result |= {"epoch": candidates[0].models[0].member.epoch, "made_from": made_from(run)}
     folder, most = run.folder / "best", None if run.space.ensemble == "auto" else run.space.ensemble
-    assemble(candidates, dataset, result, most, folder / WEIGHTS_FILE).save(folder)
+    models = eligible_models(candidates)
+    backbones = published_backbones(models, folder / WEIGHTS_FILE)
+    work = Work(
+        "the assembly of best/", dataset, [model.member.recipe.settings for model in models]
+    )
+    (model,) = workers.map(work, [partial(_assemble, candidates, result, most, backbones)])
+    model.save(folder)
+
+
+def _assemble(
+    candidates: Sequence[Candidate],
+    result: dict[str, Any],
+    most: int | None,
+    backbones: Backbones,
+    workplace: Workplace,
+) -> StoredModel:
+    return assemble(candidates, workplace.dataset(), result, most, backbones).stored
 
 
 def _candidate(run: Run, source: Source) -> Candidate:
     models, folds = [], {}
     for trial in source.models:
         with suppress(SearchError):
-            models.append(_trained(run, trial))
+            models.append(trained_model(run, trial))
     for trial in source.folds:
         assert trial.model and trial.fold is not None
         with suppress(DamagedFileError):
@@ -43,7 +66,8 @@ def _candidate(run: Run, source: Source) -> Candidate:
     return Candidate(models, folds)
 
 
-def _trained(run: Run, trial: Trial) -> Trained:
+def trained_model(run: Run, trial: Trial) -> Trained:
+    """Return the trial at its best validation, with the weights that the store has for it."""
     best = trial.best(run.metric)
     try:
         if trial.model is None or best is None:

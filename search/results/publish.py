@@ -57,12 +57,7 @@ def tables(run: Run) -> dict[str, pa.Table]:
 
 
 def _curve(trial: Trial) -> list[dict[str, Any]]:
-    return [
-        {"trial": trial.number, "epoch": e.epoch, "seconds": e.seconds}
-        | e.losses
-        | {f"val_{name}": value for name, value in e.val.items()}
-        for e in trial.evaluations
-    ]
+    return [{"trial": trial.number} | each.by_name() for each in trial.evaluations]
 
 
 def _row(run: Run, trial: Trial) -> dict[str, Any]:

@@ -43,6 +43,11 @@ class Evaluation:
         """What is maximised everywhere: the metric, with ties broken by exact AUC."""
         return self.val[metric], self.val["auc_exact"]
 
+    def by_name(self) -> dict[str, float]:
+        """Return every figure under the name that tables and Ray Tune show: `val_hm`, `loss`."""
+        metrics = {f"val_{name}": value for name, value in self.val.items()}
+        return {"epoch": self.epoch, "seconds": self.seconds} | self.losses | metrics
+
     def beats(self, other: "Evaluation | None", metric: str) -> bool:
         """Of equals the earlier stays the best, as in `Trial.best`."""
         return other is None or self.score(metric) > other.score(metric)

@@ -5,6 +5,7 @@ The race's folds would not do: they leave most images out, and hide whole pairs.
 
 from collections.abc import Callable
 from dataclasses import asdict
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -15,8 +16,9 @@ from protoprop.data.labels import written_cells
 from protoprop.data.splits.folds import image_folds, without_validation
 from protoprop.evaluation.calibration import sharpness
 from protoprop.evaluation.held_out import HeldOut
-from protoprop.model.card import Card
+from protoprop.model.card import Card, Member
 from protoprop.support.files import checksum, encodable
+from search.cluster.workers import Work, Workers, Workplace
 from search.report.page import write_report
 from search.results.analysis import thumbnail
 from search.results.final_test import run_dataset
@@ -38,27 +40,49 @@ class _Doubt(NamedTuple):
     rival: int
 
 
-def audit(run: Run, data: str | None, notify: Callable[[str], None]) -> Audit:
-    """Of the training and validation images. Hold the run's lock."""
+def audit(run: Run, data: str | None, workers: Workers, notify: Callable[[str], None]) -> Audit:
+    """Find the likely wrong labels among the training and validation images.
+
+    Args:
+        run: The finished search. The caller holds its lock.
+        data: Where its data is now, if that has moved.
+        workers: Where the folds are trained.
+        notify: Is told the progress.
+
+    Returns:
+        The audit, which is stored in the run's folder too.
+    """
     card = delivered_card(run)
     first = card.members[0]
     basis = checksum([run.fingerprint, asdict(first.recipe.settings), first.epoch])
     if (stored := read_audit(run.folder)) and stored.basis == basis:
         return stored
-    dataset = without_validation(run_dataset(run, data))
+    searched = run_dataset(run, data)
+    dataset = without_validation(searched)
+    folds = range(len(image_folds(dataset, _FOLDS)))
+    work = Work("the audit", searched, [first.recipe.settings], trains=True)
+    each_fold = workers.map(work, [partial(_doubts_in_fold, first, fold) for fold in folds])
     doubts: list[_Doubt] = []
-    for place, fold in enumerate(image_folds(dataset, _FOLDS), 1):
-        notify(f"Training the winner's settings without part {place} of {_FOLDS} of the images.")
-        assert fold.val.within
-        scores = train_blind(first, fold).held_out()["open"]
-        for group, cells in enumerate(fold.vocabulary.cells(fold.val.labels)):
-            rivals, odds = (part.tolist() for part in _rivals(scores[group]))
-            rows = fold.val.within[1][cells.sided].tolist()
-            doubts += map(_Doubt, odds, rows, [group] * len(rows), rivals)
+    for fold in folds:
+        notify(f"Training the winner's settings without part {fold + 1} of {_FOLDS} of the images.")
+        doubts += next(each_fold)
     found = _described(sorted(doubts, reverse=True), dataset, card, basis)
     found.save(run.folder)
     write_report(run)
     return found
+
+
+def _doubts_in_fold(member: Member, number: int, workplace: Workplace) -> list[_Doubt]:
+    """Train without one fold of the images, and judge that fold's labels."""
+    fold = image_folds(without_validation(workplace.dataset()), _FOLDS)[number]
+    assert fold.val.within
+    scores = train_blind(member, fold, workplace).held_out()["open"]
+    doubts: list[_Doubt] = []
+    for group, cells in enumerate(fold.vocabulary.cells(fold.val.labels)):
+        rivals, odds = (part.tolist() for part in _rivals(scores[group]))
+        rows = fold.val.within[1][cells.sided].tolist()
+        doubts += map(_Doubt, odds, rows, [group] * len(rows), rivals)
+    return doubts
 
 
 def _rivals(held: HeldOut) -> tuple[torch.Tensor, torch.Tensor]:

@@ -1,19 +1,22 @@
 """`refit`: the members of a run's `best/`, trained again on every labelled image."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 from protoprop.data import Dataset, fingerprint
 from protoprop.data.opening import open_whole
 from protoprop.data.splits.leaks import write_marks
-from protoprop.model.assembly import Trained, finish
+from protoprop.model.assembly import Trained, finish, published_backbones
 from protoprop.model.card import MARKS_FILE, Card, Member, read_card
-from protoprop.model.predictor import CONFIG_FILE
+from protoprop.model.file import Backbones
+from protoprop.model.stored import CONFIG_FILE, WEIGHTS_FILE, StoredModel
 from protoprop.settings import BUILTIN_ROOT
 from protoprop.support.errors import InputError
 from protoprop.support.wording import counted
 from protoprop.training.loop import DivergedError, Trainer
+from search.cluster.workers import Work, Workers, Workplace
 from search.errors import SearchError
 from search.results.final_test import decided_winner
 from search.space.loading import absolute
@@ -22,23 +25,35 @@ from search.state.records import Run
 FOLDER = "refit"
 
 
-def refit(run: Run, data: str | None, notify: Callable[[str], None]) -> Path:
-    """Hold the run's lock. data: in place of the run's, such as a table that has grown."""
+def refit(run: Run, data: str | None, workers: Workers, notify: Callable[[str], None]) -> Path:
+    """Train the members of `best/` again on every labelled image.
+
+    Args:
+        run: The finished search. The caller holds its lock.
+        data: Data to use in place of the run's, such as a table that has grown.
+        workers: Where the members are trained.
+        notify: Is told the progress.
+
+    Returns:
+        The new model's folder.
+    """
     card = delivered_card(run)
     root = card.recipe.data.root if data is None else data
     config = replace(card.recipe.data, root=root if root == BUILTIN_ROOT else absolute(root))
     dataset = open_whole(config)
     words, count = dataset.vocabulary, len(card.members)
     notify(f"{counted(len(dataset.train), 'image')} of {counted(int(words.seen.sum()), 'pair')}.")
+    members = [replace(m, recipe=replace(m.recipe, data=config)) for m in card.members]
+    work = Work("the refit", dataset, [member.recipe.settings for member in members], trains=True)
+    trained = workers.map(work, [partial(_train_member, member) for member in members])
     models = []
-    for place, member in enumerate(card.members, 1):
-        notify(f"Training member {place} of {count}, to epoch {member.epoch:g}.")
-        member = replace(member, recipe=replace(member.recipe, data=config))
-        models.append(Trained(member, train_blind(member, dataset).weights()))
+    for number, member in enumerate(members, 1):
+        notify(f"Training member {number} of {count}, to epoch {member.epoch:g}.")
+        models.append(next(trained))
     result = {"dataset": dataset.name, "fingerprint": fingerprint(dataset), "refit": True}
     card = replace(
         card,
-        members=tuple(model.member for model in models),
+        members=tuple(members),
         vocabulary=words,
         calibration={  # a new table may spell a column's name otherwise
             world: dict(zip((group.name for group in words.groups), own.values(), strict=True))
@@ -48,11 +63,25 @@ def refit(run: Run, data: str | None, notify: Callable[[str], None]) -> Path:
         result=result | {"images": len(dataset.train)},
     )
     folder = run.folder / FOLDER
-    model = finish(card, models, dataset)
+    backbones = published_backbones(models, run.folder / "best" / WEIGHTS_FILE)
+    (model,) = workers.map(
+        replace(work, title="the assembly of refit/", trains=False),
+        [partial(_finish, card, models, backbones)],
+    )
     (folder / CONFIG_FILE).unlink(missing_ok=True)  # no model may stand beside another's list
     write_marks(dataset.train, folder / MARKS_FILE)
     model.save(folder)
     return folder
+
+
+def _train_member(member: Member, workplace: Workplace) -> Trained:
+    return Trained(member, train_blind(member, workplace.dataset(), workplace).weights())
+
+
+def _finish(
+    card: Card, models: Sequence[Trained], backbones: Backbones, workplace: Workplace
+) -> StoredModel:
+    return finish(card, models, workplace.dataset(), backbones).stored
 
 
 def delivered_card(run: Run) -> Card:
@@ -62,10 +91,10 @@ def delivered_card(run: Run) -> Card:
     return read_card(path)
 
 
-def train_blind(member: Member, dataset: Dataset) -> Trainer:
-    """To the epoch at which it was best, with no look at validation."""
+def train_blind(member: Member, dataset: Dataset, workplace: Workplace) -> Trainer:
+    """Train a member to the epoch at which it was best, with no look at validation."""
     recipe = member.recipe
-    trainer = Trainer(recipe.settings, dataset, recipe.data, recipe.seed)
+    trainer = Trainer(workplace.localise(recipe.settings), dataset, recipe.data, recipe.seed)
     try:
         trainer.train_to(member.epoch)
     except DivergedError as error:

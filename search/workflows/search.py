@@ -6,6 +6,7 @@ from pathlib import Path
 from protoprop.data import Dataset
 from protoprop.training.named_files import file_digests
 from search.cluster.demands import naming_files
+from search.cluster.workers import open_workers
 from search.errors import SearchError
 from search.state.journal import Journal
 from search.state.ranking import winner
@@ -54,7 +55,7 @@ def search(
             options.command,
             options.address,
             display,
-            lambda ended: _conclude(journal, dataset, ended and options.test),
+            lambda ended: _conclude(journal, dataset, options, display, ended),
         )
     if winner(run) is None:
         last = run.trials[-1]
@@ -62,18 +63,21 @@ def search(
     return run, page
 
 
-def _conclude(journal: Journal, dataset: Dataset, test: bool) -> None:
+def _conclude(
+    journal: Journal, dataset: Dataset, options: Options, display: Display, ended: bool
+) -> None:
     from search.results.export import export_winner
     from search.results.publish import publish
     from search.state.verdict import current_test
 
     run = journal.run
     try:
-        export_winner(run, dataset)
-        # Running the same command again is not another look at the test set.
-        if test and winner(run) and not current_test(run):
-            from search.results.final_test import run_test
+        with open_workers(run, options.address, display.notify) as workers:
+            export_winner(run, dataset, workers)
+            # Running the same command again is not another look at the test set.
+            if ended and options.test and winner(run) and not current_test(run):
+                from search.results.final_test import run_test
 
-            run_test(journal)
+                run_test(journal, workers=workers)
     finally:
         publish(run)

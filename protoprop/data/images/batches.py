@@ -1,8 +1,10 @@
 """Rows of memory-mapped arrays as batches on a device."""
 
+import math
 from collections import OrderedDict, deque
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
@@ -10,11 +12,27 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-_RESIDENT_SHARE = 0.15  # of a GPU's memory, for one split
+_RESIDENT_SHARE = 0.15  # of this process's part of a GPU's memory, for one split
 _PREFETCHED = 3
 
 # A trial's training and validation rows stay on the GPU for the process's next trial.
 _resident: OrderedDict[tuple[str, torch.device], list[Tensor]] = OrderedDict()
+_limit = SimpleNamespace(gpu_share=1.0, spare_bytes=math.inf)
+
+
+def limit_resident_rows(gpu_share: float, spare_bytes: float = math.inf) -> None:
+    """Bound the GPU memory in which this process keeps images and features.
+
+    Args:
+        gpu_share: The part of the GPU that is this process's, where several trials share one.
+        spare_bytes: How much of that part its training leaves free, if that was measured.
+    """
+    _limit.gpu_share, _limit.spare_bytes = gpu_share, spare_bytes
+
+
+def _room_for_a_split(device: torch.device) -> float:
+    own = _limit.gpu_share * torch.cuda.get_device_properties(device).total_memory
+    return min(_RESIDENT_SHARE * own, _limit.spare_bytes / 2)  # training and validation
 
 
 class Rows:
@@ -26,10 +44,9 @@ class Rows:
     def __init__(self, arrays: Sequence[NDArray[Any]], key: str, device: torch.device) -> None:
         self.arrays, self.device = list(arrays), device
         self.resident: list[Tensor] | None = None
-        if device.type == "cuda":
-            room = _RESIDENT_SHARE * torch.cuda.get_device_properties(device).total_memory
-            if sum(array.nbytes for array in arrays) <= room:
-                self.resident = self._upload(key)
+        size = sum(array.nbytes for array in arrays)
+        if device.type == "cuda" and size <= _room_for_a_split(device):
+            self.resident = self._upload(key)
 
     def __len__(self) -> int:
         return len(self.arrays[0])

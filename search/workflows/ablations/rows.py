@@ -34,6 +34,10 @@ class Row:
             return "pretrained weights"
         if self.changes == {"freeze": "all"} and base.get("freeze") == "all":
             return "a backbone that is tuned"
+        if self.changes in (_AUTHORS, _EQUATIONS) and all(
+            base.get(name, getattr(Settings, name)) == value for name, value in self.changes.items()
+        ):
+            return "a base that is not so already"
         if self.needs:
             name, floor = self.needs
             if Settings.check(name, base.get(name, getattr(Settings, name))) <= floor:
@@ -54,8 +58,15 @@ _MODELS = [
 ]
 _AUTHORS: Params = {
     "class_score": "pooled",
+    "cluster_metric": "score",
     "hsic_bandwidth": "median_squared",
-    "cluster_metric": "dot",
+    "graph_bias": True,
+}
+_EQUATIONS: Params = {
+    "class_score": "max",
+    "cluster_metric": "l2",
+    "hsic_bandwidth": "median",
+    "graph_bias": False,
 }
 
 TABLES: dict[str, list[Row]] = {
@@ -78,6 +89,7 @@ TABLES: dict[str, list[Row]] = {
         Row("Multi-scale", {"scales": 3}),
         Row("Attribute-object edges", {"graph_primitive_edges": True}),
         Row("As the authors' code", _AUTHORS),
+        Row("As the paper's equations", _EQUATIONS),
         _BASE,
     ],
 }

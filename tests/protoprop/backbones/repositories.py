@@ -116,6 +116,13 @@ def save_with_text(family, folder, seed=0):
     return model, tokenizer
 
 
+def save_small_backbone(path):
+    """Random weights for `backbone: small`, whose features can then be cached."""
+    torch.manual_seed(0)
+    backbone = build_backbone(Settings(backbone="small", weights="none"), 16)
+    torch.save(backbone.stages.state_dict(), path)
+
+
 def save_timm(name, folder, **arguments):
     folder.mkdir(exist_ok=True)
     model = stirred(timm.create_model(name, **arguments))

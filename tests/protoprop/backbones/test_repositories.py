@@ -19,8 +19,8 @@ import protoprop
 from protoprop import InputError
 from protoprop.backbones import transformers_models
 from protoprop.backbones.build import restore_backbone, stored_state
-from protoprop.model.assembly import alone
-from protoprop.model.card import Recipe
+from protoprop.model.assembly import Trained, alone, published_backbones
+from protoprop.model.card import Member, Recipe
 from tests.protoprop.backbones.repositories import (
     FAMILIES,
     assert_same,
@@ -250,8 +250,9 @@ def test_a_frozen_backbone_is_left_out_of_trial_files_and_never_swapped_for_anot
     save_repository("dinov2", folder, seed=1)
     with pytest.raises(InputError, match="not those that this model was trained on"):
         alone(recipe, shapes, weights, {})
-    kin = tmp_path / "best" / "model.safetensors"
-    assert alone(recipe, shapes, weights, {}, kin).card.calibration == first.card.calibration
+    trained = Trained(Member(recipe, 0), weights)
+    kept = published_backbones([trained], tmp_path / "best" / "model.safetensors")
+    assert alone(recipe, shapes, weights, {}, kept).card.calibration == first.card.calibration
 
 
 def configured(**changes):

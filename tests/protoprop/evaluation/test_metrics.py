@@ -1,4 +1,5 @@
 import json
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -7,12 +8,15 @@ import torch
 from protoprop import InputError, evaluate
 from protoprop.evaluation.metrics import Tally
 
+# Seeded random scores, and what the field's evaluator (ExplainableML/czsl) returns for them.
+CASES = Path(__file__).parents[2] / "fixtures" / "metric-cases"
 
-def test_every_recorded_case_of_the_fields_evaluator_is_matched(shared_data):
-    cases = json.loads((shared_data / "metric-cases" / "expected.json").read_text())
+
+def test_every_recorded_case_of_the_fields_evaluator_is_matched():
+    cases = json.loads((CASES / "expected.json").read_text())
     assert len(cases) == 6
     for name, expected in cases.items():
-        case = np.load(shared_data / "metric-cases" / f"{name}.npz")
+        case = np.load(CASES / f"{name}.npz")
         published = expected["published"]
         arrays = [case[key] for key in ("scores", "label", "seen", "candidate")]
         metrics = evaluate(*arrays, topk=published.pop("topk"))

@@ -26,10 +26,10 @@ def seeded():
     torch.manual_seed(0)
 
 
-def paper_kernel(points, kernel="gaussian", bandwidth="median"):
+def paper_kernel(points, kernel="gaussian"):
     if kernel == "linear":
         return points @ points.T
-    sigma = torch.pdist(points.detach()).median() ** (2 if bandwidth == "median_squared" else 1)
+    sigma = torch.pdist(points.detach()).median()
     return torch.exp(-(points[:, None] - points[None]).square().sum(-1) / sigma**2)
 
 
@@ -46,11 +46,10 @@ def paper_dependence(pooled, labels, *options):
 
 
 @pytest.mark.parametrize("kernel", ["gaussian", "linear"])
-@pytest.mark.parametrize("bandwidth", ["median", "median_squared"])
-def test_hsic_and_its_gradient_match_the_appendix(kernel, bandwidth):
+def test_hsic_and_its_gradient_match_the_appendix(kernel):
     pooled, labels = torch.randn(24, 64, requires_grad=True), torch.arange(24) % 5
-    ours = dependence(pooled, label_kernel(labels), kernel, bandwidth)
-    direct = paper_dependence(pooled, labels, kernel, bandwidth)
+    ours = dependence(pooled, label_kernel(labels), kernel, "median")
+    direct = paper_dependence(pooled, labels, kernel)
     assert_close(ours, direct)
     assert_close(torch.autograd.grad(ours, pooled), torch.autograd.grad(direct, pooled))
 

@@ -10,7 +10,7 @@ import torch
 import protoprop
 from protoprop.model.assembly import Candidate, Trained, alone, assemble
 from protoprop.model.card import Member, Recipe
-from protoprop.model.predictor import WEIGHTS_FILE
+from protoprop.model.stored import WEIGHTS_FILE
 from protoprop.support.linear import Linear
 from tests.protoprop.backbones.repositories import save_repository
 from tests.protoprop.conftest import DATA

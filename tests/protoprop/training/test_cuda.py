@@ -50,6 +50,7 @@ def test_the_gpu_computes_what_the_cpu_does(make_trainer, on_gpu):
         {"freeze": "stage2", "augmentation": "flip"},
         {"image_mlp": True, "ema_decay": 0.8, "optimizer": "adamw", "graph_bias": True},
         {"softmax_pairs": "seen", "label_smoothing": 0.1, "head_weight": 1},
+        {"cluster_metric": "score", "hsic_bandwidth": "median_squared", "drop_last": False},
         {"scales": 3, "similarity": "cosine", "class_score": "pooled"},
     ],
     ids=str,

@@ -23,7 +23,7 @@ def test_slices_give_what_one_call_gives_and_repeat_nothing(tmp_path, monkeypatc
 
     def call(out, minutes):
         places = f"--data={data}", f"--weights={tmp_path}", f"--out={tmp_path / out}"
-        rows = "--rows", "paper", "vit-lora", "csp", "--seeds=0"
+        rows = "--rows", "authors", "vit-lora", "csp", "--seeds=0"
         return gpu.main([*places, *rows, f"--set={tiny}", f"--minutes={minutes}"])
 
     def results(out):
@@ -35,7 +35,7 @@ def test_slices_give_what_one_call_gives_and_repeat_nothing(tmp_path, monkeypatc
     assert slices > 4
     assert results("sliced") == results("whole")
     assert [(line["row"], len(line["curve"])) for line in results("whole")] == [
-        ("paper", 2),
+        ("authors", 2),
         ("vit-lora", 2),
         ("csp", 2),
     ]
@@ -48,8 +48,7 @@ def test_a_missing_model_is_named(tmp_path, capsys):
     assert "resnet-18: no such folder" in capsys.readouterr().err
 
 
-def test_the_papers_row_is_the_shipped_spaces_priors(tmp_path):
-    space, (crop, values) = load_space("utzappos", data=str(tmp_path)), gpu.ROWS["paper"]
-    priors = vars(space.settings(space.priors()))
-    assert vars(Settings(**values | {"backbone": "resnet18", "eval_every": None})) == priors
+def test_the_authors_row_is_the_shipped_space(tmp_path):
+    space, (crop, values) = load_space("utzappos-authors", data=str(tmp_path)), gpu.ROWS["authors"]
+    assert Settings(**values | {"backbone": "resnet18"}) == space.settings(space.priors())
     assert crop == space.data.crop

@@ -75,6 +75,8 @@ def plain_loss(make_trainer):
         {"similarity": "l2"},
         {"class_score": "pooled"},
         {"cluster_metric": "dot"},
+        {"cluster_metric": "score"},
+        {"drop_last": False},
         {"graph_activation": "relu"},
         {"graph_primitive_edges": True},
         {"graph_layers": 1},

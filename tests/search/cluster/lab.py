@@ -15,17 +15,17 @@ from search.privacy.telemetry import QUIET
 
 CHECKOUT = Path(__file__).resolve().parents[3]
 HOME = "/tmp/home"
-NAMES = ("head", "one", "two", "laptop")
+NAMES = ("head", "one", "two", "services", "laptop")
 TOKEN = "lab-token-5b1f0c7e9a"
 
 _BOOT = """
 set -e
 folder=$1 name=$2 lab=$3 checkout=$4; shift 4
 hostname "$name"
-mount -t tmpfs tmpfs /run && mount -t tmpfs tmpfs /dev/shm && mkdir /run/own
+mount -t tmpfs tmpfs /run && mount -t tmpfs tmpfs /dev/shm && mkdir /run/own /run/sshd
 mount --bind "$folder" /run/own
 for kept; do mkdir -p "/run/kept$kept" && mount --bind -o ro "$kept" "/run/kept$kept"; done
-for file in hosts nsswitch.conf; do mount --bind -o ro "$lab/$file" "/etc/$file"; done
+for file in hosts nsswitch.conf passwd; do mount --bind -o ro "$lab/$file" "/etc/$file"; done
 cd / && mount -t tmpfs tmpfs "$lab" && mount -t tmpfs tmpfs "$checkout"
 mount --bind /run/own /tmp
 for kept; do mkdir -p "$kept" && mount --bind -o ro "/run/kept$kept" "$kept"; done
@@ -60,6 +60,9 @@ class Lab:
         hosts = ["127.0.0.1 localhost", *(f"{address_of(name)} {name}" for name in NAMES)]
         (folder / "hosts").write_text("\n".join(hosts) + "\n")
         (folder / "nsswitch.conf").write_text("passwd: files\ngroup: files\nhosts: files\n")
+        # ssh finds a user's home here, not in HOME.
+        users = Path("/etc/passwd").read_text()
+        (folder / "passwd").write_text(f"root:x:0:0::{HOME}:/bin/bash\n{users}")
         self._switch = _hold("unshare", "--net", "bash", "-c", "echo up; read -r")
         self.ip("link add switch up type bridge")
 
@@ -133,12 +136,25 @@ class Machine:
         self._started.append(process)
         return process, log
 
+    def serve(self, line, port):
+        """Starts a server, and waits until it listens."""
+        process, log = self.start(line)
+
+        def listening():
+            assert process.poll() is None, log.read_text()
+            return self.run(f"ss -Hltn sport = :{port}")
+
+        wait_for(listening, line)
+
     def make_venv(self, name):
-        """An environment with `ray` but no packages. Returns the folder for those."""
+        """An environment with `pip` and `ray` but no packages. Returns the folder for those."""
         self.run(f"python -m venv --without-pip {name}")
-        script = self.home / name / "bin" / "ray"
-        script.write_text(f"#!{HOME}/{name}/bin/python\nimport ray.scripts.scripts as s\ns.main()")
-        script.chmod(0o755)
+        for command, module in ("pip", "pip._internal.cli.main"), ("ray", "ray.scripts.scripts"):
+            script = self.home / name / "bin" / command
+            script.write_text(
+                f"#!{HOME}/{name}/bin/python\nfrom {module} import main\nexit(main())"
+            )
+            script.chmod(0o755)
         return next((self.home / name).glob("lib/*/site-packages"))
 
     def start_ray(self, options=""):

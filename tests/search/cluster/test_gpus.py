@@ -1,12 +1,21 @@
 """GPUs that are there but cannot be used. A plain file stands for a GPU's device."""
 
-import pytest
-import torch
+import platform
+from copy import copy
+from unittest.mock import Mock
 
+import pytest
+import ray
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from protoprop.data.images import batches
 from protoprop.support import devices
 from protoprop.support.errors import InputError
-from search.cluster import placement, preflight
-from search.cluster.nodes import Node
+from search.cluster import placement, preflight, sizing
+from search.cluster.hosts import least_request
+from search.cluster.nodes import Node, live_nodes
 from search.cluster.sizing import GIB, Shape
 from tests.search.cluster.spaces import space
 
@@ -41,6 +50,30 @@ def test_an_unusable_gpu_stops_a_training_unless_it_is_hidden(tmp_path, monkeypa
 
 
 def test_trials_are_packed_by_the_fullest_gpu(monkeypatch):
-    monkeypatch.setattr(placement, "_measured_fit", lambda _, site, free, say: free // (10 * GIB))
+    monkeypatch.setattr(placement, "_measure_peak", lambda *_: 6 * GIB)
     found = {NODE: preflight.Inventory("x86", "2", (("A100", 80 * GIB), ("A100", 20 * GIB)))}
-    assert placement.gpus_a_trial(space(run_cap=64), None, found, pytest.fail) == 0.5
+    part = placement.gpu_part(space(run_cap=64), None, found, lambda notice: None)
+    assert part == sizing.GpuPart(0.5, spare_bytes=1.5 * GIB)
+
+
+@settings(derandomize=True, deadline=None)
+@given(peak=st.integers(0, 30 * GIB), total=st.integers(8 * GIB, 140 * GIB))
+def test_the_trials_on_a_gpu_and_the_images_that_they_keep_there_fit_it(peak, total):
+    trials = sizing.trials_in_gpu_memory(peak, total)
+    part = sizing.measured_part(1 / trials, peak, total)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(torch.cuda, "get_device_properties", lambda _: Mock(total_memory=total))
+        patch.setattr(batches, "_limit", copy(batches._limit))
+        batches.limit_resident_rows(part.share, part.spare_bytes)
+        images = 2 * batches._room_for_a_split(torch.device("cuda"))
+    assert trials * images <= 0.3001 * total
+    assert trials * (peak + images) <= max(total, peak)
+
+
+def test_apple_silicons_gpu_is_not_one_to_train_on(monkeypatch):
+    listed = {"NodeID": "id", "NodeManagerHostname": "mac", "NodeManagerAddress": "127.0.0.1"}
+    listed |= {"Alive": True, "Resources": {"CPU": 8, "GPU": 1, "accelerator_type:M2": 1}}
+    monkeypatch.setattr(ray, "nodes", lambda: [listed])
+    assert least_request(space().resources, live_nodes()).gpus == 1
+    monkeypatch.setattr(platform, "system", lambda: "Darwin")
+    assert least_request(space().resources, live_nodes()).gpus == 0

@@ -10,7 +10,8 @@ import torch
 import protoprop
 from search.state import journal
 from tests.protoprop.backbones.repositories import save_repository
-from tests.search.cluster.lab import CHECKOUT, HOME, TOKEN, wait_for
+from tests.search.cluster.lab import CHECKOUT, HOME, wait_for
+from tests.search.cluster.searching import IMPATIENT, assert_no_credentials
 
 pytestmark = [pytest.mark.cluster, pytest.mark.timeout(1200)]
 
@@ -51,8 +52,6 @@ assert not any(map(importlib.util.find_spec, ["protoprop", "lab_layers"]))
 print(mlflow.pyfunc.load_model("model").predict(["photo.png"]).to_json(orient="records"))
 """
 GPU_WORKER = "--num-cpus 1 --num-gpus 1"
-# Ray gives up a silent node after 15 seconds, not 65.
-IMPATIENT = {"period_ms": 500, "timeout_ms": 4500, "failure_threshold": 3}
 
 
 def write_project(home):
@@ -68,7 +67,7 @@ def write_project(home):
 
 
 def test_a_job_outlives_its_only_worker_and_its_model_loads_without_us(lab, monkeypatch):
-    head = lab.machine("head", **{f"RAY_health_check_{k}": v for k, v in IMPATIENT.items()})
+    head = lab.machine("head", **IMPATIENT)
     one, two, laptop = map(lab.machine, ("one", "two", "laptop"))
     head.start_ray("--num-cpus 0")
     one.start_ray(GPU_WORKER)
@@ -99,8 +98,7 @@ def test_a_job_outlives_its_only_worker_and_its_model_loads_without_us(lab, monk
     assert f"{one.address}) declares 1 GPU, but torch finds no CUDA" in output
     (copy,) = two.home.glob(f".cache/protoprop/staged-v1/{run.fingerprint}")
     assert sorted(path.name for path in copy.iterdir()) == ["train", "val"]
-    files = [path for path in folder.rglob("*") if path.is_file()]
-    assert TOKEN not in output and not [f for f in files if TOKEN.encode() in f.read_bytes()]
+    assert_no_credentials(folder, output)
 
     shutil.copytree(next(folder.parents[1].rglob("MLmodel")).parent, laptop.home / "model")
     photo = shutil.copy(copy / "val" / "0" / "0", laptop.home / "photo.png")

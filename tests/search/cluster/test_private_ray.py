@@ -92,9 +92,10 @@ class TestWhileConnected:
     def test_the_depot_carries_data_checkpoints_and_the_stores_own_errors(self, tmp_path):
         local = prepare(tmp_path, gpus_per_trial=0).site
         bucket = space(resources={"data_storage": str(tmp_path / "bucket")})
-        site = reach_out(local, bucket, local.dataset(), [], print)
+        site = reach_out(local, bucket, [], print)
         depot = site.store
-        assert list(site.shards()) == list(depot.shards()) and any(tmp_path.rglob("*.zip"))
+        from_the_head = depot.shards([local.source.train, local.source.val])
+        assert list(site.shards()) == list(from_the_head) and any(tmp_path.rglob("*.zip"))
         stored = depot.put("a", b"x" * 2**20)
         assert depot.get(stored) == (tmp_path / "a").read_bytes() == b"x" * 2**20
         with pytest.raises(DamagedFileError, match=r"^\S+ is damaged$"):

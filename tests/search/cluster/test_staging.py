@@ -18,7 +18,8 @@ def dataset(tmp_path, monkeypatch):
 
 
 def shards_of(dataset):
-    return [staging.pack(shard) for shard in staging.plan_shards(dataset, limit=1000)]
+    plan = staging.plan_shards([dataset.train, dataset.val], limit=1000)
+    return [staging.pack(shard) for shard in plan]
 
 
 def test_a_copy_stands_alone_and_holds_no_test_image(dataset):

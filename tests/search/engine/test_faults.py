@@ -9,10 +9,10 @@ import subprocess
 
 import pytest
 
+from tests.search import gates
 from tests.search.commands import ROOT, finish, mlflow_runs, results, sets
 
-# Long enough to be hit in the middle.
-ONE_LONG_TRIAL = "--trials", 1, *sets("epochs=25")
+ONE_GATED_TRIAL = "--trials", 1, *sets(gates.MODEL)
 IMPOSSIBLE_WIDTH, OVERFLOWING_WIDTH = 2**40, 2**62
 # Our own widths have limits. This one shows only in a trial, not in the check before the search.
 GREEDY = """
@@ -30,6 +30,12 @@ class Greedy(MyMethod):
         if "search.engine.attempt" in sys.modules:
             torch.empty(self.settings.width, 16)
 """
+
+
+@pytest.fixture
+def gate(on_ray):
+    gates.write_method(on_ray.folder)
+    return gates.Gate(on_ray.folder)
 
 
 def greedy(workspace, width):
@@ -72,22 +78,20 @@ def test_a_search_whose_first_trials_all_fail_stops_and_can_be_mended(workspace)
 
 
 @pytest.mark.slow
-def test_a_killed_worker_is_retried_and_a_hung_one_times_out(on_ray):
-    process = on_ray.start_search("--trials", 2, *sets("epochs=25", "faults.timeout_minutes=0.3"))
-    on_ray.wait_for_evaluations(process, 2)
-    (worker,) = on_ray.wait_for_workers(process)
-    worker.kill()
-    on_ray.wait_until(process, lambda run: run.trials[0].workers_lost)
-    on_ray.wait_for_evaluations(process, len(on_ray.read().trials[0].evaluations) + 2)
-    (hung,) = on_ray.wait_for_workers(process)
-    hung.suspend()
+def test_a_killed_worker_is_retried_and_a_hung_one_times_out(on_ray, gate):
+    gate.close_after(2)
+    process = on_ray.start_search("--trials", 2, *sets(gates.MODEL, "faults.timeout_minutes=0.3"))
+    on_ray.wait_until(process, lambda run: gate.held() and run.trials[0].epochs == 2)
+    (killed,) = gate.held()
+    gate.close_after(4)
+    os.kill(killed, signal.SIGKILL)
+    on_ray.wait_until(process, lambda _: gate.held() - {killed})
+    gate.remove()  # the second worker stays held, as if it hung
 
-    assert json.loads(on_ray.command("status", on_ray.run, "--json"))["trials"]["running"]
-    assert "another process is working on this run" in on_ray.search(*sets("epochs=25"), status=2)
     output = finish(process)
     first, second = on_ray.read().trials
     assert "lost its worker, and goes on from its checkpoint" in output
-    assert [e.epoch for e in first.evaluations] == list(range(1, len(first.evaluations) + 1))
+    assert [e.epoch for e in first.evaluations] == [1, 2, 3, 4]
     assert first.state == "failed"
     assert "timed out" in first.error
     assert second.state in ("complete", "pruned")
@@ -95,30 +99,34 @@ def test_a_killed_worker_is_retried_and_a_hung_one_times_out(on_ray):
 
 
 @pytest.mark.slow
-def test_signals_a_damaged_checkpoint_and_an_absent_mlflow_change_no_result(on_ray):
+def test_signals_a_damaged_checkpoint_and_an_absent_mlflow_change_no_result(on_ray, gate):
     on_ray.env["PROTOPROP_EXECUTOR"] = "inline"  # which must give what Ray gives
     with socket.socket() as reserved:  # bound, so that nothing else answers there
         reserved.bind(("127.0.0.1", 0))
         on_ray.env["MLFLOW_TRACKING_URI"] = f"http://127.0.0.1:{reserved.getsockname()[1]}"
-        assert "MLflow" in on_ray.search(*ONE_LONG_TRIAL)
+        assert "MLflow" in on_ray.search(*ONE_GATED_TRIAL)
     del on_ray.env["MLFLOW_TRACKING_URI"], on_ray.env["PROTOPROP_EXECUTOR"]
     expected = results(on_ray.read())
     on_ray.run.rename(on_ray.folder / "uninterrupted")
 
     # A terminal sends Ctrl-C to the whole process group, a scheduler SIGTERM to the driver.
-    for number, send, evaluations in ((signal.SIGINT, os.killpg, 2), (signal.SIGTERM, os.kill, 12)):
-        process = on_ray.start_search(*ONE_LONG_TRIAL)
-        on_ray.wait_for_evaluations(process, evaluations)
+    for number, send, epoch in ((signal.SIGINT, os.killpg, 2), (signal.SIGTERM, os.kill, 4)):
+        gate.close_after(epoch)
+        process = on_ray.start_search(*ONE_GATED_TRIAL)
+        on_ray.wait_for_evaluations(process, epoch)
+        assert json.loads(on_ray.command("status", on_ray.run, "--json"))["trials"]["running"]
+        assert "another process is working on" in on_ray.search(*ONE_GATED_TRIAL, status=2)
         send(process.pid, number)
         assert "Run the same command" in finish(process, 128 + number)
         assert not on_ray.leftovers()
         parents, children = mlflow_runs(on_ray.folder)
         assert {run.info.status for run in parents + children} == {"KILLED"}
 
+    gate.open()
     checkpoint = on_ray.run / "checkpoints" / on_ray.read().trials[0].checkpoint.name
     checkpoint.write_bytes(checkpoint.read_bytes()[:-100] + bytes(100))
     on_ray.env["PROTOPROP_EXECUTOR"] = "inline"
-    assert "is damaged" in on_ray.search(*ONE_LONG_TRIAL)
+    assert "is damaged" in on_ray.search(*ONE_GATED_TRIAL)
     assert results(on_ray.read()) == expected
 
 

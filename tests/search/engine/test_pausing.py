@@ -14,6 +14,23 @@ from tests.search.commands import Workspace, finish, mlflow_runs, results, sets
 
 OPTIONS = "--budget", 7, *sets("run_cap=99", "finalists.top=2", "finalists.seeds=1")
 
+# The command, in a process that stops for good once the run has so many evaluations.
+STOPPING = """
+import threading
+from search.cli import main
+from search.engine.coordinator import Coordinator
+
+record = Coordinator.record
+
+def record_until_the_gate(self, *arguments):
+    if sum(len(trial.evaluations) for trial in self.run.trials) >= {gate}:
+        threading.Event().wait()
+    return record(self, *arguments)
+
+Coordinator.record = record_until_the_gate
+main()
+"""
+
 pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("paused")]
 
 
@@ -49,11 +66,22 @@ def test_a_paused_trial_is_one_mlflow_run_and_none_is_left_open(whole):
     assert {run.info.status for run in [parent, *children]} == {"FINISHED"}
 
 
+def test_tunes_own_logs_have_each_trials_parameters_and_metrics_by_name(whole):
+    for trial in whole.read().trials:
+        logs = (whole.run / "logs" / "tune").glob(f"trial-{trial.number}-*/result.json")
+        rows = [json.loads(line) for log in logs for line in log.read_text().splitlines()]
+        curve = sorted((row["epoch"], row["val_hm"], row["loss"]) for row in rows)
+        assert curve == [(e.epoch, e.val["hm"], e.losses["loss"]) for e in trial.evaluations]
+        assert all(row["config"].items() >= trial.params.items() for row in rows)
+
+
 def test_a_search_killed_at_random_moments_equals_an_uninterrupted_one(whole, workspace):
     rng, expected = random.Random(0), whole.read()
     total = sum(len(trial.evaluations) for trial in expected.trials)
     for count in sorted(rng.sample(range(7, total - 4), 3)):
-        process = workspace.start_search(*OPTIONS)
+        # The kill falls anywhere in the next three evaluations, and so always before the end.
+        entry = "-c", STOPPING.format(gate=count + 3)
+        process = workspace.start("search", "--space", "space.yaml", *OPTIONS, entry=entry)
         workspace.wait_for_evaluations(process, count)
         time.sleep(rng.uniform(0, 0.05))
         process.kill()

@@ -14,6 +14,7 @@ import pytest
 
 import protoprop
 from protoprop.data import fingerprint, open_dataset
+from protoprop.model.assembly import for_protocol
 from protoprop.settings import Settings
 from protoprop.support.errors import InputError
 from protoprop.training.loop import Trainer
@@ -22,7 +23,7 @@ from search.errors import SearchError
 from search.report.notices import cautions
 from search.report.page import write_report
 from search.results.analysis import thinned
-from search.results.export import export_winner, load_trial
+from search.results.export import export_winner, trained_model
 from search.results.final_test import run_test
 from search.state.evidence import read_evidence
 from search.state.journal import Journal, read_run
@@ -106,7 +107,7 @@ def predictions(run):
 def test_the_figures_are_means_and_standard_errors_over_the_fresh_seeds(run):
     (use,), dataset = run.tests, open_dataset(run.space.data)
     for reported, trials in ((use.test, (4, 5)), (use.details["baseline"]["test"], (0, 2, 3))):
-        models = [load_trial(run, run.trials[number], dataset) for number in trials]
+        models = [for_protocol(trained_model(run, run.trials[n]), dataset) for n in trials]
         closed = [model.evaluate(dataset.test) for model in models]
         expected = {
             "hm": [metrics.hm for metrics in closed],

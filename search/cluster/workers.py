@@ -1,0 +1,105 @@
+"""Where the work around a search runs: assembling `best/`, the test, `refit` and the audit.
+
+Such work is a list of tasks. A task is a function of its `Workplace` that reads no file of the
+run and returns a value, so it gives the same in this process as on a cluster's worker.
+"""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Protocol, TypeVar
+
+from protoprop.data.dataset import Dataset
+from protoprop.settings import Settings
+from search.cluster.target import requested
+from search.state.records import Run
+
+Result = TypeVar("Result")
+
+
+class Workplace(Protocol):
+    """The data and files, as the machine that runs a task has them."""
+
+    def dataset(self) -> Dataset:
+        """Return the data set, with images that can be opened here."""
+
+    def localise(self, settings: Settings) -> Settings:
+        """Return `settings` with this machine's paths for the files that they name."""
+
+
+@dataclass(frozen=True)
+class Work:
+    """What a list of tasks needs on the machine that runs them.
+
+    Args:
+        title: What the tasks are, for messages: "the test".
+        dataset: Their data.
+        settings: The configurations whose code they run.
+        trains: Whether they need those configurations' pretrained weights and word vectors too.
+        tests: Whether they open test images. No other work is sent any.
+    """
+
+    title: str
+    dataset: Dataset
+    settings: Sequence[Settings]
+    trains: bool = False
+    tests: bool = False
+
+
+class Workers:
+    """Runs tasks in this process, one after another."""
+
+    def map(self, work: Work, tasks: Sequence[Callable[[Workplace], Result]]) -> Iterator[Result]:
+        """Yield each task's result, in order. A task's error is raised here."""
+        here = _ThisMachine(work.dataset)
+        return (task(here) for task in tasks)
+
+
+@dataclass(frozen=True)
+class _ThisMachine:
+    data: Dataset
+
+    def dataset(self) -> Dataset:
+        return self.data
+
+    def localise(self, settings: Settings) -> Settings:
+        return settings
+
+
+THIS_PROCESS = Workers()
+
+
+@contextmanager
+def open_workers(run: Run, address: str | None, notify: Callable[[str], None]) -> Iterator[Workers]:
+    """Yield the workers of the cluster that `address` names, or else this process.
+
+    The cluster is joined only when there is a task for it.
+    """
+    if not requested(address):
+        yield THIS_PROCESS
+        return
+    from search.cluster.remote_workers import RemoteWorkers
+
+    with RemoteWorkers(run, address, notify) as workers:
+        yield workers
+
+
+def choose_address(run: Run, address: str | None, notify: Callable[[str], None]) -> str | None:
+    """Return where a finished run's further work goes.
+
+    If the user names no place, and the run trained on GPUs that this machine lacks, that is the
+    Ray cluster which this machine is a node of.
+    """
+    gpus = {trial.device for trial in run.trials} - {None, "cpu"}
+    if address or requested(address) or not gpus:
+        return address
+    from protoprop.support.devices import default_device
+    from search.cluster.ray_internals import local_head
+
+    if default_device().type == "cuda":
+        return None
+    if local_head():
+        notify("Using the Ray cluster's GPUs, as this machine has none. --address local would not.")
+        return "auto"
+    notify("This runs on the CPU, though the search trained on GPUs. --address names a cluster.")
+    return None
