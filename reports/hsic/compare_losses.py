@@ -1,6 +1,6 @@
 """Compare the paper's equations with the authors' code, and HSIC with none, on validation alone.
 
-    python reports/hsic/compare_losses.py clevr data/clevr-renders --rows paper authors
+    python reports/hsic/compare_losses.py data/clevr-renders
 
 Each training prints one line of JSON. No test image is opened. README.md has the results.
 """
@@ -22,11 +22,13 @@ from protoprop.data import open_dataset
 from protoprop.methods.protoprop import losses
 from protoprop.training.loop import Trainer
 
-COMMON = {"backbone": "microsoft/resnet-18", "eval_every": 1, "known_pairs": "listed"}
-# Each base has its data's keys, and its settings.
-BASES: dict[str, tuple[dict[str, Any], dict[str, Any]]] = {
-    "clevr": ({"image_size": 64}, {"batch_size": 64, "epochs": 5, "precision": "bfloat16"}),
-    "utzappos-frozen": ({"image_size": 96}, {"batch_size": 128, "epochs": 10, "freeze": "all"}),
+BASE = {
+    "backbone": "microsoft/resnet-18",
+    "known_pairs": "listed",
+    "batch_size": 64,
+    "epochs": 5,
+    "eval_every": 1,
+    "precision": "bfloat16",
 }
 PAPER = {
     "class_score": "max",
@@ -45,7 +47,6 @@ ROWS: dict[str, dict[str, Any]] = {
     "authors": AUTHORS,
     "authors-no-hsic": AUTHORS | {"lambda_hsic": 0},
     "authors-fixed-denominator": AUTHORS,
-    "paper-no-hsic": PAPER | {"lambda_hsic": 0},
 }
 
 
@@ -56,11 +57,9 @@ def hsic_with_fixed_denominator(first: Tensor, second: Tensor, known: Tensor | N
     return (first * second).sum() / norms.clamp_min(1e-6)
 
 
-def train(base: str, root: str, row: str, seed: int) -> dict[str, Any]:
+def train(root: str, row: str, seed: int) -> dict[str, Any]:
     """Train one row on one seed, and return its validation curves."""
-    data_keys, base_settings = BASES[base]
-    data = DataConfig(root, **data_keys)
-    settings = Settings(**COMMON | base_settings | ROWS[row])
+    data, settings = DataConfig(root, image_size=64), Settings(**BASE | ROWS[row])
     trainer = Trainer(settings, open_dataset(data), data, seed)
     remedy = patch.object(losses, "normalized_hsic", hsic_with_fixed_denominator)
     with remedy if row == "authors-fixed-denominator" else nullcontext():
@@ -74,15 +73,14 @@ def train(base: str, root: str, row: str, seed: int) -> dict[str, Any]:
 def main() -> None:
     """Train the rows that the command line names, one seed after another."""
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("base", choices=BASES)
     parser.add_argument("data")
     parser.add_argument("--rows", nargs="+", choices=ROWS, default=list(ROWS))
     parser.add_argument("--seeds", nargs="+", type=int, default=range(5))
     args = parser.parse_args()
     for seed in args.seeds:
         for row in args.rows:
-            curves = train(args.base, args.data, row, seed)
-            print(json.dumps({"base": args.base, "row": row, "seed": seed} | curves), flush=True)
+            curves = train(args.data, row, seed)
+            print(json.dumps({"row": row, "seed": seed} | curves), flush=True)
 
 
 if __name__ == "__main__":

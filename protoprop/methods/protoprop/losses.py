@@ -39,10 +39,11 @@ def score_cluster_cost(scores: Tensor, labels: Tensor, known: Tensor | None = No
 
     Returns:
         The largest score of any image and class, minus the mean of the images' own scores, each
-        floored at 0. The largest score carries a gradient too.
+        floored at 0. The largest score carries a gradient too. The authors leave that one without
+        a floor, which differs only once every score is negative: their cost then falls for ever.
     """
     own = scores.gather(1, labels[:, None])[:, 0]
-    return scores.amax() - mean_of(own.relu(), known)
+    return scores.amax().relu() - mean_of(own.relu(), known)
 
 
 def score_separation_cost(scores: Tensor, labels: Tensor) -> Tensor:

@@ -16,6 +16,8 @@ from protoprop.methods.protoprop.losses import (
     cluster_cost,
     dependence,
     label_kernel,
+    score_cluster_cost,
+    score_separation_cost,
     separation_cost,
 )
 from protoprop.methods.protoprop.prototypes import PrototypeLayer
@@ -212,3 +214,12 @@ def test_dropout_drops_each_element_independently_and_keeps_the_mean(p):
     expected = torch.full((4, 4), p * p).fill_diagonal_(p).float()
     assert_close(dropped.T @ dropped / len(dropped), expected, atol=0.01, rtol=0)
     assert layer.eval()(ones).equal(ones)
+
+
+@pytest.mark.parametrize("shift", [-100, 0, 100])
+@pytest.mark.parametrize("seed", range(5))
+def test_the_costs_on_scores_are_never_negative(seed, shift):
+    scores = shift + 10 * torch.randn(16, 5, generator=torch.Generator().manual_seed(seed))
+    labels = torch.arange(16) % 5
+    assert score_cluster_cost(scores, labels) >= 0
+    assert score_separation_cost(scores, labels) >= 0

@@ -266,3 +266,13 @@ def test_random_crops_are_distributed_as_torchvisions(width):
     ours = np.abs(draw_windows("crop", aspects, 256, np.random.default_rng(0)))
     assert (ours[:, :2] + ours[:, 2:] <= 1 + 1e-6).all()
     assert ours[:, [1, 0]].mean(0) * (300, width) == pytest.approx(np.mean(theirs, 0)[2:], rel=0.03)
+
+
+@pytest.mark.parametrize(("batch_size", "steps"), [(32, 6), (167, 1), (168, 1)])
+def test_an_epoch_can_end_with_a_partial_batch_of_two_images_or_more(
+    make_trainer, batch_size, steps
+):
+    trainer, sizes = make_trainer(batch_size=batch_size, drop_last=False), []
+    trainer.model.backbone.register_forward_hook(lambda *call: sizes.append(len(call[2].pooled)))
+    trainer.train_to(2)
+    assert len(sizes) == 2 * steps and sum(sizes) == 2 * (167 if batch_size == 167 else 168)
