@@ -113,7 +113,7 @@ def train(recipe: Recipe, dataset: Dataset, file: Path, deadline: float) -> dict
     model = for_protocol(Trained(Member(recipe, recipe.settings.epochs), state["weights"]), dataset)
     test = model.evaluate(dataset.test)
     return {key: state[key] for key in ("epoch", "val", "curve", "seconds")} | {
-        "test": test.as_dict(model.biases("closed")),
+        "test": test.as_dict(model.fitted_biases("closed")),
         "hardware": hardware(trainer.device),
     }
 

@@ -72,6 +72,7 @@ class Plugin:
 
     file: what errors call the source. package: for relative imports, if it is installed.
     reads: those of `METHOD_SETTINGS` that it uses.
+    modules: the path and source of each file that it imports and that is not installed.
     """
 
     name: str
@@ -81,6 +82,7 @@ class Plugin:
     package: str = ""
     reads: tuple[str, ...] = ()
     settings: tuple[OwnSetting, ...] = ()
+    modules: tuple[tuple[str, str], ...] = ()
 
     @property
     def digest(self) -> str:
@@ -99,12 +101,19 @@ class Plugin:
 
     def to_dict(self) -> dict[str, Any]:
         own = [asdict(setting) | {"choices": list(setting.choices)} for setting in self.settings]
-        return asdict(self) | {"reads": list(self.reads), "settings": own}
+        return asdict(self) | {
+            "reads": list(self.reads),
+            "settings": own,
+            "modules": dict(self.modules),
+        }
 
     @classmethod
     def from_dict(cls, values: Mapping[str, Any]) -> Self:
         own = tuple(OwnSetting(**s | {"choices": tuple(s["choices"])}) for s in values["settings"])
-        return cls(**{**values, "reads": tuple(values["reads"]), "settings": own})
+        modules = tuple(sorted(values.get("modules", {}).items()))
+        return cls(
+            **{**values, "reads": tuple(values["reads"]), "settings": own, "modules": modules}
+        )
 
 
 def require_trust(models: Sequence[str], trusted: bool, place: object) -> None:

@@ -34,13 +34,18 @@ def probe(
     on_gpu = trainer.device.type == "cuda"
     quick = trainer.train_inputs.ready and settings.model != "csp"
     warm, timed = (5, 20) if on_gpu or quick else (1, 2)
-    trainer.optimizer.steps = max(trainer.optimizer.steps, warm + timed)
+    trainer.optimizer.steps = max(trainer.optimizer.steps, warm + timed + 1)
     if on_gpu:
         torch.cuda.reset_peak_memory_stats()
     trainer.train_to(warm / trainer.steps_per_epoch)
     started = time.perf_counter()
     trainer.train_to((warm + timed) / trainer.steps_per_epoch)
     seconds = (time.perf_counter() - started) / timed * trainer.steps_per_epoch
+    if on_gpu and not settings.drop_last:
+        # A partial batch runs beside the captured step, and cannot use that one's memory.
+        graph, trainer.optimizer.graph = trainer.optimizer.graph, None
+        trainer.train_to((warm + timed + 1) / trainer.steps_per_epoch)
+        trainer.optimizer.graph = graph
     if on_gpu:
         embed(trainer.model, trainer.val_inputs.in_order())
     peak = torch.cuda.max_memory_reserved() if on_gpu else 0

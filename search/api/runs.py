@@ -1,20 +1,12 @@
 """`search.open_run`: a run folder as an object."""
 
-import sys
-from collections.abc import Callable
-from contextlib import closing, redirect_stdout
-from functools import partial
 from os import PathLike, fspath
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import TYPE_CHECKING, Any
 
-from protoprop.evaluation.answers import nested
 from protoprop.settings.own_method import require_trust
 from protoprop.support.errors import InputError
-from search.cluster import requested
-from search.cluster.workers import Workers, choose_address, open_workers
-from search.errors import explained
-from search.privacy.telemetry import silence_telemetry
+from search.api.follow_up import Result, Step, carry_out_step, run_audit, run_final_test, run_refit
 from search.state import journal
 from search.state.ranking import Contender, winner
 from search.state.records import Run
@@ -24,10 +16,6 @@ if TYPE_CHECKING:
     import pandas as pd
 
     from protoprop.model.predictor import Predictor
-
-Result = TypeVar("Result")
-# Work on a finished run, given where its data is now.
-_Step = Callable[[Run, str | None, Workers], Result]
 
 
 class SearchRun:
@@ -104,7 +92,7 @@ class SearchRun:
         Returns:
             The winner's test metrics, as fractions.
         """
-        return self._work(_test, data, trust_code, address)
+        return self._work(run_final_test, data, trust_code, address)
 
     def refit(
         self,
@@ -125,7 +113,7 @@ class SearchRun:
         """
         from protoprop.model.predictor import load
 
-        return load(self._work(_refit, data, trust_code, address), trust_code=True)
+        return load(self._work(run_refit, data, trust_code, address), trust_code=True)
 
     def audit(
         self,
@@ -144,7 +132,7 @@ class SearchRun:
         Returns:
             A row for each doubtful label, the likeliest first.
         """
-        return self._work(_audit, data, trust_code, address)
+        return self._work(run_audit, data, trust_code, address)
 
     def report(self, to: str | PathLike[str] | None = None) -> Path:
         """Writes report.html and its tables, in the run's folder or in `to`. Returns the page."""
@@ -160,7 +148,7 @@ class SearchRun:
 
     def _work(
         self,
-        step: _Step[Result],
+        step: Step[Result],
         data: str | PathLike[str] | None,
         trust_code: bool,
         address: str | None,
@@ -168,56 +156,12 @@ class SearchRun:
         run = self.read()
         names = [plugin.name for plugin in run.space.plugins]
         require_trust(names, trust_code or self.trusted, self.folder)
-        address = choose_address(run, address, _say)
-        work = partial(_locked, step, self.folder, None if data is None else fspath(data), address)
-        if not requested(address):
-            return work()
-        from search.api.driver_process import call_apart
-
-        # Its progress goes where this process's would, and not among a command's results.
-        with redirect_stdout(sys.stderr):
-            return call_apart(work)
+        return carry_out_step(step, run, None if data is None else fspath(data), address)
 
     def _frame(self, name: str) -> "pd.DataFrame":
         from search.results.publish import tables
 
         return tables(self.read())[name].to_pandas()
-
-
-def _locked(step: _Step[Result], folder: Path, data: str | None, address: str | None) -> Result:
-    with explained(), journal.locked(folder):
-        run = journal.read_run(folder)
-        with open_workers(run, address, _say) as workers:
-            return step(run, data, workers)
-
-
-def _test(run: Run, data: str | None, workers: Workers) -> dict[str, Any]:
-    silence_telemetry()
-    from search.results.final_test import run_test
-    from search.results.publish import publish
-    from search.tracking import sync
-
-    with closing(journal.Journal(run.folder)) as opened:
-        use = run_test(opened, data, workers)
-        publish(opened.run)
-        sync(opened.run, _say)
-    return nested(use.test)
-
-
-def _refit(run: Run, data: str | None, workers: Workers) -> Path:
-    from search.workflows.refit import refit
-
-    return refit(run, data, workers, _say)
-
-
-def _audit(run: Run, data: str | None, workers: Workers) -> list[dict[str, Any]]:
-    from search.workflows.audit import audit
-
-    return audit(run, data, workers, _say).rows
-
-
-def _say(message: str) -> None:
-    print(message, file=sys.stderr)
 
 
 open_run = SearchRun

@@ -1,9 +1,10 @@
 """`search.Trainable`: our training, for a Ray Tune experiment that you wire yourself."""
 
+import math
 from collections.abc import Mapping
 from os import PathLike, fspath
 from pathlib import Path
-from typing import Any
+from typing import Any, get_args
 
 from ray import tune
 
@@ -15,6 +16,7 @@ from protoprop.model.card import Member, Recipe
 from protoprop.settings import BUILTIN_ROOT, METHODS, DataConfig, Settings
 from protoprop.support.errors import InputError
 from protoprop.training.loop import DivergedError, Trainer
+from search.space.sections import MetricName
 from search.state.records import Evaluation
 
 _TRAINING_STATE = "training.pt"
@@ -30,7 +32,7 @@ class Trainable(tune.Trainable):
     - `seed`: the training's seed, 0 by default.
 
     Each result has `epoch`, `val_hm`, `val_auc` and the other validation metrics, and `loss` with
-    its terms. A training that diverges ends with `diverged` true and a `val_hm` and `val_auc` of 0,
+    its terms. A training that diverges ends with `diverged` true, scores of 0 and an infinite loss,
     as ASHA would never stop a trial whose score is NaN. No test image is scored.
 
     A checkpoint resumes the training exactly, and is also a model that `protoprop.load` opens.
@@ -62,7 +64,8 @@ class Trainable(tune.Trainable):
         except DivergedError:
             self._diverged = True
             epoch = trainer.plan[trainer.validations]
-            return {"epoch": epoch, "val_hm": 0.0, "val_auc": 0.0, "diverged": True, "done": True}
+            worst = dict.fromkeys(get_args(MetricName), 0.0) | {"loss": math.inf}
+            return worst | {"epoch": epoch, "diverged": True, "done": True}
         found = Evaluation(result.epoch, result.metrics.as_dict(), result.losses, result.seconds)
         return found.by_name() | {"diverged": False, "done": trainer.done}
 

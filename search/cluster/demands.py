@@ -2,8 +2,8 @@
 
 from collections.abc import Sequence
 
+from protoprop.methods.plugins.modules import Needs, needs_of
 from protoprop.settings import CACHEABLE, COUPLED, Settings
-from search.cluster.code import Needs, needs_of
 from search.cluster.sizing import GIB
 from search.space import Parameter, Space, Value
 

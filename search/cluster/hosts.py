@@ -2,13 +2,15 @@
 
 import time
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from pathlib import Path
 
 import ray
 
 from protoprop.support.devices import training_device
 from protoprop.support.errors import InputError
-from search.cluster.nodes import Node, Pool, live_nodes, may_surprise
+from search.cluster.connection import connect
+from search.cluster.nodes import Node, Pool, live_nodes, may_surprise, worker_pools
 from search.cluster.ray_internals import cluster_age, is_private
 from search.cluster.sizing import Request, Shape, amounts
 from search.errors import interruptible
@@ -72,6 +74,13 @@ def await_hosts(
     return least, hosts
 
 
+def is_node_of_gpu_cluster(logs: Path) -> bool:
+    """Return whether `--address auto` would join a cluster that has GPUs, or may start some."""
+    with suppress(InputError), connect("auto", logs):  # what it finds may be another search's Ray
+        return least_request(Resources(), live_nodes(), worker_pools()).gpus > 0
+    return False
+
+
 def _offers(nodes: Sequence[Node], pools: Sequence[Pool]) -> dict[str, Shape]:
     running = {f"node {node.name}": node.shape for node in nodes}
     return running | {f"node type {pool.name}": pool.shape for pool in pools if pool.shape}
@@ -82,7 +91,8 @@ def _is_head_alone(nodes: Sequence[Node]) -> bool:
 
 
 def _is_forming(nodes: Sequence[Node]) -> bool:
-    return _is_head_alone(nodes) and cluster_age() < 60 * _FORMING_MINUTES
+    # A head in another time zone may seem to start in the future.
+    return _is_head_alone(nodes) and 0 <= cluster_age() < 60 * _FORMING_MINUTES
 
 
 def _expects_gpus(wanted: Resources, least: Request, nodes: Sequence[Node]) -> bool:

@@ -14,6 +14,7 @@ from search.cluster import janitor, ray_internals
 from search.cluster.machine import usable_cpus, usable_memory
 from search.cluster.target import CODE, WORKER_VARIABLES
 from search.errors import SearchError, is_disk_full
+from search.privacy.environment import temporary_variables
 from search.privacy.redaction import redact
 
 # Checkpoints and images go through files here, so the store carries only small results.
@@ -53,7 +54,7 @@ def start(folder: Path, logs: Path) -> None:
             f"Its messages are in {logs}. Check the RAY_* variables, the limits on open files and "
             "processes (ulimit -a), and the free memory. Then run the same command."
         ),
-        _environment(variables),
+        temporary_variables(variables),
         ray_internals.bare_head(folder, usable_memory()) as options,
     ):
         ray_internals.init(
@@ -75,19 +76,6 @@ def _explained(remedy: str) -> Iterator[None]:
             raise
         cause = str(error).strip().partition("\n")[0].rstrip(".") or type(error).__name__
         raise SearchError(redact(f"Ray could not start: {cause}. {remedy}")) from None
-
-
-@contextmanager
-def _environment(variables: dict[str, str]) -> Iterator[None]:
-    """Touches these alone, as other threads may be using the rest."""
-    before = {name: os.environ[name] for name in variables if name in os.environ}
-    os.environ.update(variables)
-    try:
-        yield
-    finally:
-        for name in variables.keys() - before.keys():
-            del os.environ[name]
-        os.environ.update(before)
 
 
 def _keep_logs(source: Path, target: Path) -> None:

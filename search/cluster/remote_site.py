@@ -9,9 +9,9 @@ from pathlib import Path
 from protoprop.backbones.sources import text_files
 from protoprop.data import Dataset, fingerprint
 from protoprop.data.identity import images_digest
+from protoprop.methods.plugins.modules import files_in
 from protoprop.support.errors import InputError
 from search.cluster import staging
-from search.cluster.code import files_in
 from search.cluster.depot import Depot
 from search.cluster.sites import Site
 from search.cluster.staging import Shards
@@ -71,7 +71,7 @@ def reach_out(site: Site, space: Space, modules: list[Path], notify: Callable[[s
 
 def _upload(storage: str, dataset: Dataset, name: str, notify: Callable[[str], None]) -> Shards:
     place = within(storage if "://" in storage else absolute(storage), f"{staging.FORMAT}-{name}")
-    notify(f"Putting the training and validation images in {place}, unless they are there.")
+    notify(f"Putting the images to train and validate on in {place}, unless they are there.")
     try:
         store = Store(place)
         return partial(map, store.get, tuple(staging.upload(dataset, store)))

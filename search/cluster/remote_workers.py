@@ -39,7 +39,7 @@ class RemoteWorkers(Workers, ExitStack):
             self.enter_context(connect(self._address, self._run.folder / "logs"))
         request, processes = self._size(len(tasks))
         site = self._site(work)
-        self._notify(f"Running {work.title} on the cluster, with {request} a task.")
+        self._notify(f"Running {work.title} on the cluster, once a node has {request} free.")
         remote: Any = ray.remote(num_cpus=request.cpus, num_gpus=request.gpus)(_run_tasks)
         streams = [remote.remote(tasks[n::processes], site, request) for n in range(processes)]
         for stream in itertools.islice(itertools.cycle(streams), len(tasks)):
@@ -54,14 +54,14 @@ class RemoteWorkers(Workers, ExitStack):
                 ) from None
 
     def _size(self, tasks: int) -> tuple[sizing.Request, int]:
-        """Return what a task gets, as in a search of so many trials, and how many run at once."""
-        space = self._run.space
-        least, hosts = await_hosts(space.resources, worker_pools(), self._notify)
-        wanted = space.resources.model_copy(update={"concurrency": tasks})
+        """Return what a task gets, which is what a trial does, and how many run at once."""
+        space, wanted = self._run.space, self._run.space.resources
+        least, hosts = await_hosts(wanted, worker_pools(), self._notify)
         memory = demands.main_memory(space, on_gpu=bool(least.gpus))
         shapes = [node.shape for node in hosts]
         request = sizing.request(wanted, shapes, least.gpus, memory)
-        return request, min(tasks, sum(map(request.slots, shapes)))
+        limit = tasks if wanted.concurrency == "auto" else min(tasks, wanted.concurrency)
+        return request, min(limit, sum(map(request.slots, shapes)))
 
     def _site(self, work: Work) -> Site:
         dataset, space = work.dataset, self._run.space

@@ -36,7 +36,7 @@ class Work:
         dataset: Their data.
         settings: The configurations whose code they run.
         trains: Whether they need those configurations' pretrained weights and word vectors too.
-        tests: Whether they open test images. No other work is sent any.
+        tests: Whether they open the images of the data's test split, which are else not sent.
     """
 
     title: str
@@ -82,24 +82,3 @@ def open_workers(run: Run, address: str | None, notify: Callable[[str], None]) -
 
     with RemoteWorkers(run, address, notify) as workers:
         yield workers
-
-
-def choose_address(run: Run, address: str | None, notify: Callable[[str], None]) -> str | None:
-    """Return where a finished run's further work goes.
-
-    If the user names no place, and the run trained on GPUs that this machine lacks, that is the
-    Ray cluster which this machine is a node of.
-    """
-    gpus = {trial.device for trial in run.trials} - {None, "cpu"}
-    if address or requested(address) or not gpus:
-        return address
-    from protoprop.support.devices import default_device
-    from search.cluster.ray_internals import local_head
-
-    if default_device().type == "cuda":
-        return None
-    if local_head():
-        notify("Using the Ray cluster's GPUs, as this machine has none. --address local would not.")
-        return "auto"
-    notify("This runs on the CPU, though the search trained on GPUs. --address names a cluster.")
-    return None

@@ -16,6 +16,10 @@ _ASSIGNMENT = re.compile(
     rf"((?:(?:{_SECRET})s?(?:[_-]?(?:key|id))?|[?&;](?:sig|key|pwd))=['\"]?)[^\s&;'\"]+",
     re.IGNORECASE,
 )
+# Models have tokens and signatures too. Outside a URI's query, such a name holds a credential only
+# if its value looks like one: long, and with a letter.
+_MODEL_TERM = re.compile(r"token|signature", re.IGNORECASE)
+_GENERATED = re.compile(r"(?=.*[A-Za-z])[^\s\[\]{},]{12,}")
 _HEADER = re.compile(r"(authorization['\"]?: *['\"]?(?:bearer|basic) +)[^\s'\"]+", re.IGNORECASE)
 
 
@@ -29,7 +33,14 @@ def redact(text: str) -> str:
 def mask_inline(text: str) -> str:
     """Masks what is a credential by its form: a URI's user and password, `token=...` and so on."""
     text = _USERINFO.sub(f"{_MASK}@", text)
-    return _HEADER.sub(rf"\1{_MASK}", _ASSIGNMENT.sub(rf"\1{_MASK}", text))
+    return _HEADER.sub(rf"\1{_MASK}", _ASSIGNMENT.sub(_masked_assignment, text))
+
+
+def _masked_assignment(match: re.Match[str]) -> str:
+    name, value = match[1], match[0].removeprefix(match[1])
+    in_query = re.search(r"[?&;][\w-]*$", match.string[: match.start()])
+    is_setting = _MODEL_TERM.match(name) and not in_query and not _GENERATED.fullmatch(value)
+    return match[0] if is_setting else name + _MASK
 
 
 def _secret_values() -> list[str]:

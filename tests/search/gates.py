@@ -3,13 +3,15 @@
 from pathlib import Path
 
 _SOURCE = """
-import os, time
+import os, sys, time
 from pathlib import Path
 from protoprop import ProtoProp
 
 class Gated(ProtoProp):
     def before_step(self, step, steps):
         super().before_step(step, steps)
+        if "search.engine.attempt" not in sys.modules:
+            return  # this is the driver's check of the method
         try:
             gate = float(Path({folder!r}, "gate").read_text())
         except FileNotFoundError:

@@ -12,10 +12,12 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
+from protoprop.methods.plugins.modules import CarriedModules, modules_to_carry
 from protoprop.settings import METHOD_SETTINGS, METHODS, Settings
 from protoprop.settings.own_method import Plugin, options_of
 from protoprop.settings.shared import BUILT_IN_OPTIONS
 from protoprop.support.errors import FieldError, InputError, did_you_mean
+from protoprop.support.files import checksum
 
 ENTRY_POINTS = "protoprop.methods"
 
@@ -41,7 +43,8 @@ def find_plugin(name: str, folders: Sequence[Path]) -> Plugin:
     plugin = Plugin(name, member, path.name, source, package)
     cls = model_class(plugin)
     with located(plugin, at=cls):
-        return _with_declarations(plugin, cls)
+        # After it has run, as it may itself put its modules' folder on the path.
+        return replace(_with_declarations(plugin, cls), modules=modules_to_carry(plugin))
 
 
 def names_code(name: str) -> bool:
@@ -52,7 +55,7 @@ def names_code(name: str) -> bool:
 def model_class(plugin: Plugin) -> Any:
     from protoprop.methods.base import Model
 
-    module = _run(plugin.file, plugin.source, plugin.package, plugin.digest)
+    module = _run(plugin.file, plugin.source, plugin.package, plugin.modules)
     models = {
         name: value
         for name, value in vars(module).items()
@@ -87,10 +90,7 @@ def located(
         if isinstance(error, SyntaxError) and error.filename == plugin.file:
             lines, cause = [error.lineno], f"SyntaxError: {error.msg}"
         elif isinstance(error, ModuleNotFoundError):
-            cause = (
-                f"{error}. A model's folder holds only the method's own file. Install what it "
-                "imports, or put that module's folder on PYTHONPATH or sys.path."
-            )
+            cause = f"{error}. Install it, or put that module's folder on PYTHONPATH or sys.path."
         elif isinstance(error, InputError):
             cause = str(error)
         line = (lines[-1] if lines else None) or _line_of(plugin, at)
@@ -109,10 +109,13 @@ def _line_of(plugin: Plugin, thing: object) -> int:
 
 
 @cache
-def _run(file: str, source: str, package: str, digest: str) -> ModuleType:
-    module = ModuleType(f"protoprop_plugin_{digest}")
+def _run(file: str, source: str, package: str, modules: tuple[tuple[str, str], ...]) -> ModuleType:
+    module = ModuleType(f"protoprop_plugin_{checksum([source, modules])}")
     sys.modules[module.__name__] = module
     module.__package__, module.__file__ = package, file
+    if modules:
+        carried = CarriedModules(f"{module.__name__}_modules", dict(modules))
+        vars(module)["__builtins__"] = carried.builtins
     # Tracebacks show its lines on any node, where the file need not exist.
     linecache.cache[file] = len(source), None, source.splitlines(keepends=True), file
     with located(Plugin("", "", file, source)):

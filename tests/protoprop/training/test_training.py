@@ -276,3 +276,9 @@ def test_an_epoch_can_end_with_a_partial_batch_of_two_images_or_more(
     trainer.model.backbone.register_forward_hook(lambda *call: sizes.append(len(call[2].pooled)))
     trainer.train_to(2)
     assert len(sizes) == 2 * steps and sum(sizes) == 2 * (167 if batch_size == 167 else 168)
+
+
+@pytest.mark.parametrize("similarity", ["dot", "cosine", "l2"])
+def test_the_authors_costs_act_under_every_similarity(make_trainer, similarity):
+    losses = make_trainer(cluster_metric="score", similarity=similarity).train_to(0.4)
+    assert losses["loss_clst"] > 0 and losses["loss_sep"] > 0

@@ -40,6 +40,7 @@ def test_a_checkpoint_resumes_exactly_and_is_a_model(trainable, tmp_path):
 def test_a_diverged_training_ends_with_a_score_that_asha_can_rank(trainable):
     result = trainable(lr=1e30).train()
     assert (result["diverged"], result["done"], result["val_hm"]) == (True, True, 0)
+    assert (result["val_auc_exact"], result["loss"]) == (0, float("inf"))
 
 
 @pytest.mark.parametrize(

@@ -49,7 +49,8 @@ def step(steps=itertools.count()):
 LOAD = """
 import importlib.util, mlflow
 assert not any(map(importlib.util.find_spec, ["protoprop", "lab_layers"]))
-print(mlflow.pyfunc.load_model("model").predict(["photo.png"]).to_json(orient="records"))
+photo = open("photo.png", "rb").read()
+print(mlflow.pyfunc.load_model("model").predict([photo]).to_json(orient="records"))
 """
 GPU_WORKER = "--num-cpus 1 --num-gpus 1"
 

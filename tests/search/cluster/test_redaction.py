@@ -18,6 +18,8 @@ from search.space import load_space
         ("redis://:hunter2@host", "redis://***@host"),
         ("s3://b/p?region=eu&secret_key=abc&x=1", "s3://b/p?region=eu&secret_key=***&x=1"),
         ("https://h/f?X-Amz-Signature=f00&sig=abc", "https://h/f?X-Amz-Signature=***&sig=***"),
+        ("HF_TOKEN=hf_aB3dE6gH9jK2 protoprop", "HF_TOKEN=*** protoprop"),
+        ("https://h/f?access_token=abc", "https://h/f?access_token=***"),
         ("host=db password='hunter2' port=1", "host=db password='***' port=1"),
         ("AWS_SECRET_ACCESS_KEY=abc protoprop", "AWS_SECRET_ACCESS_KEY=*** protoprop"),
         ("{'Authorization': 'Bearer abc.def'}", "{'Authorization': 'Bearer ***'}"),
@@ -36,6 +38,7 @@ def test_credentials_are_masked_and_the_rest_stays_readable(text, expected):
         "hf://timm/resnet18@main and ann@example.org",
         "sqlite:////home/ann/mlflow.db",
         "--set lr=5e-4 --set data.split=4:6 sorted(key=len)",
+        "--set n_tokens=16 --set pool_token=cls --set 'n_tokens=[16,32,64,128]'",
     ],
 )
 def test_text_without_credentials_is_left_alone(text):

@@ -1,6 +1,6 @@
 import sys
 
-from search.cluster.code import needs_of
+from protoprop.methods.plugins.modules import needs_of
 
 
 def test_the_imports_of_loose_modules_are_followed_without_running_them(tmp_path, monkeypatch):
