@@ -1,4 +1,4 @@
-"""How much of a made split's test stays there when its table grows by a fifth.
+"""How many rows a made split leaves unused, and how much of its test stays as its table grows.
 
 python benchmarks/split.py data/catalogue/labels.csv data/set-cards/labels.csv
 """
@@ -40,7 +40,8 @@ def measure(labels: Labels, config: DataConfig, names: Mapping[str, str], seeds:
             shares = went.count("test") / len(went), went.count("train") / len(went)
             moves.setdefault(kind, []).append(shares)
     means = ", ".join(f"{sizes[side] / seeds:,.0f} {side}" for side in (*SPLITS, UNSEEN_PAIRS))
-    print(f"{labels.name}, {config.split_method}, {config.unseen_pairs}: {means}")
+    unused = sizes[UNSEEN_PAIRS] / sizes.total()
+    print(f"{labels.name}, {config.split_method}: {means}; {unused:.1%} of the rows are unused")
     for kind, found in moves.items():
         stay, train = zip(*found, strict=True)
         print(

@@ -7,7 +7,7 @@ data:
   root: data/labels.csv       # a table with image, attribute and object columns, or a folder
   image_size: 224
   crop: whole                 # whole, pad or center
-  unseen: 0.4                 # the share of pairs held out, where the data has no split of its own
+  # unseen: 0.4               # the share of pairs held out, where the data has no split of its own
   # columns: {image: photo, attribute: finish, object: part}
 
 metric: {name: val_hm, goal: maximize}

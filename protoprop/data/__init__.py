@@ -7,7 +7,7 @@ from protoprop.data.images.cache import CachedImages, cached_images
 from protoprop.data.images.decoding import View, load_image
 from protoprop.data.images.finding import find_images
 from protoprop.data.opening import open_dataset, reopen_dataset, split_rows
-from protoprop.data.splits.leaks import met_in, with_clean_test
+from protoprop.data.splits.leaks import with_clean_test
 from protoprop.data.vocabulary import Vocabulary
 
 __all__ = [
@@ -22,7 +22,6 @@ __all__ = [
     "find_images",
     "fingerprint",
     "load_image",
-    "met_in",
     "open_dataset",
     "reopen_dataset",
     "split_rows",

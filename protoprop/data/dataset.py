@@ -9,6 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from protoprop.data.vocabulary import Vocabulary
+from protoprop.settings.data import CopyRule
 
 SplitName = Literal["train", "val", "test"]
 
@@ -71,10 +72,11 @@ class Dataset:
     unused: the files of rows that are in no split.
     left_out: how many of those rows we left out, by reason.
     places: for each row of the source, its index in `labels.PLACES`.
-    compares: whether re-saved and resized images count as copies, beside identical files.
+    copies: which images count as copies of each other.
     white: the value that stands for white in images of more than 8 bits; see `View`.
     skips_missing: whether a row whose image is gone is left out, and no error.
     benchmark: whether its layout is a benchmark's, whose list of pairs is part of the task.
+    columns: the headers of a table's attribute and object, by those two roles.
     """
 
     name: str
@@ -87,10 +89,11 @@ class Dataset:
     unused: tuple[str, ...] = ()
     left_out: dict[str, int] = field(default_factory=dict)
     places: bytes = b""
-    compares: bool = True
+    copies: CopyRule = "similar"
     white: float | None = None
     skips_missing: bool = False
     benchmark: bool = False
+    columns: dict[str, str] = field(default_factory=dict)
 
     @property
     def splits(self) -> tuple[Split, Split, Split]:

@@ -1,7 +1,7 @@
 """What every reader returns, and how that becomes a `Dataset`."""
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 
 from protoprop.data.dataset import Dataset, Split, SplitName
 from protoprop.data.vocabulary import ATTRIBUTE, Vocabulary
+from protoprop.settings.data import CopyRule
 from protoprop.support.errors import InputError
 from protoprop.support.files import encodable
 
@@ -50,7 +51,7 @@ class Labels:
     """A data set by names. `listed` holds the pairs that a split declares, with images or not.
 
     options: the keys of `DataConfig` that chose these rows and their split.
-    benchmark, compares: as in `Dataset`. A benchmark's split should stay as it is published.
+    benchmark, copies, columns: as in `Dataset`. A benchmark's split should stay as published.
     doubt: why no new split may be made, if the data seems to state one that cannot be read.
     slips: errors for labels that a typing mistake seems to have made.
     tables: those that the rows were read from.
@@ -66,11 +67,12 @@ class Labels:
     warnings: list[str] = field(default_factory=list)
     options: tuple[str, ...] = ()
     benchmark: bool = False
-    compares: bool = True
+    copies: CopyRule = "similar"
     doubt: str = ""
     slips: list[str] = field(default_factory=list)
     tables: tuple[Path, ...] = ()
     groups: tuple[str, ...] = (ATTRIBUTE,)
+    columns: dict[str, str] = field(default_factory=dict)
 
     @property
     def has_split(self) -> bool:
@@ -119,8 +121,9 @@ class Labels:
             tuple(row.file for row in self.rows if row.split not in SPLITS),
             dict(Counter(row.split for row in self.rows if row.split in LEFT_OUT)),
             bytes(PLACES.index(row.split) for row in self.rows),
-            self.compares,
+            self.copies,
             benchmark=self.benchmark,
+            columns=self.columns,
         )
 
     def _vocabulary(
@@ -154,6 +157,17 @@ class Labels:
 
 def pairs_in(rows: Sequence[Row], side: str | None = None) -> set[Pair]:
     return {pair for row in rows if side in (None, row.split) for pair in row.pairs}
+
+
+def label_key(pairs: Iterable[Pair]) -> str:
+    """Return one text for all of an image's labels, whatever its table calls their columns."""
+    return "\t".join(sorted(f"{attribute}\t{obj}" for attribute, obj, *_ in pairs))
+
+
+def label_keys(vocabulary: Vocabulary, split: Split) -> list[str]:
+    """Return the `label_key` of each of the split's images."""
+    names = named_pairs(vocabulary)
+    return [label_key(names[pair] for pair in pairs) for pairs in split.pair_sets()]
 
 
 def padded(

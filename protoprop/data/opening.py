@@ -13,9 +13,9 @@ from protoprop.data.check import HOW_TO_FIND
 from protoprop.data.dataset import Dataset
 from protoprop.data.images.depth import white_of
 from protoprop.data.images.survey import gone, require_usable
-from protoprop.data.labels import MISSING, PLACES, UNUSED, Labels
+from protoprop.data.labels import COPIES, GROUPS, MISSING, PLACES, UNSEEN_PAIRS, UNUSED, Labels, Row
 from protoprop.data.readers.columns import Columns
-from protoprop.data.readers.labels_table import format_labels_table
+from protoprop.data.readers.labels_table import LEFT_OUT_COLUMN, format_labels_table
 from protoprop.data.readers.layouts import read_labels
 from protoprop.data.readers.text import EncodingError
 from protoprop.data.splits.leaks import photographs_of, separated
@@ -49,12 +49,20 @@ def open_dataset(config: DataConfig) -> Dataset:
 def open_whole(config: DataConfig) -> Dataset:
     """Every labelled image as a training image, but for rows that the data itself sets aside."""
     labels = read_labels(config)
-    labels.rows = [row._replace(split="train") for row in labels.rows if row.split != UNUSED]
+    labels.rows = [
+        row._replace(split="train") for row in labels.rows if not _set_aside(row, labels)
+    ]
     labels.listed = {"val": set().union(*labels.listed.values())}
     dataset = _dataset(without_missing(labels) if config.missing == "skip" else labels, config)
     train = dataset.train
     require_usable(train.root, train.files, "Restore the files, or remove their rows")
     return replace(dataset, val=train.select("val", np.zeros(len(train), dtype=bool)))
+
+
+def _set_aside(row: Row, labels: Labels) -> bool:
+    """Return whether the user marked the row unused, and not `data split` to keep sides apart."""
+    reason = dict(zip(labels.extra_names, row.extras, strict=False)).get(LEFT_OUT_COLUMN)
+    return row.split == UNUSED and reason not in (COPIES, GROUPS, UNSEEN_PAIRS)
 
 
 def write_split(config: DataConfig, target: Path, *, overwrite: bool = False) -> Dataset:
@@ -71,7 +79,7 @@ def write_split(config: DataConfig, target: Path, *, overwrite: bool = False) ->
         if labels.has_split or labels.doubt:
             labels.warnings.append("The data has its own split, which this one does not follow.")
         labels.rows, labels.listed = [row._replace(split="") for row in labels.rows], {}
-    labels.compares = config.copies == "alike"  # also of a benchmark's images
+    labels.copies = config.copies  # also of a benchmark's images
     names = photographs_of(labels)
     labels = _split(labels, config, names)
     if unread := [r.file for r in labels.rows if r.file not in names and r.split != MISSING]:
@@ -168,10 +176,10 @@ def _completed(labels: Labels, config: DataConfig, names: Mapping[str, str]) -> 
         labels = split_labels(labels, config, names)
         labels.options = _AUTOMATIC_SPLIT
     elif lacks_validation(labels):
-        labels = take_validation(labels, config.split_seed, names)
+        labels = take_validation(labels, config, names)
         labels.options += ("split_seed",)
     for key in _SPLIT_KEYS:
-        defaults = getattr(DataConfig, key), RELEASED["data"][key]  # a stored run keeps its own
+        defaults = getattr(DataConfig, key), RELEASED["data"][key], "stable"  # as stored runs have
         if key not in labels.options and getattr(config, key) not in defaults:
             heeded = f" It heeds {', '.join(labels.options)}." if labels.options else ""
             labels.warnings.append(f"data.{key} has no effect on this data.{heeded}")
@@ -181,7 +189,7 @@ def _completed(labels: Labels, config: DataConfig, names: Mapping[str, str]) -> 
 def _dataset(labels: Labels, config: DataConfig) -> Dataset:
     dataset = labels.to_dataset()
     words, notes = replace(dataset.vocabulary, spoken=config.spoken), dataset.warnings
-    if strays := config.spoken.keys() - {*words.attributes, *words.objects}:
+    if strays := config.spoken.keys() - {*words.attributes, *words.objects, *words.sizes}:
         notes += (f"data.names has words for what is no label here: {some(sorted(strays))}.",)
     dataset = replace(
         dataset, vocabulary=words, warnings=notes, skips_missing=config.missing == "skip"

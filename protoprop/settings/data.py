@@ -7,6 +7,10 @@ from protoprop.settings.fields import Checked, option
 from protoprop.settings.shared import Settings
 
 BUILTIN_ROOT = "builtin:shapes"
+DEFAULT_UNSEEN = 0.4
+
+CopyRule = Literal["similar", "alike", "identical"]
+SplitMethod = Literal["fair", "stable", "balanced"]
 
 
 @dataclass(frozen=True)
@@ -32,13 +36,16 @@ class DataConfig(Checked):
     columns: dict[str, Any] = field(default_factory=dict)
     # Tables: what stands between the values of an attribute's cell, if it may hold several.
     separator: str | None = None
-    # Tables and folders that bring no split of their own.
-    unseen: float = option(0.4, above=0, high=1)
+    # Tables: `text` takes NA, lists without quotes and a leading apostrophe as they are written.
+    cells: Literal["auto", "text"] = "auto"
+    # Tables and folders that bring no split of their own. None is `DEFAULT_UNSEEN`, or less where
+    # groups would leave many rows unused.
+    unseen: float | None = option(None, above=0, high=1)
     unseen_pairs: Literal["same", "different"] = "different"
-    split_method: Literal["stable", "balanced"] = "stable"
+    split_method: SplitMethod = "fair"
     split_seed: int = option(0, low=0)
     # Which images stay on one side of a split, as copies of each other.
-    copies: Literal["alike", "identical"] = "alike"
+    copies: CopyRule = "similar"
     # Of a table's text and an archive's names; None reads only Unicode.
     encoding: str | None = None
     # What becomes of a row whose image file is gone.

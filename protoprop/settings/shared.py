@@ -37,7 +37,7 @@ _TRAINING = {"epochs", "batch_size", "lr", "weight_decay", "optimizer", "ema_dec
 _TRAINING |= {"warmup", "augmentation", "precision", "eval_every", "drop_last"}
 _TOWERS_ONLY = {"csp": _EMBEDDING, "zero_shot": _EMBEDDING | _TRAINING}
 # Shared settings that came after plug-ins could be stored, which may have taken their names.
-_SHADOWED = "feasibility", "prompt", "text_encoder"
+_SHADOWED = "drop_last", "feasibility", "prompt", "text_encoder"
 # A plug-in's setting of such a name could not be told from a space's key or a table's column.
 _RESERVED = frozenset(
     {"name", "data", "metric", "method", "seed", "budget", "trial", "state", "source", "error"}

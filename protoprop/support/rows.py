@@ -10,6 +10,7 @@ from typing import Any
 
 from protoprop.support.errors import InputError
 from protoprop.support.files import replacing_output
+from protoprop.support.spreadsheets import as_path_cell, as_text_cell, from_text_cell
 
 Rows = Iterable[Mapping[str, Any]]
 
@@ -41,7 +42,9 @@ def _header(path: Path) -> Iterable[str]:
         if path.suffix.lower() == ".parquet":
             return pq.read_schema(path).names
         with path.open(encoding="utf-8-sig", newline="") as file:
-            return next(csv.reader(file), ()) if path.suffix.lower() == ".csv" else _keys(file)
+            if path.suffix.lower() == ".csv":
+                return map(from_text_cell, next(csv.reader(file), ()))
+            return _keys(file)
     return ()
 
 
@@ -51,9 +54,15 @@ def _keys(lines: Iterator[str]) -> Iterable[str]:
 
 def _csv(path: Path, columns: Mapping[str, type], rows: Rows) -> None:
     with path.open("w", encoding="utf-8", newline="") as file:
-        writer = csv.DictWriter(file, list(columns))
-        writer.writeheader()
-        writer.writerows(rows)
+        writer = csv.writer(file)
+        writer.writerow(map(as_text_cell, columns))
+        writer.writerows([_cell(name, value) for name, value in row.items()] for row in rows)
+
+
+def _cell(column: str, value: Any) -> Any:
+    if not isinstance(value, str):
+        return value
+    return as_path_cell(value) if column == "image" else as_text_cell(value)
 
 
 def _jsonl(path: Path, _columns: Mapping[str, type], rows: Rows) -> None:

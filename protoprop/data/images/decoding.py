@@ -83,6 +83,8 @@ def _white(values: np.ndarray, white: float | None, place: str) -> float:
     high, floats = values.max(), values.dtype.kind == "f"
     if white == 0:
         return 65535 if values.dtype.str[1:] == "u2" or high > 255 else 255 if high > 1 else 1
+    if white and white >= 255 and floats and high <= 1:
+        return 1  # fractions of white, for a model whose own images are not
     if white and np.median(values) <= 2 * white:
         return white
     if not white and (high <= 1 if floats else 4095 < high <= 65535):

@@ -22,7 +22,9 @@ _TO_YCC = np.array([[0.299, 0.587, 0.114], [-0.169, -0.331, 0.5], [0.5, -0.419, 
 _RECORD = np.dtype([("light", "64<f2"), ("colour", "32<f2"), ("detail", "2<f2"), ("hash", "8B")])
 _COLOUR_WEIGHT = 1 / 3  # in the search for neighbours
 _NEIGHBOURS = 16
-_BLOCK = 2048
+_BLOCK, _DENSE_BLOCK = 2048, 256
+# A loose copy lies within so many tolerances, and so much closer than the image's fourth neighbour.
+_LOOSE_SLACK, _CLOSER, _USUAL_RANK = 4, 0.5, 3
 
 
 def likeness(image: Image.Image) -> str:
@@ -49,13 +51,16 @@ def _cells(channels: NDArray[np.float32], side: int) -> NDArray[np.float32]:
     )
 
 
-def alike(likenesses: Sequence[str]) -> Iterator[tuple[int, int]]:
-    """The indices of images that are copies. Each is compared with its nearest few, from a tree."""
+def alike(likenesses: Sequence[str], slack: float = 1) -> Iterator[tuple[int, int]]:
+    """Yield the indices of images that differ no more than saving and resizing would make them.
+
+    Each is compared with its nearest few, from a tree. The tolerance is multiplied by `slack`.
+    """
     from scipy.spatial import KDTree
 
-    records = np.frombuffer(b"".join(map(base64.b64decode, likenesses)), _RECORD)
+    records = _records(likenesses)
     light, colour = (records[name].astype(np.float32) for name in ("light", "colour"))
-    tolerance = _TOLERANCE + _PER_DETAIL * records["detail"]
+    tolerance = slack * _tolerance(records)
     # Few dimensions keep the tree quick, and averaging brings no two images further apart.
     coarse = np.hstack([_halved(light, 8), _halved(colour, 4) * _COLOUR_WEIGHT])
     reach = np.sqrt(tolerance**2 @ [16, 8 * _COLOUR_WEIGHT**2])
@@ -69,6 +74,45 @@ def alike(likenesses: Sequence[str]) -> Iterator[tuple[int, int]]:
         apart = [np.sqrt(np.mean((c[one] - c[other]) ** 2, axis=1)) for c in (light, colour)]
         same = (bits <= _HASH_BITS) & (np.transpose(apart) <= tolerance[one]).all(axis=1)
         yield from zip(one[same].tolist(), other[same].tolist(), strict=True)
+
+
+def outstandingly_close(likenesses: Sequence[str]) -> Iterator[tuple[int, int]]:
+    """Yield the indices of images that are much closer to each other than to the rest.
+
+    That finds small, strongly compressed and mirrored copies, which `alike` does not. It is for the
+    images of one label, as it compares each with all.
+    """
+    from scipy.spatial.distance import cdist
+
+    records = _records(likenesses)
+    light, colour = records["light"].reshape(-1, 8, 8), records["colour"].reshape(-1, 2, 4, 4)
+    plain = _thumbnails(light, colour)
+    mirrored = _thumbnails(light[..., ::-1], colour[..., ::-1])
+    reach = _LOOSE_SLACK * np.sqrt(_tolerance(records) ** 2 @ [1, _COLOUR_WEIGHT**2])
+    for start in range(0, len(plain), _DENSE_BLOCK):
+        rows = np.arange(start, min(start + _DENSE_BLOCK, len(plain)))
+        apart = np.minimum(cdist(plain[rows], plain), cdist(plain[rows], mirrored))
+        apart[rows - start, rows] = np.inf
+        rank = min(_USUAL_RANK, len(plain) - 1)  # with too few images, the distance is infinite
+        usual = np.partition(apart, rank, axis=1)[:, rank]
+        one, other = np.nonzero(apart < np.minimum(reach[rows], _CLOSER * usual)[:, None])
+        yield from zip(rows[one].tolist(), other.tolist(), strict=True)
+
+
+def _records(likenesses: Sequence[str]) -> NDArray[np.void]:
+    return np.frombuffer(b"".join(map(base64.b64decode, likenesses)), _RECORD)
+
+
+def _tolerance(records: NDArray[np.void]) -> NDArray[np.float64]:
+    return _TOLERANCE + _PER_DETAIL * records["detail"]
+
+
+def _thumbnails(light: NDArray[np.float16], colour: NDArray[np.float16]) -> NDArray[np.float64]:
+    """Return vectors whose distances are root mean squares, with colour weighted down."""
+    flat_light, flat_colour = (
+        part.reshape(len(part), -1).astype(float) for part in (light, colour)
+    )
+    return np.hstack([flat_light / math.sqrt(64), flat_colour * _COLOUR_WEIGHT / math.sqrt(32)])
 
 
 def _halved(cells: NDArray[np.float32], width: int) -> NDArray[np.float32]:

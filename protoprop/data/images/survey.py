@@ -4,6 +4,7 @@ import gzip
 import hashlib
 import json
 import os
+import time
 import zlib
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
@@ -19,6 +20,7 @@ from protoprop.support.files import cache_dir, replacing
 from protoprop.support.progress import mapped
 
 _FOLDER = "surveys-v4"  # A new way to take or compare likenesses needs a new name.
+_SECONDS_BETWEEN_SAVES = 10.0
 
 
 class Finding(NamedTuple):
@@ -54,11 +56,20 @@ def survey(
     ]
     title = "Checking images" if decode or compare else "Reading images"
     findings = mapped(lambda file: _examine(paths[file], decode, compare), fresh, title)
+
+    def save() -> None:
+        remember(memory, {file: found for file, found in known.items() if not found.problem})
+
+    saved_at = time.monotonic()
     try:
-        known.update(zip(fresh, findings, strict=True))
+        for file, finding in zip(fresh, findings, strict=True):
+            known[file] = finding
+            if time.monotonic() - saved_at > _SECONDS_BETWEEN_SAVES:  # a kill runs no `finally`
+                save()
+                saved_at = time.monotonic()
     finally:
         if fresh:
-            remember(memory, {file: found for file, found in known.items() if not found.problem})
+            save()
     return [known[file] for file in files]
 
 

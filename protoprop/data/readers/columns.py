@@ -1,7 +1,7 @@
 """Which column of a table holds what."""
 
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from protoprop.data.labels import SPLITS, UNUSED
@@ -37,7 +37,11 @@ class Columns:
     `attribute` may be mapped to several columns, whose roles are then "attribute", "attribute 2"...
     """
 
-    def __init__(self, mapped: Mapping[str, Any], separator: str | None = None) -> None:
+    def __init__(
+        self, mapped: Mapping[str, Any], separator: str | None = None, literal: bool = False
+    ) -> None:
+        """literal: whether cells are taken as they are written, which is `data.cells: text`."""
+        self.literal = literal
         if separator == "":
             raise FieldError("separator", "separator cannot be empty. Give one, such as ';'.")
         self.separator, sides = separator, (*SPLITS, UNUSED)
@@ -120,6 +124,15 @@ def _check_groups(names: Sequence[str]) -> None:
             raise FieldError(
                 "columns", f"a group of attributes cannot be named {name!r}. Rename the column."
             )
+
+
+def clashing_names(groups: Sequence[str]) -> Iterator[str]:
+    """Yield a message for each attribute column that is named like a column that we derive."""
+    labels = [*groups, "object"]
+    derived = {f"{name}_probability" for name in labels}
+    derived |= {f"{prefix}_{name}" for name in labels for prefix in ("predicted", "suggested")}
+    for name in derived.intersection(groups):
+        yield f"the attribute column {name!r} is named like a column of our answers. Rename it."
 
 
 def _matches(role: str, header: Sequence[str], wanted: Mapping[str, str]) -> list[int]:

@@ -16,16 +16,28 @@ from protoprop.data.readers.columns import (
     REQUIRED,
     Columns,
     attribute_columns,
+    clashing_names,
 )
 from protoprop.data.readers.locating import holds_any, prefix
-from protoprop.data.readers.names import SPLIT_NAMES, joined_labels, listed, second_spellings, tidy
+from protoprop.data.readers.names import (
+    NA,
+    SPLIT_NAMES,
+    joined_labels,
+    listed,
+    lists_in,
+    marks_unknowns,
+    second_spellings,
+    tidy,
+)
 from protoprop.data.readers.paths import relocated
 from protoprop.data.readers.tables import ANY_VALUE, ONE_VALUE, Table, read_table
 from protoprop.settings import DataConfig
 from protoprop.support.errors import InputError
 from protoprop.support.files import encodable
-from protoprop.support.wording import raise_all, some
+from protoprop.support.spreadsheets import as_path_cell, as_text_cell
+from protoprop.support.wording import counted, raise_all, some
 
+LEFT_OUT_COLUMN = "left_out"  # in a split that we write: why a row is unused
 _INDEX_COLUMN = re.compile(r"|#|index|unnamed: ?\d+|__index_level_\d+__", re.IGNORECASE)
 _CONTROL = re.compile(r"[\x00-\x08\x0a-\x1f\ud800-\udc7f\udd00-\udfff]")
 
@@ -34,7 +46,7 @@ def read_labels_tables(
     folder: Path, sides: Mapping[Path, str], name: str, config: DataConfig
 ) -> Labels:
     """sides: tables in or below `folder`, each with the split that its name gives it, or ""."""
-    columns = Columns(config.columns, config.separator)
+    columns = Columns(config.columns, config.separator, literal=config.cells == "text")
     tables = {path: read_table(path, columns, config.encoding) for path in sides}
     extras = tuple(dict.fromkeys(title for table in tables.values() for title in _extras(table)))
     first = next(iter(tables.values()))
@@ -47,12 +59,16 @@ def read_labels_tables(
                 places.setdefault(pair, f"{path}:{line}")
     slips = [text for table in tables.values() for text in table.slips]
     slips += second_spellings((place, pair) for pair, place in places.items())
+    if not columns.literal:
+        slips += [f"{name}: {clash}" for clash in clashing_names(groups)]
     if faults := [text for table in tables.values() for text in table.faults.messages()]:
         raise_all(faults + slips)
     if empty := [path for path in tables if not rows[path]]:
         raise InputError(f"{empty[0]}: has a header but no rows. Add a row for each image.")
 
     labels = Labels(name, folder, [], extras, slips=slips, tables=tuple(tables), groups=groups)
+    roles = ["object"] if groups[1:] else ["attribute", "object"]
+    labels.columns = {role: encodable(first.header[first.roles[role]]) for role in roles}
     labels.warnings = [warning for table in tables.values() for warning in table.warnings]
     if unpacked := {path: table.images for path, table in tables.items() if table.images}:
         labels.root = linked({_link(path, folder): images for path, images in unpacked.items()})
@@ -86,12 +102,16 @@ def _rows(
     """A row for each record. What is wrong with them goes to the table's faults."""
     plain = [role for role in ("image", "split", "group") if role in table.roles]
     given = {role: _column(table, table.roles[role], role) for role in plain}
+    if "group" in given and not columns.literal and marks_unknowns(set(given["group"])):
+        given["group"] = ["" if group == NA else group for group in given["group"]]
     names = list(groups) if groups[1:] else ["attribute"]
     attributes = [
-        _labels(table, index, name, ANY_VALUE, columns.separator, may_be_blank=len(names) > 1)
+        _labels(table, index, name, columns, may_be_blank=len(names) > 1)
         for index, name in zip(attribute_columns(table.roles), names, strict=True)
     ]
-    objects = ["".join(cell[:1]) for cell in _labels(table, table.roles["object"], "object")]
+    objects = [
+        "".join(cell[:1]) for cell in _labels(table, table.roles["object"], "object", columns)
+    ]
 
     def pairs(number: int) -> tuple[Pair, ...]:
         return tuple(
@@ -131,14 +151,15 @@ def _labels(
     table: Table,
     index: int,
     role: str,
-    remedy: str = ONE_VALUE,
-    separator: str | None = None,
+    columns: Columns,
     may_be_blank: bool = False,
 ) -> list[list[str]]:
-    """Each record's values. remedy: for a cell that should not hold several."""
+    """Return each record's values in one column."""
+    separator, remedy = (None, ONE_VALUE) if role == "object" else (columns.separator, ANY_VALUE)
+    column = [cells[index] for _, cells in table.records]
+    lists = list(map(listed, column)) if columns.literal else lists_in(column)
     found = []
-    for line, cells in table.records:
-        parts = listed(cells[index])
+    for (line, _), parts in zip(table.records, lists, strict=True):
         if separator:
             parts = tuple(value for part in parts for value in part.split(separator))
         elif len(parts) > 1:
@@ -149,6 +170,8 @@ def _labels(
         found.append(sorted(set(map(tidy, parts)) - {""}))
         if not (found[-1] or may_be_blank):
             table.faults.add(line, f"the {role} is empty", f"Give the {role}, or delete the row.")
+    if may_be_blank and not columns.literal:
+        found = _without_unknowns(table, found, role)
     joined = dict(joined_labels(set().union(*found)))
     remedy = f"Part them with {separator!r}, or join them with a hyphen." if separator else remedy
     for (line, _), values in zip(table.records, found, strict=True):
@@ -159,6 +182,17 @@ def _labels(
             f"Each of these was read as one {role}, but may be several: {some(doubtful)}."
         )
     return found
+
+
+def _without_unknowns(table: Table, found: list[list[str]], role: str) -> list[list[str]]:
+    """Take R's `NA` for a blank, in a column that may have blanks."""
+    if not marks_unknowns(set().union(*found)):
+        return found
+    rows = counted(sum(NA in cell for cell in found), "row")
+    table.warnings.append(
+        f"In {role}, NA ({rows}) is read as unknown. If it is a label, set data.cells to text."
+    )
+    return [[value for value in cell if value != NA] for cell in found]
 
 
 def _check_text(table: Table, line: int, value: str, role: str) -> None:
@@ -210,16 +244,23 @@ def format_labels_table(labels: Labels, folder: Path, separator: str | None) -> 
     """CSV text for a file in `folder`: image paths lead from there."""
     group = ["group"] if any(row.group for row in labels.rows) else []
     own = [*REQUIRED, "split", "group"]
+    kept = [place for place, name in enumerate(labels.extra_names) if name != LEFT_OUT_COLUMN]
     # A column that was passed over must not be taken for ours when the file is read again.
-    extras = [f"original {name}" if name.lower() in own else name for name in labels.extra_names]
+    names = (labels.extra_names[place] for place in kept)
+    extras = [f"original {name}" if name.lower() in own else name for name in names]
+    reason = [LEFT_OUT_COLUMN] if any(row.split in LEFT_OUT for row in labels.rows) else []
     start = Path(os.path.relpath(labels.root.resolve(), folder.resolve())).as_posix()
     text = io.StringIO()
     writer = csv.writer(text, lineterminator="\n")
     attributes = labels.groups if labels.groups[1:] else ["attribute"]
-    writer.writerow(["image", *attributes, "object", "split", *group, *extras])
+    header = ["image", *attributes, "object", "split", *group, *extras, *reason]
+    writer.writerow(map(as_text_cell, header))
     for row in labels.rows:
-        file = posixpath.normpath(posixpath.join(start, row.file))
-        side = UNUSED if row.split in LEFT_OUT else row.split
+        file, left_out = posixpath.normpath(posixpath.join(start, row.file)), row.split in LEFT_OUT
         cells = [(separator or "").join(pair[0] for pair in cell) for cell in labels.cells(row)]
-        writer.writerow([file, *cells, row.object, side, *[row.group] * len(group), *row.extras])
+        cells += [row.object, UNUSED if left_out else row.split]
+        cells += [row.group] if group else []
+        cells += [row.extras[place] for place in kept]
+        cells += [row.split if left_out else ""] if reason else []
+        writer.writerow([as_path_cell(file), *map(as_text_cell, cells)])
     return text.getvalue()

@@ -55,7 +55,7 @@ def _read_path(config: DataConfig, lenient: bool) -> Labels:
     except PermissionError as error:
         raise InputError(f"{error.filename}: {error.strerror}. Check access.") from None
     raise_all(() if lenient else labels.slips)
-    labels.compares = config.copies == "alike" and not labels.benchmark
+    labels.copies = "identical" if labels.benchmark else config.copies
     if not labels.has_split and not Columns(config.columns).wants_new_split:
         find_stated_split(labels, path, config.encoding)
     return labels

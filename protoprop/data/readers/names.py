@@ -1,10 +1,11 @@
 """Labels and split names as people type them."""
 
 import ast
+import csv
 import re
 import unicodedata
 import warnings
-from collections.abc import Iterable, Iterator, Set
+from collections.abc import Iterable, Iterator, Sequence, Set
 from contextlib import suppress
 from functools import lru_cache
 
@@ -16,10 +17,13 @@ SPLIT_NAMES = {
     **dict.fromkeys(("test", "testing"), "test"),
     UNUSED: UNUSED,
 }
+NA = "NA"
 _HELD_OUT = ("holdout", "heldout", "eval", "evaluation", "query", "gallery")
 _SIDES = SPLIT_NAMES | dict.fromkeys(_HELD_OUT, "other")
 _LIST = re.compile(r"(?:[\[{]|c?\((?=['\"]))(.*)[\]})]", re.DOTALL)
 _QUOTED = re.compile(r"""("(?:[^"\\]|\\.)*+"|'(?:[^'\\]|\\.)*+')(\s*:)?""")
+_ELEMENT = r"""(?:"(?:[^"\\]|\\.)*+"|[^,"'{}]++)"""
+_POSTGRES_ARRAY = re.compile(rf"\{{{_ELEMENT}(?:,{_ELEMENT})*+\}}")
 _STRAY = " ,;:!?*'\"`。"
 
 
@@ -79,6 +83,37 @@ def listed(cell: str) -> tuple[str, ...]:
         if quoted := _QUOTED.findall(inner[1]):
             return tuple(ast.literal_eval(text) for text, is_key in quoted if not is_key)
     return tuple(inner[1].split(",")) if "," in inner[1] or not inner[1] else (cell,)
+
+
+def lists_in(cells: Sequence[str]) -> list[tuple[str, ...]]:
+    """Return the labels in each cell of a column, as `listed` does, and in lists without quotes.
+
+    `[red]` may be a label, so a list of one bare value counts only if all the column's cells are
+    lists.
+    """
+    all_lists = all(_LIST.fullmatch(cell) for cell in set(cells) - {""})
+    read = {cell: _bare_list(cell, all_lists) or listed(cell) for cell in set(cells)}
+    return [read[cell] for cell in cells]
+
+
+def _bare_list(cell: str, all_lists: bool) -> tuple[str, ...]:
+    if re.fullmatch(r"\[\s*[-\d.]+(\s+[-\d.]+)+\s*\]", cell):  # NumPy's numbers
+        return tuple(cell[1:-1].split())
+    inner = cell[1:-1]
+    if _POSTGRES_ARRAY.fullmatch(cell[:10_000]) and (all_lists or "," in inner):
+        return tuple(next(csv.reader([inner], escapechar="\\")))
+    is_single = all_lists and cell.startswith("[") and not re.search("[,'\"]", inner)
+    return (inner,) if is_single else ()
+
+
+def marks_unknowns(column: Set[str]) -> bool:
+    """Return whether a column's values include R's mark for a missing one.
+
+    Among codes such as EU and APAC, `NA` is taken for a code too.
+    """
+    others = column - {NA, ""}
+    among_codes = others and all(re.fullmatch("[A-Z]{2,5}", other) for other in others)
+    return NA in column and not among_codes
 
 
 def joined_labels(labels: Set[str]) -> Iterator[tuple[str, bool]]:

@@ -1,4 +1,4 @@
-"""CSV, TSV, JSON Lines and Parquet files as rows of text. `NA` and `007` stay as they are."""
+"""CSV, TSV, JSON Lines and Parquet files as rows of text. `007` stays as it is."""
 
 import csv
 import io
@@ -14,10 +14,11 @@ from typing import Any
 
 from protoprop.data.readers.columns import REQUIRED, Columns, attribute_columns
 from protoprop.data.readers.formats import unread_export
-from protoprop.data.readers.names import tidy
+from protoprop.data.readers.names import NA, tidy
 from protoprop.data.readers.text import read_text
 from protoprop.support.errors import InputError
 from protoprop.support.files import DISK_FULL, encodable
+from protoprop.support.spreadsheets import from_text_cell
 from protoprop.support.wording import Faults, counted, raise_all, some
 
 SUFFIXES = (".csv", ".tsv", ".jsonl", ".ndjson", ".parquet", ".pq")
@@ -78,6 +79,13 @@ def _read_delimited(path: Path, text: str, columns: Columns) -> Table:
         if any(cells[1:]) or (any(cells) and not cells[0].startswith("#"))
         if cells != header
     ]
+    if not columns.literal:
+        # R's write.csv puts all text in quotes, so there a bare NA can only be a missing value.
+        by_r = text.startswith('"') and f'"{NA}"' not in text
+        records = [
+            (number, ["" if by_r and cell == NA else from_text_cell(cell) for cell in cells])
+            for number, cells in records
+        ]
     if records and all(_has_row_name(cells, header) for _, cells in records):
         header = ["", *header]
     table = Table(header, columns.locate(header, f"{path}:{line}"), records, faults)
@@ -95,6 +103,7 @@ def _find_header(text: str, columns: Columns) -> tuple[str, int, list[str]]:
         reader = csv.reader(io.StringIO(head), delimiter=delimiter, skipinitialspace=True)
         with suppress(csv.Error):
             for cells in islice(filter(any, reader), _ROWS_ABOVE_HEADER):
+                cells = cells if columns.literal else list(map(from_text_cell, cells))
                 likeness = columns.likeness(cells)
                 # Where no row names a column, the widest makes the most helpful message.
                 score = (likeness, 0 if likeness > 1 else sum(map(bool, cells)))

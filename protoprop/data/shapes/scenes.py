@@ -40,7 +40,7 @@ def read_shapes(config: DataConfig) -> Labels:
     unseen = choose_unseen(_PAIRS, unseen_percent(config.split) / 100, config.split_seed)
     barred: dict[str, list[Pair]] = {"train": unseen, "val": [], "test": []}
     # Runs of the `balanced` method shared their unseen pairs, whatever `unseen_pairs` said.
-    different = config.unseen_pairs == "different" and config.split_method == "stable"
+    different = config.unseen_pairs == "different" and config.split_method != "balanced"
     if different and len(unseen) > 1:
         barred |= {"val": unseen[1::2], "test": unseen[::2]}
     rows = [
@@ -53,7 +53,7 @@ def read_shapes(config: DataConfig) -> Labels:
     root = cache_dir() / _FOLDER
     _draw_missing(root, rows)
     labels = Labels(NAME, root, rows, ("size", "material"), native_size=SIZE, benchmark=True)
-    labels.compares = False
+    labels.copies = "identical"
     labels.options = "split", "split_seed", "images_per_pair", "unseen_pairs"
     if different and len(unseen) == 1:
         labels.warnings.append(SHARED_PAIRS)

@@ -14,6 +14,8 @@ from protoprop.data.dataset import Dataset, Split
 from protoprop.data.images.survey import short_hash
 from protoprop.data.splits.hiding import KEPT, KEPT_IN_NEED, Stock
 from protoprop.data.splits.leaks import group_key, photographs, ties
+from protoprop.data.vocabulary import Vocabulary
+from protoprop.settings.data import CopyRule
 
 _PARTS = 5  # so many folds in a row hide each pair once, where it can be spared
 _MOST_COST = 0.4  # with several groups, the share of the images that their hidden pairs may take
@@ -29,7 +31,7 @@ def pair_fold(dataset: Dataset, number: int) -> Dataset:
     train, words = dataset.train, dataset.vocabulary
     images, hidden = train.pair_sets(), set(_hidden_pairs(dataset, number))
     barred = np.array([not hidden.isdisjoint(pairs) for pairs in images])
-    held = _held_out(images, _units(train, dataset.compares), barred, number)
+    held = _held_out(images, _units(train, dataset.vocabulary, dataset.copies), barred, number)
     kept = ~held & ~barred
     # A pair is unseen too if all its images have a hidden one.
     lost = np.setdiff1d(train.labels, train.labels[kept])
@@ -62,7 +64,9 @@ def without_validation(dataset: Dataset) -> Dataset:
 def image_folds(dataset: Dataset, count: int) -> list[Dataset]:
     """Folds that hide no pair, and whose validations together are the training images."""
     train, parts = dataset.train, np.empty(len(dataset.train), dtype=np.int64)
-    units = sorted(_units(train, dataset.compares), key=lambda u: train.labels[u[0]].tolist())
+    units = sorted(
+        _units(train, dataset.vocabulary, dataset.copies), key=lambda u: train.labels[u[0]].tolist()
+    )
     for place, unit in enumerate(units):
         parts[unit] = place % count
     return [
@@ -72,10 +76,10 @@ def image_folds(dataset: Dataset, count: int) -> list[Dataset]:
 
 
 @lru_cache(maxsize=2)
-def _units(split: Split, compares: bool) -> list[list[int]]:
+def _units(split: Split, vocabulary: Vocabulary, rule: CopyRule) -> list[list[int]]:
     groups = list(map(group_key, split.groups))
     members = defaultdict(list)
-    for row, tie in enumerate(ties(photographs([(split.root, split.files)], compares), groups)):
+    for row, tie in enumerate(ties(photographs([split], vocabulary, rule), groups)):
         members[tie].append(row)
     return list(members.values())
 

@@ -1,19 +1,15 @@
 """Keeping a photograph, and a group, on one side of a split."""
 
-import gzip
-import json
 import re
-import zlib
 from collections import Counter
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
 
 from protoprop.data.dataset import Dataset, Split
-from protoprop.data.images.likeness import alike
-from protoprop.data.images.survey import Finding, gone, recall, remember, short_hash, survey
+from protoprop.data.images.survey import Finding, gone, survey
 from protoprop.data.labels import (
     COPIES,
     GROUPS,
@@ -22,41 +18,52 @@ from protoprop.data.labels import (
     UNSEEN_PAIRS,
     Labels,
     Row,
+    label_key,
+    label_keys,
     pairs_in,
 )
-from protoprop.support.errors import InputError
-from protoprop.support.files import replacing
+from protoprop.data.splits.duplicates import connected_components, duplicate_ids
+from protoprop.data.vocabulary import Vocabulary
+from protoprop.settings.data import CopyRule
 
-_MARKS_FORMAT = 1
 HOW_TO_LOOSEN = (
     "If groups need not stay together, give --column group=. If distinct images look the same, "
     "give --copies identical (in a space file, data.copies)."
 )
 
 
-def photographs(places: Iterable[tuple[Path, Sequence[str]]], compare: bool) -> list[str]:
-    """For each file of each folder, a name that its copies share, or "" if it cannot be read.
-
-    compare: whether re-saved and resized copies count, beside identical files.
-    """
-    return _named([found for place in places for found in survey(*place, compare=compare)], compare)
+def examined(root: Path, files: Sequence[str], rule: CopyRule) -> list[Finding]:
+    """Survey the files, as far as that rule needs to tell their copies."""
+    return survey(root, files, compare=rule != "identical")
 
 
-def _named(findings: Sequence[Finding], compare: bool) -> list[str]:
-    looks = sorted({finding.likeness for finding in findings if compare and finding.likeness})
-    memory = f"copies-{short_hash(looks)}.json.gz"
-    leaders = recall(memory) if looks else []
-    if leaders is None:
-        remember(memory, leaders := _components(len(looks), alike(looks)))
-    names: dict[str | None, str] = dict(zip(looks, map(str, leaders), strict=True))
-    return [names.get(finding.likeness, finding.digest) for finding in findings]
+def photographs(splits: Sequence[Split], vocabulary: Vocabulary, rule: CopyRule) -> list[str]:
+    """Return for each image of each split a name that its copies share; "" if it is unreadable."""
+    findings = [found for split in splits for found in examined(split.root, split.files, rule)]
+    labels = [key for split in splits for key in label_keys(vocabulary, split)]
+    groups = [group for split in splits for group in split.groups or [""] * len(split)]
+    return duplicate_ids(findings, _apart_in_wide_groups(labels, groups), rule)
 
 
 def photographs_of(labels: Labels) -> dict[str, str]:
-    """For each file that can be read, a name that its copies share."""
-    files = [row.file for row in labels.rows]
-    names = photographs([(labels.root, files)], labels.compares)
+    """Return for each file that can be read a name that its copies share."""
+    files, keys = [row.file for row in labels.rows], [label_key(row.pairs) for row in labels.rows]
+    keys = _apart_in_wide_groups(keys, [row.group for row in labels.rows])
+    names = duplicate_ids(examined(labels.root, files, labels.copies), keys, labels.copies)
     return {file: name for file, name in zip(files, names, strict=True) if name}
+
+
+def _apart_in_wide_groups(labels: Sequence[str], groups: Sequence[str]) -> list[str]:
+    """Return the labels, made unlike each other for images in groups that span several labels.
+
+    Joining such an image would join its whole group, so it is compared as strictly as labels are.
+    """
+    keys = list(map(group_key, groups))
+    spans = Counter(key for key, _ in set(zip(keys, labels, strict=True)) if key)
+    return [
+        f"{label}\n{key}" if spans[key] > 1 else label
+        for label, key in zip(labels, keys, strict=True)
+    ]
 
 
 def group_key(group: str) -> str:
@@ -73,15 +80,7 @@ def ties(images: Sequence[str], groups: Sequence[str]) -> list[int]:
         for index, name in enumerate(names)
         if name
     ]
-    return _components(len(images), links)
-
-
-def _components(count: int, links: Iterable[tuple[int, int]]) -> list[int]:
-    from scipy.sparse import coo_array, csgraph
-
-    ends = np.array(list(links), dtype=np.int64).reshape(-1, 2).T
-    graph = coo_array((np.ones(ends.shape[1]), ends), shape=(count, count))
-    return csgraph.connected_components(graph, directed=False)[1].tolist()
+    return connected_components(len(images), links)
 
 
 def separated(labels: Labels, names: Mapping[str, str]) -> Labels:
@@ -111,38 +110,6 @@ def _without(rows: list[Row], leaks: list[bool], sides: Sequence[str], reason: s
     ]
 
 
-def met_in(dataset: Dataset, root: Path, files: Sequence[str]) -> list[str]:
-    """For each file, the first split of `dataset` that holds it or a copy of it, or ""."""
-    places = [(split.root, split.files) for split in dataset.splits] + [(root, files)]
-    names = photographs(places, dataset.compares)
-    sides = [split.name for split in dataset.splits for _ in split.files]
-    first = dict(reversed(list(zip(names, sides, strict=False)))) | {"": ""}
-    return [first.get(name, "") for name in names[len(sides) :]]
-
-
-def write_marks(split: Split, path: Path) -> None:
-    """Stores what its images can be known by, wherever they and their copies are."""
-    marks = [(f.digest, f.likeness) for f in survey(split.root, split.files, compare=True)]
-    with replacing(path) as scratch:
-        content = json.dumps({"format": _MARKS_FORMAT, "images": marks})
-        scratch.write_bytes(gzip.compress(content.encode(), mtime=0))
-
-
-def marked(path: Path, root: Path, files: Sequence[str], compare: bool) -> list[bool]:
-    """For each file, whether it is one that `write_marks` stored, or a copy of one."""
-    try:
-        marks = json.loads(gzip.decompress(path.read_bytes()))["images"]
-        known = [Finding(digest=digest, likeness=likeness) for digest, likeness in marks]
-    except (OSError, EOFError, ValueError, LookupError, TypeError, zlib.error):
-        raise InputError(
-            f"{path}: is missing or damaged, so the model's training images cannot be kept out of "
-            "its scores. Copy it again, or run refit again."
-        ) from None
-    names = _named([*known, *survey(root, files, compare=compare)], compare)
-    trained = set(names[: len(known)])
-    return [name in trained for name in names[len(known) :]]
-
-
 def with_clean_test(dataset: Dataset) -> Dataset:
     """`dataset` less the test images that share a photograph or a group with an earlier split.
 
@@ -150,7 +117,7 @@ def with_clean_test(dataset: Dataset) -> Dataset:
     If the data skips missing images, those that have gone since are left out too.
     """
     test, splits = dataset.test, dataset.splits
-    images = photographs([(split.root, split.files) for split in splits], dataset.compares)
+    images = photographs(splits, dataset.vocabulary, dataset.copies)
     start = len(images) - len(test)
     met, groups = set(images[:start]) - {""}, {*dataset.train.groups, *dataset.val.groups} - {""}
     lost = gone(test.root, test.files) if dataset.skips_missing else set()

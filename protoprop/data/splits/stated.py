@@ -12,6 +12,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from protoprop.data.labels import Labels, Row
+from protoprop.data.readers.archives import is_archive
 from protoprop.data.readers.columns import HOW_TO_CODE, NEW_SPLIT
 from protoprop.data.readers.locating import entries
 from protoprop.data.readers.names import SPLIT_NAMES, sides_in, split_in, words
@@ -162,7 +163,7 @@ def _listed(line: str, named: dict[str, set[str]]) -> set[str]:
 
 def _beside(labels: Labels, given: Path) -> list[Path]:
     folders = {labels.root, *(table.parent for table in labels.tables)}
-    folders |= {given} if given.is_dir() else set()
+    folders |= {given} if given.is_dir() else {given.parent} if is_archive(given) else set()
     found = sorted(path for folder in folders for path in entries(folder))
     homes = [p for p in found if p.name.lower() in ("split", "splits", "meta") and p.is_dir()]
     return found + [path for home in homes for path in entries(home)]

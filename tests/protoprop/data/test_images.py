@@ -7,6 +7,7 @@ from PIL import Image, ImageOps, PngImagePlugin
 
 from protoprop.data import View, cached_images, check_dataset, find_images, load_image
 from protoprop.data.images.views import evaluation_view
+from protoprop.data.opening import write_split
 from protoprop.settings import DataConfig
 from protoprop.support.errors import InputError
 from tests.protoprop.data import builders
@@ -199,10 +200,12 @@ def test_deep_images_share_one_range(tmp_path, white, kind):
     [(flat("F", 0.5), "holds floats"), (flat("I", -2000), "down to"), (flat("I", 65535), "black")],
 )
 def test_deep_images_with_no_one_range_are_refused_until_it_is_given(tmp_path, image, cause):
-    image.save(opened(deep_dataset(tmp_path, 4095, "u2")).train.path(0))
+    table = tmp_path / "split.csv"  # a new split would place the image anew, by its content
+    write_split(DataConfig(str(deep_dataset(tmp_path, 4095, "u2"))), table)
+    image.save(opened(table).train.path(0))
     with pytest.raises(InputError, match=f"{cause}.*data.white"):
-        opened(tmp_path)
-    assert opened(tmp_path, white=4095).white == 4095
+        opened(table)
+    assert opened(table, white=4095).white == 4095
 
 
 @pytest.mark.parametrize(("white", "value"), [(None, 1023), (1023, 30000)])

@@ -1,14 +1,16 @@
 """No photograph and no group is on two sides of a split, and no unseen pair is trained on."""
 
+import io
 import shutil
-from collections import defaultdict
+from collections import Counter, defaultdict
 
 import numpy as np
 import pytest
-from PIL import Image, ImageOps
+from PIL import Image, ImageDraw, ImageOps
 
 from protoprop.data import View, cached_images, check_dataset
-from protoprop.data.splits.leaks import photographs
+from protoprop.data.splits.duplicates import duplicate_ids
+from protoprop.data.splits.leaks import examined
 from protoprop.settings import BUILTIN_ROOT
 from tests.protoprop.data import builders
 from tests.protoprop.data.builders import PAIRS, UNSEEN
@@ -122,5 +124,51 @@ def test_distinct_images_that_look_alike_are_not_joined(tmp_path):
     for number, image in enumerate(images):
         image.save(tmp_path / f"{number}.png")
     drawn = opened(BUILTIN_ROOT, images_per_pair=2).val
-    places = [(tmp_path, [f"{n}.png" for n in range(len(images))]), (drawn.root, drawn.files)]
-    assert len(set(photographs(places, compare=True))) == len(images) + len(drawn)
+    findings = examined(tmp_path, [f"{n}.png" for n in range(len(images))], "similar")
+    findings += examined(drawn.root, drawn.files, "similar")
+    labels = list(map(str, range(len(findings))))
+    assert len(set(duplicate_ids(findings, labels, "similar"))) == len(findings)
+
+
+def product_shot(chance, shade):
+    """A shirt on white, which differs from the others of its shade by a few levels and a logo."""
+    image = Image.new("RGB", (60, 80), "white")
+    draw, (x, y) = ImageDraw.Draw(image), chance.integers([24, 40], [34, 48]).tolist()
+    draw.rectangle((15, 15, 45, 65), tuple((shade + chance.integers(-5, 6, 3)).tolist()))
+    draw.rectangle((x, y, x + 2, y + 2), tuple(chance.integers(0, 255, 3).tolist()))
+    return image
+
+
+def ids_of(folder, images, labels):
+    for number, image in enumerate(images):
+        image.save(folder / f"{number}.png")
+    findings = examined(folder, [f"{n}.png" for n in range(len(images))], "similar")
+    return duplicate_ids(findings, labels, "similar")
+
+
+def test_look_alikes_form_no_chain_across_labels_and_leave_each_label_enough_to_split(tmp_path):
+    chance = np.random.default_rng(0)
+    labels = [str(shade) for shade in range(230, 242, 3) for _ in range(120)]
+    names = ids_of(tmp_path, [product_shot(chance, int(label)) for label in labels], labels)
+    assert max(Counter(names).values()) <= 45
+    across = len(set(zip(names, labels, strict=True))) - len(set(names))
+    assert across <= 0.01 * len(labels)
+
+
+@pytest.mark.parametrize("kind", ["mirrored", "thumbnail", "burst"])
+def test_within_a_label_mirrored_copies_thumbnails_and_bursts_are_found(tmp_path, kind):
+    chance = np.random.default_rng(0)
+    originals = [photograph(chance) for _ in range(30)]
+
+    def thumbnail(image):
+        image.resize((32, 24)).save(file := io.BytesIO(), "JPEG", quality=60)
+        return Image.open(file)
+
+    def frame(image):
+        return Image.fromarray(np.uint8(np.clip(image + chance.normal(0, 2, (48, 64, 3)), 0, 255)))
+
+    sources = [0] * 12 if kind == "burst" else list(range(30))
+    make = {"mirrored": ImageOps.mirror, "thumbnail": thumbnail, "burst": frame}[kind]
+    images = originals + [make(originals[source]) for source in sources]
+    names = ids_of(tmp_path, images, ["one label"] * len(images))
+    assert names[30:] == [names[source] for source in sources] and len(set(names)) == 30

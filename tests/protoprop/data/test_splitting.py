@@ -12,6 +12,7 @@ from protoprop.data.splits.made import SHARED_PAIRS, split_labels
 from protoprop.settings import DataConfig
 from protoprop.settings.released import RELEASED
 from protoprop.support.errors import InputError
+from tests.protoprop.data import builders
 from tests.protoprop.data.reading import opened
 
 GRID = list(product("abcdef", "abcde"))
@@ -106,11 +107,84 @@ def test_a_split_follows_the_seed_and_not_the_order_of_rows():
 
 
 def test_three_large_groups_are_enough():
-    labels = split(make_rows(per_pair=30, group=lambda number: str(number // 300)))
+    labels = split(make_rows(per_pair=30, group=lambda number: str(number // 300)), unseen=0.4)
     unseen = len(GRID) - len(pairs_in(labels, "train"))
     assert len({(row.group, row.split) for row in labels.rows if row.split in SPLITS}) == 3
     assert labels.to_dataset().left_out == {"unseen_pairs": 20 * unseen}
     assert not labels.warnings
+
+
+def lopsided(seed):
+    """A sparse grid with a long tail, often one huge pair, and groups of one of three kinds."""
+    chance = random.Random(seed)
+    grid = list(product("abcdefgh"[: chance.randint(3, 8)], "stuvwxyz"[: chance.randint(3, 8)]))
+    pairs = chance.sample(grid, round(len(grid) * chance.uniform(0.6, 1)))
+    sizes = {pair: 6 + int(chance.paretovariate(1.2)) for pair in pairs}
+    if seed % 2:
+        sizes[pairs[0]] = 9 * sum(sizes.values())
+    groups = [
+        lambda pair, number: "",
+        lambda pair, number: f"{pair[1]} {number % 6}",  # one thing, seen with each attribute
+        lambda pair, number: str(chance.randrange(sum(sizes.values()) // 2)),
+    ][seed % 3]
+    return [
+        Row.of(f"{pair} {number}.png", pair, group=groups(pair, number))
+        for pair, size in sizes.items()
+        for number in range(size)
+    ]
+
+
+def linked_parts(pairs):
+    parts = []
+    for attribute, obj in pairs:
+        touched = [part for part in parts if part & {attribute, obj}]
+        parts = [part for part in parts if part not in touched]
+        parts.append({attribute, obj}.union(*touched))
+    return sorted(map(sorted, parts))
+
+
+@pytest.mark.parametrize("seed", range(90))
+def test_a_lopsided_table_gets_a_split_that_is_fit_to_learn_from_and_to_judge_by(seed):
+    rows = lopsided(seed)
+    pairs = {row.pair for row in rows}
+    primitives = {primitive for pair in pairs for primitive in pair}
+    if len(pairs) == len(primitives) - len(linked_parts(pairs)):  # no pair can be spared
+        with pytest.raises(InputError, match="cannot be split"):
+            split(rows, split_seed=seed)
+        return
+    labels = split(rows, split_seed=seed)
+    seen, val, test = (pairs_in(labels, side) for side in SPLITS)
+    assert linked_parts(seen) == linked_parts(pairs)
+    assert sum(row.pair not in seen for row in rows) <= 0.6 * len(rows)
+    assert sum(row.split == "train" for row in labels.rows) >= 0.25 * len(rows)
+    for primitive in primitives:
+        own = [row.pair in seen for row in rows if primitive in row.pair]
+        assert sum(own) >= 0.1 * len(own)
+    assert all((val & seen, val - seen, test & seen, test - seen))
+    for side, others in ("val", test), ("test", val):
+        shown = {primitive for pair in others for primitive in pair}
+        shared = [shown.issuperset(row.pair) for row in labels.rows if row.split == side]
+        assert sum(shared) >= 2 / 3 * len(shared)
+
+
+def test_wide_groups_get_fewer_unseen_pairs_so_that_few_rows_are_unused():
+    rows = make_rows(per_pair=40, group=lambda number: f"{number // 30} {number % 5}")
+    labels, asked = split(rows), split(rows, unseen=0.4)
+    unused = [each.to_dataset().left_out["unseen_pairs"] / len(rows) for each in (labels, asked)]
+    assert unused[0] <= 0.15 < unused[1]
+    assert "unseen, not 40%" in labels.warnings[0] and not asked.warnings
+    for side in SPLITS:
+        assert {obj for _, obj in pairs_in(labels, side)} == set("abcde")
+
+
+def test_moving_the_files_or_changing_a_headers_case_moves_no_image(tmp_path):
+    table = builders.grouped_dataset(tmp_path / "first") / "labels.csv"
+    config = {"columns": builders.GROUPS, "separator": ";"}
+    before = opened(table, **config)
+    header, rows = table.read_text().split("\n", 1)
+    (table.parent / "images").rename(table.parent / "photos")
+    table.write_text(f"{header.upper()}\n{rows.replace('images/', 'photos/')}")
+    assert opened(table, **config).places == before.places
 
 
 def test_too_high_a_share_of_unseen_pairs_is_lowered_and_said():
