@@ -159,11 +159,15 @@ class Backbone(nn.Module):
         self.pooled_width = features.pooled.shape[1]
 
     def shared(self, settings: Settings, image_size: int) -> Self:
-        """The same frozen tensors, for a model that may pool them otherwise."""
+        """Return a backbone that takes this frozen one's `fixed_features`, and pools them its way.
+
+        It holds no layers, as `torch.export` cannot trace a model that has one under two names.
+        """
         other = copy.copy(self)
         other.settings = settings
         if settings.pooling != self.settings.pooling:
             other.measure(image_size)
+        other._modules, other._buffers = {}, dict(self._buffers)
         return other
 
     def train(self, mode: bool = True) -> Self:

@@ -116,6 +116,11 @@ def quietly() -> Iterator[None]:
 def plain_config(given: Config, model_type: str) -> Any:
     """A config.json can name an attention kernel, which is code on the hub."""
     values: Config = {k: v for k, v in given.items() if "_implementation" not in k} | _PLAIN_OUTPUT
+    for key in "patch_size", "image_size":
+        if isinstance(sides := values.get(key), list | tuple):
+            if len(set(sides)) > 1:
+                raise InputError(f"backbone: its {key} is {sides}, and only square ones work.")
+            values[key] = sides[0]  # which is all that the library can resize positions by
     return transformers.AutoConfig.for_model(**values | {"model_type": model_type})
 
 

@@ -9,11 +9,13 @@ import torch
 from scipy.special import expit, logit
 from torch import Tensor
 
+from protoprop.data.dataset import Dataset
 from protoprop.data.splits.hiding import share_of_each
 from protoprop.data.vocabulary import Vocabulary
 from protoprop.evaluation.held_out import HeldOut
 from protoprop.evaluation.metrics import Curve
 from protoprop.evaluation.plausibility import feasibility, popularity
+from protoprop.settings import World
 from protoprop.support.errors import InputError
 
 # In logits: the biases that are tried around the likeliest, and how far a near miss counts.
@@ -29,6 +31,7 @@ class Calibration:
     """A pair's logit is (score + plausibility + bias) / temperature; seen pairs get neither term.
 
     new_share: the share of images of unseen pairs for which that bias gives true probabilities.
+    expected_share: the share that predictions assume unless told another; None for `new_share`.
     The weights are those of `popularity` and `feasibility` in the plausibility.
     """
 
@@ -38,11 +41,12 @@ class Calibration:
     attribute_weight: float = 0.0
     object_weight: float = 0.0
     feasibility_weight: float = 0.0
+    expected_share: float | None = None
 
     def bias_at(self, new_share: float | None, groups: int = 1) -> float:
         """new_share: of images with an unseen pair in any of so many groups."""
         if new_share is None:
-            return self.bias
+            return self.bias if self.expected_share is None else self.bias_at(self.expected_share)
         if not 0 <= new_share <= 1:
             raise InputError(f"new_share cannot be {new_share}. Give a share from 0 to 1.")
         # That every image has an unseen pair does not mean that it has one in every group.
@@ -57,6 +61,40 @@ class Calibration:
             if weights.any()
             else torch.zeros(len(vocabulary.seen))
         )
+
+
+def expected_shares(dataset: Dataset) -> list[float]:
+    """Return for each attribute column how often an image like the table's has an untrained pair.
+
+    The test's labels are not looked at: its images are taken to be like validation's. A pair that
+    the table lacks is as likely as those that it has once (Good and Turing), and never impossible.
+    """
+    vocabulary, train, val = dataset.vocabulary, dataset.train, dataset.val
+    held_out = 1 + len(dataset.test) / len(val) if len(val) else 0
+    shares = []
+    columns = zip(vocabulary.cells(train.labels), vocabulary.cells(val.labels), strict=True)
+    for trained, validated in columns:
+        singletons = (np.bincount(trained.pairs[trained.known, 0]) == 1).sum()
+        new = held_out * validated.unseen.sum() + singletons
+        images = held_out * validated.known.sum() + trained.known.sum()
+        shares.append(float((new + 1) / (images + 2)))
+    return shares
+
+
+def with_expected_shares(
+    calibration: dict[World, dict[str, Calibration]], dataset: Dataset
+) -> dict[World, dict[str, Calibration]]:
+    """Return the calibration for images like the table's. A benchmark's stays as it was fitted."""
+    if dataset.benchmark:
+        return calibration
+    columns = list(zip(dataset.vocabulary.groups, expected_shares(dataset), strict=True))
+    return {
+        world: {
+            column.name: replace(fitted, expected_share=share)
+            for (column, share), fitted in zip(columns, by_column.values(), strict=True)
+        }
+        for world, by_column in calibration.items()
+    }
 
 
 def _terms(vocabulary: Vocabulary, words: Tensor | None) -> Tensor:

@@ -1,6 +1,7 @@
 """What a text tower makes of a vocabulary's labels, computed once and kept in the cache."""
 
 import re
+from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from functools import lru_cache
 from pathlib import Path
@@ -24,12 +25,26 @@ if TYPE_CHECKING:
 
 SUFFIX = ".text"
 _FORMAT = 1
+_SAME_FEATURES = 1e-5  # a distance between unit vectors that rounding alone can make
 
 
 def spoken(label: str, names: Mapping[str, str]) -> str:
     """`Boots.Mid-Calf` and `bootsMidCalf` are "boots mid calf"; `2.5 mm` stays."""
     parts = re.sub(r"(?<=[a-z])(?=[A-Z][a-z])|_|(?<!\d)[.-]|[.-](?!\d)", " ", label)
     return names.get(label) or " ".join(parts.split()) or label
+
+
+def attribute_phrases(vocabulary: Vocabulary, names: Mapping[str, str]) -> list[str]:
+    """Return each attribute in words. One that several columns have is followed by its column's."""
+    columns = [group.name for group in vocabulary.groups for _ in group.vocabulary.attributes]
+    phrases = [spoken(label, names) for label in vocabulary.attributes]
+    homes: dict[str, set[str]] = defaultdict(set)
+    for phrase, column in zip(phrases, columns, strict=True):
+        homes[phrase.lower()].add(column)
+    return [
+        f"{phrase} {spoken(column, names)}" if len(homes[phrase.lower()]) > 1 else phrase
+        for phrase, column in zip(phrases, columns, strict=True)
+    ]
 
 
 def prompt_for(template: str, attribute: str = "", obj: str = "object") -> str:
@@ -70,13 +85,29 @@ def load(settings: Settings, vocabulary: Vocabulary) -> State:
     )
 
 
+def require_distinct(settings: Settings, vocabulary: Vocabulary) -> None:
+    """Raise `InputError` if two labels get the same text features.
+
+    A tokenizer may drop punctuation, as in `A+` and `A-`, or not know a script.
+    """
+    words, count = load(settings, vocabulary)["words"], len(vocabulary.attributes)
+    for labels, features in (
+        (vocabulary.attributes, words[:count]),
+        (vocabulary.objects, words[count:]),
+    ):
+        distances = torch.cdist(features.double(), features.double())
+        for one, other in (distances < _SAME_FEATURES).triu(1).nonzero().tolist():
+            raise InputError(
+                f"the text tower cannot tell {labels[one]!r} and {labels[other]!r} apart. "
+                f"Say them in other words, as in --set 'data.names={{{labels[one]}: its words}}'."
+            )
+
+
 def extract(settings: Settings, vocabulary: Vocabulary) -> Path:
     check(settings)
     folder, template = fetch_text_tower(settings), settings.prompt
-    attributes, objects = (
-        [spoken(label, vocabulary.spoken) for label in labels]
-        for labels in (vocabulary.attributes, vocabulary.objects)
-    )
+    attributes = attribute_phrases(vocabulary, vocabulary.spoken)
+    objects = [spoken(label, vocabulary.spoken) for label in vocabulary.objects]
     places: list[int] = []
     if settings.matching_towers:  # `Prompts` composes the pairs that get no pass of the tower
         grid = len(attributes) * len(objects)

@@ -16,7 +16,7 @@ from torch import Tensor
 from protoprop.backbones.weights import State
 from protoprop.data import Dataset, Split, View, Vocabulary
 from protoprop.data.images.views import evaluation_view
-from protoprop.evaluation.calibration import Calibration, calibrate, sharpness
+from protoprop.evaluation.calibration import Calibration, calibrate, sharpness, with_expected_shares
 from protoprop.evaluation.held_out import HeldOut, Scores, averaged, hold_out
 from protoprop.evaluation.loop import in_world
 from protoprop.evaluation.plausibility import words_of
@@ -154,6 +154,7 @@ def assemble(
         world: _calibrated(pool.validations(chosen, world), dataset.vocabulary, world, models[0])
         for world in _WORLDS
     }
+    calibration = with_expected_shares(calibration, dataset)
     world: World = lead.world if dataset.benchmark or listed else "open"
     view, result = _view(models[0], dataset), result | {"folds": sorted(chosen[0].folds)}
     card = Card(members, dataset.vocabulary, view, calibration, world, result)

@@ -18,8 +18,9 @@ from protoprop.settings.released import RELEASED
 from protoprop.support.errors import InputError
 from protoprop.support.files import checksum
 
-FORMAT = 3  # 2 had no `members`, `world` or `calibration`; 1 no `plugins` or checksums either
-MARKS_FILE = "images.json.gz"  # beside a refit model: what its training images can be known by
+# 3 had no `expected_share`, no list of images and no modules in `plugins`; 2 no `members`, `world`
+# or `calibration` either; 1 no `plugins` or checksums.
+FORMAT = 4
 
 
 @dataclass(frozen=True)

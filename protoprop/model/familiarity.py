@@ -4,9 +4,11 @@ A softmax must put its mass somewhere, so a landscape can be a watch at 96%. Tra
 features lie near a few directions, and other images' do not.
 """
 
+import math
 from dataclasses import dataclass
 
 import torch
+from scipy.special import stdtrit
 from torch import Tensor
 from torch.nn.functional import normalize
 
@@ -15,7 +17,7 @@ from protoprop.backbones.weights import State
 PREFIX = "familiarity:"
 SAMPLE = 1024  # images that it is fitted on
 _DIRECTIONS = 64
-_FAMILIAR_SHARE = 0.995  # of the held-out images
+_FAMILIAR_SHARE = 0.995  # of images like the held-out ones
 
 
 @dataclass(frozen=True)
@@ -39,7 +41,7 @@ class Familiarity:
         count = min(_DIRECTIONS, max(1, min(standard.shape) // 4))
         directions = torch.linalg.qr(standard.T @ mixtures[:, -count:]).Q
         distances = cls(mean, scale, directions, torch.empty(0)).distances(held_out)
-        return cls(mean, scale, directions, distances.quantile(_FAMILIAR_SHARE))
+        return cls(mean, scale, directions, _limit(distances))
 
     def distances(self, pooled: Tensor) -> Tensor:
         standard = (normalize(pooled) - self.mean) / self.scale
@@ -50,3 +52,17 @@ class Familiarity:
 
     def state(self) -> State:
         return {PREFIX + name: tensor for name, tensor in vars(self).items()}
+
+
+def _limit(distances: Tensor) -> Tensor:
+    """Return a distance that a new image like these seldom exceeds.
+
+    A new image exceeds the largest of ten one time in eleven, so a quantile alone fails on few
+    images. A prediction bound for log-normal distances covers that case.
+    """
+    count, logs = len(distances), distances.clamp_min(1e-12).log()
+    if count < 3:
+        return torch.tensor(math.inf)
+    spread = logs.std() * math.sqrt(1 + 1 / count)
+    bound = (logs.mean() + float(stdtrit(count - 1, _FAMILIAR_SHARE)) * spread).exp()
+    return torch.maximum(bound, distances.quantile(_FAMILIAR_SHARE))

@@ -88,7 +88,7 @@ def assess(
     if any(own.two_sided for own in marked.groups):
         blocks = model.scores(split, scored, weighted=scored == world)
         words = opened if scored == "open" else vocabulary
-        biases = model.biases(world, new_share)
+        biases = model.fitted_biases(world) if new_share is None else model.biases(world, new_share)
         metrics |= measure(blocks, words, split, "closed", settings.topk).as_dict(biases)
     wrong = Counter(_confusions(marked))
     commonest = sorted(wrong.items(), key=lambda item: (-item[1], item[0]))[:_CONFUSIONS]

@@ -13,7 +13,13 @@ from protoprop.backbones.sources import fetch_text_tower
 from protoprop.data.readers.names import tidy
 from protoprop.data.vocabulary import Group, Vocabulary
 from protoprop.evaluation.calibration import Calibration
-from protoprop.methods.text_features import label_prompts, prompt_for, spoken, tower_in
+from protoprop.methods.text_features import (
+    attribute_phrases,
+    label_prompts,
+    prompt_for,
+    spoken,
+    tower_in,
+)
 from protoprop.model.predictor import Predictor, Scorer
 from protoprop.settings import World
 from protoprop.support.errors import InputError, did_you_mean
@@ -46,6 +52,12 @@ class WithLabels(Predictor):
         both = {name: own + more[name] for name, own in added.items()}
         return WithLabels(self._base, both, earlier + _checked(objects, self.vocabulary.objects))
 
+    def biases(self, world: World, new_share: float | None = None) -> dict[str, float]:
+        """Whoever adds labels expects new pairs, however few the model's own data had."""
+        if new_share is None:
+            return self.fitted_biases(world)
+        return super().biases(world, new_share)
+
     def embed(self, features: list[Features]) -> list[Tensor]:
         """After the members', any that the prompts meet."""
         reader = self._reader
@@ -74,9 +86,9 @@ class WithLabels(Predictor):
         def encode(texts: list[str]) -> Tensor:
             return (tower.encode(texts) if texts else stored[:0]).to(self.device)
 
-        self._texts = []
+        self._texts, phrases = [], attribute_phrases(self.vocabulary, names)
         for group, whole in zip(old.groups, self.vocabulary.groups, strict=True):
-            values = [spoken(label, names) for label in whole.vocabulary.attributes]
+            values = phrases[whole.attributes]
             count = len(group.vocabulary.attributes)
             if reader.has_prompts:
                 blocks = (values[count:], objects), (values[:count], objects[known:])

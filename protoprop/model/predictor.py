@@ -32,7 +32,14 @@ from protoprop.model.card import Card, read_card
 from protoprop.model.file import deserialise, part_of, read_verified
 from protoprop.model.naming import find_labels, predictions, ranked
 from protoprop.model.results import Answer, Explanation, Retrieval
-from protoprop.model.stored import CONFIG_FILE, WEIGHTS_FILE, StoredModel
+from protoprop.model.stored import (
+    CONFIG_FILE,
+    IMAGES_FILE,
+    WEIGHTS_FILE,
+    StoredModel,
+    model_file,
+    model_folder,
+)
 from protoprop.settings import World
 from protoprop.settings.own_method import require_trust
 from protoprop.support.devices import default_device
@@ -66,16 +73,21 @@ class Predictor:
         self.model = self.ensemble.models[0]
         stored = part_of(state, familiarity.PREFIX)
         self._familiarity = familiarity.Familiarity(**stored) if stored else None
+        self._images_file: Path | None = None  # read only if the model is saved again
         self._joints: dict[World, Joint] = {}
         self._last: tuple[Split, _Embedded] | None = None
 
     def biases(self, world: World, new_share: float | None = None) -> dict[str, float]:
-        """Each group's."""
+        """Return for each attribute column the bias that `predict` adds to unseen pairs' scores."""
         count = sum(not g.vocabulary.seen.all() for g in self.joint(world).vocabulary.groups)
         return {
             name: own.bias_at(new_share, count)
             for name, own in self.card.calibration[world].items()
         }
+
+    def fitted_biases(self, world: World) -> dict[str, float]:
+        """Return the biases with the best HM on held-out images, for the field's protocol."""
+        return {name: own.bias for name, own in self.card.calibration[world].items()}
 
     def with_labels(
         self,
@@ -88,12 +100,16 @@ class Predictor:
         """
         from protoprop.model.new_labels import WithLabels
 
+        if not isinstance(attributes, str | Mapping):
+            attributes = list(attributes)
+        objects = [objects] if isinstance(objects, str) else list(objects)
         return WithLabels(self, attributes, objects) if attributes or objects else self
 
     @property
     def stored(self) -> StoredModel:
         """The model as its files hold it."""
-        return StoredModel(self.card, self._weights)
+        images = self._images_file.read_bytes() if self._images_file else None
+        return StoredModel(self.card, self._weights, images)
 
     def save(self, folder: Path) -> None:
         """Write the model to `folder`, from which `protoprop.load` reads it."""
@@ -317,17 +333,15 @@ def load(
 
     trust_code: allows a model of a researcher's own method, whose code it holds, to run.
     """
-    folder = Path(path).expanduser()
+    folder = model_folder(path)
     if not folder.is_dir():
         raise InputError(f"{folder}: no such folder. Give a run, or its best/ folder.")
-    if (folder / "best").is_dir():
-        folder /= "best"
     for name in (CONFIG_FILE, WEIGHTS_FILE):
-        if not (folder / name).is_file():
+        if not model_file(folder, name).is_file():
             raise InputError(
                 f"{folder}: has no {name}. Give a run whose search has ended, or its best/ folder."
             )
-    card = read_card(folder / CONFIG_FILE)
+    card = read_card(model_file(folder, CONFIG_FILE))
     require_trust([p.name for p in card.recipe.settings.plugins], trust_code, folder / CONFIG_FILE)
     try:
         torch.empty(0, device=device)
@@ -335,10 +349,13 @@ def load(
         cause = str(error).splitlines()[0]
         raise InputError(f"device {device!r} cannot be used ({cause}). Give 'cpu'.") from None
     try:
-        weights = read_verified(folder / WEIGHTS_FILE, card.result.get("weights"))
-        return Predictor(card, weights, device)
+        weights = read_verified(model_file(folder, WEIGHTS_FILE), card.result.get("weights"))
+        predictor = Predictor(card, weights, device)
     except (safetensors.SafetensorError, RuntimeError, KeyError) as error:
         raise InputError(
             f"{folder / WEIGHTS_FILE}: is damaged, or does not fit {CONFIG_FILE} "
             f"({' '.join(str(error).split())[:200]}). Copy both files again."
         ) from None
+    images = model_file(folder, IMAGES_FILE)
+    predictor._images_file = images.absolute() if images.exists() else None
+    return predictor

@@ -100,7 +100,7 @@ def compare(
     flags |= {"test": test, "retry_failed": retry_failed, "out": out}
     models, splits = listed(models), listed(splits)
     shared = as_request("compare", space or "", set, flags, models=models, splits=splits)
-    runs = [runs] if isinstance(runs, str | PathLike) else runs
+    runs = [runs] if isinstance(runs, str | PathLike) else list(runs)
     with explained():
         result = make_comparison(
             shared, runs, models, splits, against, parallel, trust_code, progress

@@ -6,13 +6,20 @@ from pathlib import Path
 from typing import Any
 
 from search import cluster
+from search.cluster.demands import naming_files
 from search.space import Space, load_space
 from search.state.records import Run
 from search.terminal import plan
 from search.terminal.live import Terminal
 from search.terminal.standings import print_standings
 from search.workflows import resume
-from search.workflows.checks import check_methods, check_new, check_plugins, check_sampler
+from search.workflows.checks import (
+    check_methods,
+    check_new,
+    check_plugins,
+    check_sampler,
+    check_texts,
+)
 from search.workflows.warm_start import read_source
 
 
@@ -52,6 +59,8 @@ def carry_out(request: Request, terminal: type[Terminal] = Terminal) -> Path:
             space = _split_like(source, request, space)
     checked = resume.checked_data(space.data, begun or source)
     check_methods(space, checked.dataset.vocabulary)
+    if not begun:
+        check_texts(naming_files(space), checked.dataset.vocabulary)
     check_plugins(space, checked.dataset.vocabulary)
     check_sampler(space)
     wanted = resume.new_run(folder, space, checked)

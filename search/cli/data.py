@@ -39,13 +39,19 @@ _DEFAULT = DataConfig()
 _LARGEST_GRID, _DOUBTS_SHOWN = 60, 20
 _FLAGS = {"columns": "--column", "split_seed": "--seed"}
 
-Unseen = Annotated[float, typer.Option(help="In a new split, the share of pairs that are unseen.")]
+Unseen = Annotated[
+    float | None,
+    typer.Option(help="In a new split, the share of unseen pairs: 0.4, or less with wide groups."),
+]
 UnseenPairs = Annotated[
     str,
     typer.Option(metavar="same|different", help="Whether validation and test share unseen pairs."),
 ]
 Copies = Annotated[
-    str, typer.Option(metavar="alike|identical", help="Which images stay on one side, as copies.")
+    str,
+    typer.Option(
+        metavar="similar|alike|identical", help="Which images stay on one side, as copies."
+    ),
 ]
 Seed = Annotated[int, typer.Option(help="The seed of a new split.")]
 

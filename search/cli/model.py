@@ -68,9 +68,9 @@ def train(
         trust_code,
     )
     with workflow.claimed_folder(out) as folder:
-        predictor = workflow.train(recipe, report, warn, workflow.stored_card(config, recipe))
-        predictor.save(folder)
-    result = predictor.card.result
+        model = workflow.train(recipe, report, warn, workflow.stored_card(config, recipe))
+        model.save(folder)
+    result = model.card.result
     if as_json:
         typer.echo(
             json.dumps(result | {"val": nested(result["val"]), "model": str(folder)}, indent=2)
@@ -78,9 +78,9 @@ def train(
         return
     if result["diverged"]:
         typer.echo("Then it diverged.")
-    count = len(predictor.card.members)
+    count = len(model.card.members)
     what = f"Best at epoch {result['epoch']:g}" if count == 1 else f"{count} members together"
-    typer.echo(f"{what}: {_scores(result['val'])}, {predictor.world} world\nModel: {folder}")
+    typer.echo(f"{what}: {_scores(result['val'])}, {model.card.world} world\nModel: {folder}")
 
 
 def _scores(val: dict[str, float]) -> str:
@@ -126,7 +126,7 @@ def _figures(found: dict[str, Any]) -> Iterator[str]:
     if "auc" in shown:
         yield (
             "By the field's protocol: AUC {auc}, best seen {best_seen}, best unseen {best_unseen}, "
-            "HM {hm} ({hm_at_val_bias} at the model's own bias)".format(**shown)
+            "HM {hm} ({hm_at_val_bias} at the bias fitted for it)".format(**shown)
         )
     else:
         yield "No AUC or HM: they need images of both seen and unseen pairs."

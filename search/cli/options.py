@@ -96,7 +96,8 @@ def with_data_keys(overrides: list[str] | None, column: Column, **flags: str | N
     """Each flag that was given, such as `--encoding`, as one more `--set data.KEY`."""
     keys = {key: value for key, value in flags.items() if value}
     keys |= {f"columns.{role}": name for role, name in column_roles(column).items()}
-    return [*(overrides or ()), *(f"data.{key}={json.dumps(v)}" for key, v in keys.items())]
+    added = (f"data.{key}={json.dumps(value, ensure_ascii=False)}" for key, value in keys.items())
+    return [*(overrides or ()), *added]
 
 
 def column_roles(mappings: Column) -> dict[str, str]:

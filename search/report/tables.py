@@ -8,12 +8,12 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from protoprop.support.files import replacing
+from protoprop.support.spreadsheets import NUMBER, as_text_cell
 from search.report.text import capitalised, metric_name
 
 MISSING = "–"
 
-_NUMBER = r"[-+]?\d[\d,]*\.?\d*(e[-+]?\d+)?"
-_FIGURE = re.compile(rf"{_NUMBER}( ± {_NUMBER})?")
+_FIGURE = re.compile(rf"{NUMBER}( ± {NUMBER})?")
 # An underscore between letters or digits is plain text already, as in batch_size.
 _MARKDOWN_MARKUP = re.compile(r"[\\`*\[\]<>|&~$]|(?<![^\W_])_|_(?![^\W_])")
 _LATEX = str.maketrans(
@@ -97,7 +97,7 @@ class Table:
 
     def to_csv(self) -> str:
         text = io.StringIO()
-        csv.writer(text).writerows(map(_spreadsheet, row) for row in (self.header, *self.rows))
+        csv.writer(text).writerows(map(as_text_cell, row) for row in (self.header, *self.rows))
         return text.getvalue()
 
     def save(self, folder: Path, name: str) -> None:
@@ -134,9 +134,3 @@ def _markdown(cell: str) -> str:
 def _latex(cell: str) -> str:
     # Two hyphens would be set as one dash.
     return re.sub("-(?=-)", "-{}", _one_line(cell).translate(_LATEX))
-
-
-def _spreadsheet(cell: str) -> str:
-    """Spreadsheets run a cell that starts like a formula, unless an apostrophe comes first."""
-    formula = cell.lstrip().startswith(("=", "+", "-", "@")) and not re.fullmatch(_NUMBER, cell)
-    return f"'{cell}" if formula else cell

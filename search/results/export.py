@@ -17,7 +17,8 @@ from protoprop.model.assembly import (
 )
 from protoprop.model.card import Member, Recipe, read_card
 from protoprop.model.file import Backbones
-from protoprop.model.stored import CONFIG_FILE, WEIGHTS_FILE, StoredModel
+from protoprop.model.known_images import KnownImages
+from protoprop.model.stored import CONFIG_FILE, IMAGES_FILE, WEIGHTS_FILE, StoredModel
 from protoprop.support.errors import InputError
 from search.cluster.workers import THIS_PROCESS, Work, Workers, Workplace
 from search.errors import SearchError
@@ -28,20 +29,26 @@ from search.state.store import DamagedFileError, open_store
 
 def export_winner(run: Run, dataset: Dataset, workers: Workers = THIS_PROCESS) -> None:
     """Assemble `best/` on `workers`, unless it is up to date or there is no winner."""
-    if not (found := sources(run)) or _is_exported(run, first := found[0].models[0]):
+    if not (found := sources(run)):
+        return
+    folder, first = run.folder / "best", found[0].models[0]
+    if _is_exported(run, first):
+        if not read_card(folder / CONFIG_FILE).result.get("lists_images"):  # before format 4
+            StoredModel.read(folder).knowing(dataset).save(folder)
         return
     trained_model(run, first)  # any other file may be lost
     candidates = [_candidate(run, source) for source in found]
     result = {"dataset": run.dataset_name, "fingerprint": run.fingerprint, "trial": first.number}
     result |= {"epoch": candidates[0].models[0].member.epoch, "made_from": made_from(run)}
-    folder, most = run.folder / "best", None if run.space.ensemble == "auto" else run.space.ensemble
+    result["files"] = run.digests
+    most = None if run.space.ensemble == "auto" else run.space.ensemble
     models = eligible_models(candidates)
     backbones = published_backbones(models, folder / WEIGHTS_FILE)
     work = Work(
         "the assembly of best/", dataset, [model.member.recipe.settings for model in models]
     )
     (model,) = workers.map(work, [partial(_assemble, candidates, result, most, backbones)])
-    model.save(folder)
+    model.knowing(dataset).save(folder)
 
 
 def _assemble(
@@ -92,6 +99,8 @@ def _is_exported(run: Run, first: Trial) -> bool:
         expected = run.space.data, run.space.settings(first.params).plugin
         if first.model and (card.recipe.data, card.recipe.settings.plugin) == expected:
             digest = hashlib.sha256((folder / WEIGHTS_FILE).read_bytes()).hexdigest()
+            if card.result.get("lists_images"):
+                KnownImages.read(folder / IMAGES_FILE)
             if "made_from" in card.result:
                 return (card.result["weights"], card.result["made_from"]) == (
                     digest,

@@ -139,14 +139,14 @@ def measure(model: Predictor, dataset: Dataset) -> tuple[dict[str, float], Metri
     world, topk = settings.world, settings.topk
     other: World = "open" if world == "closed" else "closed"
     own = model.evaluate(dataset.test, world, topk)
-    protocols = {"": own.as_dict(model.biases(world))}
+    protocols = {"": own.as_dict(model.fitted_biases(world))}
     if dataset.vocabulary.sizes:
         marked = Marked(dataset.vocabulary, dataset.test.labels, model.guess(dataset.test, world))
         figures = marked.figures() | marked.on_new_combinations(dataset.train.labels)
         protocols[""] |= {key: value for key, value in figures.items() if key.endswith("accuracy")}
     if not (other == "open" and model.card.rests_on_list):
         protocols[f"_{other}"] = model.evaluate(dataset.test, other, topk).as_dict(
-            model.biases(other)
+            model.fitted_biases(other)
         )
     for k in _TOP_KS:
         if k != topk and k <= dataset.vocabulary.seen.sum():

@@ -1,6 +1,7 @@
 """`budget`: a number of full trainings of the priors, or wall time such as `6h`."""
 
 import re
+from decimal import Decimal
 from typing import Any
 
 MOST_TRAININGS = 100_000
@@ -16,7 +17,9 @@ def parse_budget(value: Any) -> float | str | None:
         return None
     text = str(value).strip().lower()
     if re.fullmatch(f"(?:{_PART})+", text) and seconds(text):
-        return "".join(f"{float(n):g}{unit[0]}" for n, unit in re.findall(_PART, text))
+        return "".join(
+            f"{Decimal(n).normalize():f}{unit[0]}" for n, unit in re.findall(_PART, text)
+        )
     if not re.fullmatch(r"-?\d*\.?\d+(e[+-]?\d+)?", text):
         raise ValueError(
             f"budget cannot be {value!r}. Give a number of full trainings, such as 20, or a time, "

@@ -3,7 +3,7 @@
 import json
 import os
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence, Set
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -92,6 +92,10 @@ def as_text(value: Any) -> str:
             return dict(item)
         if hasattr(item, "tolist"):  # NumPy's numbers and arrays
             return item.tolist()
+        if isinstance(item, Set):
+            return sorted(item, key=repr)
+        if isinstance(item, Iterable) and not isinstance(item, bytes):
+            return list(item)
         raise InputError(
             f"a {type(item).__name__} cannot be part of a space. Use a list or a number."
         )

@@ -20,7 +20,8 @@ from protoprop.support.files import SCRATCH, replacing
 from search.state.migration import migrate_records, migrate_run, stored_space
 from search.state.records import Commit, Decision, Evaluation, Launch, Run, Stored, TestUse, Trial
 
-FORMAT = 3  # `migration` reads the earlier ones; 1 also lacks checksums and the table `files`
+# 3 lacks only some keys. `migration` reads 1 and 2; 1 also lacks checksums and the table `files`.
+FORMAT, _LAST_MIGRATED = 4, 2
 FILE = "journal.sqlite"
 _LOCK = "journal.lock"
 _ROWS = "split"  # in the table `files`, beside the last test's
@@ -96,7 +97,7 @@ def read_run(folder: Path) -> Run:
         # A page that has lost rows reads without an error.
         if (finding := db.execute("PRAGMA quick_check(1)").fetchone()[0]) != "ok":
             raise ValueError(finding.splitlines()[-1])
-        old, split = _version(db) < FORMAT, _files(db, _ROWS)
+        old, split = _version(db) <= _LAST_MIGRATED, _files(db, _ROWS)
         db.rollback()  # a writer need not wait for the decoding
         run = _decode(folder, rows, old)
         run.rows = split.get(_ROWS)

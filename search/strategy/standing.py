@@ -8,6 +8,8 @@ from search.state.records import Trial
 # Small enough never to outweigh one more correct image in a validation set.
 _TIE_BREAK = 1e-7
 _FLAT = 0.001
+# No model that ignores its input scores so much, so a curve that stays here has learned the task.
+_LEARNED = 0.6
 
 
 def standing(trial: Trial, metric: str, epoch: float = math.inf) -> float:
@@ -33,13 +35,16 @@ def scores_by_rung(trial: Trial, metric: str, rungs: Sequence[float]) -> tuple[f
 
 
 def is_flat(trial: Trial, metric: str) -> bool:
-    """Whether its score has stood still for the last two thirds of three validations or more."""
+    """Whether its score is low, and has stood still for the last two thirds of its validations."""
     scores = [evaluation.val[metric] for evaluation in trial.evaluations]
     recent = scores[len(scores) // 3 :]
-    return len(scores) > 2 and max(recent) < min(recent) * (1 + _FLAT)
+    return len(scores) > 2 and max(recent) < min(_LEARNED, min(recent) * (1 + _FLAT))
 
 
 def has_collapsed(trial: Trial, metric: str) -> bool:
-    """Flat from the start. Such a model can be ahead of those that begin below chance and learn."""
+    """Whether it has been flat, and low, from the start.
+
+    Such a model can be ahead of those that begin below chance and learn.
+    """
     scores = [evaluation.val[metric] for evaluation in trial.evaluations]
     return is_flat(trial, metric) and max(scores) < scores[0] * (1 + 2 * _FLAT)

@@ -1,6 +1,7 @@
 """The files that go to MLflow when a launch ends. Tags hold digests, so each is sent only once."""
 
 import hashlib
+import shutil
 import tempfile
 from collections.abc import Callable
 from contextlib import suppress
@@ -14,8 +15,8 @@ from mlflow.pyfunc import save_model
 from mlflow.store.artifact.artifact_repository_registry import get_artifact_repository
 
 import protoprop
+from protoprop.methods.plugins.modules import imports_in, needs_of
 from protoprop.model.card import read_card
-from search.cluster.code import imports_in, needs_of
 from search.state import ranking
 from search.state.records import Run, Stored
 from search.state.store import DamagedFileError, open_store
@@ -72,13 +73,19 @@ def _log_model(mirror: Mirror, best: Path, digest: str) -> None:
     needs = needs_of((imports_in(ours) - _NOT_FOR_PREDICTING).union(["pandas"], *own))
     # Stated, as MLflow would infer them in a new process. PyPI has torch 2.9.0, but no 2.9.0+cpu.
     packages = sorted({name for names in needs.installed.values() for name in names})
-    with tempfile.TemporaryDirectory(prefix="protoprop-mlflow-") as folder:
+    with tempfile.TemporaryDirectory(prefix="protoprop-mlflow-") as scratch:
+        # Without the list of images, whose signatures are thumbnails of the user's data.
+        folder, needed = str(Path(scratch, _MODEL)), Path(scratch, "best")
+        needed.mkdir()
+        for name in _WEIGHTS, "config.yaml":
+            shutil.copy(best / name, needed)
         save_model(
             folder,
             python_model=pyfunc.__file__,
-            artifacts={"best": best.absolute().as_uri()},
+            artifacts={"best": needed.as_uri()},
             code_paths=[str(path) for path in (ours, *needs.loose)],
             pip_requirements=[f"{name}=={version(name).partition('+')[0]}" for name in packages],
+            model_config=pyfunc.CONFIG,
             signature=pyfunc.signature(card.vocabulary),
         )
         try:

@@ -7,7 +7,6 @@ holds no pickle, and loads where this project is not installed: import nothing f
 import base64
 import os
 import tempfile
-import traceback
 from pathlib import Path
 from typing import Any
 
@@ -21,6 +20,11 @@ import protoprop
 from protoprop.data import Vocabulary
 from protoprop.model.results import columns
 
+CONFIG = {"open_paths": False}
+_HOW_TO_SEND = (
+    "Send a file's bytes or their base64. A path is opened only by a model that was loaded with "
+    "model_config={'open_paths': True}."
+)
 _TYPES = {str: "string", float: "double", bool: "boolean", int: "long"}
 # A parameter needs a default of its own type, so these stand for "not given".
 _PARAMETERS = [
@@ -43,6 +47,8 @@ class PairModel(PythonModel):
     def load_context(self, context: PythonModelContext) -> None:
         # Whoever loads an MLflow model already runs the code that it holds.
         self._predictor = protoprop.load(context.artifacts["best"], trust_code=True)
+        # Only the loader can allow paths. A parameter would let any request do so.
+        self._opens_paths = (context.model_config or {}).get("open_paths") is True
 
     def predict(self, context: Any, model_input: pd.DataFrame, params: Any = None) -> pd.DataFrame:
         errors: dict[int, Exception] = {}
@@ -50,12 +56,15 @@ class PairModel(PythonModel):
             name: value for name, value in params.items() if name == "top" or value not in ("", -1)
         }
         with tempfile.TemporaryDirectory() as folder:
-            served, given = _is_served(), enumerate(model_input.iloc[:, 0])
-            images = [_source(image, Path(folder, f"image {n}"), served) for n, image in given]
+            images = [
+                _source(image, Path(folder, f"image {n}"), self._opens_paths)
+                for n, image in enumerate(model_input.iloc[:, 0])
+            ]
             answers = self._predictor.predict(images, **options, on_error=errors.__setitem__)
         said = {n: str(error).replace(folder + os.sep, "") for n, error in errors.items()}
         if said and len(said) == len(answers):
-            raise protoprop.InputError(" ".join(said.values()) + " Send a file's base64." * served)
+            advice = [] if self._opens_paths else [_HOW_TO_SEND]
+            raise protoprop.InputError(" ".join([*said.values(), *advice]))
         rows: list[tuple[Any, ...]] = []
         no_answer = [kind() for kind in columns(self._predictor.vocabulary).values()]
         for n, pairs in enumerate(answers):
@@ -66,19 +75,13 @@ class PairModel(PythonModel):
         return pd.DataFrame(rows, columns=names).drop(columns=unused)
 
 
-def _is_served() -> bool:
-    """MLflow tells a model nothing of its caller, so look for a server among the callers."""
-    callers = (frame.f_globals.get("__name__", "") for frame, _ in traceback.walk_stack(None))
-    return any("scoring_server" in name or name.startswith("mlserver") for name in callers)
-
-
-def _source(image: Any, scratch: Path, served: bool) -> Any:
+def _source(image: Any, scratch: Path, opens_paths: bool) -> Any:
     """A file's content goes through `scratch`, to be decoded with the same limits as any file."""
-    if isinstance(image, str) and (served or not os.path.exists(image)):  # noqa: PTH110
+    if isinstance(image, str) and not (opens_paths and os.path.exists(image)):  # noqa: PTH110
         try:
             image = base64.b64decode("".join(image.split(";base64,")[-1].split()), validate=True)
         except ValueError:
-            image = b"" if served else image
+            image = image if opens_paths else b""
     if isinstance(image, bytes):
         scratch.write_bytes(image)
         return scratch

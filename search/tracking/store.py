@@ -5,19 +5,23 @@ import os
 import sqlite3
 import tempfile
 import warnings
-from contextlib import closing
+from collections.abc import Iterator
+from contextlib import closing, contextmanager
+from importlib import import_module
 from pathlib import Path
 from typing import TYPE_CHECKING
 from urllib.parse import quote, unquote, urlparse
 
 from search.cluster import default_runs_folder
-from search.privacy.telemetry import silence_telemetry
+from search.privacy.environment import temporary_variables
+from search.privacy.telemetry import QUIET, silence_telemetry
 
 if TYPE_CHECKING:
     from mlflow import MlflowClient
 
 _SQLITE = "sqlite:///"
 _ANY_TABLE = "SELECT 1 FROM sqlite_master LIMIT 1"
+_LOGGERS = "mlflow", "alembic"
 _DEFAULTS = {
     "MLFLOW_ALLOW_FILE_STORE": "true",  # a folder is a store only if the user has named it
     "MLFLOW_CONFIGURE_LOGGING": "false",
@@ -55,10 +59,25 @@ def configure() -> None:
     silence_telemetry()
     for name, value in _DEFAULTS.items():
         os.environ.setdefault(name, value)
-    for name in ("mlflow", "alembic"):
-        logger = logging.getLogger(name)
+    for logger in map(logging.getLogger, _LOGGERS):
         logger.handlers, logger.propagate = [logging.NullHandler()], False
     warnings.filterwarnings("ignore", module=r"mlflow\b")
+
+
+@contextmanager
+def keeping_callers_setup() -> Iterator[None]:
+    """Undo `configure` afterwards, for a process that is not ours."""
+    with temporary_variables(QUIET):
+        import_module("mlflow")  # which sets up its logging as it would have for the caller
+        unset = {name: value for name, value in _DEFAULTS.items() if name not in os.environ}
+        loggers = [logging.getLogger(name) for name in _LOGGERS]
+        before = [(logger.handlers, logger.propagate) for logger in loggers]
+        try:
+            with temporary_variables(unset), warnings.catch_warnings():
+                yield
+        finally:
+            for logger, (handlers, propagate) in zip(loggers, before, strict=True):
+                logger.handlers, logger.propagate = handlers, propagate
 
 
 def connect(uri: str) -> "MlflowClient":

@@ -182,8 +182,9 @@ def sync(run: Run, notify: Callable[[str], None]) -> None:
     """Brings MLflow up to date with a run that no launch is working on, and waits for that."""
     tracker = Tracker(run, notify)
     tracker._leaving.set()
-    tracker._start()
-    tracker._wait(math.inf)
+    with store.keeping_callers_setup():
+        tracker._start()
+        tracker._wait(math.inf)
 
 
 def _snapshot(trial: Trial) -> Trial:

@@ -4,16 +4,18 @@ The race's folds would not do: they leave most images out, and hide whole pairs.
 """
 
 from collections.abc import Callable
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from functools import partial
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from scipy.special import expit
 
 from protoprop.data import Dataset, load_image
 from protoprop.data.labels import written_cells
 from protoprop.data.splits.folds import image_folds, without_validation
+from protoprop.data.vocabulary import Cells
 from protoprop.evaluation.calibration import sharpness
 from protoprop.evaluation.held_out import HeldOut
 from protoprop.model.card import Card, Member
@@ -24,9 +26,13 @@ from search.results.analysis import thumbnail
 from search.results.final_test import run_dataset
 from search.state.audit import Audit, read_audit
 from search.state.records import Run
+from search.workflows.checks import require_same_files
 from search.workflows.refit import delivered_card, train_blind
 
+_VERSION = 2  # of the method, so that an earlier one's result is not reused
 _FOLDS = 4
+# A model doubts whatever it has hardly seen, so a label with fewer training images is not judged.
+_FEWEST_EXAMPLES = 5
 _LEAST_CONFIDENCE = 0.9
 _PICTURES = 12
 
@@ -54,10 +60,11 @@ def audit(run: Run, data: str | None, workers: Workers, notify: Callable[[str], 
     """
     card = delivered_card(run)
     first = card.members[0]
-    basis = checksum([run.fingerprint, asdict(first.recipe.settings), first.epoch])
+    searched = run_dataset(run, data)  # first, as a stored audit is not of labels changed since
+    basis = checksum([_VERSION, run.fingerprint, asdict(first.recipe.settings), first.epoch])
     if (stored := read_audit(run.folder)) and stored.basis == basis:
         return stored
-    searched = run_dataset(run, data)
+    require_same_files(run.digests, card)
     dataset = without_validation(searched)
     folds = range(len(image_folds(dataset, _FOLDS)))
     work = Work("the audit", searched, [first.recipe.settings], trains=True)
@@ -78,18 +85,35 @@ def _doubts_in_fold(member: Member, number: int, workplace: Workplace) -> list[_
     assert fold.val.within
     scores = train_blind(member, fold, workplace).held_out()["open"]
     doubts: list[_Doubt] = []
-    for group, cells in enumerate(fold.vocabulary.cells(fold.val.labels)):
-        rivals, odds = (part.tolist() for part in _rivals(scores[group]))
+    vocabulary = fold.vocabulary
+    columns = zip(
+        vocabulary.cells(fold.train.labels), vocabulary.cells(fold.val.labels), strict=True
+    )
+    for group, (trained, cells) in enumerate(columns):
+        rivals, odds = _rivals(scores[group], _hardly_trained(trained))
         rows = fold.val.within[1][cells.sided].tolist()
-        doubts += map(_Doubt, odds, rows, [group] * len(rows), rivals)
+        doubts += map(_Doubt, odds.tolist(), rows, [group] * len(rows), rivals.tolist())
     return doubts
 
 
-def _rivals(held: HeldOut) -> tuple[torch.Tensor, torch.Tensor]:
-    """For each image, the best other pair and its log odds against the label."""
+def _hardly_trained(trained: Cells) -> torch.Tensor:
+    """Return for each pair of the open world whether training has too few of either label."""
+    vocabulary = trained.group.vocabulary
+    attributes, objects = vocabulary.pairs[trained.pairs[trained.known].ravel()].T
+    rare_attribute = (
+        np.bincount(attributes, minlength=len(vocabulary.attributes)) < _FEWEST_EXAMPLES
+    )
+    rare_object = np.bincount(objects, minlength=len(vocabulary.objects)) < _FEWEST_EXAMPLES
+    return torch.from_numpy(np.logical_or.outer(rare_attribute, rare_object).ravel())
+
+
+def _rivals(held: HeldOut, hardly_trained: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+    """Return for each image the best other pair, and its log odds against the label."""
+    judged = ~hardly_trained[held.pairs[:, 0]]
+    scale = sharpness([replace(held, pairs=held.pairs[judged], scores=held.scores[judged])])
     best = held.scores[:, 1:].max(dim=1, keepdim=True)
-    odds = sharpness([held]) * (best.values[:, 0] - held.scores[:, 0])
-    return held.pairs[:, 1:].gather(1, best.indices)[:, 0], odds
+    odds = scale * (best.values[:, 0] - held.scores[:, 0])
+    return held.pairs[:, 1:].gather(1, best.indices)[:, 0], odds.where(judged, -torch.inf)
 
 
 def _described(doubts: list[_Doubt], dataset: Dataset, card: Card, basis: str) -> Audit:

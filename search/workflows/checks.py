@@ -1,12 +1,18 @@
 """What is tried on the driver, so that a mistake is found before any trial."""
 
+from collections.abc import Iterable, Mapping
+from typing import TYPE_CHECKING
+
 from protoprop.backbones import SHAPING
 from protoprop.data import Vocabulary
-from protoprop.settings import COUPLED
+from protoprop.settings import COUPLED, Settings
 from protoprop.support.errors import InputError
 from search.cluster.demands import naming_files
 from search.space import Space
 from search.state.records import Evaluation, Trial
+
+if TYPE_CHECKING:
+    from protoprop.model.card import Card
 
 
 def check_backbones(space: Space) -> None:
@@ -57,10 +63,35 @@ def check_new(space: Space) -> None:
             "method: guided has given way to surrogate, which did better at every budget that we "
             "measured. Remove `method`, or write method: surrogate."
         )
-    if any(
-        s.known_pairs == "listed" and s.world == "open" for s in space.variants(["known_pairs"])
-    ):
+    for settings in space.variants(["known_pairs"]):
+        check_world(settings)
+
+
+def check_world(settings: Settings) -> None:
+    """Refuse to validate in the open world a model that trains on the test's list of pairs."""
+    if settings.known_pairs == "listed" and settings.world == "open":
         raise InputError(
             "known_pairs: listed trains on the test's list, so it is no open world. "
             "Add --set known_pairs=all."
         )
+
+
+def require_same_files(recorded: Mapping[str, str], card: "Card") -> None:
+    """Refuse to train a model's members again from other weights or word vectors than they had."""
+    from protoprop.training.named_files import changed_files, file_digests
+
+    current = file_digests([member.recipe.settings for member in card.members], card.vocabulary)
+    if changed := changed_files(recorded, current):
+        raise InputError(
+            f"the {' and the '.join(changed)} changed since this model was trained. Put that back, "
+            "or start a new search."
+        )
+
+
+def check_texts(variants: Iterable[Settings], vocabulary: Vocabulary) -> None:
+    """Refuse labels that a text tower cannot tell apart."""
+    for settings in variants:
+        if settings.uses_text:
+            from protoprop.methods.text_features import require_distinct
+
+            require_distinct(settings, vocabulary)

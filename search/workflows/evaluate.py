@@ -6,23 +6,17 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from protoprop.data import (
-    Dataset,
-    fingerprint,
-    met_in,
-    open_dataset,
-    reopen_dataset,
-    with_clean_test,
-)
+from protoprop.data import Dataset, fingerprint, open_dataset, reopen_dataset, with_clean_test
 from protoprop.data.dataset import SplitName
 from protoprop.data.labels import MISSING, Labels, Row, named_pairs
 from protoprop.data.opening import without_missing
 from protoprop.data.readers.columns import Columns, NoHeaderError
 from protoprop.data.readers.layouts import read_labels
-from protoprop.data.splits.leaks import marked
-from protoprop.model.card import MARKS_FILE, Card
+from protoprop.model.card import Card
+from protoprop.model.known_images import KnownImages
 from protoprop.model.labelled import assess
 from protoprop.model.predictor import Predictor
+from protoprop.model.stored import IMAGES_FILE, model_file, model_folder
 from protoprop.settings import DataConfig, World
 from protoprop.support.errors import InputError
 from protoprop.support.wording import counted
@@ -31,15 +25,48 @@ from search.state import journal
 
 
 def data_config(card: Card, root: str, columns: dict[str, str], **keys: Any) -> DataConfig:
-    """The model's keys, so that its own data splits as it did. Its columns fit only that data.
+    """Return how to read the data at `root` for this model.
 
-    keys: others, where they are not None.
+    Args:
+        card: The model's. Its keys are kept, so that its own data splits as it did.
+        root: The data to score.
+        columns: Those that the user named.
+        **keys: Other data keys, where they are not None.
+
+    Returns:
+        The keys, with the columns that the model was trained on wherever the data has them.
+
+    Raises:
+        InputError: The data has another column in place of one that the model was told to learn.
     """
-    own, groups = card.recipe.data, list(card.vocabulary.sizes)
-    if root != own.root and Path(absolute(root)).resolve() != Path(own.root).resolve():
-        own = replace(own, columns={}, encoding=None, missing="error")
-    named = ({"attribute": groups} if groups else {}) | own.columns | columns
-    return replace(own, root=root, columns=named, **{k: v for k, v in keys.items() if v})
+    trained, groups = card.recipe.data, list(card.vocabulary.sizes)
+    is_own = root == trained.root or Path(absolute(root)).resolve() == Path(trained.root).resolve()
+    base = trained if is_own else replace(trained, columns={}, encoding=None, missing="error")
+    named = ({"attribute": groups} if groups else {}) | base.columns | columns
+    config = replace(base, root=root, columns=named, **{k: v for k, v in keys.items() if v})
+    return config if is_own else _with_models_columns(card, config)
+
+
+def _with_models_columns(card: Card, config: DataConfig) -> DataConfig:
+    chosen = {role: name for role, name in card.recipe.data.columns.items() if name}
+    headers = chosen | card.result.get("columns", {})
+    wanted = {role: headers[role] for role in ("attribute", "object") if role in headers}
+    wanted = {role: name for role, name in wanted.items() if role not in config.columns}
+    # Both, where the table has both. Then each alone, as the other may go by its usual name.
+    for found in wanted, *({role: name} for role, name in wanted.items()), {}:
+        with suppress(NoHeaderError):
+            candidate = replace(config, columns=config.columns | found)
+            read = read_labels(candidate).columns
+            break
+    else:
+        return config  # reading it says which column it lacks
+    for role in (wanted.keys() - found.keys()) & chosen.keys() & read.keys():
+        if read[role].casefold() != role:
+            raise InputError(
+                f"{config.root}: has no column {wanted[role]!r}, which is the {role} that the "
+                f"model learned. To score it against another, pass --column {role}={read[role]}."
+            )
+    return candidate
 
 
 def evaluate(
@@ -50,37 +77,43 @@ def evaluate(
     world: World | None,
     new_share: float | None = None,
 ) -> dict[str, Any]:
-    """The scores, and notes on them. If `folder` is a run's, a use of its test set is recorded."""
+    """Score a model on labelled images, less those that it was trained on.
+
+    Args:
+        model: The model.
+        folder: Where it was loaded from. If that is a run's, a use of its test set is recorded.
+        data: The images, from `data_config`.
+        split: Only that part of them.
+        world: The pairs to rank; the model's own by default.
+        new_share: The share of images that are expected to show an untrained pair.
+
+    Returns:
+        What `evaluate --json` prints.
+    """
     data, blanked = _with_all_groups(model, data)
-    if model.card.result.get("refit"):
-        labels, notes = _new_to_refit(folder, data, split)
-        return assess(model, _without(labels, blanked), world, new_share) | {"notes": notes}
-    home = folder.resolve()
-    run = next(filter(journal.exists, [home, home.parent] if home.name == "best" else [home]), None)
-    card, rows = model.card, journal.read_run(run).rows if run else None
-    # The model's data may have moved to where the user points.
-    here = _as_trained(card, data, rows)
-    there = here if data == card.recipe.data else _as_trained(card, card.recipe.data, rows)
-    labels = _chosen(data, split, here) if split else read_labels(data)
+    card, home = model.card, model_folder(folder).resolve()
+    run = home.parent if home.name == "best" and journal.exists(home.parent) else None
+    rows = journal.read_run(run).rows if run else None
+    known = _known_images(card, home, data, rows)
+    own = _as_trained(card, data, rows) if split else None
+    labels = _chosen(data, split, own, known) if split else read_labels(data)
     notes = [*labels.warnings, *_skip_missing(labels, data)]
-    files = [row.file for row in labels.rows]
-    met = Counter(sides := met_in(own, labels.root, files) if (own := there or here) else [])
-    if not own:
+    sides = known.splits_of(labels) if known else [""] * len(labels.rows)
+    met = Counter(sides)
+    if not known:
         notes.append(
-            f"The model's own data is not at {card.recipe.data.root}, so whether these "
-            "images are among its training or test images could not be checked."
+            f"The model has no list of its images, and its data is not at {card.recipe.data.root} "
+            "as it was, so whether it was trained or tested on these could not be checked."
         )
     if met["train"]:
         note = f"The model was trained on {counted(met['train'], 'image')} of these"
-        if split == "train" or (split and here):
+        if (split == "train" and not card.result.get("refit")) or own:
             notes.append(f"{note}, which inflates the scores.")
         else:
-            notes.append(
-                f"{note}, which are in no score. --split train scores its training images."
-            )
+            notes.append(f"{note}, which are in no score.")
             labels.rows = [r for r, side in zip(labels.rows, sides, strict=True) if side != "train"]
             if not labels.rows:
-                raise InputError(f"{data.root}: {notes[-1]}")
+                raise _nothing_new(card, data)
     if met["test"]:
         kept = f"It is recorded in {run}." if run else "No run is here to record it, so report it."
         notes.append(
@@ -96,6 +129,26 @@ def evaluate(
     if assessment["world"] == "open" and card.rests_on_list:  # a stored model's own protocol
         notes.append("These scores depend on the unseen pairs that the model's data lists.")
     return assessment | {"notes": notes}
+
+
+def _known_images(
+    card: Card, folder: Path, data: DataConfig, rows: bytes | None
+) -> KnownImages | None:
+    """Return the model's own list or, for a model of format 3 or earlier, that of its data."""
+    if card.result.get("lists_images") or card.result.get("refit"):
+        return KnownImages.read(model_file(folder, IMAGES_FILE))
+    # The data may have moved to where the user points.
+    dataset = _as_trained(card, card.recipe.data, rows) or _as_trained(card, data, rows)
+    return KnownImages.of(dataset) if dataset else None
+
+
+def _nothing_new(card: Card, data: DataConfig) -> InputError:
+    refit = card.result.get("refit")
+    other_way = "quote the test of the run's best/" if refit else "pass --split train"
+    return InputError(
+        f"{data.root}: the model was trained on all of these images, so they cannot score it. "
+        f"Give new images, or {other_way}."
+    )
 
 
 def _with_all_groups(model: Predictor, data: DataConfig) -> tuple[DataConfig, set[str]]:
@@ -116,26 +169,6 @@ def _without(labels: Labels, groups: set[str]) -> Labels:
     return replace(labels, rows=list(map(kept, labels.rows))) if groups else labels
 
 
-def _new_to_refit(
-    folder: Path, data: DataConfig, split: SplitName | None
-) -> tuple[Labels, list[str]]:
-    """It has no held-out images of its own, so it carries a list of those that it trained on."""
-    labels = _chosen(data, split, None) if split else read_labels(data)
-    notes = [*labels.warnings, *_skip_missing(labels, data)]
-    files = [row.file for row in labels.rows]
-    met = marked(folder.expanduser() / MARKS_FILE, labels.root, files, labels.compares)
-    if all(met):
-        raise InputError(
-            f"{data.root}: a refit model was trained on all of these images, so they cannot score "
-            "it. Give new images, or quote the test of the run's best/."
-        )
-    if any(met):
-        trained = counted(sum(met), "image")
-        notes.append(f"The model was trained on {trained} of these, which are in no score.")
-    labels.rows = [row for row, known in zip(labels.rows, met, strict=True) if not known]
-    return labels, notes
-
-
 def _skip_missing(labels: Labels, data: DataConfig) -> list[str]:
     listed = len(labels.rows)
     if data.missing == "skip":
@@ -153,13 +186,24 @@ def _as_trained(card: Card, config: DataConfig, rows: bytes | None) -> Dataset |
     return None
 
 
-def _chosen(data: DataConfig, name: SplitName, own: Dataset | None) -> Labels:
-    """Of other data, the part that it states; or else the part that a search would derive."""
-    if own is None and (labels := read_labels(data)).has_split:
+def _chosen(
+    data: DataConfig, name: SplitName, own: Dataset | None, known: KnownImages | None
+) -> Labels:
+    """Return one part of the data.
+
+    Of the model's own data that is the part as training had it, also if the table has changed
+    since. Of other data it is the part that the data states, or else that a search would make.
+    """
+    labels = None if own else read_labels(data)
+    if labels and labels.has_split:
         if rows := [row for row in labels.rows if row.split == name]:
             return replace(labels, rows=rows, listed={name: labels.listed.get(name, set())})
         if name != "val":
             raise InputError(f"{data.root}: has no {name} images. Choose another --split, or none.")
+    if labels and known:
+        sides = zip(labels.rows, known.splits_of(labels), strict=True)
+        if rows := [row for row, side in sides if side == name]:
+            return replace(labels, rows=rows, listed={})
     dataset = own or open_dataset(data)
     clean = with_clean_test(dataset) if name == "test" else dataset
     split = getattr(clean, name)

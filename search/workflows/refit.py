@@ -7,11 +7,11 @@ from pathlib import Path
 
 from protoprop.data import Dataset, fingerprint
 from protoprop.data.opening import open_whole
-from protoprop.data.splits.leaks import write_marks
+from protoprop.evaluation.calibration import with_expected_shares
 from protoprop.model.assembly import Trained, finish, published_backbones
-from protoprop.model.card import MARKS_FILE, Card, Member, read_card
+from protoprop.model.card import Card, Member, read_card
 from protoprop.model.file import Backbones
-from protoprop.model.stored import CONFIG_FILE, WEIGHTS_FILE, StoredModel
+from protoprop.model.stored import CONFIG_FILE, WEIGHTS_FILE, StoredModel, model_file
 from protoprop.settings import BUILTIN_ROOT
 from protoprop.support.errors import InputError
 from protoprop.support.wording import counted
@@ -21,6 +21,7 @@ from search.errors import SearchError
 from search.results.final_test import decided_winner
 from search.space.loading import absolute
 from search.state.records import Run
+from search.workflows.checks import require_same_files
 
 FOLDER = "refit"
 
@@ -38,6 +39,7 @@ def refit(run: Run, data: str | None, workers: Workers, notify: Callable[[str], 
         The new model's folder.
     """
     card = delivered_card(run)
+    require_same_files(run.digests, card)
     root = card.recipe.data.root if data is None else data
     config = replace(card.recipe.data, root=root if root == BUILTIN_ROOT else absolute(root))
     dataset = open_whole(config)
@@ -51,14 +53,16 @@ def refit(run: Run, data: str | None, workers: Workers, notify: Callable[[str], 
         notify(f"Training member {number} of {count}, to epoch {member.epoch:g}.")
         models.append(next(trained))
     result = {"dataset": dataset.name, "fingerprint": fingerprint(dataset), "refit": True}
+    names = [group.name for group in words.groups]  # a new table may spell them otherwise
+    calibration = {
+        world: dict(zip(names, by_column.values(), strict=True))
+        for world, by_column in card.calibration.items()
+    }
     card = replace(
         card,
         members=tuple(members),
         vocabulary=words,
-        calibration={  # a new table may spell a column's name otherwise
-            world: dict(zip((group.name for group in words.groups), own.values(), strict=True))
-            for world, own in card.calibration.items()
-        },
+        calibration=with_expected_shares(calibration, dataset),
         view=replace(card.view, white=dataset.white),
         result=result | {"images": len(dataset.train)},
     )
@@ -68,9 +72,7 @@ def refit(run: Run, data: str | None, workers: Workers, notify: Callable[[str], 
         replace(work, title="the assembly of refit/", trains=False),
         [partial(_finish, card, models, backbones)],
     )
-    (folder / CONFIG_FILE).unlink(missing_ok=True)  # no model may stand beside another's list
-    write_marks(dataset.train, folder / MARKS_FILE)
-    model.save(folder)
+    model.knowing(dataset).save(folder)
     return folder
 
 
@@ -86,7 +88,7 @@ def _finish(
 
 def delivered_card(run: Run) -> Card:
     decided_winner(run)
-    if not (path := run.folder / "best" / CONFIG_FILE).is_file():
+    if not (path := model_file(run.folder / "best", CONFIG_FILE)).is_file():
         raise InputError(f"{path}: is missing. Run the search's command again, which writes it.")
     return read_card(path)
 

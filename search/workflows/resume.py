@@ -22,7 +22,7 @@ from protoprop.data.identity import images_digest
 from protoprop.data.splits.folds import has_folds
 from protoprop.settings import DataConfig
 from protoprop.support.errors import FieldError, InputError
-from protoprop.support.files import encodable
+from protoprop.support.files import checksum, encodable
 from protoprop.training.named_files import changed_files
 from search.errors import SearchError
 from search.space import Space
@@ -216,11 +216,19 @@ def differences(old: Run, new: Run) -> list[str]:
     before, after = _defining(old), _defining(new)
     for name in changed_files(old.digests, new.digests):
         before[name], after[name] = old.digests[name], new.digests[name]
+    was, now = _module_digests(old), _module_digests(new)
+    for name in changed_files(was, now):  # a run of format 3 recorded none
+        before[name], after[name] = was[name], now[name]
     return [
         f"{key}: was {before.get(key, 'not set')}, is now {after.get(key, 'not set')}"
         for key in before | after
         if before.get(key) != after.get(key)
     ]
+
+
+def _module_digests(run: Run) -> dict[str, str]:
+    modules = (module for plugin in run.space.plugins for module in plugin.modules)
+    return {f"the code of {path}": checksum(source) for path, source in modules}
 
 
 def _defining(run: Run) -> dict[str, str]:

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 from protoprop.methods.plugins.loading import find_plugin, names_code
 from protoprop.model.card import FORMAT, Card, Member, Recipe, read_card, settings_class
+from protoprop.model.stored import StoredModel
 from protoprop.settings import METHODS, DataConfig, Settings
 from protoprop.settings.fields import Checked, option
 from protoprop.settings.own_method import require_trust
@@ -17,12 +18,12 @@ from search.errors import SearchError
 from search.space.document import read_assignment, read_document
 from search.space.sections import MetricName
 from search.state.records import Evaluation
+from search.workflows.checks import check_texts, check_world, require_same_files
 from search.workflows.resume import checked_data
 
 if TYPE_CHECKING:
     from protoprop.data import Dataset
     from protoprop.model.assembly import Trained
-    from protoprop.model.predictor import Predictor
 
 # What a trained model's config.yaml holds besides. Training derives them anew.
 _DERIVED = (
@@ -99,17 +100,24 @@ def train(
     report: Callable[[Evaluation], None],
     warn: Callable[[str], None],
     card: Card | None = None,
-) -> "Predictor":
+) -> StoredModel:
     """Returns the model at its best validation.
 
     card: a search's model. On the same data, all its members are trained and its calibration kept.
     """
+    if card:
+        require_same_files(card.result.get("files", {}), card)
+    else:
+        check_world(recipe.settings)
     data = checked_data(recipe.data)
+    if not card:
+        check_texts([recipe.settings], data.dataset.vocabulary)
     for warning in data.warnings:
         warn(warning)
 
     from protoprop.methods.plugins.check import check_method
     from protoprop.model.assembly import Candidate, assemble, finish
+    from protoprop.training.named_files import file_digests
 
     if recipe.settings.plugin:
         check_method(recipe.settings, recipe.image_size, data.dataset.vocabulary)
@@ -125,8 +133,9 @@ def train(
     record["warnings"] = list(data.warnings)
     if card and same:
         again = replace(card, members=tuple(m.member for m in models), result=card.result | record)
-        return finish(again, models, data.dataset)
-    return assemble([Candidate(models)], data.dataset, record)
+        return finish(again, models, data.dataset).stored.knowing(data.dataset)
+    record["files"] = file_digests([recipe.settings], data.dataset.vocabulary)
+    return assemble([Candidate(models)], data.dataset, record).stored.knowing(data.dataset)
 
 
 def _best(

@@ -38,6 +38,7 @@ parameters:
   lr: {min: 1e-4, max: 2e-2, distribution: log_uniform_values, prior: 5e-4}
   lambda_hsic: {values: [0, 1, 10], prior: 10}
 """
+OPEN_PATHS = {"open_paths": True}  # lets an MLflow model take file names
 _MARK = "PROTOPROP_TEST_LAUNCH"
 # Libraries read these as they load, so a change of one needs a new interpreter.
 _READ_ONCE = "PYTHONPATH", "HF_HOME"

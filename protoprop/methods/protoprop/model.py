@@ -214,9 +214,9 @@ class ProtoProp(Model):
         for match in head.matches:
             if settings.cluster_metric == "score":
                 if settings.lambda_clst:
-                    yield "clst", score_cluster_cost(match.pooled_scores, own, head.known)
+                    yield "clst", score_cluster_cost(match.signed_scores, own, head.known)
                 if separate:
-                    yield "sep", score_separation_cost(match.pooled_scores, own)
+                    yield "sep", score_separation_cost(match.signed_scores, own)
             elif settings.lambda_clst or separate:
                 far = match.distances() if settings.cluster_metric == "l2" else -match.dots
                 if settings.lambda_clst:

@@ -45,6 +45,16 @@ class Match:
             return cosine_similarity(pooled, self.prototypes, dim=-1)
         return -(pooled - self.prototypes).square().sum(dim=-1)
 
+    @property
+    def signed_scores(self) -> Tensor:
+        """The pooled scores, on which the authors' Clst and Sep are floored at 0.
+
+        An `l2` similarity is never above 0, so there the pooled patch's dot product stands in.
+        """
+        if self.kind != "l2":
+            return self.pooled_scores
+        return (self.similarities.softmax(dim=1) * self.dots).sum(dim=1)
+
     def pool(self, classes: Tensor) -> Tensor:
         """z_k of figure 2 for one class an image: (batch, dim)."""
         column = classes[:, None, None].expand(-1, self.patches.shape[1], 1)

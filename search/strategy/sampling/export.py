@@ -1,6 +1,5 @@
 """A finished or running search as an Optuna study, for Optuna's own tools."""
 
-import warnings
 from datetime import datetime
 
 import optuna
@@ -10,14 +9,14 @@ from optuna.trial import FrozenTrial, TrialState, create_trial
 
 from search.state.records import Run, Trial
 from search.strategy.sampling.axes import Axes
+from search.strategy.sampling.study import quiet_optuna
 from search.strategy.standing import scores_by_rung
 
 _STATES = {"complete": TrialState.COMPLETE, "pruned": TrialState.PRUNED}
 _FEWEST_TRIALS = 8
 
-optuna.logging.set_verbosity(optuna.logging.ERROR)
 
-
+@quiet_optuna()
 def build_study(run: Run, storage: str | BaseStorage | None = None) -> optuna.Study:
     """The finished search trials, in a new study named after the search.
 
@@ -53,6 +52,7 @@ def _export(run: Run, axes: Axes, trial: Trial, steps: dict[float, int]) -> Froz
     return frozen
 
 
+@quiet_optuna()
 def importances(run: Run) -> dict[str, float]:
     """Each searched parameter's share in the variance of the score (fANOVA), largest first.
 
@@ -72,6 +72,5 @@ def importances(run: Run) -> dict[str, float]:
     values = [trial.value for trial in study.get_trials(deepcopy=False)]
     if len(values) < _FEWEST_TRIALS or len(set(values)) == 1:
         return {}
-    with warnings.catch_warnings(action="ignore"):
-        shares = get_param_importances(study, evaluator=FanovaImportanceEvaluator(seed=0))
+    shares = get_param_importances(study, evaluator=FanovaImportanceEvaluator(seed=0))
     return {name: float(share) for name, share in shares.items()}

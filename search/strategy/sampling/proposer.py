@@ -5,7 +5,6 @@ import json
 import pkgutil
 import sys
 import traceback
-import warnings
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from importlib import util
@@ -21,7 +20,7 @@ from search.space import Params, Space
 from search.space.grid import grid, size
 from search.state.records import Trial
 from search.strategy.sampling.axes import Axes
-from search.strategy.sampling.study import Studies
+from search.strategy.sampling.study import Studies, quiet_optuna
 from search.strategy.sampling.surrogate import DRAWS, SurrogateSampler
 
 # A sampler that repeats a configuration is asked again, with its answers left in the study.
@@ -37,7 +36,6 @@ _RESEEDED: dict[str, Any] = {
 }
 
 # The terminal belongs to the leaderboard.
-optuna.logging.set_verbosity(optuna.logging.ERROR)
 
 
 class Proposer:
@@ -63,7 +61,7 @@ class Proposer:
         def is_new(params: Params) -> bool:
             return frozenset(params.items()) not in tried
 
-        with warnings.catch_warnings(action="ignore"), _blaming(space):
+        with quiet_optuna(), _blaming(space):
             study = self._studies.build(trials, self._sampler(seed), tell=space.own_sampler)
             before = dict(_kept(study))
             if is_new(priors := space.priors()):

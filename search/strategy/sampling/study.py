@@ -1,7 +1,9 @@
 """The journal's trials as an Optuna study. It is built anew for each suggestion."""
 
 import copy
-from collections.abc import Sequence
+import warnings
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from datetime import datetime
 from typing import Any
 
@@ -22,6 +24,18 @@ _STATES = {
     "complete": TrialState.COMPLETE,
     "failed": TrialState.FAIL,
 }
+
+
+@contextmanager
+def quiet_optuna() -> Iterator[None]:
+    """Keep Optuna's notes and warnings off the terminal meanwhile."""
+    verbosity = optuna.logging.get_verbosity()
+    optuna.logging.set_verbosity(optuna.logging.ERROR)
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            yield
+    finally:
+        optuna.logging.set_verbosity(verbosity)
 
 
 class _Shared(FrozenTrial):

@@ -31,6 +31,7 @@ def train(make_trainer):
 def frozen(train, tmp_path_factory):
     save_repository("dinov2", folder := tmp_path_factory.mktemp("repository") / "dinov2")
     shared = {"backbone": str(folder), "weights": "torchvision", "freeze": "all", "image_mlp": True}
+    shared["pooled_blocks"] = 2
     return [
         train(0, **shared),
         train(1, pooling="token_mean_max", **shared),

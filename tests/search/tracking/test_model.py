@@ -24,6 +24,7 @@ from protoprop.model.assembly import alone
 from protoprop.model.card import Recipe
 from protoprop.training.loop import Trainer
 from search.tracking import sync, tracking_uri
+from tests.search.commands import OPEN_PATHS
 from tests.search.tracking.searches import launched, parents, train, wait_until
 
 pytestmark = pytest.mark.usefixtures("own_path")
@@ -72,7 +73,7 @@ def test_the_logged_model_predicts_as_the_present_winner_does(client, journal, p
     logged = client.search_logged_models([parent.info.experiment_id])
     assert sorted(model.params["trial"] for model in logged) == ["0", "1"]
     for uri in (parent.data.tags["model_uri"], f"runs:/{parent.info.run_id}/model"):
-        model = mlflow.pyfunc.load_model(uri)
+        model = mlflow.pyfunc.load_model(uri, model_config=OPEN_PATHS)
         assert model.predict(photos).to_dict("records") == rows(predictor.predict(photos))
 
     files = [Path(photo).read_bytes() for photo in photos]
@@ -112,6 +113,15 @@ def test_a_resume_leaves_nothing_of_a_killed_upload(step, next_seed, client, jou
     outputs = client.get_run(parent.info.run_id).outputs.model_outputs
     assert [output.model_id for output in outputs] == [model.model_id]
     assert len(list(Path("mlruns").rglob("MLmodel"))) == 1
+
+
+def test_a_loaded_model_opens_no_path_unless_its_loader_allows_that(client, journal, photos):
+    predictor = crown(journal, seed=0)
+    model = mlflow.pyfunc.load_model(parents(client, journal.run)[0].data.tags["model_uri"])
+    with pytest.raises(Exception, match="open_paths"):
+        model.predict(photos, params={"open_paths": True})
+    files = [Path(photo).read_bytes() for photo in photos]
+    assert model.predict(files).to_dict("records") == rows(predictor.predict(photos))
 
 
 def test_the_models_of_format_2_predict_as_they_did(tmp_path):

@@ -15,13 +15,14 @@ from werkzeug.serving import make_server
 
 from search.state.journal import Journal
 from search.tracking import store, sync, tracking_uri
+from tests.search.commands import OPEN_PATHS
 from tests.search.tracking.searches import assert_mirrored, launched, new_search, parents, train
 from tests.search.tracking.test_model import crown, rows
 
 
 def assert_has_model(client, run, predictor, images):
     parent, _ = assert_mirrored(client, run)
-    model = mlflow.pyfunc.load_model(f"runs:/{parent.info.run_id}/model")
+    model = mlflow.pyfunc.load_model(f"runs:/{parent.info.run_id}/model", model_config=OPEN_PATHS)
     assert model.predict(images).to_dict("records") == rows(predictor.predict(images))
 
 
@@ -120,7 +121,11 @@ def test_a_server_without_logged_models_gets_the_model_as_artifacts(
         first = crown(journal, seed=0)
         earlier = parents(client, journal.run)[0].data.tags["model_uri"]
         assert_has_model(client, journal.run, crown(launched(journal), seed=1), photos)
-        kept = mlflow.pyfunc.load_model(earlier).predict(photos).to_dict("records")
+        kept = (
+            mlflow.pyfunc.load_model(earlier, model_config=OPEN_PATHS)
+            .predict(photos)
+            .to_dict("records")
+        )
         assert kept == rows(first.predict(photos))
     finally:
         server.shutdown()

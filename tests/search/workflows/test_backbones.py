@@ -12,7 +12,8 @@ from tests.search.commands import finish, mlflow_runs, sets
 
 ELSEWHERE = """
 import sys, mlflow
-print(mlflow.pyfunc.load_model(sys.argv[1]).predict(sys.argv[2:]).to_json(orient="records"))
+model = mlflow.pyfunc.load_model(sys.argv[1], model_config={"open_paths": True})
+print(model.predict(sys.argv[2:]).to_json(orient="records"))
 """
 
 

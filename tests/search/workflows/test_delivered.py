@@ -14,7 +14,7 @@ import search
 from protoprop.data import open_dataset
 from tests.protoprop.data import builders
 from tests.protoprop.model.test_export import check_export
-from tests.search.commands import Workspace, mlflow_runs, sets
+from tests.search.commands import OPEN_PATHS, Workspace, mlflow_runs, sets
 
 pytestmark = pytest.mark.xdist_group("delivered")
 
@@ -105,7 +105,7 @@ def test_the_mlflow_model_reproduces_the_delivered_accuracy(shop, monkeypatch):
     monkeypatch.setattr(sys, "path", list(sys.path))  # loading puts its code there
     (parent,), _ = mlflow_runs(shop.folder)
     assert parent.data.metrics["delivered_accuracy"] == shop.delivered["accuracy"]
-    model = mlflow.pyfunc.load_model(parent.data.tags["model_uri"])
+    model = mlflow.pyfunc.load_model(parent.data.tags["model_uri"], model_config=OPEN_PATHS)
     images = pd.DataFrame({"image": files(shop.data.test)})
     assert (
         accuracy(shop, model.predict(images)[["attribute", "object"]].values)

@@ -13,7 +13,7 @@ import protoprop
 import search
 from protoprop.data import load_image, open_dataset
 from tests.protoprop.data import builders
-from tests.search.commands import ROOT, Workspace, mlflow_runs, sets
+from tests.search.commands import OPEN_PATHS, ROOT, Workspace, mlflow_runs, sets
 from tests.search.workflows.test_delivered import files
 
 pytestmark = pytest.mark.xdist_group("groups")
@@ -128,7 +128,7 @@ def test_the_mlflow_model_reproduces_the_accuracy(shop, monkeypatch):
     monkeypatch.setattr(sys, "path", list(sys.path))  # loading puts its code there
     (parent,), _ = mlflow_runs(shop.folder)
     assert parent.data.metrics["delivered_finish/hm"] == shop.delivered["groups"]["finish"]["hm"]
-    model = mlflow.pyfunc.load_model(parent.data.tags["model_uri"])
+    model = mlflow.pyfunc.load_model(parent.data.tags["model_uri"], model_config=OPEN_PATHS)
     answers = model.predict(pd.DataFrame({"image": files(shop.test)}))
     assert accuracy(shop, answers[LABELS].values) == shop.delivered["accuracy"]
 
