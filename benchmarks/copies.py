@@ -19,7 +19,7 @@ from protoprop.data.images.decoding import upright
 from protoprop.data.labels import label_key
 from protoprop.data.readers.layouts import read_labels
 from protoprop.data.splits.duplicates import duplicate_ids
-from protoprop.data.splits.leaks import examined
+from protoprop.data.splits.leaks import apart_in_wide_groups, examined
 from protoprop.settings.data import CopyRule, DataConfig
 
 # The copy's size as a share of the original's, and its JPEG quality; None is a PNG.
@@ -40,7 +40,7 @@ def measure(root: str, rule: CopyRule, sample: int, seed: int, scratch: Path) ->
         found.digest: (found, row) for found, row in zip(surveyed, labels.rows, strict=True)
     }
     findings, rows = zip(*distinct.values(), strict=True)
-    keys = [label_key(row.pairs) for row in rows]
+    keys = apart_in_wide_groups([label_key(row.pairs) for row in rows], [row.group for row in rows])
     names = duplicate_ids(findings, keys, rule)
     sizes, label_counts = (
         Counter(names),

@@ -4,7 +4,7 @@ import math
 import socket
 import time
 import traceback
-from collections.abc import Iterator
+from collections.abc import Generator
 from dataclasses import replace
 
 import torch
@@ -55,7 +55,15 @@ class Attempt:
         node, device = socket.gethostname(), device_name(default_device())
         return replace(outcome, node=node, device=device, threads=self._terms.threads)
 
-    def _train(self) -> Iterator[Outcome]:
+    def close(self) -> None:
+        """Free the trainer, with its backbone and its features.
+
+        The generator and this object hold each other, so they would otherwise stay until Python's
+        rare full collection, and a process would grow with every trial.
+        """
+        self._outcomes.close()
+
+    def _train(self) -> Generator[Outcome, None, None]:
         site, terms = self._site, self._terms
         settings = Settings.extended(terms.plugins).from_dict(terms.unlisted | self._job.params)
         try:

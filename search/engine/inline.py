@@ -4,6 +4,7 @@ It gives the results that Ray gives at concurrency 1, but survives no crash and 
 """
 
 from collections.abc import Callable
+from contextlib import closing
 
 import torch
 
@@ -24,7 +25,7 @@ def execute(
     coordinator.placed("this process", 1)
     while job := coordinator.next_job():
         coordinator.started(job.trial)
-        attempt = Attempt(job, site, terms)
-        while coordinator.record(job.trial, attempt.step()):
-            tick()
+        with closing(Attempt(job, site, terms)) as attempt:
+            while coordinator.record(job.trial, attempt.step()):
+                tick()
         tick()

@@ -26,17 +26,21 @@ class TrialTrainable(tune.Trainable):
         self._site, self._terms = site, terms
         torch.set_num_threads(terms.threads)
         limit_resident_rows(gpu.share, gpu.spare_bytes)
-        self.reset_config(config)
+        self._begin(config)
 
     def reset_config(self, new_config: dict[str, Any]) -> bool:
-        self._attempt = Attempt(new_config[JOB], self._site, self._terms)
+        self._attempt.close()
+        self._begin(new_config)
+        return True
+
+    def _begin(self, config: dict[str, Any]) -> None:
+        self._attempt: Attempt = Attempt(config[JOB], self._site, self._terms)
         self._ended: float | None = None
         if torch.cuda.is_initialized():
             gc.collect()
             # This raises if the last trial broke the CUDA context, and Tune replaces the process.
             torch.cuda.synchronize()
             torch.cuda.empty_cache()
-        return True
 
     def step(self) -> dict[str, Any]:
         """After its job, each step only waits, for longer as time goes on, until Tune stops it."""

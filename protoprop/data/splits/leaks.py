@@ -42,18 +42,18 @@ def photographs(splits: Sequence[Split], vocabulary: Vocabulary, rule: CopyRule)
     findings = [found for split in splits for found in examined(split.root, split.files, rule)]
     labels = [key for split in splits for key in label_keys(vocabulary, split)]
     groups = [group for split in splits for group in split.groups or [""] * len(split)]
-    return duplicate_ids(findings, _apart_in_wide_groups(labels, groups), rule)
+    return duplicate_ids(findings, apart_in_wide_groups(labels, groups), rule)
 
 
 def photographs_of(labels: Labels) -> dict[str, str]:
     """Return for each file that can be read a name that its copies share."""
     files, keys = [row.file for row in labels.rows], [label_key(row.pairs) for row in labels.rows]
-    keys = _apart_in_wide_groups(keys, [row.group for row in labels.rows])
+    keys = apart_in_wide_groups(keys, [row.group for row in labels.rows])
     names = duplicate_ids(examined(labels.root, files, labels.copies), keys, labels.copies)
     return {file: name for file, name in zip(files, names, strict=True) if name}
 
 
-def _apart_in_wide_groups(labels: Sequence[str], groups: Sequence[str]) -> list[str]:
+def apart_in_wide_groups(labels: Sequence[str], groups: Sequence[str]) -> list[str]:
     """Return the labels, made unlike each other for images in groups that span several labels.
 
     Joining such an image would join its whole group, so it is compared as strictly as labels are.
