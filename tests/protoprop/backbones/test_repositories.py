@@ -308,3 +308,13 @@ def test_a_name_that_cannot_be_had_is_an_error(monkeypatch):
     monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
     with pytest.raises(InputError, match="nobody/nothing: cannot be downloaded"):
         built(32, backbone="nobody/nothing")
+
+
+def test_a_patch_size_may_be_a_pair(tmp_path):
+    save_repository("vit", tmp_path)
+    expected = ours(pictures(32), backbone=tmp_path).pooled
+    rewrite(tmp_path / "config.json", patch_size=[8, 8])
+    assert_same(ours(pictures(32), backbone=tmp_path).pooled, expected)
+    rewrite(tmp_path / "config.json", patch_size=[8, 4])
+    with pytest.raises(InputError, match="only square ones work"):
+        built(32, backbone=tmp_path)

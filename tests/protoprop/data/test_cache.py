@@ -14,7 +14,7 @@ from PIL import Image
 
 from protoprop.data import View, cached_images, load_image
 from protoprop.data.images import seals
-from protoprop.data.images.survey import survey
+from protoprop.data.images.survey import recall, short_hash, survey
 from protoprop.settings import Settings
 from protoprop.support.errors import InputError
 from protoprop.support.files import cache_dir
@@ -36,6 +36,20 @@ def die(event, arguments):
     if event == "open" and str(arguments[0]).endswith(split.files[-1]):
         os.kill(os.getpid(), 9)
 sys.addaudithook(die)
+"""
+KILLED_SURVEY = """
+import os, sys
+from importlib import import_module
+from pathlib import Path
+
+survey = import_module("protoprop.data.images.survey")
+
+def dying_at_the_fourth(examine, files, title):
+    yield from map(examine, files[:3])
+    os.kill(os.getpid(), 9)
+
+survey.mapped, survey._SECONDS_BETWEEN_SAVES = dying_at_the_fourth, -1
+survey.survey(Path(sys.argv[1]), sys.argv[2:])
 """
 
 
@@ -173,6 +187,14 @@ def test_a_damaged_memory_of_the_images_changes_no_key(split):
     for memory in cache_dir().glob("surveys-*/*"):
         memory.write_bytes(memory.read_bytes().replace(digest, digest[::-1]))
     assert cached_images(split, VIEW).key == key
+
+
+def test_a_killed_survey_keeps_what_it_had_read(split):
+    shutil.rmtree(cache_dir())
+    command = [sys.executable, "-c", KILLED_SURVEY, split.root, *split.files]
+    assert subprocess.run(command, check=False).returncode == -signal.SIGKILL
+    kept = recall(f"{short_hash(str(split.root.resolve()))}.json.gz")
+    assert list(kept) == list(split.files[:3])
 
 
 def test_a_killed_build_is_redone_and_leaves_nothing_behind(split):

@@ -214,6 +214,10 @@ def test_an_image_outside_a_models_range_is_refused(white, value):
         load_image(flat("I;16", value), View(16, "pad", white))
 
 
+def test_floats_up_to_one_are_fractions_of_white_for_a_model_of_twelve_bits():
+    assert load_image(flat("F", 0.6), View(16, "pad", 4095)).max() == 153
+
+
 def test_twelve_bits_in_the_upper_byte_of_colour_files_are_refused(tmp_path):
     for path in builders.folder_dataset(tmp_path).glob("*/*"):
         with Image.open(path) as image:

@@ -57,6 +57,22 @@ def test_zero_shot_scores_equal_the_librarys(family, tmp_path):
     assert_close(scores(ours, pictures(48)), expected, atol=1e-4, rtol=1e-4)
 
 
+def test_a_value_that_two_columns_share_gets_each_columns_name(tmp_path):
+    save_with_text("siglip", tmp_path)
+    words = replace(grid(["blue", "red", "red", "teal"], ["cup"]), sizes={"fill": 2, "ground": 2})
+    assert text_features.attribute_phrases(words, {}) == ["blue", "red fill", "red ground", "teal"]
+    text_features.require_distinct(Settings(model="zero_shot", backbone=str(tmp_path)), words)
+
+
+def test_labels_that_the_tokenizer_cannot_tell_apart_are_refused_until_they_are_named(tmp_path):
+    save_with_text("siglip", tmp_path)
+    settings = Settings(model="zero_shot", backbone=str(tmp_path))
+    words = grid(["赤", "青"], ["cup"])
+    with pytest.raises(InputError, match="cannot tell '赤' and '青' apart"):
+        text_features.require_distinct(settings, words)
+    text_features.require_distinct(settings, replace(words, spoken={"赤": "red", "青": "blue"}))
+
+
 @pytest.mark.slow
 def test_the_published_siglip_scores_as_in_the_library_and_knows_its_colours():
     theirs = hf.AutoModel.from_pretrained(published(SIGLIP), use_kernels=False)

@@ -198,6 +198,13 @@ def test_bad_input_exits_2_with_one_message(workspace, arguments, expected):
     assert not workspace.run.exists()
 
 
+def test_train_refuses_the_listed_pairs_in_the_open_world(workspace):
+    (workspace.folder / "mine.yaml").write_text(
+        "settings: {known_pairs: listed, world: open}\ndata: {root: 'builtin:shapes'}"
+    )
+    assert "known_pairs" in workspace.command("train", "--config", "mine.yaml", status=2)
+
+
 def test_the_estimate_heeds_the_size_of_the_space_and_max_hours(workspace):
     def trainings(*overrides):
         """The search's hours, in units of one finalist's training."""
