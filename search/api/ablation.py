@@ -1,6 +1,5 @@
 """`ablate` and `splits`: comparisons in which each search has one configuration, and is tested."""
 
-import sqlite3
 from collections.abc import Sequence
 from contextlib import closing
 from dataclasses import dataclass, replace
@@ -8,7 +7,6 @@ from pathlib import Path
 
 from protoprop.data.splits.ratio import unseen_percent
 from protoprop.settings.own_method import Plugin, require_trust
-from protoprop.support.errors import InputError
 from search import cluster
 from search.api.request import Request, load
 from search.api.runs import SearchRun
@@ -107,12 +105,9 @@ def _measure(study: Study, plans: Sequence[Plan], folder: Path) -> dict[Cell, En
 
 def _record_use(source: Path, fingerprint: str) -> None:
     """The search that gave the base learns that its test set is about to be used."""
-    try:
-        if journal.read_run(source).fingerprint == fingerprint:
-            with journal.locked(source):
-                count_test_use(source)
-    except (InputError, OSError, sqlite3.OperationalError) as error:  # in use, or read-only
-        say(f"This use of the test set could not be recorded in {source}: {error}")
+    if journal.read_run(source).fingerprint == fingerprint:
+        with journal.locked(source):
+            count_test_use(source)
 
 
 def _conclude(study: Study, entries: list[Entry], against: str, folder: Path) -> None:

@@ -130,6 +130,9 @@ def test_from_keeps_the_runs_own_split_and_records_its_use_of_the_test_set_once(
     before = replace(before, fingerprint=other.fingerprint, rows=split_rows(other.dataset))
     journal.Journal.create(before).close()
     flags = "--from", source, "--data", "data", "--seeds", 1, "--row", "epochs=1"
+    with journal.locked(source):  # a use that cannot be recorded must not happen
+        assert "another process" in workspace.command("ablate", *QUICK, *flags, status=2)
+    assert not journal.read_run(study / "base-configuration").tests
     for _ in range(2):
         workspace.command("ablate", *QUICK, *flags)
     assert journal.read_run(study / "base-configuration").fingerprint == before.fingerprint
