@@ -10,7 +10,7 @@ import torch
 import protoprop
 from protoprop.backbones.build import build_backbone
 from protoprop.methods.registry import build_model
-from protoprop.model.file import combined, to_bytes
+from protoprop.model.file import combined, published_backbone, to_bytes
 
 FIXTURE = Path(__file__).parents[2] / "fixtures" / "format-2-backbones.tar.xz"
 FROZEN = ["resnet", "vit", "dinov2", "registers", "siglip", "clip", "timm_vit", "timm_resnet"]
@@ -45,7 +45,8 @@ def test_a_trials_file_finds_the_backbone_that_it_left_out(unpacked, stored, nam
     model, expected = stored
     settings, folder = model.card.recipe.settings, unpacked / "models" / name
     assert build_backbone(settings, 32).fixed_digest == expected["digest"]
-    whole = to_bytes(combined([(settings, (folder / "trial.safetensors").read_bytes())], 32))
+    backbones = {expected["digest"]: published_backbone(settings, 32, expected["digest"])}
+    whole = to_bytes(combined([(settings, (folder / "trial.safetensors").read_bytes())], backbones))
     assert whole == (folder / "model.safetensors").read_bytes()
 
 

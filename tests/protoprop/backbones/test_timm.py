@@ -1,6 +1,7 @@
 """timm's models, and open_clip's through them, give their own library's features."""
 
 import json
+from dataclasses import replace
 
 import pytest
 import safetensors.torch
@@ -65,8 +66,8 @@ def test_register_tokens_are_no_part_of_the_token(tmp_path, pool):
     ]:
         restored = restore_backbone(backbone.settings, 32, stored).eval()
         assert_same(restored(restored.fixed_features(255 * images)).pooled, expected)
-    owner = built(32, backbone=tmp_path, pooling="mean").eval()
-    member = owner.shared(backbone.settings, 32)
+    owner = built(32, backbone=tmp_path, pooling="mean", freeze="all").eval()
+    member = owner.shared(replace(backbone.settings, freeze="all"), 32)
     expected = reference.forward_head(tokens, pre_logits=True)
     assert_same(member(owner.fixed_features(255 * images)).pooled, expected)
 

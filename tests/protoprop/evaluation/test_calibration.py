@@ -70,7 +70,8 @@ def test_scores_with_nothing_in_them_still_give_a_finite_calibration():
     labels, logs = draw(0, 50)
     for scores in torch.zeros_like(logs), -logs, 1e3 * torch.eye(120)[labels]:
         fitted = calibrate([held(scores, labels)])
-        assert np.isfinite(list(vars(fitted).values())).all() and fitted.temperature > 0
+        terms = [value for value in vars(fitted).values() if value is not None]
+        assert np.isfinite(terms).all() and fitted.temperature > 0
 
 
 def test_the_pairs_totals_add_up_to_the_score():

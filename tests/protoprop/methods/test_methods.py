@@ -191,7 +191,7 @@ def test_a_mistake_is_shown_with_its_line(tmp_path, old, new, line, cause):
 @pytest.mark.parametrize(
     "where", ["import lab_head\n{}", "{}" + IMPORTS_IN_BUILD], ids=["top", "build"]
 )
-def test_a_method_imports_from_sys_path_and_a_missing_module_is_named(tmp_path, shapes, where):
+def test_a_method_keeps_what_it_imports_and_names_what_is_missing(tmp_path, shapes, where):
     (tmp_path / "lab_head.py").write_text("")
     (tmp_path / "tight.py").write_text(where.format(ONE_MORE_LOSS))
     missing = r"tight\.py:\d+: No module named 'lab_head'.*PYTHONPATH"
@@ -201,10 +201,11 @@ def test_a_method_imports_from_sys_path_and_a_missing_module_is_named(tmp_path, 
         patch.syspath_prepend(tmp_path)
         check(settings := plugged(tmp_path, "tight.py:Tight"))
         weights = MethodSuite().trainer(settings).weights()
-    del sys.modules["lab_head"]
+    (tmp_path / "lab_head.py").unlink()
+    sys.modules.pop("lab_head", None)
     loading._run.cache_clear()
-    with pytest.raises(InputError, match=missing):
-        deserialise(load(weights), [Member(Recipe(settings, DATA), 0)], shapes.vocabulary)
+    restored = deserialise(load(weights), [Member(Recipe(settings, DATA), 0)], shapes.vocabulary)
+    assert type(restored.models[0]).__name__ == "Tight"
 
 
 def test_a_lazy_layer_that_is_never_called_is_refused(tmp_path):

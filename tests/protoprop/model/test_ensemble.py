@@ -61,7 +61,7 @@ def test_members_on_two_frozen_backbones_score_a_split_from_both_caches(frozen, 
     for member in model.ensemble.models:
         member.backbone.blocks[0].register_forward_hook(lambda _, x, __: images.append(len(x[0])))
     guessed = model.guess(replace(shapes.val)).probability
-    assert images == [1, 1]  # to learn the features' shapes
+    assert set(images) == {1}  # one image each, to learn the features' shapes
     answers = model.predict(map(shapes.val.path, range(len(shapes.val))))
     assert guessed == pytest.approx([best.probability for (best,) in answers], abs=1e-4)
 

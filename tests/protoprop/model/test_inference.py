@@ -103,7 +103,7 @@ def test_the_best_images_for_a_pair_are_those_most_likely_to_show_it(predictor, 
         ("model.safetensors", lambda data: data[:-9], "is damaged"),
         ("model.safetensors", lambda data: data[:-9] + b"123456789", "is damaged"),
         ("config.yaml", lambda data: data.replace(b"dim: 16", b"dim: 8"), "does not fit"),
-        ("config.yaml", lambda data: data.replace(b"format: 3", b"format: 4"), "upgrade"),
+        ("config.yaml", lambda data: data.replace(b"format: 4", b"format: 5"), "upgrade"),
         ("config.yaml", lambda data: data.partition(b"\nbias:")[0], "it lacks"),
     ],
 )

@@ -66,8 +66,8 @@ def test_a_call_is_recorded_so_that_status_can_offer_it():
 def test_bad_input_is_raised_in_the_caller(here):
     with pytest.raises(InputError, match="Did you mean 'lambda_hsic'"):
         search.tune("space.yaml", set={"lamda_hsic": 1})
-    with pytest.raises(InputError, match="a range cannot be part of a space"):
-        search.tune({"parameters": {"epochs": {"values": range(3)}}})
+    with pytest.raises(InputError, match="cannot be part of a space"):
+        search.tune({"parameters": {"epochs": {"value": print}}})
     with pytest.raises(InputError, match="not a run"):
         search.open_run("nowhere")
 

@@ -50,7 +50,8 @@ def labels(names, space):
 
 def test_each_row_is_a_valid_configuration_of_its_own():
     for rows in TABLES.values():
-        settings = {fixing().settings(row.params({"word_vectors": "words"})) for row in rows}
+        base = {"word_vectors": "words", "graph_bias": True}  # neither the paper's nor the code's
+        settings = {fixing().settings(row.params(base)) for row in rows}
         assert len(settings) == len(rows)
 
 

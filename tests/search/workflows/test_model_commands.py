@@ -68,7 +68,7 @@ def test_evaluate_refuses_images_that_were_all_trained_on(trained, tmp_path):
     shutil.copy(train.path(0), tmp_path / "new.png")
     (tmp_path / "new.csv").write_text("image,attribute,object\nnew.png,red,ball\n")
     result = command("evaluate", folder / "model", "--data", tmp_path / "new.csv")
-    assert "trained on 1 image of these" in str(result.exception)
+    assert "trained on all of these images" in str(result.exception)
 
 
 def test_predict_answers_all_that_it_can_read_and_names_the_rest(trained, tmp_path):
