@@ -16,7 +16,7 @@ from protoprop.data import open_dataset
 from search.space.loading import SHIPPED
 from tests.protoprop.backbones.repositories import save_repository, save_with_text
 from tests.protoprop.data import builders
-from tests.search.commands import ROOT, finish, mlflow_runs, sets
+from tests.search.commands import ROOT, finish, sets
 
 pytestmark = pytest.mark.slow
 
@@ -124,9 +124,8 @@ def test_every_way_of_using_the_model_gives_the_same_answers(
     assert by_the_docs(folder, photos[0], monkeypatch) == pytest.approx(expected[0], abs=1e-3)
     assert by_the_docs(folder, transparent, monkeypatch) == pytest.approx(of_transparent, abs=1e-3)
 
-    monkeypatch.setenv("MLFLOW_TRACKING_URI", f"sqlite:///{folder / 'mlflow.db'}")
     monkeypatch.setattr(sys, "path", list(sys.path))  # loading puts its code there
-    (parent,), _ = mlflow_runs(folder)
+    (logged,) = (folder / "mlruns").rglob("MLmodel")
     sent = [base64.b64encode(test.path(row).read_bytes()).decode() for row in range(len(test))]
-    served = mlflow.pyfunc.load_model(parent.data.tags["model_uri"]).predict(sent)
+    served = mlflow.pyfunc.load_model(str(logged.parent)).predict(sent)
     assert list(served.probability) == pytest.approx(expected, abs=1e-3)

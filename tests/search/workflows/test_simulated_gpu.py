@@ -45,6 +45,7 @@ def test_search_test_predict_refit_and_export_agree_with_a_cpu(on_ray):
     assert protoprop.load(on_ray.run / "refit").card.result["refit"]
     assert set(log.read_text().split()) == {"cuda"}
 
+    del on_ray.env["SIMGPU_LOG"]  # the export traces on a CPU, and the log would fix its batch size
     on_ray.command("export", on_ray.run, "--onnx", "model.onnx")
     session = onnxruntime.InferenceSession(on_ray.folder / "model.onnx")
     view = protoprop.load(on_ray.run).view
