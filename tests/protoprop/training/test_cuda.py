@@ -70,7 +70,11 @@ def test_a_captured_repository_trains_as_a_plain_one(on_gpu, shapes, tmp_path, f
     options = {"backbone": str(tmp_path), "weights": "torchvision", "pooling": "token_mean"}
     captured, plain = (on_gpu(**options, **part) for _ in range(2))
     plain.optimizer.graph = None
-    assert captured.train_to(2) == pytest.approx(plain.train_to(2), rel=0.02)
+    losses = []
+    for trainer in captured, plain:
+        torch.manual_seed(0)  # some families drop paths at random
+        losses.append(trainer.train_to(2))
+    assert losses[0] == pytest.approx(losses[1], rel=0.02)
     stored = alone(Recipe(captured.settings, DATA), shapes, captured.weights(), {})
     assert stored.evaluate(shapes.val).auc_exact == pytest.approx(
         captured.validate().auc_exact, abs=0.01
@@ -119,6 +123,8 @@ def test_a_checkpoint_resumes_on_either_device(make_trainer, first, second):
 
 
 def test_a_compiled_backbone_trains_as_a_plain_one(on_gpu):
+    if torch.cuda.get_device_name() == "Simulated GPU":
+        pytest.skip("the compiler writes kernels for a real GPU")
     assert on_gpu(compile=True).train_to(2) == pytest.approx(on_gpu().train_to(2), rel=0.02)
 
 
