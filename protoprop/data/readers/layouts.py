@@ -114,6 +114,9 @@ def _read_folder(folder: Path, name: str, config: DataConfig) -> Labels:
     if len(contents) == 1 and contents[0].is_dir():
         # Archives wrap their content in a folder.
         return _read_folder(contents[0], name, config)
+    if (inner := _inside_wrappers(folder)) != folder and _tables(inner):
+        # Only notes, or a split's lists, lie beside the folder that has the table.
+        return _read_folder(inner, name, config)
     return _read_folders_or_other_tables(folder, nearby, name, config)
 
 

@@ -94,6 +94,6 @@ def test_split_lists_beside_an_archive_are_used(tmp_path, given):
     shutil.make_archive(tmp_path / "download" / "photos", "zip", tmp_path / "data")
     for split in stated.splits:
         (tmp_path / "download" / f"{split.name}.txt").write_text("\n".join(split.files))
-    assert [len(split) for split in opened(tmp_path / given).splits] == list(
-        map(len, stated.splits)
-    )
+    found = opened(tmp_path / given)
+    assert list(map(len, found.splits)) == list(map(len, stated.splits))
+    assert found.vocabulary.attributes == stated.vocabulary.attributes
