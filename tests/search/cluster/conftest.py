@@ -5,6 +5,9 @@ import pytest
 
 from tests.search.cluster.lab import Lab
 
+# One lab at a time: its Rays take a node that answers late for lost.
+IN_A_LAB = [pytest.mark.cluster, pytest.mark.timeout(1200), pytest.mark.xdist_group("lab")]
+
 
 def need(*programs):
     """Whoever asked for the cluster tests must not take a skip for a pass."""

@@ -11,6 +11,7 @@ from protoprop.data import open_dataset
 from search.state import journal
 from tests.protoprop.backbones.repositories import save_small_backbone
 from tests.protoprop.data.builders import aoclevr_dataset
+from tests.search.cluster.conftest import IN_A_LAB
 from tests.search.cluster.lab import CHECKOUT
 from tests.search.cluster.searching import (
     EPOCHS,
@@ -24,7 +25,7 @@ from tests.search.cluster.searching import (
     write_space,
 )
 
-pytestmark = [pytest.mark.cluster, pytest.mark.timeout(1200)]
+pytestmark = IN_A_LAB
 
 CUT_DOWN = (
     *("backbone=small", "weights=small.pt", "freeze=[none,all]", "data.image_size=16"),

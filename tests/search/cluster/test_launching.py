@@ -4,15 +4,14 @@ import shutil
 import subprocess
 import sysconfig
 
-import pytest
 from ruamel.yaml import YAML
 
 from search.state import journal
-from tests.search.cluster.conftest import need
+from tests.search.cluster.conftest import IN_A_LAB, need
 from tests.search.cluster.lab import CHECKOUT, HOME, wait_for
 from tests.search.cluster.searching import SEARCH, gate_after, while_running, write_space
 
-pytestmark = [pytest.mark.cluster, pytest.mark.timeout(1200)]
+pytestmark = IN_A_LAB
 
 
 def copy_checkout(target):

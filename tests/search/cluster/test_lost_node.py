@@ -10,10 +10,11 @@ import torch
 import protoprop
 from search.state import journal
 from tests.protoprop.backbones.repositories import save_repository
+from tests.search.cluster.conftest import IN_A_LAB
 from tests.search.cluster.lab import CHECKOUT, HOME, wait_for
 from tests.search.cluster.searching import IMPATIENT, assert_no_credentials
 
-pytestmark = [pytest.mark.cluster, pytest.mark.timeout(1200)]
+pytestmark = IN_A_LAB
 
 SPACE = f"""
 name: lab

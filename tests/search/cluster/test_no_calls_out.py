@@ -1,14 +1,12 @@
 import re
 
-import pytest
-
 from search.privacy.telemetry import QUIET
 from search.state import journal
-from tests.search.cluster.conftest import need
+from tests.search.cluster.conftest import IN_A_LAB, need
 from tests.search.cluster.lab import CHECKOUT
 from tests.search.commands import SPACE
 
-pytestmark = pytest.mark.cluster
+pytestmark = IN_A_LAB
 
 TRACE = "strace -f -qq --seccomp-bpf -e trace=bind,connect,sendto,sendmsg,sendmmsg -s 0 -o trace"
 # Made of 127.0.0.0/8 or ::1, also in IPv6's spelling of an IPv4 address.

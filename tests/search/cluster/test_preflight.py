@@ -4,11 +4,10 @@ import json
 import sysconfig
 from pathlib import Path
 
-import pytest
-
+from tests.search.cluster.conftest import IN_A_LAB
 from tests.search.cluster.lab import CHECKOUT, HOME, TOKEN, wait_for
 
-pytestmark = [pytest.mark.cluster, pytest.mark.timeout(1200)]
+pytestmark = IN_A_LAB
 
 DRIVER = """
 import json, os, pathlib, time

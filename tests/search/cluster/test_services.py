@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 from search.state import journal
-from tests.search.cluster.conftest import need
+from tests.search.cluster.conftest import IN_A_LAB, need
 from tests.search.cluster.searching import (
     EPOCHS,
     IMPATIENT,
@@ -20,7 +20,7 @@ from tests.search.cluster.searching import (
     write_space,
 )
 
-pytestmark = [pytest.mark.cluster, pytest.mark.timeout(1200)]
+pytestmark = IN_A_LAB
 
 S3_KEY, S3_SECRET, DATABASE_PASSWORD = "lab-access-id", "lab-s3-secret-77", "lab-db-secret-88"
 
