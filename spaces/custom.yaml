@@ -1,72 +1,113 @@
-# A starting point for your own data: copy it, or use it as it is with
-#   protoprop search --space custom --data labels.csv
+# For your own data, on any machine: copy it, or use it as it is with
+#   protoprop search --space custom --data labels.csv --budget 5m
 # docs/spaces.md describes every key, and docs/settings.md every parameter.
 name: custom                  # results go to runs/<name>
-
 data:
   root: data/labels.csv       # a table with image, attribute and object columns, or a folder
-  image_size: 224
+  decode_size: auto           # one copy of the images for all sizes, so that models can be combined
   crop: whole                 # whole, pad or center
   # unseen: 0.4               # the share of pairs held out, where the data has no split of its own
   # columns: {image: photo, attribute: finish, object: part}
-
 metric: {name: val_hm, goal: maximize}
-budget: 20                    # full trainings, or a time such as 6h; a higher --budget extends
+budget: 40                    # full trainings, or a time such as 5m or 6h; a higher --budget extends
 seed: 0
-early_terminate: {type: asha, min_epochs: auto}   # or {type: none}
-finalists: {top: auto, seeds: auto}               # as the budget allows; top: 0 skips them
+early_terminate: {type: asha, min_epochs: 5}   # an earlier rung favours too little dropout
+finalists: {top: 1, seeds: auto}               # best/ combines the leaders, so they need not race
+checkpoints: {keep: 12}
 resources: {gpus_per_trial: auto, concurrency: auto}
+# limits: {latency_ms: 50, size_mb: 200}       # of best/
 
 # Each parameter has a value, a list of values, or a min and a max. Trial 0 trains the priors.
-# With a GPU: a ResNet-18, fine-tuned.
 parameters:
-  backbone: {value: resnet18}
-  weights: {value: torchvision}
-  epochs: {value: 15}
-  batch_size: {value: 64}
-  schedule: {value: cosine}
-  augmentation: {value: flip_shift}   # use shift where a mirror image has another label
-  lr: {min: 5e-5, max: 1e-2, distribution: log_uniform_values, prior: 5e-4}
-  weight_decay: {values: [0, 5e-5, 5e-4], prior: 5e-5}
-  prototype_dim: {values: [256, 300, 512], prior: 256}
-  backbone_dim: {values: [256, 300, 512], prior: 512}
-  graph_layers: {values: [1, 2, 3], prior: 2}
-  graph_hidden_dim: {values: [256, 512, 1024, 2048, 4096], prior: 512, when: {graph_layers: [2, 3]}}
-  lambda_hsic: {values: [0, 1, 5, 10, 25, 50], prior: 10}
-  lambda_clst: {values: [0, 0.005, 0.01, 0.05, 0.1], prior: 0.01}
-  lambda_sep: {values: [0, 0.005, 0.01, 0.05, 0.1], prior: 0.01}
-  # The authors' code's ways, which beat the paper's equations on validation (reports/hsic).
-  class_score: {value: pooled}
-  cluster_metric: {value: score}
-  hsic_bandwidth: {value: median_squared}
-  graph_bias: {value: true}
+  model: {values: [protoprop, additive, crm], prior: protoprop}
+  backbone:
+    values:
+      - facebook/dinov2-small
+      - microsoft/resnet-50
+      - microsoft/resnet-18
+      - google/siglip-base-patch16-224
+      - facebook/dinov2-base
+      - timm/mobilenetv3_large_100.ra_in1k
+    prior: facebook/dinov2-small
+  image_size:
+    values: [112, 168, 224]
+    prior: 168
+    cases:                    # whole patches of 16 px
+      - {when: {backbone: google/siglip-base-patch16-224}, values: [112, 160, 224], prior: 160}
 
-# In place of the above on a machine with no GPU: a frozen DINOv2, whose features are computed once.
-without_gpu:
-  data: {image_size: auto}    # near the images' own size
-  budget: 40
-  early_terminate: {min_epochs: 5}   # an earlier rung favours too little dropout
-  checkpoints: {keep: 6}
-  parameters:                 # batch_size follows the data, and precision the CPU
-    backbone: {value: facebook/dinov2-small}
-    freeze: {value: all}
-    patch_grid: {value: 3}
-    pooling: {value: token_mean_max}
-    pooled_blocks: {value: 3}
-    image_mlp: {value: true}
-    prototype_dim: {value: 64}
-    graph_hidden_dim: {value: 256}
-    softmax_pairs: {value: seen}
-    optimizer: {value: adamw}
-    weight_decay: {value: 0.01}
-    schedule: {value: cosine}
-    ema_decay: {value: 0.99}
-    epochs: {value: 15}
-    eval_every: {value: 5}
-    lr: {min: 2e-3, max: 2e-2, distribution: log_uniform_values, prior: 5e-3}
-    temperature: {min: 0.05, max: 1, distribution: log_uniform_values, prior: 0.2}
-    feature_dropout: {values: [0.3, 0.45, 0.6, 0.75], prior: 0.6}
-    mlp_dropout: {values: [0.3, 0.5, 0.7], prior: 0.5}
-    head_weight: {values: [0, 0.3, 0.6], prior: 0.3}
-    graph_layers: {values: [1, 2], prior: 2}
-    lambda_hsic: {values: [0, 5], prior: 0}
+  # A frozen backbone's features are computed once. These depths are pooled, and kept side by side.
+  freeze: {value: all}
+  pooling: {value: token_mean_max}
+  pooled_blocks:
+    value: 3
+    cases:
+      - {when: {backbone: [microsoft/resnet-50, microsoft/resnet-18]}, value: 4}
+      - when: {backbone: [facebook/dinov2-small, facebook/dinov2-base, google/siglip-base-patch16-224]}
+        value: 6
+  pooled_last: {values: [1, 3, 6], prior: 6}   # how many of them a head reads, from the deepest
+  scales: {value: 2}
+  patch_grid: {value: 3}
+  precision: {value: fastest}
+
+  # Fine-tuning starts from a head that was trained on the frozen backbone.
+  tuned_blocks: {values: [null, 3], prior: null}
+  head_epochs: {value: 10}
+  backbone_lr: {min: 1e-5, max: 3e-4, distribution: log_uniform_values, prior: 1e-4, when: {tuned_blocks: 3}}
+  augmentation:               # no flips, as a mirror image may have another label
+    value: none
+    cases: [{when: {tuned_blocks: 3}, value: shift}]
+
+  epochs: {value: 15}
+  eval_every: {value: 5}
+  batch_size: {value: auto}
+  optimizer: {value: adamw}
+  weight_decay: {value: 0.01}
+  schedule: {value: cosine}
+  lr:
+    {min: 2e-3, max: 2e-2, distribution: log_uniform_values, prior: 5e-3,
+     cases: [{when: {model: crm}, min: 1e-3, max: 3e-2, distribution: log_uniform_values, prior: 5e-3}]}
+  feature_dropout: {values: [0.3, 0.45, 0.6, 0.75], prior: 0.6}
+
+  # additive and crm
+  patch_features: {values: [true, false], prior: true}
+  ridge: {min: 0.2, max: 5, distribution: log_uniform_values, prior: 1}
+
+  # protoprop
+  image_mlp: {value: true}
+  backbone_dim: {value: 256}
+  prototype_dim: {value: 64}
+  graph_hidden_dim: {value: 256}
+  softmax_pairs: {value: seen}
+  ema_decay: {value: 0.99}
+  pair_constants: {values: [none, crm], prior: crm}
+  temperature: {min: 0.05, max: 1, distribution: log_uniform_values, prior: 0.2}
+  mlp_dropout: {values: [0.3, 0.5, 0.7], prior: 0.5}
+  head_weight: {values: [0, 0.3, 0.6], prior: 0.3}
+  graph_layers: {values: [1, 2], prior: 2}
+  lambda_hsic: {values: [0, 5], prior: 0}
+
+# Trained whole after the priors, in this order, as far as the budget goes.
+portfolio:
+  - {model: additive}
+  - {model: crm}
+  - {model: additive, backbone: microsoft/resnet-18, image_size: 224}
+  - {model: crm, backbone: microsoft/resnet-18, image_size: 224}
+  - {model: additive, backbone: microsoft/resnet-50, image_size: 112}
+  - {model: crm, backbone: microsoft/resnet-50, image_size: 112}
+  - {model: additive, backbone: timm/mobilenetv3_large_100.ra_in1k, image_size: 112}
+  - {model: additive, backbone: microsoft/resnet-18, image_size: 112}
+  - {model: additive, backbone: google/siglip-base-patch16-224}
+  - {model: crm, backbone: google/siglip-base-patch16-224}
+  - {model: additive, image_size: 224}
+  - {model: crm, image_size: 224}
+  - {model: additive, backbone: microsoft/resnet-50, image_size: 224}
+  - {model: crm, backbone: microsoft/resnet-50, image_size: 224}
+  - {model: protoprop, backbone: google/siglip-base-patch16-224}
+  - {model: additive, backbone: facebook/dinov2-base, image_size: 224}
+  - {model: crm, backbone: facebook/dinov2-base, image_size: 224}
+  - {model: protoprop, base: best}
+  - {model: crm, base: best, tuned_blocks: 3}
+  - {model: additive, backbone: google/siglip-base-patch16-224, image_size: 224}
+  - {model: crm, backbone: google/siglip-base-patch16-224, image_size: 224}
+  - {model: protoprop, backbone: google/siglip-base-patch16-224, image_size: 224}
+  - {model: protoprop, base: best, tuned_blocks: 3}

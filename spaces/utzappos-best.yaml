@@ -7,9 +7,9 @@ metric: {name: val_auc, goal: maximize}
 method: grid
 seed: 0
 early_terminate: {type: none}
-finalists: {top: 4, seeds: 3}  # every point races, so that each can join best/
+finalists: {top: 1, seeds: 3}
 validation: {folds: 5}
-checkpoints: {keep: 5}
+checkpoints: {keep: 6}  # so that every point can join best/
 
 parameters:
   backbone:

@@ -12,6 +12,7 @@ from protoprop.settings.own_method import OwnSetting, Plugin
 from search.space import Params, Space, Value
 from search.state.ranking import winner
 from search.state.records import Evaluation, Run, Stored, Trial
+from search.strategy.actions import Add, Resume
 from search.strategy.rungs import plan_rungs
 from search.strategy.scheduler import Scheduler
 
@@ -34,11 +35,11 @@ class Product:
         rungs = plan_rungs(space, _STEPS_PER_EPOCH * Settings.batch_size)
         self.run = Run(Path(), "replay", space, "table", "", rungs)
         self._clock = itertools.count(1)
-        self._scheduler = Scheduler(self.run, self, [rows[row] for row in self._rows.values()])
+        self._scheduler = Scheduler(self.run, [rows[row] for row in self._rows.values()])
         self._idle = False
 
     def start(self) -> Job | None:
-        trial = None if self._idle else self._scheduler.next()
+        trial = None if self._idle else self._next_trial()
         self._idle = trial is None
         if trial is None:
             return None
@@ -65,17 +66,13 @@ class Product:
         chosen = self.run.trials[decision.winner] if decision else best and best.trial
         return self._rows[key(chosen.params)] if chosen else None
 
-    def add(self, trial: Trial) -> None:
-        self.run.trials.append(trial)
-
-    def prune(self, trial: Trial) -> None:
-        trial.state, trial.checkpoint = "pruned", None
-
-    def save(self, trial: Trial) -> None:
-        """The run lives in memory."""
-
-    def save_run(self) -> None:
-        """The run lives in memory."""
+    def _next_trial(self) -> Trial | None:
+        while actions := self._scheduler.next_actions():
+            for action in actions:
+                action.apply(self.run)
+            if isinstance(actions[-1], Add | Resume):
+                return actions[-1].trial
+        return None
 
 
 def key(params: Params) -> frozenset[tuple[str, Value]]:

@@ -46,6 +46,7 @@ class Output(NamedTuple):
         return torch.stack([pool() for pool in pools[kinds]], dim=1)
 
 
+_KINDS = 3  # of pooling: the token, the mean and the maximum
 _POOLINGS = {
     "token": slice(0, 1),
     "mean": slice(1, 2),
@@ -62,15 +63,17 @@ class Backbone(nn.Module):
 
     depth: of how many blocks, the last ones, `_finish` gives the output.
     frozen: the modules that are never trained, batch statistics included.
-    widths, pooled_width: the channels of the maps and of the pooled vector.
+    map_shapes: the channels, height and width of each map.
+    block_widths: the channels of each pooled block, shallowest first.
     capturable: whether its forward pass is known to suit a CUDA graph.
     description: a repository's configuration, in JSON.
     """
 
     mean: Tensor
     std: Tensor
-    widths: list[int]
-    pooled_width: int
+    image_size: int
+    map_shapes: list[tuple[int, ...]]
+    block_widths: list[int]
     capturable = True
     description = ""
 
@@ -111,10 +114,29 @@ class Backbone(nn.Module):
         return max(1, self.depth - len(self.blocks) + self.cut)
 
     @property
+    def widths(self) -> list[int]:
+        """The channels of each map."""
+        return [shape[0] for shape in self.map_shapes]
+
+    @property
+    def pooled_parts(self) -> list[int]:
+        """The width of each block's part of the pooled vector, once for each kind of pooling."""
+        kinds = _POOLINGS[self.settings.pooling]
+        return self._used_widths * (kinds.stop - kinds.start)
+
+    @property
+    def pooled_width(self) -> int:
+        """The width of the pooled vector."""
+        return sum(self.pooled_parts)
+
+    @property
+    def _used_widths(self) -> list[int]:
+        return self.block_widths[-(self.settings.pooled_last or 0) :]
+
+    @property
     def token_columns(self) -> slice:
         """Where `pooled` has the last block's token, under a `pooling` that has one."""
-        kinds = _POOLINGS[self.settings.pooling]
-        width = self.pooled_width // (kinds.stop - kinds.start)
+        width = sum(self._used_widths)
         return slice(width - self.widths[-1], width)
 
     def fixed_features(self, images: Tensor) -> list[Tensor]:
@@ -133,7 +155,7 @@ class Backbone(nn.Module):
         kinds = _POOLINGS[self.settings.pooling]
         if not self.is_frozen:
             fixed, kinds = self._reduce(self._finish(fixed), kinds), slice(None)
-        return Features(fixed[:-1], fixed[-1][:, kinds].flatten(1))
+        return Features(fixed[:-1], fixed[-1][:, kinds, -sum(self._used_widths) :].flatten(1))
 
     def _start(self, images: Tensor) -> list[Tensor]:
         """Normalised images through the first `cut` blocks: what `_finish` needs of them."""
@@ -152,21 +174,29 @@ class Backbone(nn.Module):
         return [*maps, pooled]
 
     def measure(self, image_size: int) -> None:
-        """Finds the widths, from one blank image."""
+        """Find the shapes of the features, from one blank image."""
+        blank = torch.zeros(1, self.channels, image_size, image_size)
         with torch.no_grad():
-            features = self.eval()(self.fixed_features(torch.zeros(1, 3, image_size, image_size)))
-        self.widths = [feature_map.shape[1] for feature_map in features.maps]
-        self.pooled_width = features.pooled.shape[1]
+            outputs = self.eval()._finish(self._start(blank))
+            *maps, _ = self._reduce(outputs, _POOLINGS[self.settings.pooling])
+        self.image_size = image_size
+        self.map_shapes = [tuple(feature_map.shape[1:]) for feature_map in maps]
+        self.block_widths = [outputs[index].map.shape[1] for index in self._pooled]
 
-    def shared(self, settings: Settings, image_size: int) -> Self:
+    def fixed_shapes(self) -> list[tuple[int, ...]]:
+        """Return the shape of each tensor of `fixed_features`, for one image."""
+        if self.is_frozen:
+            return [*self.map_shapes, (_KINDS, sum(self.block_widths))]
+        blank = self.mean.new_zeros(1, 3, self.image_size, self.image_size)
+        return [tuple(tensor.shape[1:]) for tensor in self.fixed_features(blank)]
+
+    def shared(self, settings: Settings) -> Self:
         """Return a backbone that takes this frozen one's `fixed_features`, and pools them its way.
 
         It holds no layers, as `torch.export` cannot trace a model that has one under two names.
         """
         other = copy.copy(self)
         other.settings = settings
-        if settings.pooling != self.settings.pooling:
-            other.measure(image_size)
         other._modules, other._buffers = {}, dict(self._buffers)
         return other
 

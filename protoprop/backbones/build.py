@@ -5,10 +5,14 @@ Each library takes seconds to import, so only the one that is needed is.
 
 import copy
 import json
+import math
+import re
+from contextlib import suppress
 from functools import partial
 from pathlib import Path
 from typing import Any
 
+import safetensors
 import torch
 
 from protoprop.backbones import sources, staged
@@ -22,6 +26,7 @@ from protoprop.support.linear import hasten
 
 # A repository's config.json, as bytes among the tensors: a stored model needs no other file.
 _ARCHITECTURE = "architecture"
+_OUTSIDE_BACKBONE = re.compile(r"(text_model|classifier|head|fc)\.")
 
 
 def build_backbone(settings: Settings, image_size: int, pretrained: bool = True) -> Backbone:
@@ -50,6 +55,19 @@ def build_backbone(settings: Settings, image_size: int, pretrained: bool = True)
 
         add_adapters(backbone)
     return backbone.train()
+
+
+def count_parameters(settings: Settings, image_size: int, downloaded: bool = True) -> int:
+    """Return about how many parameters the backbone has, from its weights' header if possible."""
+    path = sources.fetch_weights(settings) if downloaded and settings.from_repository else None
+    file = path / "model.safetensors" if path else None
+    if file and file.is_file():
+        with suppress(safetensors.SafetensorError), safetensors.safe_open(file, "pt") as tensors:
+            names = [name for name in tensors.keys() if not _OUTSIDE_BACKBONE.match(name)]  # noqa: SIM118
+            return sum(math.prod(tensors.get_slice(name).get_shape()) for name in names)
+    with torch.random.fork_rng(devices=[]):
+        backbone = build_backbone(settings, settings.image_size or image_size, pretrained=False)
+    return sum(parameter.numel() for parameter in backbone.parameters())
 
 
 def restore_backbone(settings: Settings, image_size: int, stored: State) -> Backbone:

@@ -2,19 +2,22 @@
 
 A network has a folder, with one inside it for each list of images. A new list takes what it can
 from the others, so no image is computed twice when a table grows or is split anew. Nor is one
-after a crash: each batch is logged with its checksum as it is written.
+after a crash: each batch is logged with its checksum as it is written. Processes that need the same
+features share out the batches.
 """
 
 import errno
+import fcntl
 import hashlib
 import itertools
 import math
+import os
 import shutil
 import zlib
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, suppress
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import Any
 
 import numpy as np
 import torch
@@ -32,7 +35,7 @@ from protoprop.support.progress import tracked
 
 _FORMAT = 4
 _DISK_SHARE = 0.25  # of the free space, for one split's features
-_INDEX, _LOG = "images.txt", "batches.partial"
+_INDEX = "images.txt"
 
 Arrays = list[NDArray[Any]]
 # A row's number, and its part of each array.
@@ -46,7 +49,7 @@ def cached_features(
 
     Each has a row an image and, with two `sides`, a row for each image mirrored. Maps are
     channels-last, as the layers after them like it. What is missing or damaged is computed in
-    `dtype`, while other processes wait. A lack of room, even foreseen, is a full disk's OSError.
+    `dtype`. A lack of room, even foreseen, is a full disk's OSError.
     """
     device, count = backbone.mean.device, len(images.pixels)
     setup = _FORMAT, images.framing, size, device.type, dtype, backbone.fixed_identity
@@ -61,27 +64,121 @@ def cached_features(
         parts = [(t.permute(0, 2, 3, 1) if t.ndim == 4 else t).float().cpu().numpy() for t in fixed]
         return zip(rows, zip(*parts, strict=True), strict=True)
 
-    shapes = [part.shape for part in next(compute([0]))[1]]
+    shapes = [(*s[1:], s[0]) if len(s) == 3 else s for s in backbone.fixed_shapes()]
     (folder := cache_dir() / "features" / network / images.key).mkdir(parents=True, exist_ok=True)
-    with FileLock(folder / "lock"):
-        if len((arrays := _open(folder, shapes))[0]) < sides * count:
+    rows, lock = sides * count, FileLock(folder / "lock")
+
+    def whole() -> Arrays | None:
+        arrays = _open(folder, shapes)
+        return [array[:rows] for array in arrays] if len(arrays[0]) >= rows else None
+
+    try:
+        with ExitStack() as stack:
+            with lock:
+                if arrays := whole():
+                    return arrays, network + images.key
+                _require_room(folder, 4 * rows * sum(map(math.prod, shapes)))
+                known = _known(folder.parent, shapes, images.digests, sides)
+                filling = stack.enter_context(_Filling(folder, shapes, rows, known, compute))
             keep_freed_memory()
-            known = _known(folder.parent, shapes, images.digests, sides)
-            rest = [row for row in range(sides * count) if row not in known]
             step = inference_batch(size, device)
-            jobs = [rest[start : start + step] for start in range(0, len(rest), step)]
-            try:
-                _require_room(folder, 4 * sides * count * sum(map(math.prod, shapes)))
-                _fill(folder, shapes, sorted(known.items()), jobs, compute, title)
-            except OSError as error:
-                if error.errno in DISK_FULL:
-                    _discard(folder)
-                raise
-            with replacing(folder / _INDEX) as scratch:
-                scratch.write_text("\n".join(images.digests))
-            seal(folder / _INDEX)
-            arrays = _open(folder, shapes)
-    return [array[: sides * count] for array in arrays], network + images.key
+            batches = [range(start, min(start + step, rows)) for start in range(0, rows, step)]
+            for batch in tracked(batches, f"{title}, in batches"):
+                if filling.claim(batch):
+                    filling.fill(batch)
+            filling.await_others()
+            with lock:
+                if not whole():
+                    filling.finish(batches, images.digests)
+                arrays = whole()
+    except OSError as error:
+        if error.errno in DISK_FULL:
+            for leftover in folder.glob("*.partial"):
+                leftover.unlink(missing_ok=True)
+        raise
+    assert arrays
+    return arrays, network + images.key
+
+
+class _Filling(ExitStack):
+    """The unfinished files of one list of images, which any number of processes write to.
+
+    A process claims a batch by locking one byte of the log, so a killed process's claims lapse.
+
+    Args:
+        folder: The list's.
+        shapes: Of a row of each array.
+        rows: How many there are.
+        known: The rows that other lists hold.
+        compute: Gives the others.
+    """
+
+    def __init__(
+        self,
+        folder: Path,
+        shapes: list[tuple[int, ...]],
+        rows: int,
+        known: Mapping[int, Sequence[NDArray[Any]]],
+        compute: Callable[[list[int]], Iterable[Entry]],
+    ) -> None:
+        super().__init__()
+        self._folder, self._known, self._compute = folder, known, compute
+        self._sizes = [4 * math.prod(shape) for shape in shapes]
+        self._paths = _files(folder, len(shapes))
+        self._scratch = [path.with_suffix(f".{rows}.partial") for path in self._paths]
+        self._log_path = folder / f"batches.{rows}.partial"
+        self._log = self.enter_context(self._log_path.open("a+b", buffering=0))
+        self._files = []
+        for path in self._scratch:
+            path.touch()
+            self._files.append(self.enter_context(path.open("r+b", buffering=0)))
+
+    def claim(self, batch: range) -> bool:
+        """Return whether no other process has taken this batch."""
+        try:
+            fcntl.lockf(self._log, fcntl.LOCK_EX | fcntl.LOCK_NB, 1, batch.start)
+        except (BlockingIOError, PermissionError):
+            return False
+        return True
+
+    def fill(self, batch: range) -> None:
+        """Write the batch, unless it is there as it was logged."""
+        log = os.pread(self._log.fileno(), os.fstat(self._log.fileno()).st_size, 0)
+        if self._checksum(batch) in log:
+            return
+        copied = [(row, self._known[row]) for row in batch if row in self._known]
+        missing = [row for row in batch if row not in self._known]
+        for row, parts in itertools.chain(copied, self._compute(missing) if missing else ()):
+            for file, part in zip(self._files, parts, strict=True):
+                if os.pwrite(file.fileno(), part.tobytes(), row * part.nbytes) < part.nbytes:
+                    raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+        self._log.write(self._checksum(batch))
+
+    def await_others(self) -> None:
+        """Wait until every other process has been through the batches, or has died."""
+        fcntl.lockf(self._log, fcntl.LOCK_UN)
+        fcntl.lockf(self._log, fcntl.LOCK_EX)
+
+    def finish(self, batches: Sequence[range], digests: Sequence[str]) -> None:
+        """Compute what a killed process left out, and put the files in place."""
+        for batch in batches:
+            self.fill(batch)
+        for written, path in zip(self._scratch, self._paths, strict=True):
+            seal(path, written)
+        for written, path in zip(self._scratch, self._paths, strict=True):
+            written.replace(path)
+        with replacing(self._folder / _INDEX) as scratch:
+            scratch.write_text("\n".join(digests))
+        seal(self._folder / _INDEX)
+        self._log_path.unlink()
+
+    def _checksum(self, batch: range) -> bytes:
+        value = zlib.crc32(repr(batch).encode())
+        for file, size in zip(self._files, self._sizes, strict=True):
+            value = zlib.crc32(
+                os.pread(file.fileno(), len(batch) * size, batch.start * size), value
+            )
+        return b"%d %08x\n" % (batch.start, value)
 
 
 def _files(folder: Path, count: int) -> list[Path]:
@@ -120,56 +217,6 @@ def _known(
                 held = (row for row in wanted if shared[row] < len(arrays[0]))
                 known |= {row: [array[shared[row]] for array in arrays] for row in held}
     return known
-
-
-def _fill(
-    folder: Path,
-    shapes: list[tuple[int, ...]],
-    known: Sequence[Entry],
-    jobs: list[list[int]],
-    compute: Callable[[list[int]], Iterable[Entry]],
-    title: str,
-) -> None:
-    """Goes on from what an interrupted call left, as far as that is as it was logged."""
-    paths, sizes = _files(folder, len(shapes)), [4 * math.prod(shape) for shape in shapes]
-    scratch = [path.with_suffix(".partial") for path in paths]
-    with ExitStack() as stack:
-        log = stack.enter_context((folder / _LOG).open("ab", buffering=0))
-        logged, files = set((folder / _LOG).read_bytes().splitlines()), list[BinaryIO]()
-        for path in scratch:
-            path.touch()
-            files.append(stack.enter_context(path.open("r+b")))
-
-        def write(entries: Iterable[Entry]) -> None:
-            for row, parts in entries:
-                for file, part in zip(files, parts, strict=True):
-                    file.seek(row * part.nbytes)
-                    file.write(part.tobytes())
-
-        def checksum(job: list[int]) -> bytes:
-            value = zlib.crc32(repr(job).encode())
-            for (file, size), row in itertools.product(zip(files, sizes, strict=True), job):
-                file.seek(row * size)
-                value = zlib.crc32(file.read(size), value)
-            return b"%d %08x" % (job[0], value)
-
-        write(known)
-        missing = [job for job in jobs if checksum(job) not in logged]
-        for job in tracked(missing, f"{title}, in batches"):
-            write(compute(job))
-            log.write(checksum(job) + b"\n")
-        for file, size in zip(files, sizes, strict=True):  # that call may have had two sides
-            file.truncate(size * (len(known) + sum(map(len, jobs))))
-    for written, path in zip(scratch, paths, strict=True):
-        seal(path, written)
-    for written, path in zip(scratch, paths, strict=True):
-        written.replace(path)
-    _discard(folder)
-
-
-def _discard(folder: Path) -> None:
-    for leftover in folder.glob("*.partial"):
-        leftover.unlink()
 
 
 def _require_room(folder: Path, needed: int) -> None:

@@ -105,7 +105,7 @@ class Inputs:
 
 
 def _obstacle(backbone: Backbone, augmentation: str) -> str | None:
-    if not backbone.frozen:
+    if not (backbone.frozen or backbone.is_frozen):
         return None
     if not backbone.has_fixed_part:
         return f"{backbone.settings.backbone} cannot be run from the middle"

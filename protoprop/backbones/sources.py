@@ -31,6 +31,10 @@ _WITH_TEXT = "google/siglip-base-patch16-224"
 _ALTERNATIVES = "Set weights to hf:<repo>, a file, or none to start from scratch."
 
 
+class DownloadError(InputError):
+    """A file that is not on this machine cannot be fetched."""
+
+
 def fetch_repository(settings: Settings) -> Path:
     """The folder that describes a backbone which is a Hugging Face name or a path.
 
@@ -190,7 +194,7 @@ def _download(repo: str, place: str, names: Sequence[str]) -> Path:
             except Exception as error:  # the client's errors share no base class
                 errors.append(error)
     cause = str(errors[len(names)]).strip().splitlines()[0]
-    raise InputError(
+    raise DownloadError(
         f"{place}: cannot be downloaded ({cause}). "
         "Check the name and the network, or give the path of a copy on this machine."
     )
@@ -206,7 +210,7 @@ def _from_torchvision() -> Path:
             checksum = path.stem.rpartition("-")[2]
             torch.hub.download_url_to_file(_TORCHVISION_URL, str(path), checksum, progress=False)
         except (OSError, RuntimeError) as error:
-            raise InputError(
+            raise DownloadError(
                 f"weights: torchvision: cannot download {_TORCHVISION_URL} ({error}). "
                 f"Put that file at {path}. Or: {_ALTERNATIVES}"
             ) from None

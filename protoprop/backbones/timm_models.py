@@ -31,10 +31,10 @@ class TimmBackbone(LibraryBackbone):
         self._prefix = getattr(network, "num_prefix_tokens", 0)
         self._mark_token(settings)
 
-    def shared(self, settings: Settings, image_size: int) -> Self:
+    def shared(self, settings: Settings) -> Self:
         if self.settings.pooling == "mean":  # which reads no token, and so has not marked it
             self._mark_token(settings)
-        return super().shared(settings, image_size)
+        return super().shared(settings)
 
     def _mark_token(self, settings: Settings) -> None:
         if getattr(self.network, "attn_pool", None) is not None:

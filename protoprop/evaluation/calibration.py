@@ -1,8 +1,10 @@
 """From scores to probabilities, fitted on held-out images. docs/delivered.md has the method."""
 
 import math
+import statistics
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -14,6 +16,7 @@ from protoprop.data.splits.hiding import share_of_each
 from protoprop.data.vocabulary import Vocabulary
 from protoprop.evaluation.held_out import HeldOut
 from protoprop.evaluation.metrics import Curve
+from protoprop.evaluation.noise import hm_totals, pair_noise
 from protoprop.evaluation.plausibility import feasibility, popularity
 from protoprop.settings import World
 from protoprop.support.errors import InputError
@@ -22,6 +25,10 @@ from protoprop.support.errors import InputError
 _BIASES, _SMOOTHING = np.linspace(-12, 12, 193), 0.3
 _TEMPERATURES = np.geomspace(1 / 4, 4, 41)
 _WEIGHTS = "attribute_weight", "object_weight", "feasibility_weight"
+# In logits: how far the folds' biases may all be off, as their models saw fewer pairs.
+_FOLD_ERROR = 1.0
+# The folds may cost validation as much HM as its standard error over pairs, and always this much.
+_LEAST_TOLERANCE = 0.02
 _MOST_IN_ANY = 0.95
 _CERTAIN = 1e4  # in place of the infinite logit of a share of 0 or 1
 
@@ -101,107 +108,149 @@ def _terms(vocabulary: Vocabulary, words: Tensor | None) -> Tensor:
     return torch.cat([popularity(vocabulary), feasibility(vocabulary, words)[:, None]], dim=1)
 
 
-def sharpness(validations: Sequence[HeldOut]) -> float:
-    """What the scores must be multiplied by to be logits."""
-    filled = [held for held in validations if len(held.pairs)]
-    return _likeliest(filled, [h.unseen[..., None].float() for h in filled])[0] if filled else 1.0
+class Fit(NamedTuple):
+    """What makes one model's scores logits: scale × score, plus the bias for an unseen pair."""
+
+    scale: float
+    bias: float
+
+
+def fit_logits(validations: Sequence[HeldOut]) -> list[Fit]:
+    """Return the likeliest scale and bias of each validation, by itself."""
+    return [_likeliest([held], [_no_terms(held)])[0][0] for held in validations]
+
+
+def _no_terms(held: HeldOut) -> Tensor:
+    return held.scores.new_zeros(*held.scores.shape, 0)
+
+
+def sharpness(held: HeldOut) -> float:
+    """Return what the scores must be multiplied by to be logits."""
+    return fit_logits([held])[0].scale if len(held.pairs) else 1.0
 
 
 def calibrate(
-    validations: Sequence[HeldOut], world: Vocabulary | None = None, words: Tensor | None = None
+    own: HeldOut,
+    folds: Sequence[HeldOut] = (),
+    reference: HeldOut | None = None,
+    world: Vocabulary | None = None,
+    words: Tensor | None = None,
 ) -> Calibration:
-    """validations: the model's own, then folds of models like it. Each counts alike.
+    """Fit a model's calibration.
 
-    world: if given, unseen pairs are weighted by their plausibility in it.
-    words: as `feasibility` takes them.
+    Each set of scores is first brought to logits by a scale and a bias of its own, as models that
+    saw other images score on other scales.
+
+    Args:
+        own: The model's scores on validation.
+        folds: Those of one configuration's models on pair folds. They show how unusual the bias
+            is that validation's few unseen pairs ask for.
+        reference: That configuration's scores on validation, if it is not the model's own.
+        world: If given, unseen pairs are weighted by their plausibility in it.
+        words: As `feasibility` takes them.
+
+    Returns:
+        The calibration.
     """
-    if not any(held.two_sided for held in validations):
-        return Calibration(0.0, 1 / sharpness(validations))
-    validations = [held for held in validations if held.two_sided]
-    terms = [held.unseen[..., None].float() for held in validations]
-    if world:
-        own = (_terms(replace(world, seen=v.seen.numpy()), words)[v.pairs] for v in validations)
-        terms = [torch.cat(both, dim=2) for both in zip(terms, own, strict=True)]
-    scale, weights = _likeliest(validations, terms)
-    logits = [
-        replace(held, scores=scale * held.scores + term @ weights)
-        for held, term in zip(validations, terms, strict=True)
+    folds = [held for held in folds if held.two_sided]
+    if not own.two_sided:
+        scale = sharpness(own)
+        biases = [fit.bias for fit in fit_logits(folds)] if folds else [0.0]
+        return Calibration(statistics.fmean(biases) / scale, 1 / scale)
+    validations = [own, reference or own, *folds] if folds else [own]
+    terms = [
+        _terms(replace(world, seen=held.seen.numpy()), words)[held.pairs]
+        if world
+        else _no_terms(held)
+        for held in validations
     ]
-    shift = _best_shift(logits)
-    logits = [replace(held, scores=held.scores + shift * held.unseen) for held in logits]
+    ((scale, bias), *others), weights = _likeliest(validations, terms)
+    logits = replace(own, scores=scale * own.scores + bias * own.unseen + terms[0] @ weights)
+    shift = _checked_shift(logits, _folds_shift([fit.bias for fit in others]) if folds else 0)
+    logits = replace(logits, scores=logits.scores + shift * own.unseen)
     temperature = _truest_temperature(logits)
-    share = _implied_share([replace(held, scores=held.scores / temperature) for held in logits])
-    bias, *plausibility = (weights / scale).tolist()
-    named = dict(zip(_WEIGHTS, plausibility, strict=False))
-    return Calibration(bias + shift / scale, temperature / scale, share, **named)
+    share = _implied_share(replace(logits, scores=logits.scores / temperature))
+    named = dict(zip(_WEIGHTS, (weights / scale).tolist(), strict=False))
+    return Calibration((bias + shift) / scale, temperature / scale, share, **named)
 
 
-def _balance(held: HeldOut) -> Tensor:
-    """A weight for each image, by which seen and unseen pairs count half each."""
+def balance(held: HeldOut) -> Tensor:
+    """Return a weight for each image, by which seen and unseen pairs count half each."""
     unseen = held.unseen[:, 0]
     return 0.5 / torch.where(unseen, unseen.sum(), (~unseen).sum())
 
 
-def _likeliest(validations: Sequence[HeldOut], terms: Sequence[Tensor]) -> tuple[float, Tensor]:
-    """The scale of the scores and the weights of `terms`, the first of which is the bias."""
-    weights, balances = torch.zeros(terms[0].shape[2]), list(map(_balance, validations))
+@torch.enable_grad()
+def _likeliest(validations: Sequence[HeldOut], terms: Sequence[Tensor]) -> tuple[list[Fit], Tensor]:
+    """Return each validation's own fit, and the weights of `terms`, which they share."""
     # The start is the scale at which rivals lie about 3 apart, whatever a method's unit is.
-    gaps = validations[0].scores[:, 0] - validations[0].scores[:, 1:].amax(dim=1)
-    start = math.log(3 / max(gaps.abs().median().item(), 1e-6))
-    log_scale = torch.tensor(start)
+    gaps = (held.scores[:, 0] - held.scores[:, 1:].amax(dim=1) for held in validations)
+    start = torch.tensor([math.log(3 / max(own.abs().median().item(), 1e-6)) for own in gaps])
+    log_scales, biases = start.clone(), torch.zeros(len(validations))
+    weights = torch.zeros(terms[0].shape[2])
+    sides = [(held.unseen.float(), balance(held)) for held in validations]
     unseen_pairs = len(torch.cat([v.pairs[v.unseen[:, 0], 0] for v in validations]).unique())
-    optimizer = torch.optim.LBFGS(
-        [log_scale.requires_grad_(), weights.requires_grad_()], 1, 40, line_search_fn="strong_wolfe"
-    )
+    fitted = [tensor.requires_grad_() for tensor in (log_scales, biases, weights)]
+    optimizer = torch.optim.LBFGS(fitted, max_iter=60, line_search_fn="strong_wolfe")
 
     def loss() -> Tensor:
         optimizer.zero_grad()
         # Priors: each plausibility weight is as if one pair spoke against it; the rest stay finite.
-        total = weights[1:].square().sum() / (2 * max(unseen_pairs, 1))
-        total = total + 1e-3 * (log_scale - start).square() + 1e-5 * weights[0].square()
-        for held, term, balance in zip(validations, terms, balances, strict=True):
-            logs = (log_scale.exp() * held.scores + term @ weights).log_softmax(dim=1)
-            total = total - balance @ logs[:, 0] / len(validations)
+        total = len(validations) * weights.square().sum() / (2 * max(unseen_pairs, 1))
+        total = total + 1e-3 * (log_scales - start).square().sum() + 1e-5 * biases.square().sum()
+        for place, (held, (unseen, counts)) in enumerate(zip(validations, sides, strict=True)):
+            logits = log_scales[place].exp() * held.scores + biases[place] * unseen
+            total = total - counts @ (logits + terms[place] @ weights).log_softmax(dim=1)[:, 0]
         total.backward()
         return total.detach()
 
     optimizer.step(loss)
-    return log_scale.exp().item(), weights.detach()
+    return list(map(Fit, log_scales.exp().tolist(), biases.tolist())), weights.detach()
 
 
-def _best_shift(logits: Sequence[HeldOut]) -> float:
-    """Of the bias, to the highest mean HM. Smoothed, as the exact curve's peak is partly luck."""
-    means = -1e-6 * np.abs(_BIASES)
-    for margins in (held.margins() for held in logits):
-        lead = margins.true - margins.rival + np.where(margins.seen, -1, 1) * _BIASES[:, None]
-        right = expit(lead / _SMOOTHING)
-        curve = Curve(right[:, margins.seen].mean(axis=1), right[:, ~margins.seen].mean(axis=1))
-        means += curve.harmonic_means() / len(logits)
-    return float(_BIASES[means.argmax()])
+def _folds_shift(biases: Sequence[float]) -> float:
+    """Return how far to move from validation's bias, which is the first, towards the folds'.
 
-
-def _truest_temperature(logits: Sequence[HeldOut]) -> float:
-    """That with the least Brier score of the best pair's probability, which is what users act on.
-
-    The first validation counts as much as the folds together, whose models saw fewer images.
+    The more the bias varies from one set of unseen pairs to another, the less validation's says.
     """
+    validated, *on_folds = biases
+    spread = statistics.variance(on_folds if len(on_folds) > 1 else biases)
+    trust = spread / (spread * (1 + 1 / len(on_folds)) + _FOLD_ERROR**2)
+    return trust * (statistics.fmean(on_folds) - validated)
+
+
+def _checked_shift(logits: HeldOut, further: float) -> float:
+    """Return the shift of the bias to validation's best HM, and then as far as that allows.
+
+    The curve is smoothed, as the exact one's peak is partly luck.
+    """
+    margins = logits.margins()
+    lead = margins.true - margins.rival + np.where(margins.seen, -1, 1) * _BIASES[:, None]
+    right = expit(lead / _SMOOTHING)
+    curve = Curve(right[:, margins.seen].mean(axis=1), right[:, ~margins.seen].mean(axis=1))
+    means = curve.harmonic_means()
+    best = _BIASES[(means - 1e-6 * np.abs(_BIASES)).argmax()]
+    noise = pair_noise(hm_totals(margins.right(best)[0], margins.pair, margins.seen))
+    tolerance = max(math.sqrt(noise.variance) if noise else 0, _LEAST_TOLERANCE)
+    allowed = _BIASES[means >= means.max() - tolerance]
+    return float(np.clip(best + further, allowed.min(), allowed.max()))
+
+
+def _truest_temperature(logits: HeldOut) -> float:
+    """Return that with the least Brier score of the best pair's probability, which users act on."""
+    gaps, counts = logits.scores - logits.scores.amax(dim=1, keepdim=True), balance(logits)
+    right = (logits.scores[:, 0] > logits.scores[:, 1:].amax(dim=1)).float()
     errors = 1e-5 * np.log(_TEMPERATURES) ** 2
-    for place, held in enumerate(logits):
-        weights = _balance(held) / (len(logits) - 1 if place else 1)
-        gaps = held.scores - held.scores.amax(dim=1, keepdim=True)
-        right = (held.scores[:, 0] > held.scores[:, 1:].amax(dim=1)).float()
-        errors += [
-            (weights @ (1 / (gaps / each).exp().sum(dim=1) - right).square()).item()
-            for each in _TEMPERATURES
-        ]
+    errors += [
+        (counts @ (1 / (gaps / each).exp().sum(dim=1) - right).square()).item()
+        for each in _TEMPERATURES
+    ]
     return float(_TEMPERATURES[errors.argmin()])
 
 
-def _implied_share(logits: Sequence[HeldOut]) -> float:
+def _implied_share(logits: HeldOut) -> float:
     """The share of unseen images at which as much probability strays to each side as leaves it."""
-    to_unseen = to_seen = 1e-6
-    for held in logits:
-        unseen = (held.scores.softmax(dim=1) * held.unseen).sum(dim=1)
-        to_unseen += unseen[~held.unseen[:, 0]].mean().item()
-        to_seen += 1 - unseen[held.unseen[:, 0]].mean().item()
+    unseen = (logits.scores.softmax(dim=1) * logits.unseen).sum(dim=1)
+    to_unseen = 1e-6 + unseen[~logits.unseen[:, 0]].mean().item()
+    to_seen = 1e-6 + 1 - unseen[logits.unseen[:, 0]].mean().item()
     return min(max(to_unseen / (to_unseen + to_seen), 0.05), 0.95)

@@ -1,7 +1,7 @@
 """The three parts of a method: embed images, make the pair classifier, give named losses."""
 
-from collections.abc import Callable, Sequence
-from typing import Any, ClassVar
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
 from torch import Tensor, nn
@@ -21,6 +21,18 @@ from protoprop.support.errors import InputError
 Classifier = Callable[[Tensor], Tensor]
 # A name -> a scalar, or a weight and a scalar. Training minimises their weighted sum.
 Losses = dict[str, Tensor | tuple[float | Tensor, Tensor]]
+
+
+class TrainingSet(NamedTuple):
+    """The training images, for what a method computes from all of them at once.
+
+    Args:
+        targets: Their labels.
+        features: Gives their features in the same order, a batch at a time, without augmentation.
+    """
+
+    targets: Targets
+    features: Callable[[], Iterator[Features]]
 
 
 class Model(nn.Module, Declaring):
@@ -127,6 +139,12 @@ class Model(nn.Module, Declaring):
             weighted.append(entry[0] * entry[1] if isinstance(entry, tuple) else entry)
         first, *rest = weighted
         return {"loss": first + sum(rest[1:], rest[0]) if rest else first, **terms}
+
+    def before_training(self, images: TrainingSet) -> None:
+        """Set the buffers that training needs, such as statistics of the features."""
+
+    def before_scoring(self, images: TrainingSet) -> None:
+        """Set the buffers that follow from the weights, before the model is validated or stored."""
 
     def before_step(self, step: int, steps: int) -> None:
         """Called before each of a training's `steps`."""

@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.nn.parameter import is_lazy
 
 from protoprop.backbones.base import Backbone
-from protoprop.backbones.build import build_backbone
+from protoprop.backbones.deferred import training_backbone
 from protoprop.backbones.weights import State
 from protoprop.data.vocabulary import Vocabulary
 from protoprop.methods import text_features, word_vectors
@@ -29,7 +29,7 @@ def model_class(settings: Settings) -> type[Model]:
 def build_model(settings: Settings, vocabulary: Vocabulary, image_size: int) -> Model:
     """A model to be trained."""
     language = language_of(settings, vocabulary)  # first, as it says what a backbone lacks
-    model = assemble(build_backbone(settings, image_size), vocabulary, *language)
+    model = assemble(training_backbone(settings, image_size), vocabulary, *language)
     give_shapes(model, image_size)
     return model
 

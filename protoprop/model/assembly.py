@@ -1,12 +1,11 @@
 """From what trainings have left to a model: which to average, and how to calibrate them."""
 
 import hashlib
-import statistics
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from itertools import chain, zip_longest
 from pathlib import Path
-from typing import Any, get_args
+from typing import Any, NamedTuple, get_args
 
 import numpy as np
 import safetensors.torch
@@ -16,13 +15,14 @@ from torch import Tensor
 from protoprop.backbones.weights import State
 from protoprop.data import Dataset, Split, View, Vocabulary
 from protoprop.data.images.views import evaluation_view
-from protoprop.evaluation.calibration import Calibration, calibrate, sharpness, with_expected_shares
+from protoprop.evaluation.calibration import Calibration, calibrate, with_expected_shares
+from protoprop.evaluation.ensemble_selection import select_ensemble
 from protoprop.evaluation.held_out import HeldOut, Scores, averaged, hold_out
 from protoprop.evaluation.loop import in_world
 from protoprop.evaluation.plausibility import words_of
 from protoprop.model import familiarity
 from protoprop.model.card import Card, Member, Recipe
-from protoprop.model.ensemble import Ensemble, backbone_owners
+from protoprop.model.ensemble import Ensemble
 from protoprop.model.file import (
     Backbones,
     combined,
@@ -36,17 +36,25 @@ from protoprop.settings import World
 from protoprop.support.devices import default_device
 
 _WORLDS: tuple[World, ...] = get_args(World)
-# Unless a number of members is asked for: so many, and so large together where none is shared.
-_MOST_MEMBERS, _MOST_BYTES = 12, 256 << 20
-_TRIED = 3
+# Unless a number of members is asked for, there are no more than this,
+_MOST_MEMBERS = 12
+# and further seeds of a configuration join only while the members' own weights fit in this.
+_MOST_BYTES = 256 << 20
 
 
 @dataclass(frozen=True, eq=False)
 class Trained:
-    """weights: as `Trainer.weights` gave them."""
+    """One training.
+
+    Args:
+        member: Its description.
+        weights: As `Trainer.weights` gave them.
+        scores: Its scores on the validation images, if they are at hand.
+    """
 
     member: Member
     weights: bytes
+    scores: Scores | None = None
 
 
 @dataclass(frozen=True, eq=False)
@@ -56,8 +64,23 @@ class Candidate:
     models: Sequence[Trained]
     folds: Mapping[int, Scores] = field(default_factory=dict)
 
+    def validation(self, world: World) -> list[HeldOut]:
+        """Return the mean of its models' validation scores, for each attribute column."""
+        return _mean_scores(dict.fromkeys(self.models, 1 / len(self.models)), world)
 
-_Scores = Mapping[Trained, Scores]
+
+class Composition(NamedTuple):
+    """A model that is chosen and calibrated, but not yet built.
+
+    Args:
+        card: Its description.
+        models: Its members' trainings.
+        shares: Each one's share of the vote.
+    """
+
+    card: Card
+    models: list[Trained]
+    shares: list[float]
 
 
 def published_backbones(models: Sequence[Trained], model_file: Path | None = None) -> Backbones:
@@ -84,11 +107,6 @@ def published_backbones(models: Sequence[Trained], model_file: Path | None = Non
     return backbones
 
 
-def eligible_models(candidates: Sequence[Candidate]) -> list[Trained]:
-    """Return the models that `assemble` chooses among, in the order in which it tries them."""
-    return _fitting(_in_turn(candidates))
-
-
 def for_protocol(model: Trained, dataset: Dataset, backbones: Backbones | None = None) -> Predictor:
     """One model as the field measures it: with the bias that is best on validation and, in the
     open world, with pairs' plausibility if that helps there."""
@@ -103,8 +121,8 @@ def for_protocol(model: Trained, dataset: Dataset, backbones: Backbones | None =
     for world, groups in unweighted.items():
         fitted[world] |= {name: Calibration(own.bias) for name, own in groups.items()}
     if card.recipe.settings.feasibility != "none" and not card.rests_on_list:
-        plain, held = fitted["open"], [[own] for own in predictor.held_out(dataset.val)["open"]]
-        fitted["open"] = weighted = _calibrated(held, dataset.vocabulary, "open", model)
+        plain, held = fitted["open"], predictor.held_out(dataset.val)["open"]
+        fitted["open"] = weighted = _calibrated(held, None, dataset.vocabulary, "open", model)
         for name, own in predictor.evaluate(dataset.val, "open", topk).groups.items():
             if own.auc_exact > unweighted["open"][name].auc_exact:
                 plain[name] = replace(weighted[name], bias=own.bias, temperature=1.0)
@@ -131,163 +149,154 @@ def assemble(
     most: int | None = None,
     backbones: Backbones | None = None,
 ) -> Predictor:
-    """The first candidate's models, and those of others that add to them on held-out pairs.
+    """Choose, calibrate and build a model; see `compose` for the arguments."""
+    every = [model for candidate in candidates for model in candidate.models]
+    backbones = backbones or published_backbones(every)
+    scored = [
+        replace(candidate, models=[with_scores(m, dataset, backbones) for m in candidate.models])
+        for candidate in candidates
+    ]
+    composition = compose(scored, dataset, result, most)
+    assert composition is not None
+    return finish(composition.card, composition.models, dataset, backbones)
 
-    most: members; as many as are cheap by default.
+
+def with_scores(model: Trained, dataset: Dataset, backbones: Backbones | None = None) -> Trained:
+    """Return the training with its validation scores, which are computed if it lacks them."""
+    if model.scores:
+        return model
+    ensemble = _ensemble([model], _state([model], backbones), dataset)
+    with torch.no_grad():
+        batches = map(ensemble.embed, ensemble.features_of(dataset.val, _view(model, dataset)))
+        embeddings = torch.cat([own for (own,) in batches])
+    scores = hold_out(ensemble.models[0], embeddings, dataset.vocabulary, dataset.val)
+    return replace(model, scores=scores)
+
+
+def selection_world(winner: Trained) -> World:
+    """Return the world to choose members in, where the test's pairs have no say if possible."""
+    return "closed" if winner.member.recipe.settings.known_pairs == "listed" else "open"
+
+
+def compose(
+    candidates: Sequence[Candidate],
+    dataset: Dataset,
+    result: dict[str, Any],
+    most: int | None = None,
+    fits: Callable[[Sequence[Trained]], bool] = lambda _: True,
+) -> Composition | None:
+    """Choose the members by ensemble selection on validation, and calibrate their mean.
+
+    Args:
+        candidates: The configurations, the winner first. Their models have validation scores.
+        dataset: What they were trained on.
+        result: What the card is to record.
+        most: The largest number of members. With 1 it is the first candidate that fits.
+        fits: Says whether these models are small and quick enough together.
+
+    Returns:
+        The model, or None if not even one training fits.
     """
-    fitting = eligible_models(candidates)
-    backbones = backbones or published_backbones(fitting)
-    # More are tried than may stay, so that one that is turned down leaves its place to another.
-    on_val = _on_validation(
-        fitting[:1] if most == 1 else _affordable(fitting, most, _TRIED), dataset, backbones
-    )
-    lead = fitting[0].member.recipe.settings
-    listed = lead.known_pairs == "listed"
-    # In the closed world, the pairs that the test lists would have a say.
-    pool = _Pool(_with_models(candidates, on_val), on_val, "closed" if listed else "open")
-    models = _affordable(_in_turn(pool.choose()), most)
-    chosen = _with_models(pool.candidates, models)
+    winner, lead = candidates[0], candidates[0].models[0]
+    pool = [c for c in candidates if can_join(c.models[0], lead) and fits(c.models[:1])]
+    pool = pool[:1] if most == 1 else pool
+    limit = most or _MOST_MEMBERS
 
-    scale = {m: pool.scales[c.models[0]] / len(models) for c in chosen for m in c.models}
-    members = tuple(replace(model.member, weight=scale[model]) for model in models)
+    def places_fit(places: list[int]) -> bool:
+        return len(places) <= limit and fits([pool[place].models[0] for place in places])
+
+    chosen = select_ensemble([each.validation(selection_world(lead)) for each in pool], places_fit)
+    if not chosen:
+        return None
+    order = sorted(chosen, key=lambda place: (pool[place] is not winner, -chosen[place].share))
+    models = [pool[place].models[0] for place in order]
+    for seed in filter(None, chain(*zip_longest(*(pool[place].models[1:] for place in order)))):
+        size = sum(len(model.weights) for model in (*models, seed))
+        if len(models) < limit and (most or size <= _MOST_BYTES) and fits([*models, seed]):
+            models.append(seed)
+    shares: dict[Trained, float] = {}
+    weights: dict[Trained, float] = {}
+    for place in order:
+        own = [model for model in pool[place].models if model in models]
+        shares |= dict.fromkeys(own, chosen[place].share / len(own))
+        # The scores keep the first member's scale.
+        relative = chosen[place].scale / chosen[order[0]].scale
+        weights |= {model: shares[model] * relative for model in own}
     calibration = {
-        world: _calibrated(pool.validations(chosen, world), dataset.vocabulary, world, models[0])
+        world: _calibrated(
+            _mean_scores(weights, world), winner, dataset.vocabulary, world, models[0]
+        )
         for world in _WORLDS
     }
-    calibration = with_expected_shares(calibration, dataset)
-    world: World = lead.world if dataset.benchmark or listed else "open"
-    view, result = _view(models[0], dataset), result | {"folds": sorted(chosen[0].folds)}
-    card = Card(members, dataset.vocabulary, view, calibration, world, result)
-    return finish(card, models, dataset, backbones)
+    settings = lead.member.recipe.settings
+    card = Card(
+        tuple(replace(model.member, weight=weights[model]) for model in models),
+        dataset.vocabulary,
+        _view(lead, dataset),
+        with_expected_shares(calibration, dataset),
+        settings.world if dataset.benchmark or settings.known_pairs == "listed" else "open",
+        result | {"folds": sorted(winner.folds)},
+    )
+    return Composition(card, models, [shares[model] for model in models])
+
+
+def can_join(model: Trained, winner: Trained) -> bool:
+    """Return whether it takes the winner's images, and needs no further code or list of pairs."""
+    own, lead = model.member.recipe, winner.member.recipe
+    return (
+        (own.data.decode_size or own.image_size) == (lead.data.decode_size or lead.image_size)
+        and own.settings.plugin in (None, lead.settings.plugin)
+        and (own.settings.known_pairs != "listed" or lead.settings.known_pairs == "listed")
+    )
+
+
+def _mean_scores(weights: Mapping[Trained, float], world: World) -> list[HeldOut]:
+    columns = zip(*(model.scores[world] for model in weights if model.scores), strict=True)
+    return [averaged(list(zip(weights.values(), column, strict=True))) for column in columns]
 
 
 def _calibrated(
-    validations: Sequence[Sequence[HeldOut]], vocabulary: Vocabulary, world: World, first: Trained
+    validation: Sequence[HeldOut],
+    winner: Candidate | None,
+    vocabulary: Vocabulary,
+    world: World,
+    first: Trained,
 ) -> dict[str, Calibration]:
+    """Return each attribute column's calibration, with the help of any folds of the winner."""
     weighs = world == "open" and first.member.recipe.settings.feasibility != "none"
     words = safetensors.torch.load(first.weights).get("words") if weighs else None
+    folds = [winner.folds[fold][world] for fold in sorted(winner.folds)] if winner else []
+    reference = winner.validation(world) if winner and folds else validation
     return {
-        group.name: calibrate(own, group.vocabulary if weighs else None, words_of(words, group))
-        for group, own in zip(in_world(vocabulary, world).groups, validations, strict=True)
+        group.name: calibrate(
+            validation[column],
+            [fold[column] for fold in folds],
+            reference[column],
+            group.vocabulary if weighs else None,
+            words_of(words, group),
+        )
+        for column, group in enumerate(in_world(vocabulary, world).groups)
     }
 
 
 def finish(
     card: Card, models: Sequence[Trained], dataset: Dataset, backbones: Backbones | None = None
 ) -> Predictor:
-    """Gives the card's members their weights, and notes what their training images are like."""
+    """Give the card's members their weights, and note what their training images are like."""
     state = _state(models, backbones)
-    first = _ensemble(models[:1], state, dataset)
+    ensemble = deserialise(state, card.members, dataset.vocabulary).to(default_device())
+    first = Ensemble(ensemble.models[:1], [1.0])
     trained, held_out = _samples(dataset)
-    state |= familiarity.Familiarity.fitted(
+    known = familiarity.Familiarity.fitted(
         _pooled(first, trained, card.view), _pooled(first, held_out, card.view)
-    ).state()
-    weights = to_bytes(state)
+    )
+    weights = to_bytes(state | known.state())
     result = card.result | {"weights": hashlib.sha256(weights).hexdigest()}
-    predictor = Predictor(replace(card, result=result), weights)
+    predictor = Predictor(replace(card, result=result), weights, built=(ensemble, known))
     if len(dataset.val):
         topk = card.recipe.settings.topk
         result["val"] = predictor.evaluate(dataset.val, card.world, topk).as_dict()
     return predictor
-
-
-class _Pool:
-    """Candidates' held-out scores. scales: for each model, what brings it to the first's scale."""
-
-    def __init__(self, candidates: Sequence[Candidate], on_val: _Scores, world: World) -> None:
-        self.candidates, self._on_val, self._world = candidates, on_val, world
-        self.scales = dict.fromkeys(on_val, 1.0)
-        for other in candidates[1:]:
-            own, first = (
-                sharpness([*chain(*self.validations([each], world, other.folds))])
-                for each in (other, candidates[0])
-            )
-            self.scales |= dict.fromkeys(other.models, own / first)
-
-    def validations(
-        self, members: Sequence[Candidate], world: World, among: Collection[int] | None = None
-    ) -> list[list[HeldOut]]:
-        """By group: their mean scores on validation, then on the winner's folds `among` these.
-
-        On a fold, a candidate's one training stands for all of its models.
-        """
-        models = [(model, candidate) for candidate in members for model in candidate.models]
-        places = [{model: self._on_val[model] for model, _ in models}]
-        places += [
-            {model: candidate.folds[fold] for model, candidate in models if fold in candidate.folds}
-            for fold in sorted(self.candidates[0].folds)
-            if among is None or fold in among
-        ]
-        return [
-            [
-                averaged([(self.scales[m] / len(own), held[world][g]) for m, held in own.items()])
-                for own in places
-            ]
-            for g in range(len(self._on_val[models[0][0]][world]))
-        ]
-
-    def choose(self) -> list[Candidate]:
-        """Each in turn joins if it raises the mean AUC on the validations that it has."""
-        chosen = [self.candidates[0]]
-        for other in self.candidates[1:]:
-            before, after = (
-                statistics.fmean(
-                    held.margins().exact_curve().area()
-                    for held in chain(*self.validations(each, self._world, other.folds))
-                    if held.two_sided
-                )
-                for each in (chosen, [*chosen, other])
-            )
-            chosen += [other] * (after > before)
-        return chosen
-
-
-def _in_turn(candidates: Sequence[Candidate]) -> list[Trained]:
-    """Each one's first model, then each one's second: settings add more than seeds do."""
-    return list(filter(None, chain.from_iterable(zip_longest(*(c.models for c in candidates)))))
-
-
-def _with_models(candidates: Sequence[Candidate], kept: Collection[Trained]) -> list[Candidate]:
-    fewer = (replace(c, models=[model for model in c.models if model in kept]) for c in candidates)
-    return [candidate for candidate in fewer if candidate.models]
-
-
-def _fitting(models: Sequence[Trained]) -> list[Trained]:
-    """Those that take the first one's images, and need no further code or list of pairs."""
-    lead = models[0].member.recipe.settings
-    return [
-        model
-        for model in models
-        if model.member.recipe.image_size == models[0].member.recipe.image_size
-        and (own := model.member.recipe.settings).plugin in (None, lead.plugin)
-        and (own.known_pairs != "listed" or lead.known_pairs == "listed")
-    ]
-
-
-def _affordable(models: Sequence[Trained], most: int | None, room: int = 1) -> list[Trained]:
-    """most: as in `assemble`. room: by how many times the limits are raised."""
-    if most:
-        return list(models[: room * most])
-    kept, size = [models[0]], len(models[0].weights)
-    for model in models[1:]:
-        shares = backbone_owners([m.member.recipe.settings for m in (*kept, model)])[-1] < len(kept)
-        if shares or size + len(model.weights) <= room * _MOST_BYTES:
-            kept.append(model)
-            size += len(model.weights) * (not shares)
-    return kept[: room * _MOST_MEMBERS]
-
-
-def _on_validation(
-    models: Sequence[Trained], dataset: Dataset, backbones: Backbones | None
-) -> _Scores:
-    ensemble = _ensemble(models, _state(models, backbones), dataset)
-    with torch.no_grad():
-        batches = map(ensemble.embed, ensemble.features_of(dataset.val, _view(models[0], dataset)))
-        embeddings = [torch.cat(own) for own in zip(*batches, strict=True)]
-    return {
-        trained: hold_out(model, own, dataset.vocabulary, dataset.val)
-        for trained, model, own in zip(models, ensemble.models, embeddings, strict=True)
-    }
 
 
 def _view(model: Trained, dataset: Dataset) -> View:
@@ -314,6 +323,8 @@ def _samples(dataset: Dataset) -> tuple[Split, Split]:
         held_out = val.select("val", rng.permutation(len(val)) < familiarity.SAMPLE)
     else:
         held_out = train.select("train", (count <= turns) & (turns < 2 * count))
+    if len(val) and len(train) <= 2 * familiarity.SAMPLE:
+        return trained, held_out
     # A few images are sooner decoded anew than all that they were chosen from.
     return replace(trained, within=None), replace(held_out, within=None)
 

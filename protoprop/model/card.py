@@ -58,7 +58,7 @@ class Card:
     """A trained model's description.
 
     members: they differ only in settings, seed and threads. The first stands for the model.
-    view: how an image is framed and sized before the model enlarges it to `data.image_size`.
+    view: how an image is framed and sized before each member resizes it to its own size.
     calibration: for each group.
     world: the one that it predicts in, unless it is told another.
     result: the data's fingerprint, the epoch, the validation metrics and the weights' SHA-256.
@@ -74,10 +74,6 @@ class Card:
     @property
     def recipe(self) -> Recipe:
         return self.members[0].recipe
-
-    @property
-    def image_size(self) -> int:
-        return self.recipe.image_size
 
     @property
     def rests_on_list(self) -> bool:

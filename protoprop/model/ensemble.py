@@ -6,10 +6,10 @@ import torch
 from torch import Tensor, nn
 
 from protoprop.backbones import SHAPING
-from protoprop.backbones.base import Features
+from protoprop.backbones.base import Backbone, Features
 from protoprop.backbones.inputs import Inputs
 from protoprop.data import Split, View, cached_images
-from protoprop.data.images.augment import to_images
+from protoprop.data.images.augment import resized, to_images
 from protoprop.data.images.views import inference_batch
 from protoprop.methods.base import Model
 from protoprop.settings import Settings, World
@@ -18,7 +18,7 @@ from protoprop.settings import Settings, World
 def backbone_owners(members: Sequence[Settings]) -> list[int]:
     """For each member, the first whose backbone it can share; often itself."""
     keys = [
-        [getattr(settings, name) for name in (*SHAPING, "patch_grid")]
+        [getattr(settings.with_frozen_backbone(), name) for name in (*SHAPING, "patch_grid")]
         if settings.frozen_backbone and settings.weights != "none"
         else place
         for place, settings in enumerate(members)
@@ -27,36 +27,48 @@ def backbone_owners(members: Sequence[Settings]) -> list[int]:
 
 
 class Ensemble(nn.Module):
-    """A single model is an ensemble of one. All members take the same images."""
+    """A single model is an ensemble of one. Each member resizes the same images to its own size."""
 
-    def __init__(self, models: Sequence[Model], weights: Sequence[float], image_size: int) -> None:
+    def __init__(self, models: Sequence[Model], weights: Sequence[float]) -> None:
         super().__init__()
         self._registered, self.models = nn.ModuleList(models), list(models)
-        self.weights, self.image_size = list(weights), image_size
-        self._owners = backbone_owners([model.settings for model in models])
+        self.weights = list(weights)
+        self.largest_size = max(model.backbone.image_size for model in models)
+        self.owners = backbone_owners([model.settings for model in models])
+        self._backbones = {owner: self.models[owner].backbone for owner in self.owners}
 
     def features(self, images: Tensor) -> list[Features]:
-        """Each member's. images: (batch, 3, image_size, image_size), from 0 to 255."""
-        owners = dict.fromkeys(self._owners)
-        return self._finished({o: self.models[o].backbone.fixed_features(images) for o in owners})
+        """Return each member's features of (batch, 3, side, side) images from 0 to 255."""
+        return self._finished([self.fixed_features(owner, images) for owner in self._backbones])
 
-    def _finished(self, fixed: dict[int, list[Tensor]]) -> list[Features]:
-        return [m.backbone(fixed[o]) for m, o in zip(self.models, self._owners, strict=True)]
+    def fixed_features(self, member: int, images: Tensor) -> list[Tensor]:
+        """Return what one member's backbone takes, from the same images."""
+        backbone = self._backbones[self.owners[member]]
+        return backbone.fixed_features(resized(images, backbone.image_size))
+
+    def _finished(self, fixed: Sequence[list[Tensor]]) -> list[Features]:
+        by_owner = dict(zip(self._backbones, fixed, strict=True))
+        return [m.backbone(by_owner[o]) for m, o in zip(self.models, self.owners, strict=True)]
 
     @torch.no_grad()
     def features_of(self, split: Split, view: View) -> Iterator[list[Features]]:
-        """The same for each batch of a split, from the caches if every backbone is frozen."""
-        size, backbones = self.image_size, {o: self.models[o].backbone for o in self._owners}
-        if all(backbone.is_frozen for backbone in backbones.values()):
-            inputs = [Inputs(backbone, split, view, size) for backbone in backbones.values()]
-            step = min(own.batch_size for own in inputs)
-            for batches in zip(*(own.in_order(step) for own in inputs), strict=True):
-                yield self._finished(dict(zip(backbones, batches, strict=True)))
-            return
-        pixels, device = cached_images(split, view).pixels, backbones[0].mean.device
-        for start in range(0, len(pixels), step := inference_batch(size, device)):
-            batch = torch.tensor(pixels[start : start + step], device=device)
-            yield self.features(to_images(batch, size))
+        """Yield the same for each batch of a split. A frozen backbone's come from the cache."""
+        backbones = list(self._backbones.values())
+        cached = {b: Inputs(b, split, view, b.image_size) for b in backbones if b.is_frozen}
+        steps = [inputs.batch_size for inputs in cached.values()]
+        steps += [
+            inference_batch(b.image_size, b.mean.device) for b in backbones if b not in cached
+        ]
+        step = min(steps)
+
+        def computed(backbone: Backbone) -> Iterator[list[Tensor]]:
+            pixels = cached_images(split, view).pixels
+            for start in range(0, len(pixels), step):
+                batch = torch.tensor(pixels[start : start + step], device=backbone.mean.device)
+                yield backbone.fixed_features(to_images(batch, backbone.image_size))
+
+        streams = [cached[b].in_order(step) if b in cached else computed(b) for b in backbones]
+        yield from map(self._finished, zip(*streams, strict=True))
 
     def embed(self, features: Sequence[Features]) -> list[Tensor]:
         return [model.embed(own) for model, own in zip(self.models, features, strict=True)]

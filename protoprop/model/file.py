@@ -3,7 +3,8 @@
 A trial stores one at each new best, so it leaves out a repository's backbone that is all frozen,
 and holds that backbone's digest in its place. `combined` puts the backbone back.
 
-The tensors of an ensemble's further members have a prefix, and a shared backbone is stored once.
+The tensors of an ensemble's further members have a prefix, and a backbone that several have,
+at any image sizes, is stored once, with the first of them.
 """
 
 import hashlib
@@ -33,7 +34,7 @@ Backbones = Mapping[str, State]
 def serialise(model: Model) -> bytes:
     backbone, settings = model.backbone, model.settings
     # Copies, as safetensors refuses a layer that a method holds under two names.
-    state = {k: v.clone() for k, v in _without_backbone(model.state_dict()).items()}
+    state = {k: v.clone() for k, v in without_backbone(model.state_dict()).items()}
     if not (backbone.is_frozen and settings.from_repository) or settings.weights == "none":
         return to_bytes(state | _prefixed(stored_state(backbone)))
     digest = torch.tensor(list(bytes.fromhex(backbone.fixed_digest)), dtype=torch.uint8)
@@ -42,39 +43,52 @@ def serialise(model: Model) -> bytes:
 
 def left_out_digest(weights: bytes) -> str | None:
     """Return the digest of the backbone that a trial's file leaves out, if it leaves one out."""
-    digest = safetensors.torch.load(weights).get(_LEFT_OUT)
-    return None if digest is None else digest.numpy().tobytes().hex()
+    return _digest_in(safetensors.torch.load(weights))
 
 
 def combined(members: Sequence[tuple[Settings, bytes]], backbones: Backbones) -> State:
     """Return an ensemble's tensors, from what each member's training stored."""
     whole: State = {}
-    owners = backbone_owners([settings for settings, _ in members])
+    owners, stored = backbone_owners([settings for settings, _ in members]), set()
     for place, (_, weights) in enumerate(members):
         state = safetensors.torch.load(weights)
-        digest = state.pop(_LEFT_OUT, None)
         if owners[place] != place:
-            state = _without_backbone(state)
-        elif digest is not None:
-            state |= _prefixed(backbones[digest.numpy().tobytes().hex()])
+            state = without_backbone(state)
+        elif (digest := _digest_in(state)) and digest not in stored:
+            stored.add(digest)
+            state |= _prefixed(backbones[digest])
         whole |= {_prefix(place) + name: tensor for name, tensor in state.items()}
     return whole
 
 
 @torch.random.fork_rng(devices=[])  # building draws weights that are then replaced
 def deserialise(whole: State, members: Sequence[Member], vocabulary: Vocabulary) -> Ensemble:
-    each, image_size = [m.recipe.settings for m in members], members[0].recipe.image_size
+    """Return the ensemble whose tensors `combined` gave."""
+    each = [member.recipe.settings for member in members]
     models: list[Model] = []
+    holders: dict[str | None, int] = {}
     for place, (settings, owner) in enumerate(zip(each, backbone_owners(each), strict=True)):
         state = part_of(whole, _prefix(place))
+        digest = _digest_in(state)
+        state.pop(_LEFT_OUT, None)
         if owner == place:
-            backbone = restore_backbone(settings, image_size, _part(state, _BACKBONE))
+            holder = holders.setdefault(digest, place) if digest else place
+            tensors = _part(part_of(whole, _prefix(holder)), _BACKBONE)
+            backbone = restore_backbone(settings, members[place].recipe.image_size, tensors)
+            if holder != place:  # the two then share their memory
+                theirs = dict(models[holder].backbone.named_parameters())
+                backbone.load_state_dict(theirs, strict=False, assign=True)
         else:
-            backbone = models[owner].backbone.shared(settings, image_size)
+            backbone = models[owner].backbone.shared(settings)
         prompts = _part(state, "prompts.") if settings.uses_text else {}
         models.append(model := assemble(backbone, vocabulary, state.get("words"), prompts))
-        model.load_state_dict(_without_backbone(state) | backbone.state_dict(prefix=_BACKBONE))
-    return Ensemble(models, [member.weight for member in members], image_size).eval()
+        model.load_state_dict(without_backbone(state) | backbone.state_dict(prefix=_BACKBONE))
+    return Ensemble(models, [member.weight for member in members]).eval()
+
+
+def _digest_in(state: State, prefix: str = "") -> str | None:
+    digest = state.get(prefix + _LEFT_OUT)
+    return None if digest is None else digest.numpy().tobytes().hex()
 
 
 def part_of(whole: State, prefix: str) -> State:
@@ -128,7 +142,13 @@ def published_backbone(
 
 def _backbone_of(file: Path, settings: Settings, image_size: int, digest: str) -> State | None:
     try:
-        state = _part(safetensors.torch.load_file(file), _BACKBONE)
+        whole = safetensors.torch.load_file(file)
+        prefixes = map(_prefix, range(len({name.rpartition(":")[0] for name in whole})))
+        # Files before format 4 name no digest, and there the first member's backbone is tried.
+        holder = next((p for p in prefixes if _digest_in(whole, p) == digest), None)
+        if holder is None and _LEFT_OUT in whole:
+            return None
+        state = _part(part_of(whole, holder or ""), _BACKBONE)
         same = restore_backbone(settings, image_size, state).fixed_digest == digest
     except (OSError, safetensors.SafetensorError, RuntimeError, KeyError, InputError):
         return None
@@ -139,7 +159,8 @@ def _part(state: State, prefix: str) -> State:
     return {k.removeprefix(prefix): v for k, v in state.items() if k.startswith(prefix)}
 
 
-def _without_backbone(state: State) -> State:
+def without_backbone(state: State) -> State:
+    """Return the tensors of a model's head."""
     return {k: v for k, v in state.items() if not k.startswith(_BACKBONE)}
 
 

@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
@@ -63,6 +64,10 @@ class WithLabels(Predictor):
         reader = self._reader
         named = [reader.prompts.embed(features[self._place])] if reader.has_prompts else []
         return self._base.embed(features) + named
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """Pickle it as the model without them, and the labels."""
+        return WithLabels, (self._base, *self._added)
 
     def save(self, folder: Path) -> None:
         raise InputError("added labels are not stored. Save the model without them.")

@@ -10,7 +10,6 @@ from pathlib import Path
 
 import torch
 from torch import Tensor, nn
-from torch.nn.functional import interpolate
 
 from protoprop.model.predictor import Predictor
 from protoprop.settings import World
@@ -27,13 +26,11 @@ class _Scorer(nn.Module):
 
     def __init__(self, predictor: Predictor, world: World, new_share: float | None) -> None:
         super().__init__()
-        self.ensemble, self.size = predictor.ensemble, predictor.card.image_size
+        self.ensemble = predictor.ensemble
         self.embed = predictor.embed
         self.logits, self.joint = predictor.logits(world, new_share), predictor.joint(world)
 
     def forward(self, images: Tensor) -> tuple[Tensor, ...]:
-        if images.shape[-1] != self.size:
-            images = interpolate(images, size=(self.size, self.size), mode="bilinear")
         logits = self.logits(self.embed(self.ensemble.features(255 * images)))
         if not self.joint.vocabulary.sizes:
             return (logits,)

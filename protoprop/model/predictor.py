@@ -27,8 +27,11 @@ from protoprop.evaluation.held_out import Scores, hold_out
 from protoprop.evaluation.joint import Joint
 from protoprop.evaluation.metrics import Metrics
 from protoprop.evaluation.plausibility import words_of
+from protoprop.methods.base import Model
 from protoprop.model import familiarity
 from protoprop.model.card import Card, read_card
+from protoprop.model.ensemble import Ensemble
+from protoprop.model.familiarity import Familiarity
 from protoprop.model.file import deserialise, part_of, read_verified
 from protoprop.model.naming import find_labels, predictions, ranked
 from protoprop.model.results import Answer, Explanation, Retrieval
@@ -62,17 +65,22 @@ class Predictor:
     """A trained model with its vocabulary, preprocessing and calibration.
 
     model: its first member. world: the one that it predicts in by default.
+    built: what `weights` hold, if the caller has it at hand.
     """
 
-    def __init__(self, card: Card, weights: bytes, device: str | torch.device | None = None):
+    def __init__(
+        self,
+        card: Card,
+        weights: bytes,
+        device: str | torch.device | None = None,
+        built: tuple[Ensemble, Familiarity | None] | None = None,
+    ) -> None:
         self.card, self._weights = card, weights
         self.vocabulary, self.view, self.world = card.vocabulary, card.view, card.world
         self.device = torch.device(device or default_device())
-        state = safetensors.torch.load(weights)
-        self.ensemble = deserialise(state, card.members, self.vocabulary).to(self.device)
+        ensemble, self._familiarity = built or _build(card, weights)
+        self.ensemble = ensemble.to(self.device)
         self.model = self.ensemble.models[0]
-        stored = part_of(state, familiarity.PREFIX)
-        self._familiarity = familiarity.Familiarity(**stored) if stored else None
         self._images_file: Path | None = None  # read only if the model is saved again
         self._joints: dict[World, Joint] = {}
         self._last: tuple[Split, _Embedded] | None = None
@@ -104,6 +112,10 @@ class Predictor:
             attributes = list(attributes)
         objects = [objects] if isinstance(objects, str) else list(objects)
         return WithLabels(self, attributes, objects) if attributes or objects else self
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """Pickle it as its files, to be built on a CPU: a cluster's driver may have no GPU."""
+        return Predictor, (self.card, self._weights, "cpu")
 
     @property
     def stored(self) -> StoredModel:
@@ -246,9 +258,13 @@ class Predictor:
 
     @torch.no_grad()
     def explain(self, pixels: Pixels) -> Explanation | None:
-        """What the first member's last prototype layers see; None without trained ones."""
-        backbone = self.model.backbone
-        parts = self.model.explain(backbone(backbone.fixed_features(self._images(pixels))))
+        """Return what the last prototype layers of the first member that has any see."""
+        models = self.ensemble.models
+        explainers = (n for n, m in enumerate(models) if type(m).explain is not Model.explain)
+        if (member := next(explainers, None)) is None:
+            return None
+        fixed = self.ensemble.fixed_features(member, self._images(pixels))
+        parts = models[member].explain(models[member].backbone(fixed))
         return Explanation(*(part.cpu().numpy() for part in parts)) if parts else None
 
     def _scorer(self, world: World) -> Scorer:
@@ -274,11 +290,11 @@ class Predictor:
         return world or self.world
 
     def _images(self, pixels: Pixels) -> Tensor:
-        return to_images(torch.tensor(pixels, device=self.device), self.card.image_size)
+        return to_images(torch.tensor(pixels, device=self.device), pixels.shape[1])
 
     def _read(self, images: Images) -> Iterator[tuple[list[InputError | None], _Embedded]]:
         """For each batch: what is wrong with each image, and the embeddings of the others."""
-        rest, size = _each(images), inference_batch(self.card.image_size, self.device)
+        rest, size = _each(images), inference_batch(self.ensemble.largest_size, self.device)
         while sources := list(islice(rest, size)):
             errors: list[InputError | None] = []
             pixels = []
@@ -304,6 +320,13 @@ class Predictor:
         if self._last is None or self._last[0] is not split:
             self._last = split, self._embed(self.ensemble.features_of(split, self.view))
         return self._last[1]
+
+
+def _build(card: Card, weights: bytes) -> tuple[Ensemble, Familiarity | None]:
+    state = safetensors.torch.load(weights)
+    stored = part_of(state, familiarity.PREFIX)
+    ensemble = deserialise(state, card.members, card.vocabulary)
+    return ensemble, Familiarity(**stored) if stored else None
 
 
 def _is_sure(probability: float, familiar: bool, min_confidence: float | None) -> bool:

@@ -14,7 +14,7 @@ from protoprop.settings.fields import option
 from protoprop.settings.own_method import Declaring
 
 _FOLDER = Path(__file__).parents[1] / "methods"
-_FIRST = "base.py", "protoprop/model.py", "baselines/base.py"
+_FIRST = "base.py", "protoprop/model.py", "baselines/base.py", "baselines/linear.py"
 
 
 def built_in_methods() -> dict[str, type[Declaring]]:

@@ -19,6 +19,8 @@ class DataConfig(Checked):
 
     root: str = BUILTIN_ROOT
     image_size: int = option(224, low=16, high=1024)
+    # The side at which images are decoded, from which a model resizes them. None is its own size.
+    decode_size: int | None = option(None, low=16, high=1024)
     crop: Literal["whole", "pad", "center"] = "whole"
     # In images of more than 8 bits. None takes it from the training images; 0 goes file by file.
     white: float | None = option(None, low=0)

@@ -2,9 +2,9 @@
 
 import re
 from collections.abc import Iterable
-from dataclasses import asdict, dataclass, make_dataclass
+from dataclasses import asdict, dataclass, make_dataclass, replace
 from functools import cache
-from typing import TYPE_CHECKING, Any, ClassVar, Literal
+from typing import TYPE_CHECKING, Any, ClassVar, Literal, Self
 
 from protoprop.settings.built_in import built_in_methods
 from protoprop.settings.fields import Checked, option
@@ -23,21 +23,22 @@ COUPLED = "model", "node_features", "word_vectors", "text_encoder", "prompt", "b
 CACHEABLE = "none", "flip"
 
 _FIELDS = ["{attribute}", "{object}"]
-# Our methods that only compare two frozen towers, with the shared settings that they do not read.
-_EMBEDDING = {"freeze", "tuned_blocks", "adapter", "adapter_rank", "pooling", "pooled_blocks"}
-_EMBEDDING |= {
-    "backbone_dim",
-    "image_mlp",
-    "feature_dropout",
-    "mlp_dropout",
-    "backbone_lr",
-    "compile",
+# The shared settings that some of our methods do not read. One that reads no tuning stays frozen.
+_TUNING = {"freeze", "tuned_blocks", "adapter", "adapter_rank", "backbone_lr", "head_epochs"}
+_TUNING |= {"compile"}
+_POOLING = {"pooling", "pooled_blocks", "pooled_last"}
+_EMBEDDING = {"backbone_dim", "image_mlp", "mlp_dropout"}
+_STEPS = {"epochs", "batch_size", "lr", "weight_decay", "optimizer", "ema_decay", "schedule"}
+_STEPS |= {"warmup", "augmentation", "eval_every", "drop_last"}
+_TOWERS_ONLY = _TUNING | _POOLING | _EMBEDDING | {"feature_dropout"}
+_UNREAD = {
+    "csp": _TOWERS_ONLY,
+    "zero_shot": _TOWERS_ONLY | _STEPS | {"precision"},
+    "additive": _TUNING | _EMBEDDING | _STEPS | {"feature_dropout"},
+    "crm": _EMBEDDING,
 }
-_TRAINING = {"epochs", "batch_size", "lr", "weight_decay", "optimizer", "ema_decay", "schedule"}
-_TRAINING |= {"warmup", "augmentation", "precision", "eval_every", "drop_last"}
-_TOWERS_ONLY = {"csp": _EMBEDDING, "zero_shot": _EMBEDDING | _TRAINING}
 # Shared settings that came after plug-ins could be stored, which may have taken their names.
-_SHADOWED = "drop_last", "feasibility", "prompt", "text_encoder"
+_SHADOWED = "drop_last", "feasibility", "head_epochs", "pooled_last", "prompt", "text_encoder"
 # A plug-in's setting of such a name could not be told from a space's key or a table's column.
 _RESERVED = frozenset(
     {"name", "data", "metric", "method", "seed", "budget", "trial", "state", "source", "error"}
@@ -94,12 +95,14 @@ class Settings(Checked):
     pooling: Literal["mean", "token", "token_mean", "token_mean_max"] = "mean"
     pooled_blocks: int = option(1, low=1, high=64)
 
+    pooled_last: int | None = option(None, low=1, high=64)
     backbone_dim: int = option(512, low=1)
     image_mlp: bool = False
     feature_dropout: float = option(0.0, low=0, below=1)
     mlp_dropout: float = option(0.0, low=0, below=1)
 
     epochs: float = option(5.0, above=0)
+    head_epochs: float = option(0.0, low=0)
     batch_size: int = option(256, low=2)
     drop_last: bool = True
     lr: float = option(5e-4, above=0)
@@ -136,7 +139,7 @@ class Settings(Checked):
     def __post_init__(self) -> None:
         super().__post_init__()
         self._refuse_redefined()
-        if self.towers_only:
+        if self._unread >= _TUNING:
             for name, value in ("freeze", "all"), ("tuned_blocks", None), ("adapter", "none"):
                 object.__setattr__(self, name, value)
         if self.uses_text and self.matching_towers and self.pooling == "mean":
@@ -213,7 +216,16 @@ class Settings(Checked):
 
     @property
     def towers_only(self) -> bool:
-        return self.model in _TOWERS_ONLY and not self.plugin
+        return self._unread >= _TOWERS_ONLY
+
+    @property
+    def _unread(self) -> set[str]:
+        return set() if self.plugin else _UNREAD.get(self.model, set())
+
+    @property
+    def takes_steps(self) -> bool:
+        """Whether it learns by gradient descent, and is not solved or left as it was published."""
+        return not self._unread >= _STEPS
 
     @property
     def trains(self) -> bool:
@@ -222,6 +234,10 @@ class Settings(Checked):
     @property
     def plugin(self) -> Plugin | None:
         return next((plugin for plugin in self.plugins if plugin.name == self.model), None)
+
+    def with_frozen_backbone(self) -> Self:
+        """Return the same training on cached features of the backbone as it was published."""
+        return replace(self, freeze="all", tuned_blocks=None, adapter="none", augmentation="none")
 
     def alone(self) -> "Settings":
         """Without the plug-ins that it does not use, and their settings."""
@@ -239,7 +255,7 @@ class Settings(Checked):
         for plugin in cls.plugins:
             if plugin.name == model:
                 return shared.union(plugin.reads, (own.name for own in plugin.settings))
-        return shared.difference(_TOWERS_ONLY.get(model, ())) | METHODS[model]
+        return shared.difference(_UNREAD.get(model, ())) | METHODS[model]
 
     @classmethod
     def defaults(cls) -> dict[str, Any]:

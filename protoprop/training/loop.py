@@ -3,19 +3,22 @@
 import io
 import math
 import time
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
 
 import numpy as np
 import torch
+from torch import Tensor
 
 from protoprop.data.dataset import Dataset
 from protoprop.data.images.augment import draw_windows
 from protoprop.evaluation import loop as scoring
 from protoprop.evaluation.held_out import Scores, hold_out
 from protoprop.evaluation.metrics import Metrics, NaNScoreError
+from protoprop.methods.base import TrainingSet
 from protoprop.methods.registry import build_model
-from protoprop.model.file import serialise
+from protoprop.model.file import serialise, without_backbone
 from protoprop.settings import DataConfig, Settings
 from protoprop.support.devices import keep_freed_memory, training_device
 from protoprop.support.errors import InputError
@@ -61,15 +64,18 @@ class Trainer:
     ) -> None:
         if len(dataset.train) < 2:
             raise InputError(f"{dataset.name}: training needs two images or more. Add some.")
-        self.settings, self.dataset, self.seed = settings, dataset, seed
+        self.settings, self.dataset, self.data, self.seed = settings, dataset, data, seed
         self.device = device or training_device()
         self.plan = validation_epochs(settings, len(dataset.train), len(dataset.val), rungs)
-        self.plan = self.plan if settings.trains else self.plan[-1:]
+        self.plan = self.plan if settings.takes_steps else self.plan[-1:]
         self.batch_size = min(settings.batch_size, len(dataset.train))
         self.steps_per_epoch, left_over = divmod(len(dataset.train), self.batch_size)
         if not settings.drop_last and left_over > 1:  # HSIC and batch norm need two images
             self.steps_per_epoch += 1
         self.step = self.validations = 0
+        self._has_begun = False
+        self._scored_step: int | None = None
+        self._embeddings: Tensor | None = None
 
         if self.device.type == "cpu":
             keep_freed_memory()
@@ -102,8 +108,9 @@ class Trainer:
     def train_to(self, epoch: float) -> dict[str, float]:
         """Returns the mean losses on the way."""
         first, last = self.step, self._step_at(epoch)
+        self._begin()
         self.model.train()
-        while self.step < last and self.settings.trains:
+        while self.step < last and self.settings.takes_steps:
             self._train_within_epoch(last)
         totals = self.optimizer.take_totals()
         self._check_finite(totals.get("loss", 0.0))
@@ -111,8 +118,8 @@ class Trainer:
 
     def validate(self) -> Metrics:
         dataset, world, topk = self.dataset, self.settings.world, self.settings.topk
-        with self.optimizer.average.applied(self.step):
-            embeddings = scoring.embed(self.model, self.val_inputs.in_order())
+        with self._scoring():
+            embeddings = self._validation_embeddings()
             self._check_finite(embeddings.sum().item())
             try:
                 blocks = scoring.score_blocks(self.model, embeddings, world)
@@ -122,13 +129,13 @@ class Trainer:
 
     def weights(self) -> bytes:
         """The model as a safetensors file, without a backbone that is as it was published."""
-        with self.optimizer.average.applied(self.step):
+        with self._scoring():
             return serialise(self.model)
 
     def held_out(self) -> Scores:
         """Its scores on the validation images."""
-        with self.optimizer.average.applied(self.step):
-            embeddings = scoring.embed(self.model, self.val_inputs.in_order())
+        with self._scoring():
+            embeddings = self._validation_embeddings()
             return hold_out(self.model, embeddings, self.dataset.vocabulary, self.dataset.val)
 
     def checkpoint(self) -> bytes:
@@ -153,11 +160,61 @@ class Trainer:
         if state["format"] > CHECKPOINT_FORMAT:
             raise InputError("a checkpoint is from a later release. Upgrade protoprop-search.")
         self.step, self.validations = state["step"], state["validations"]
-        self.model.load_state_dict(self.model.state_dict() | state["model"])
+        self._has_begun, self._scored_step = True, None
+        stored = (
+            without_backbone(state["model"]) if self.settings.frozen_backbone else state["model"]
+        )
+        self.model.load_state_dict(self.model.state_dict() | stored)
         self.optimizer.load_state_dict(state["optimizer"])
         torch.set_rng_state(state["rng"])
         if self.device.type == "cuda" and state["cuda_rng"] is not None:
             torch.cuda.set_rng_state(state["cuda_rng"], self.device)
+
+    def _begin(self) -> None:
+        """Prepare the model for its first step, unless a checkpoint holds it prepared."""
+        if self._has_begun:
+            return
+        self._has_begun = True
+        if self.settings.head_epochs and not self.settings.frozen_backbone:
+            self._train_head()
+        elif self.settings.trains:
+            with torch.no_grad():
+                self.model.eval().before_training(self._training_set())
+
+    def _train_head(self) -> None:
+        """Start from a head that was trained on the frozen backbone (Kumar et al. 2022).
+
+        A random head's first gradients would distort the pretrained features.
+        """
+        settings = self.settings
+        frozen = replace(settings.with_frozen_backbone(), epochs=settings.head_epochs)
+        head = Trainer(frozen, self.dataset, self.data, self.seed, device=self.device)
+        head.train_to(frozen.epochs)
+        with head._scoring():
+            trained = without_backbone(head.model.state_dict())
+            self.model.load_state_dict(self.model.state_dict() | trained)
+
+    @contextmanager
+    def _scoring(self) -> Iterator[None]:
+        """Meanwhile the model is as it would be stored: averaged, and with its solved parts."""
+        self._begin()
+        with self.optimizer.average.applied(self.step):
+            if self._scored_step != self.step:
+                self._scored_step, self._embeddings = self.step, None
+                if self.settings.trains:
+                    with torch.no_grad():
+                        self.model.eval().before_scoring(self._training_set())
+            yield
+
+    def _training_set(self) -> TrainingSet:
+        labels = torch.from_numpy(self.dataset.train.labels).to(self.device)
+        model, inputs = self.model, self.train_inputs
+        return TrainingSet(model.targets(labels), lambda: map(model.backbone, inputs.in_order()))
+
+    def _validation_embeddings(self) -> Tensor:
+        if self._embeddings is None:
+            self._embeddings = scoring.embed(self.model, self.val_inputs.in_order())
+        return self._embeddings
 
     def _step_at(self, epoch: float) -> int:
         return max(1, round(epoch * self.steps_per_epoch)) if epoch else 0

@@ -1,7 +1,8 @@
 """One search, from what was asked to its last line of output. The command and `tune` share it."""
 
+import time
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -10,15 +11,18 @@ from search.cluster.demands import naming_files
 from search.space import Space, load_space
 from search.state.records import Run
 from search.terminal import plan
+from search.terminal.console import say
 from search.terminal.live import Terminal
 from search.terminal.standings import print_standings
 from search.workflows import resume
 from search.workflows.checks import (
+    backbone_sizes,
     check_methods,
     check_new,
     check_plugins,
     check_sampler,
     check_texts,
+    unavailable_backbones,
 )
 from search.workflows.warm_start import read_source
 
@@ -28,6 +32,7 @@ class Request:
     """command: what the run records, and offers as the way to resume it.
 
     like: a run that it is compared with, whose split and defaults a new search takes.
+    started: when it was made, in Unix seconds. A budget in wall time counts from there.
     """
 
     command: str
@@ -43,10 +48,12 @@ class Request:
     dry_run: bool = False
     budget: float | str | None = None
     like: Path | None = None
+    started: float | None = None
 
 
 def carry_out(request: Request, terminal: type[Terminal] = Terminal) -> Path:
     """Returns the run's folder. It needs the main thread, and a process with no Ray session."""
+    started = request.started or time.time()
     space = load(request)
     folder = request.out or cluster.default_runs_folder() / space.name
     begun = resume.begun(folder) or resume.begun(request.like or folder)
@@ -67,6 +74,14 @@ def carry_out(request: Request, terminal: type[Terminal] = Terminal) -> Path:
     stored = resume.resumable(wanted)
     if request.warm_start and not stored:
         read_source(request.warm_start)
+    if not (request.dry_run or begun or isinstance(request.space, Space)):
+        before = time.time()
+        if unavailable := unavailable_backbones(space, say):
+            space = _with_defaults(request, space.defaults | {"unavailable": unavailable})
+            wanted = resume.new_run(folder, space, checked)
+            stored = resume.resumable(wanted)
+        started += time.time() - before  # weights are downloaded once, and not on the budget
+    wanted.backbone_sizes = backbone_sizes(space, downloaded=not request.dry_run)
     plan.print_plan(wanted, checked.dataset, stored)
     if request.dry_run or (space.recipe and not stored):
         plan.print_estimate(wanted, checked.dataset)
@@ -76,7 +91,12 @@ def carry_out(request: Request, terminal: type[Terminal] = Terminal) -> Path:
     from search.workflows.search import Options, search
 
     options = Options(
-        request.command, request.address, request.test, request.warm_start, request.retry_failed
+        request.command,
+        started,
+        request.address,
+        request.test,
+        request.warm_start,
+        request.retry_failed,
     )
     with terminal(folder) as display:
         run, page = search(wanted, checked.dataset, options, display)
@@ -88,16 +108,19 @@ def carry_out(request: Request, terminal: type[Terminal] = Terminal) -> Path:
 def _split_like(source: Run, request: Request, space: Space) -> Space:
     """Under another default split, images that chose the old leaders would be test images."""
     theirs = {key: source.space.defaults["data"][key] for key in ("unseen_pairs", "split_method")}
-    defaults = space.defaults | {"data": space.defaults["data"] | theirs}
-    return load(
-        request, replace(source, space=space.model_copy(update={"defaults": defaults})), True
-    )
+    return _with_defaults(request, space.defaults | {"data": space.defaults["data"] | theirs})
+
+
+def _with_defaults(request: Request, defaults: dict[str, Any]) -> Space:
+    return load(request, quiet=True, defaults=defaults)
 
 
 def load(request: Request, like: Run | None = None, quiet: bool = False, **options: Any) -> Space:
     """like: the run whose defaults it takes. quiet: its notes were given, or will be."""
     if isinstance(request.space, Space):
         return request.space
+    if like:
+        options["defaults"] = like.space.defaults
     if quiet:
         options["notify"] = lambda _: None
     return load_space(
@@ -107,6 +130,5 @@ def load(request: Request, like: Run | None = None, quiet: bool = False, **optio
         trials=request.trials,
         budget=request.budget,
         on_cluster=cluster.requested(request.address),
-        defaults=like.space.defaults if like else None,
         **options,
     )

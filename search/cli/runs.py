@@ -1,6 +1,7 @@
 """The commands on one run: `search`, `status`, `test`, `refit` and `report`."""
 
 import json
+import time
 from pathlib import Path
 from typing import Annotated
 
@@ -50,15 +51,27 @@ def search(
     encoding: Encoding = None,
     missing: Missing = None,
     budget: Budget = None,
+    max_latency_ms: Annotated[
+        float | None,
+        typer.Option(metavar="MS", help="The final model's most time for an image, on one thread."),
+    ] = None,
+    max_size_mb: Annotated[
+        float | None, typer.Option(metavar="MB", help="The final model's largest size.")
+    ] = None,
 ) -> None:
     """Search a space. The same command again resumes; a higher --budget extends."""
+    started = time.time()  # before the imports, which take seconds
     from search.api.request import Request, carry_out
 
     overrides = with_data_keys(
         overrides, column, separator=separator, encoding=encoding, missing=missing
     )
     flags = address, test, warm_start, retry_failed, dry_run, budget
-    carry_out(Request(command_line(), source, data, out, trials, overrides, *flags))
+    limits = {"latency_ms": max_latency_ms, "size_mb": max_size_mb}
+    overrides += [f"limits.{key}={value}" for key, value in limits.items() if value is not None]
+    carry_out(
+        Request(command_line(), source, data, out, trials, overrides, *flags, started=started)
+    )
 
 
 def status(folder: RunFolder, as_json: Json = False) -> None:

@@ -31,7 +31,7 @@ def naming_files(space: Space) -> list[Settings]:
 def _switches(space: Space) -> set[str]:
     """Those on which a file can depend."""
     named = (p for p in space.parameters.values() if p.name in _UNORDERED)
-    return {name for parameter in named for name in parameter.when}
+    return {name for parameter in named for name in parameter.conditions}
 
 
 def code(variants: Sequence[Settings]) -> Needs:
@@ -50,10 +50,10 @@ def most_demanding(space: Space) -> list[Settings]:
     Those are also the ones that switch other parameters on, and any that may be left unset. Other
     choices by name, such as a method's own, are varied one at a time.
     """
-    switches = {name for parameter in space.searched for name in parameter.when}
-    unset = {parameter.name for parameter in space.searched if None in parameter.values}
+    switches = {name for parameter in space.searched for name in parameter.conditions}
+    unset = {parameter.name for parameter in space.searched if None in parameter.hull.values}
     named = [p.name for p in space.searched if isinstance(p.prior, str) and p.name not in _HEAVY]
-    heaviest = {parameter.name: _heaviest(parameter) for parameter in space.searched}
+    heaviest = {parameter.name: _heaviest(parameter.hull) for parameter in space.searched}
     groups = ({*_UNORDERED, *switches, *unset, name} for name in ("model", *named))
     return list(dict.fromkeys(s for group in groups for s in space.variants(group, heaviest)))
 

@@ -10,6 +10,7 @@ import torch
 
 from protoprop.data import Dataset
 from protoprop.data.images.batches import limit_resident_rows
+from protoprop.data.splits.folds import image_sample
 from protoprop.settings import Settings
 from protoprop.support.errors import InputError
 from protoprop.training.probe import probe
@@ -24,6 +25,8 @@ from search.cluster.sizing import GIB, GpuPart, Request, counted
 from search.privacy.redaction import redact
 from search.space import Space
 from search.state.store import Store
+
+_PROBED_IMAGES = 2048  # of which half are validated on: the largest batch without gradients
 
 
 @dataclass(frozen=True)
@@ -153,7 +156,9 @@ def _peak_bytes(site: Site, configurations: list[Settings]) -> int:
     limit_resident_rows(gpu_share=0)  # images get only the memory that training leaves
     peak = 0
     for settings in configurations:
-        peak = max(peak, probe(site.localise(settings), site.dataset(), site.data).peak_bytes)
+        # A few batches show the peak, and all the images would cost each backbone's features.
+        sample = image_sample(site.dataset(), max(2 * settings.batch_size, _PROBED_IMAGES))
+        peak = max(peak, probe(site.localise(settings), sample, site.data).peak_bytes)
         gc.collect()
         torch.cuda.empty_cache()
     return peak

@@ -11,6 +11,7 @@ import torch
 
 from protoprop.backbones import CACHING
 from protoprop.data import Dataset
+from protoprop.data.splits.folds import image_sample
 from protoprop.evaluation.held_out import to_bytes
 from protoprop.evaluation.noise import pair_noise
 from protoprop.settings import Settings
@@ -25,7 +26,9 @@ from search.privacy.redaction import redact
 from search.state.records import Evaluation, Stored
 from search.state.store import DamagedFileError, new_name
 
-# The values of `CACHING` whose features this process has seen to.
+# For more images × pairs, ranking them at each new best would cost more than doing it once later.
+_MOST_SCORES = 20_000_000
+# The data sets and values of `CACHING` whose features this process has seen to.
 _cached: set[tuple[object, ...]] = set()
 
 
@@ -70,12 +73,14 @@ class Attempt:
             settings, dataset = site.localise(settings), site.dataset()
         except OSError as error:  # a node that joined late has had no preflight
             raise _StoreError(error) from error
-        variant = tuple(getattr(settings, name) for name in CACHING)
+        if self._job.sample:
+            dataset = image_sample(dataset, self._job.sample)
+        variant = dataset, *(getattr(settings, name) for name in CACHING)
         if shares_features(settings) and variant not in _cached:
             yield Outcome("caching")
-            fill_cache(settings, dataset, site.data, training_device().type)
+            filled = fill_cache(settings, dataset, site.data, training_device().type)
             _cached.add(variant)
-            yield Outcome("running")
+            yield Outcome("running", feature_seconds=filled.seconds)
         fold = self._job.fold
         trainer = self._start(settings, dataset if fold is None else dataset.fold(fold))
         while True:
@@ -86,13 +91,15 @@ class Attempt:
         noise = pair_noise(result.metrics.by_pair(self._terms.metric))
         figures = result.epoch, result.metrics.as_dict(), result.losses, result.seconds
         evaluation = Evaluation(*figures, noise=list(noise) if noise else None)
-        model = checkpoint = None
+        model = scores = checkpoint = None
         if (score := evaluation.score(self._terms.metric)) > self._best:
             self._best = score
-            if self._job.fold is not None:
-                model = self._put("scores", to_bytes(trainer.held_out()))
-            elif score >= self._job.bar:
+            on_fold, vocabulary = self._job.fold is not None, trainer.dataset.vocabulary
+            if not on_fold and score >= self._job.bar:
                 model = self._put("safetensors", trainer.weights())
+            pairs = len(vocabulary.attributes) * len(vocabulary.objects)
+            if on_fold or (model and pairs * len(trainer.dataset.val) <= _MOST_SCORES):
+                scores = self._put("scores", to_bytes(trainer.held_out()))
         due = time.monotonic() - self._checkpointed >= self._terms.checkpoint_seconds
         pause = result.epoch >= (self._job.until or math.inf)
         if (due or pause) and not trainer.done:
@@ -100,9 +107,8 @@ class Attempt:
             self._checkpointed = time.monotonic()
         notice, self._notice = self._notice, None
         state: Status = "complete" if trainer.done else "paused" if pause else "running"
-        return Outcome(
-            state, evaluation, checkpoint, model, notice, advice=trainer.train_inputs.advice
-        )
+        advice = trainer.train_inputs.advice
+        return Outcome(state, evaluation, checkpoint, model, notice, advice=advice, scores=scores)
 
     def _start(self, settings: Settings, dataset: Dataset) -> Trainer:
         job, site = self._job, self._site

@@ -2,20 +2,22 @@
 
 import math
 import time
-from collections import Counter
+from collections import Counter, deque
+from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import replace
 from typing import Protocol
 
 from protoprop.settings import Settings
-from search.engine.agenda import Agenda
 from search.engine.jobs import Job, Outcome, Terms
 from search.errors import SearchError
 from search.state.journal import Journal
 from search.state.ranking import NO_SCORE, leaderboard, score
-from search.state.records import Evaluation, State, Stored, Trial
+from search.state.records import Evaluation, Role, State, Stored, Trial
 from search.state.store import Store, trial_files
-from search.strategy.wall_time import check_time, convert
+from search.strategy.actions import Action, Decide
+from search.strategy.budget import TimeBudget
+from search.strategy.scheduler import Scheduler
 
 # Failures in a row that stop a launch: before any trial has reported, and after.
 _FAILURES_AT_START, _FAILURES_LATER = 3, 10
@@ -32,29 +34,51 @@ class Observer(Protocol):
 
 
 class Coordinator:
-    """Hands out jobs, and turns their outcomes into journal entries.
-
-    It is also the scheduler's ledger.
-    """
+    """Hands out the jobs that the scheduler asks for, and journals their outcomes."""
 
     def __init__(self, journal: Journal, store: Store, observer: Observer) -> None:
         self._journal, self.store, self._observer = journal, store, observer
         self.notify = observer.notify
         self.run = run = journal.run
-        if run.decision is None or run.decision.terms != run.terms:
-            self._convert_time()
-        self._agenda = Agenda(run, self)
+        self._scheduler = Scheduler(run)
+        self._queue = deque(trial for trial in run.trials if trial.active)
+        self._has_asked = False  # Tune asks many times a second while a worker idles
         self._leaders = [trial for trial in leaderboard(run) if not trial.active]
         self._losses: Counter[int] = Counter()  # of a trial's worker, since it last got further
         self._advised: set[str] = set()
         self._caching: set[int] = set()
         self._failures = 0
         self._slowest_epoch = 0.0
+        for action in self._scheduler.first_actions():
+            self._carry_out(action)
         self._retain_leaders()
         self.remove_orphans()
 
     def has_work(self) -> bool:
-        return self._agenda.peek() is not None
+        """Return whether a job is ready, after asking the scheduler if anything has changed."""
+        while not (self._queue or self._has_asked):
+            actions = self._scheduler.next_actions()
+            for action in actions:
+                self._carry_out(action)
+            self._has_asked = not actions
+        return bool(self._queue)
+
+    def is_out_of_time(self) -> bool:
+        """Return whether the trials must stop, so that the export ends within the budget."""
+        return self._scheduler.budget.is_over
+
+    def cut_short(self) -> None:
+        """End the trials that are under way, whose workers have stopped, and name the winner.
+
+        They keep their checkpoints, from which a higher budget goes on.
+        """
+        self._queue.clear()
+        for trial in self.run.trials:
+            if trial.active:
+                trial.state, trial.ended = "pruned", time.time()
+                self._commit(trial)
+        self._has_asked = False
+        self.has_work()
 
     def terms(self, threads: int) -> Terms:
         run, space = self.run, self.run.space
@@ -67,19 +91,22 @@ class Coordinator:
     def placed(self, hardware: str, concurrency: int) -> None:
         launch = self.run.launches[-1]
         launch.hardware, launch.concurrency = hardware, concurrency
+        self._has_asked = False
         self.notify(f"Training on {hardware}, {concurrency} at a time.")
 
     def next_job(self) -> Job | None:
-        if (trial := self._agenda.take()) is None:
+        if not self.has_work():
             return None
+        trial = self._queue.popleft()
         metric, full = self.run.metric, len(self._leaders) == self.run.space.checkpoints.keep
         bar = (
             score(self._leaders[-1], metric) if full and not self._always_kept(trial) else NO_SCORE
         )
-        if trial.source is not None and not self._always_kept(trial):
+        if trial.is_finalist and not self._always_kept(trial):
             bar = math.inf, math.inf
         progress = trial.checkpoint, len(trial.evaluations), score(trial, metric)
-        return Job(trial.number, trial.params, trial.seed, *progress, bar, trial.until, trial.fold)
+        part = trial.until, trial.fold, trial.sample
+        return Job(trial.number, trial.params, trial.seed, *progress, bar, *part)
 
     def started(self, number: int) -> None:
         trial = self.run.trials[number]
@@ -96,6 +123,7 @@ class Coordinator:
                 "same command to resume."
             )
         trial.node, trial.device, trial.threads = outcome.node, outcome.device, outcome.threads
+        trial.feature_seconds += outcome.feature_seconds
         self._caching.discard(number)
         if outcome.state == "caching":
             self._caching.add(number)
@@ -107,11 +135,11 @@ class Coordinator:
             self.notify(f"Trial {number}: {outcome.message}.")
         self.advise(outcome.advice)
 
-        files = trial.checkpoint, trial.model, outcome.checkpoint
+        files = [*trial.files, *filter(None, [outcome.checkpoint])]
         evaluation = replace(outcome.evaluation, time=time.time())
         self._note_progress(trial, evaluation)
         if evaluation.beats(trial.best(self.run.metric), self.run.metric):
-            trial.model = outcome.model
+            trial.model, trial.scores = outcome.model, outcome.scores
         trial.checkpoint = outcome.checkpoint or trial.checkpoint
         trial.evaluations.append(evaluation)
         if outcome.state == "complete":
@@ -119,11 +147,9 @@ class Coordinator:
         elif outcome.state == "paused":
             trial.state = "paused"
         self._commit(trial, evaluation, files)
-        if trial.source is None:
-            if not trial.active:
-                self._leaders.append(trial)
-                self._retain_leaders()
-            self._convert_time()
+        if trial.competes and not trial.active:
+            self._leaders.append(trial)
+            self._retain_leaders()
         return trial.active
 
     def advise(self, advice: str | None) -> None:
@@ -142,13 +168,13 @@ class Coordinator:
             return
         self._log(trial, cause)
         self._commit(trial)
-        self._agenda.put_back(trial)
+        self._queue.appendleft(trial)
         origin = "its checkpoint" if trial.checkpoint else "the start"
         self.notify(f"Trial {number} lost its worker, and goes on from {origin}.")
 
     def requeue(self, number: int) -> None:
         """Start a trial again, from its checkpoint, since its worker was stopped on purpose."""
-        self._agenda.put_back(self.run.trials[number])
+        self._queue.appendleft(self.run.trials[number])
 
     def fail(self, number: int, message: str, trace: str | None = None) -> None:
         self._end_badly(self.run.trials[number], "failed", message, trace)
@@ -169,42 +195,36 @@ class Coordinator:
 
     def remove_orphans(self) -> None:
         """Deletes the files that the journal does not point at. No worker may be running."""
-        kept = {f.name for trial in self.run.trials for f in (trial.checkpoint, trial.model) if f}
+        kept = {f.name for trial in self.run.trials for f in trial.files}
         with suppress(OSError):  # they only take room, and the next launch gets them
             for name in trial_files(self.store.names()) - kept:
                 self.store.delete(name)
 
-    def add(self, trial: Trial) -> None:
-        self._journal.add_trial(trial)
-        self._observer.changed(trial)
-
-    def save(self, trial: Trial) -> None:
-        self._leaders = [leader for leader in self._leaders if leader is not trial]
-        self._commit(trial)
-
-    def prune(self, trial: Trial) -> None:
-        files = (trial.checkpoint,)
-        _end(trial, "pruned")
-        self._commit(trial, files=files)
-
-    def save_run(self) -> None:
-        self._journal.save_run()
-
-    def _convert_time(self) -> None:
-        if (allowance := convert(self.run)) is not None:
-            self.run.allowance = allowance
-            self.save_run()
-            check_time(self.run)
+    def _carry_out(self, action: Action) -> None:
+        budget = self._scheduler.budget
+        if isinstance(action, Decide):
+            action.apply(self.run)
+        else:
+            trial, files = action.trial, action.trial.files
+            action.apply(self.run)
+            self._commit(trial, files=files)
+            if trial.active:
+                self._leaders = [leader for leader in self._leaders if leader is not trial]
+                self._queue.append(trial)
+        if isinstance(budget, TimeBudget) and budget.is_known:
+            self.run.allowance = budget.total()
+        if isinstance(action, Decide) or isinstance(budget, TimeBudget):
+            self._journal.save_run()
 
     def _commit(
-        self, trial: Trial, new: Evaluation | None = None, files: tuple[Stored | None, ...] = ()
+        self, trial: Trial, new: Evaluation | None = None, files: Sequence[Stored] = ()
     ) -> None:
         """Journals the trial, and only then deletes those of `files` that it has let go of."""
         self._journal.save_trial(trial, new)
-        self._agenda.reconsider()
+        self._has_asked = False
         self._observer.changed(trial)
         for file in files:
-            if file and file not in (trial.checkpoint, trial.model):
+            if file not in trial.files:
                 with suppress(OSError):  # the next `remove_orphans` gets it
                     self.store.delete(file.name)
 
@@ -218,26 +238,28 @@ class Coordinator:
     def _always_kept(self, trial: Trial) -> bool:
         """Whether the test or `best/` may need its file, however it ranks."""
         decision = self.run.decision
-        chosen = decision and (trial.source is not None or trial.number == decision.winner)
-        return trial.number == 0 or trial.held_out or trial.fold is not None or bool(chosen)
+        if decision and (trial.is_finalist or trial.number == decision.winner):
+            return True
+        return trial.number == 0 or trial.role not in (Role.SEARCH, Role.SELECTION)
 
     def _retain_leaders(self) -> None:
         metric, keep = self.run.metric, self.run.space.checkpoints.keep
         self._leaders.sort(key=lambda trial: (score(trial, metric), -trial.number), reverse=True)
         for trial in self._leaders[keep:]:
             if trial.model and not self._always_kept(trial):
-                model, trial.model = trial.model, None
-                self._commit(trial, files=(model,))
+                files = trial.files
+                trial.model = trial.scores = None
+                self._commit(trial, files=files)
         del self._leaders[keep:]
 
     def _end_badly(
         self, trial: Trial, state: State, message: str | None, trace: str | None
     ) -> None:
-        files = trial.checkpoint, trial.model
+        files = trial.files
         _end(trial, state)
         trial.error = message
         if not self._always_kept(trial):
-            trial.model = None
+            trial.model = trial.scores = None
         self._commit(trial, files=files)
         if state != "failed":
             return

@@ -1,15 +1,14 @@
 """Fills the cache of a frozen backbone's features, ahead of the trainings that read it."""
 
 import itertools
+import time
 from collections.abc import Callable
+from typing import NamedTuple
 
 from protoprop.backbones import CACHING
 from protoprop.data import Dataset
 from protoprop.settings import DataConfig, Settings
 from search.space import Space
-
-# With more combinations than this, some may never be tried, and only the priors' are computed.
-_MOST_VARIANTS = 4
 
 
 def shares_features(settings: Settings) -> bool:
@@ -17,23 +16,36 @@ def shares_features(settings: Settings) -> bool:
     return settings.weights != "none" and (settings.freeze != "none" or settings.tunes_part)
 
 
-def fill_cache(settings: Settings, dataset: Dataset, data: DataConfig, device: str) -> str | None:
-    """Compute the features on the device that will train, and return any advice for the user."""
-    from protoprop.backbones.build import build_backbone
+class Filled(NamedTuple):
+    """What filling the cache took, without loading the backbone, and any advice for the user."""
+
+    seconds: float
+    advice: str | None
+
+
+def fill_cache(settings: Settings, dataset: Dataset, data: DataConfig, device: str) -> Filled:
+    """Compute the features on the device that will train."""
+    from protoprop.backbones.deferred import training_backbone
     from protoprop.training.inputs import training_inputs
 
-    backbone = build_backbone(settings, data.sized_for(settings).image_size).to(device)
-    return training_inputs(backbone, dataset, data)[0].advice
+    backbone = training_backbone(settings, data.sized_for(settings).image_size).to(device)
+    started = time.monotonic()
+    inputs, _ = training_inputs(backbone, dataset, data)
+    return Filled(time.monotonic() - started, inputs.advice)
 
 
 def cache_features(space: Space, dataset: Dataset, advise: Callable[[str | None], None]) -> None:
-    """On the driver. A trial would compute them on its share of the cores while the rest waited."""
-    variants = list(itertools.islice(space.variants(CACHING), _MOST_VARIANTS + 1))
-    if len(variants) > min(_MOST_VARIANTS, space.run_cap):
-        variants = list(space.variants(()))
+    """Compute a space's only features on all of the driver's cores, as few trials might share them.
+
+    Other features are computed by the trials that need them, so that the budget pays for those, and
+    a deadline can stop them.
+    """
+    variants = list(itertools.islice(space.variants(CACHING), 2))
+    if len(variants) > 1 or isinstance(space.budget, str):
+        return
     for settings in filter(shares_features, variants):
         from protoprop.support.devices import default_device
 
         if default_device().type == "cuda" and space.resources.gpus_per_trial != 0:
             return  # a GPU is quick, and the driver would keep its memory
-        advise(fill_cache(settings, dataset, space.data, "cpu"))
+        advise(fill_cache(settings, dataset, space.data, "cpu").advice)

@@ -23,9 +23,11 @@ def execute(
     site = local_site(run.space, dataset, run.fingerprint, coordinator.store, coordinator.queued())
     torch.set_num_threads(terms.threads)
     coordinator.placed("this process", 1)
-    while job := coordinator.next_job():
+    while not coordinator.is_out_of_time() and (job := coordinator.next_job()):
         coordinator.started(job.trial)
         with closing(Attempt(job, site, terms)) as attempt:
             while coordinator.record(job.trial, attempt.step()):
                 tick()
+                if coordinator.is_out_of_time():
+                    return
         tick()

@@ -38,7 +38,7 @@ class Job:
     recorded: how many evaluations the journal has. Training passes those without validating.
     best: the best score among them.
     bar: weights that score below this cannot be among the leaders', and are not stored.
-    until: the rung at which to pause, with a checkpoint. fold: as in `Trial`.
+    until: the rung at which to pause, with a checkpoint. fold, sample: as in `Trial`.
     """
 
     trial: int
@@ -50,6 +50,7 @@ class Job:
     bar: Score
     until: float | None = None
     fold: int | None = None
+    sample: int | None = None
 
 
 @dataclass(frozen=True)
@@ -59,7 +60,8 @@ class Outcome:
     state: `unstored` means that the fault is the disk's or the store's, and not the trial's.
     `caching` has no evaluation, and nor has the `running` after it: in between, the worker computes
     a frozen backbone's features.
-    model: the weights, if this evaluation is the trial's best and clears the job's bar.
+    model, scores: the weights and the validation scores, if this evaluation is the trial's best
+    and clears the job's bar.
     message: for the user. advice: the same, but said once a launch. trace: for the trial's log.
     """
 
@@ -73,3 +75,5 @@ class Outcome:
     device: str | None = None
     threads: int | None = None
     advice: str | None = None
+    scores: Stored | None = None
+    feature_seconds: float = 0.0

@@ -52,6 +52,10 @@ class _GpusJoinedError(Exception):
     """Ends a Tuner whose trials ask for no GPU, as Tune cannot change what they ask for."""
 
 
+class _OutOfTimeError(Exception):
+    """Ends a Tuner at once, without waiting for its workers' steps."""
+
+
 class _Launch:
     """The trials that Tune holds, by its ids for them. waiting: ended ones, and since when."""
 
@@ -98,6 +102,8 @@ class _Launch:
                     "If it was only slow, raise faults.timeout_minutes.",
                 )
         self._tick()
+        if self.coordinator.is_out_of_time():
+            raise _OutOfTimeError
         # After the work, so that a slow tick cannot starve the trials.
         self._ticked = time.monotonic()
 
@@ -225,7 +231,7 @@ def _trial_name(trial: TuneTrial) -> str:
 def execute(
     coordinator: Coordinator, dataset: Dataset, address: str | None, tick: Callable[[], None]
 ) -> None:
-    """Runs until the coordinator has no job left. tick: called each second."""
+    """Runs until the coordinator has no job or no time left. tick: called each second."""
     run, store, notify = coordinator.run, coordinator.store, coordinator.notify
     os.environ.update(_ENVIRONMENT)  # inside `connect`, none may be added
     while True:
@@ -235,6 +241,8 @@ def execute(
                 placement = prepare(run.space, dataset, run.fingerprint, store, notify, queued)
                 coordinator.placed(placement.hardware, placement.concurrency())
                 return _fit(coordinator, placement, tick)
+        except _OutOfTimeError:
+            return None
         except _GpusJoinedError:  # leaving the cluster has ended the trials' processes
             notify("A node with a GPU has joined. Trials go on there, from their checkpoints.")
 

@@ -5,13 +5,12 @@ from typing import NamedTuple
 
 from protoprop.support.wording import counted
 from search.report import delivered
-from search.report.choice import choice
 from search.report.tables import MISSING, metric_text, percent, points
 from search.report.text import capitalised, duration, metric_name
 from search.state.cost import cost, seconds_left
 from search.state.ranking import Contender, baseline, outstanding, score, winner
 from search.state.records import Run, TestUse
-from search.state.verdict import CONFIDENCE, Verdict, compare, current_test, fold_gain, interval
+from search.state.verdict import CONFIDENCE, Verdict, compare, current_test, interval
 
 
 class Figure(NamedTuple):
@@ -38,7 +37,7 @@ def answer(run: Run) -> Answer:
     measure = f"{'test' if use else 'validation'} {metric_name(run.metric)}"
     metrics = use.test if use else best.val
     verdict = stored_verdict(use) if use else _validation_verdict(run, best)
-    finding = (use is None and choice(run)) or comparison(verdict, best.trial.number, measure)
+    finding = comparison(verdict, best.trial.number, measure)
     if use is None and best.fair:
         finding += (
             " Its seeds had no part in choosing it, but the validation images did; it has not "
@@ -57,7 +56,7 @@ def answer(run: Run) -> Answer:
         finding,
         [
             result,
-            _gain(verdict, best, use is None and bool(choice(run))),
+            _gain(verdict, best),
             _budget(run),
             _compute(run),
         ],
@@ -124,8 +123,6 @@ def spending(run: Run) -> str:
 
 
 def _validation_verdict(run: Run, best: Contender) -> Verdict | None:
-    if best.trial.number and (gain := fold_gain(run, best.trial)):
-        return gain
     priors = baseline(run)
     if priors is None or best.trial.number == 0:
         return None
@@ -133,19 +130,19 @@ def _validation_verdict(run: Run, best: Contender) -> Verdict | None:
     return compare(ours, theirs)
 
 
-def _gain(verdict: Verdict | None, best: Contender, on_folds: bool) -> Figure:
+def _gain(verdict: Verdict | None, best: Contender) -> Figure:
     label = "Gain over the priors"
     if verdict is None:
         return Figure(label, MISSING, "no score" if best.trial.number else "the priors won")
     notes = {True: "exceeds the noise", False: "within the noise", None: "noise unknown"}
-    note = "on folds; mean ± standard error" if on_folds else notes[verdict.exceeds_noise]
-    return Figure(label, points(verdict.difference, verdict.error), note)
+    return Figure(label, points(verdict.difference, verdict.error), notes[verdict.exceeds_noise])
 
 
 def _compute(run: Run) -> Figure:
-    """Workers' time in training and validation. Results carried over from another run are free."""
+    """Workers' time in features and training. Results carried over from another run are free."""
     own = [trial for trial in run.trials if trial.origin is None]
-    total, search = sum(t.seconds for t in own), sum(t.seconds for t in own if t.source is None)
+    total = sum(trial.seconds + trial.feature_seconds for trial in own)
+    search = total - sum(trial.seconds for trial in own if trial.is_finalist)
     parts = f"{duration(search)} search, {duration(total - search)} finalists"
     return Figure("Compute spent", duration(total), parts if total > search else "over all workers")
 

@@ -20,6 +20,9 @@ class Axis:
     parameter: Parameter
     known: type[Settings] = Settings
 
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "parameter", self.parameter.hull)
+
     @property
     def choices(self) -> list[Any]:
         listed: list[Any] = list(self.parameter.values)

@@ -1,19 +1,16 @@
-"""How the winner was chosen, as a table and a sentence. The terminal prints both too."""
+"""How the winner was chosen and measured, as tables. The terminal prints the first too."""
 
 from protoprop.support.wording import counted
-from search.report.tables import MISSING, Table, metric_text, percent, points
+from search.report.tables import MISSING, Table, metric_text, percent
 from search.report.text import metric_name
 from search.state.ranking import baseline, finalists, race_score, raced, score, winner
 from search.state.records import Run, Trial
-from search.state.selection import selection
-from search.state.verdict import fold_gain
 
 
 def race_table(run: Run) -> Table:
     """A column for each round, so that the figures in one column can be compared."""
     entrants = {trial.number: own for trial in finalists(run) if (own := raced(run, trial))}
     counts, chosen = sorted(set(map(len, entrants.values()))), run.decision and run.decision.winner
-    unit = "fold" if run.space.validation.folds else "seed"
 
     def mean(number: int, count: int) -> str:
         own = entrants[number][:count]
@@ -23,14 +20,9 @@ def race_table(run: Run) -> Table:
     def outcome(number: int) -> str:
         if run.decision is None:
             return MISSING
-        last = len(entrants[number]) == counts[-1]
         if number == chosen:
             return "wins"
-        if not last:
-            return "dropped"
-        if chosen or (gain := fold_gain(run, run.trials[number])) is None:
-            return "loses"
-        return "within noise" if gain.difference > 0 else "behind on folds"
+        return "loses" if len(entrants[number]) == counts[-1] else "dropped"
 
     rows = [
         [f"{number}{' (priors)' * (number == 0)}", mean(number, 0)]
@@ -38,25 +30,8 @@ def race_table(run: Run) -> Table:
         + [outcome(number)]
         for number in sorted(entrants, key=lambda number: number != chosen)
     ]
-    means = (f"Mean with {counted(count, unit)}" for count in counts)
+    means = (f"Mean with {counted(count, 'seed')}" for count in counts)
     return Table(["Trial", f"Validation {metric_name(run.metric)}", *means, "Outcome"], rows)
-
-
-def choice(run: Run) -> str:
-    """Whether the priors were beaten. Empty where no folds have said."""
-    if (found := selection(run)) is None:
-        return ""
-    gain, error, name = found["gain"], found["gain_se"], metric_name(run.metric)
-    folds = (
-        f"{points(gain, error)} {name} on {counted(found['folds'], 'fold')} of other unseen pairs"
-    )
-    rival = found["challenger"]
-    if error is None:
-        side = "The priors win" if found["priors_won"] else f"Trial {rival} wins"
-        return f"{side} by the mean. Trial {rival} has {folds}, too few to show their noise."
-    if found["priors_won"]:
-        return f"The priors win: trial {rival} has {folds}, no lead beyond its standard error."
-    return f"Trial {rival} beats the priors by {folds}, more than its standard error."
 
 
 def seeds_table(run: Run) -> Table:

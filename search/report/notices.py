@@ -9,6 +9,7 @@ from protoprop.support.wording import counted
 from search.report.answer import spending
 from search.report.axes import Axis
 from search.report.text import value_text
+from search.state.cost import was_cut_short
 from search.state.ranking import outstanding, winner
 from search.state.records import Run
 from search.state.verdict import current_test
@@ -34,7 +35,7 @@ def demo(run: Run) -> Iterator[Notice]:
 
 def cautions(run: Run) -> list[Notice]:
     """What a reader must know before quoting the score."""
-    return [*_unfinished(run), *_test_history(run)]
+    return [*_unfinished(run), *_short_of_time(run), *_test_history(run)]
 
 
 def advice(run: Run) -> list[Notice]:
@@ -49,6 +50,21 @@ def _unfinished(run: Run) -> Iterator[Notice]:
     if outstanding(run):
         text = f"It has {spending(run)}, so the winner may change."
         yield Notice("The search is unfinished.", text)
+
+
+def _short_of_time(run: Run) -> Iterator[Notice]:
+    best = winner(run)
+    if best is None or outstanding(run):
+        return
+    remedy = "The same command with a higher --budget goes on from here."
+    if best.trial.sample:
+        share = (
+            f"{min(best.trial.sample, run.images[0]):,} of the {run.images[0]:,} training images"
+        )
+        yield Notice("The budget was too short.", f"The model has learned from {share}. {remedy}")
+    elif was_cut_short(best.trial, run.space):
+        epochs = f"{best.trial.epochs:g} of {run.space.epochs(best.trial.params):g} epochs"
+        yield Notice("The budget was too short.", f"The winner had time for {epochs}. {remedy}")
 
 
 def _test_history(run: Run) -> Iterator[Notice]:

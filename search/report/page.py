@@ -12,19 +12,20 @@ from optuna.storages.journal import BaseJournalBackend
 
 from protoprop.support.errors import InputError
 from protoprop.support.files import DISK_FULL
-from search.report import choice, delivered, evidence_charts, mistakes, notices, search_charts
+from search.report import delivered, evidence_charts, final_model, mistakes, notices, search_charts
 from search.report.answer import answer, states, test_finding
 from search.report.run_tables import protocol, result_tables, search_tables
 from search.report.tables import store
 from search.report.text import metric_name
 from search.state.audit import read_audit
+from search.state.delivery import current_model
 from search.state.evidence import UnusableEvidenceError, read_evidence, restore_test_files
 from search.state.ranking import leaderboard, winner
 from search.state.records import Run
 from search.state.verdict import current_test
 from search.strategy.sampling.export import build_study
 
-_PARTS = choice, delivered, evidence_charts, mistakes, notices, search_charts
+_PARTS = delivered, evidence_charts, final_model, mistakes, notices, search_charts
 
 
 def write_report(run: Run, to: Path | None = None) -> Path:
@@ -62,6 +63,7 @@ def write_report(run: Run, to: Path | None = None) -> Path:
             protocol=run.tests and protocol(run.tests[-1]),
             finding=run.tests and test_finding(run.tests[-1]),
             found=(use := current_test(run)) and use.details.get("delivered"),
+            model=current_model(run),
             audit=read_audit(run.folder),
             evidence=evidence,
             no_evidence=no_evidence,

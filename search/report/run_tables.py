@@ -8,7 +8,7 @@ from protoprop import __version__
 from protoprop.evaluation.answers import nested
 from protoprop.settings import DataConfig
 from protoprop.support.wording import counted, some
-from search.report import delivered
+from search.report import delivered, final_model
 from search.report.answer import spending
 from search.report.choice import race_table, seeds_table
 from search.report.tables import MISSING, Table, measures, metric_text
@@ -47,6 +47,7 @@ def search_tables(run: Run) -> dict[str, Table]:
     return {
         "settings": Table.of(settings),
         "validation-groups": group_table(best.val if best else {}, _MAIN[:4]),
+        "members": final_model.members_table(run),
         "finalists": race_table(run),
         "seeds": seeds_table(run),
         "leaderboard": Table.of(leaders),
@@ -80,9 +81,11 @@ def _record(run: Run) -> Table:
         for key, value in asdict(space.data).items()
         if value != defaults[key] or key in ("root", "image_size")
     }
-    fixed = {name: p.prior for name, p in space.parameters.items() if p not in space.searched}
+    fixed = {
+        name: space.prior(name) for name, p in space.parameters.items() if p not in space.searched
+    }
     rungs = ", ".join(f"{rung:.3g}" for rung in run.rungs)
-    seeds = sorted({trial.seed for trial in run.trials if trial.source is not None})
+    seeds = sorted({trial.seed for trial in run.finalist_trials})
     places = sorted({_place(trial) for trial in run.trials if trial.device})
     rows = [
         ["Data set", run.dataset_name],
@@ -125,6 +128,7 @@ def _setting(params: Mapping[str, Value], name: str) -> str:
 
 
 def domain(parameter: Parameter) -> str:
+    parameter = parameter.hull
     if span := parameter.range:
         return f"{value_text(span.low)} to {value_text(span.high)}{', log' if span.log else ''}"
     return ", ".join(map(value_text, parameter.values))

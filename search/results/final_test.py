@@ -40,7 +40,7 @@ def run_test(journal: Journal, data: str | None = None, workers: Workers = THIS_
     best = decided_winner(run)
     whole = run_dataset(run, data)
     dataset = _testable(whole, data or run.space.data.root)
-    export_winner(run, dataset, workers)  # a crash may have come before the search's own export
+    export_winner(journal, dataset, workers)  # a crash may have come before the search's own export
     found = _measure(run, best, dataset, workers)
 
     metric = run.metric.removesuffix("_exact")

@@ -37,15 +37,15 @@ def count_test_use(folder: Path) -> None:
 
 def tables(run: Run) -> dict[str, pa.Table]:
     finalists = [
-        _row(run, trial) | {"source": trial.source, "fold": trial.fold}
+        _row(run, trial) | {"source": trial.source, "fold": trial.fold, "sample": trial.sample}
         for trial in run.trials
-        if trial.source is not None
+        if not trial.competes
     ]
     curves = [row for trial in run.search_trials for row in _curve(trial)]
     finalist_curves = [
         row | {"source": trial.source, "seed": trial.seed, "fold": trial.fold}
         for trial in run.trials
-        if trial.source is not None
+        if not trial.competes
         for row in _curve(trial)
     ]
     return {
@@ -71,6 +71,7 @@ def _row(run: Run, trial: Trial) -> dict[str, Any]:
         | {f"val_{name}": value for name, value in (best.val if best else {}).items()}
         | {"best_epoch": best and best.epoch, "epochs": trial.epochs}
         | {"seconds": float(trial.seconds), "error": trial.error and encodable(trial.error)}
+        | {"role": trial.role.value}
     )
 
 
@@ -78,9 +79,9 @@ def _type(run: Run, column: str) -> pa.DataType:
     """By name, so that a column has one type in every run, even one where it is empty."""
     if column in run.space.known.field_names():
         return _TYPES.get(run.space.known.kind(column), pa.string())
-    if column in ("trial", "seed", "source", "fold"):
+    if column in ("trial", "seed", "source", "fold", "sample"):
         return pa.int64()
-    return pa.string() if column in ("state", "error") else pa.float64()
+    return pa.string() if column in ("state", "error", "role") else pa.float64()
 
 
 def _table(run: Run, rows: list[dict[str, Any]], *always: str) -> pa.Table:

@@ -14,7 +14,7 @@ def grid(space: Space) -> Iterator[Params]:
     seen, ignored = set(), space.ignored
     # A range that nothing reads would give the same configuration for ever.
     parameters = [
-        replace(p, range=None, values=(p.prior,)) if p in ignored else p
+        replace(p, range=None, values=(p.prior,), cases=()) if p in ignored else p
         for p in space.parameters.values()
     ]
     for params in _extend(space, {}, parameters):
@@ -25,7 +25,7 @@ def grid(space: Space) -> Iterator[Params]:
 
 def size(space: Space, most: int) -> int:
     """How many there are, counted up to `most`."""
-    spans = [p.range for p in space.searched if p.range and not p.when]
+    spans = [p.range for p in space.searched if p.range and not p.conditions]
     if any(not (span.step or span.integer) for span in spans):
         return most
     return sum(1 for _ in itertools.islice(grid(space), most))
@@ -35,7 +35,8 @@ def _extend(space: Space, chosen: Params, rest: list[Parameter]) -> Iterator[Par
     if not rest:
         yield space.complete(chosen)
     elif (first := rest[0]).active(chosen):
-        for value in _values(first) if space.matters(first, chosen) else [first.prior]:
+        case = first.given(chosen)
+        for value in _values(case) if space.matters(first, chosen) else [case.prior]:
             yield from _extend(space, chosen | {first.name: value}, rest[1:])
     else:
         yield from _extend(space, chosen, rest[1:])

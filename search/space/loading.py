@@ -10,9 +10,11 @@ from protoprop.methods.plugins.loading import find_plugin
 from protoprop.settings import BUILTIN_ROOT, METHODS, Settings
 from protoprop.settings.own_method import Plugin
 from protoprop.support.errors import InputError, did_you_mean
+from protoprop.support.wording import raise_all
 from search.space.document import Document, Keys, from_mapping, read_assignment, read_document
-from search.space.per_model import choose_section, listed_models, model_entry
-from search.space.recipe import WITHOUT_GPU, fitted, lacks_gpu, quickest_precision
+from search.space.per_model import Change, choose_section, listed_models, model_entry
+from search.space.portfolio import portfolio_problems
+from search.space.recipe import WITHOUT_GPU, fitted, lacks_gpu, own_network, take_automatic
 from search.space.schema import Space
 from search.space.validation import remove, validate
 from search.space.wandb import translate
@@ -22,7 +24,7 @@ _PACKAGE = Path(__file__).resolve().parents[1]
 SHIPPED = _PACKAGE / "spaces" if (_PACKAGE / "spaces").is_dir() else _PACKAGE.parent / "spaces"
 # The demo stands in for this folder alone. A root that a user wrote is meant to be there.
 _DEMO_ROOT = "data/ao_clevr"
-_NOT_KEYS = "plugins", "defaults", "sampler_file", "recipe"
+_NOT_KEYS = "plugins", "defaults", "sampler_file", "recipe", "unavailable"
 _KEYS = [key for key in Space.model_fields if key not in _NOT_KEYS]
 
 
@@ -64,7 +66,7 @@ def load_space(
         changes.append((("budget",), None, "--trials"))
 
     resolved = dict(defaults or {})
-    _choose_recipe(document, changes, resolved, on_cluster)
+    _choose_recipe(document, changes, resolved, on_cluster, notify)
     model, section, remaining = choose_section(document, changes)
     _merge(document, section, "models", model)
     has_demo = "demo" in document.values
@@ -77,9 +79,12 @@ def load_space(
         _merge(document, demo, "demo")
         document.set(("data", "root"), BUILTIN_ROOT, document.place(["demo"]))
         document.values["name"] = f"{document.values['name']}-demo"
+    if ("data", "image_size") in named and ("parameters", "image_size") not in named:
+        _fix_image_size(document, notify)
     for keys, value, place in remaining:
         document.set(keys, value, place)
 
+    _leave_out(document, resolved.get("unavailable", []))
     for key in document.values.keys() & set(_NOT_KEYS):
         raise InputError(
             f"{document.place([key])}: unknown key {key!r}. {did_you_mean(key, _KEYS)}"
@@ -103,9 +108,13 @@ def load_space(
         document.set(("data", "root"), BUILTIN_ROOT, place)  # so that the rest can be checked
     elif root != BUILTIN_ROOT:
         document.values["data"]["root"] = absolute(root)
-    if unsized := document.values["data"].get("image_size") == "auto":
-        del document.values["data"]["image_size"]
+    automatic = take_automatic(document)
     space = validate(document, problems)
+    changed = {keys[-1] if keys[0] == "data" else keys[1] for keys in named if keys[1:]}
+    changed |= {"backbone"} if space.unavailable else set()
+    if ("parameters",) not in named and not section:  # which may replace any parameter
+        place = document.place(["portfolio"])
+        raise_all(f"{place}: {problem}" for problem in portfolio_problems(space, changed))
     if (storage := space.checkpoints.storage) and "://" not in storage:
         checkpoints = space.checkpoints.model_copy(update={"storage": absolute(storage)})
         space = space.model_copy(update={"checkpoints": checkpoints})
@@ -115,11 +124,34 @@ def load_space(
             "Put it there (docs/data.md says where each benchmark is published), "
             "or pass --data PATH."
         )
-    return fitted(space, unsized) if (unsized or space.recipe) and not defaults else space
+    automatic |= {"batch_size", "precision"} if space.recipe else set()
+    if defaults or not automatic:
+        return space
+    on_cpu = "precision" in automatic and not on_cluster and lacks_gpu(document, changes)
+    return fitted(space, automatic, on_cpu)
+
+
+def _fix_image_size(document: Document, notify: Callable[[str], None]) -> None:
+    """Let a flag's `data.image_size` stand, where the file's parameter would overrule it."""
+    place = document.place(["parameters", "image_size"])
+    if remove(document.values, ("parameters", "image_size")):
+        notify(f"Note: {place}: image_size is not searched, as --set gives data.image_size.")
+
+
+def _leave_out(document: Document, backbones: Sequence[str]) -> None:
+    entry = document.values["parameters"].get("backbone") if backbones else None
+    if isinstance(entry, dict) and "values" in entry:
+        entry["values"] = [name for name in entry["values"] if name not in backbones]
+        if entry.get("prior", next(iter(backbones))) in backbones and entry["values"]:
+            entry["prior"] = entry["values"][0]
 
 
 def _choose_recipe(
-    document: Document, changes: Sequence[Any], defaults: dict[str, Any], on_cluster: bool
+    document: Document,
+    changes: Sequence[Change],
+    defaults: dict[str, Any],
+    on_cluster: bool,
+    notify: Callable[[str], None],
 ) -> None:
     """A run that has begun keeps its choice, on any machine. A cluster is taken to have GPUs."""
     section = document.values.pop(WITHOUT_GPU, None)
@@ -129,7 +161,10 @@ def _choose_recipe(
         place = document.place([WITHOUT_GPU])
         raise InputError(f"{place}: {WITHOUT_GPU} needs a mapping, as a space has.")
     if not (defaults or on_cluster) and lacks_gpu(document, changes):
-        defaults |= {"recipe": WITHOUT_GPU, "settings": {"precision": quickest_precision()}}
+        if flag := own_network(changes):
+            notify(f"Note: {flag}: chooses the network, so the section {WITHOUT_GPU} is not used.")
+        else:
+            defaults["recipe"] = WITHOUT_GPU
     if defaults.get("recipe"):
         if "parameters" in section:  # another network's priors would mean nothing here
             document.values.pop("parameters", None)

@@ -1,4 +1,4 @@
-"""One entry under `parameters:`, as in Weights & Biases sweeps, plus `prior` and `when`."""
+"""One entry under `parameters:`, as in Weights & Biases sweeps, plus `prior`, `when`, `cases`."""
 
 import math
 from collections import Counter
@@ -12,7 +12,7 @@ from protoprop.support.errors import FieldError, did_you_mean
 Value = str | int | float | bool | None
 Params = dict[str, Value]
 
-_KEYS = ("value", "values", "min", "max", "q", "distribution", "prior", "when")
+_KEYS = ("value", "values", "min", "max", "q", "distribution", "prior", "when", "cases")
 _LINEAR = ("uniform", "int_uniform", "q_uniform")
 _LOGARITHMIC = ("log_uniform_values", "q_log_uniform_values")
 # Trials scored under different protocols could not be ranked against each other.
@@ -48,6 +48,7 @@ class Parameter:
     """A setting that is fixed (one value), chosen from `values`, or drawn from a `range`.
 
     when: it is sampled only while each parameter named here has one of the values listed.
+    cases: other values or ranges, of which the first whose own `when` holds replaces these.
     """
 
     name: str
@@ -55,10 +56,45 @@ class Parameter:
     values: tuple[Value, ...] = ()
     range: Range | None = None
     when: dict[str, tuple[Value, ...]] = field(default_factory=dict)
+    cases: tuple["Parameter", ...] = ()
 
     @property
     def fixed(self) -> bool:
-        return len(self.values) == 1
+        """Whether no sampler has a say in it. Its value may still follow from other settings."""
+        return all(len(case.values) == 1 for case in (self, *self.cases))
+
+    @property
+    def conditions(self) -> set[str]:
+        """The parameters that it depends on."""
+        return {name for case in (self, *self.cases) for name in case.when}
+
+    @property
+    def hull(self) -> "Parameter":
+        """A parameter without cases that covers the values of all of them."""
+        if not self.cases:
+            return self
+        every = self, *self.cases
+        values: list[Any] = [*dict.fromkeys(value for case in every for value in case.values)]
+        spans = [case.range for case in every if case.range]
+        if not spans:
+            return replace(self, values=tuple(values), cases=())
+        ends = [value for value in values if value is not None]
+        ends += [end for span in spans for end in (span.low, span.high)]
+        log = all(span.log for span in spans) and min(ends) > 0
+        span = Range(min(ends), max(ends), log, integer=spans[0].integer)
+        return replace(self, values=(), range=span, cases=())
+
+    def given(self, params: Mapping[str, Value]) -> "Parameter":
+        """Return the case that applies beside these settings, or else the parameter itself."""
+        return next((case for case in self.cases if case.active(params)), self)
+
+    def nearest(self, value: Value) -> Value:
+        """Return the value if it is allowed, else the nearest in the range, or else the prior."""
+        if self.allows(value):
+            return value
+        if self.range and isinstance(value, int | float):
+            return self.range.nearest(value)
+        return self.prior
 
     def allows(self, value: Value) -> bool:
         if self.range is None:
@@ -80,12 +116,14 @@ class Parameter:
             else:
                 whole = span.integer and not span.log
                 entry["distribution"] = "int_uniform" if whole else kind
-        elif self.fixed:
+        elif len(self.values) == 1:
             entry = {"value": self.prior}
         else:
             entry = {"values": list(self.values), "prior": self.prior}
         if self.when:
             entry["when"] = {name: list(values) for name, values in self.when.items()}
+        if self.cases:
+            entry["cases"] = [case.to_dict() for case in self.cases]
         return entry
 
 
@@ -101,7 +139,7 @@ def parse_parameters(
             parameters[name] = _parse(known, name, entry, defaults[name])
         except FieldError as error:
             raise FieldError(name, error.message) from None
-    sizes = {name: len(parameters[name].values) for name in COUPLED if name in parameters}
+    sizes = {name: len(parameters[name].hull.values) for name in COUPLED if name in parameters}
     if math.prod(sizes.values()) > _MOST_COMBINATIONS:
         problem = f"makes more than {_MOST_COMBINATIONS:,} combinations of {', '.join(sizes)}"
         raise _refusal(max(sizes, key=sizes.__getitem__), f"{problem}. List fewer values.")
@@ -139,7 +177,21 @@ def _parse(known: type[Settings], name: str, entry: Any, default: Value) -> Para
     if name in _NEVER_SEARCHED and not parameter.fixed:
         raise _refusal(name, "changes how trials are scored, so it cannot be searched. Fix it.")
     when = _parse_when(known, name, entry.get("when", {}))
-    return replace(parameter, prior=_parse_prior(known, parameter, entry, default), when=when)
+    prior = _parse_prior(known, parameter, entry, default)
+    cases = tuple(_parse(known, name, case, default) for case in _listed_cases(name, entry))
+    return replace(parameter, prior=prior, when=when, cases=cases)
+
+
+def _listed_cases(name: str, entry: dict[str, Any]) -> list[dict[str, Any]]:
+    cases = entry.get("cases", [])
+    if cases and name in ("model", *_NEVER_SEARCHED):
+        raise _refusal(name, "cannot have cases. Remove them.")
+    if not isinstance(cases, list) or not all(
+        isinstance(case, dict) and case.get("when") and "cases" not in case for case in cases
+    ):
+        example = "cases: [{when: {model: crm}, values: [1, 2]}]"
+        raise _refusal(name, f"has malformed cases. Give each its own when, as in {example}.")
+    return cases
 
 
 def _parse_values(known: type[Settings], name: str, entry: dict[str, Any]) -> tuple[Value, ...]:
@@ -217,14 +269,14 @@ def _parse_when(known: type[Settings], name: str, when: Any) -> dict[str, tuple[
 
 def _in_dependency_order(parameters: dict[str, Parameter]) -> dict[str, Parameter]:
     for name, parameter in parameters.items():
-        for other in parameter.when:
+        for other in sorted(parameter.conditions):
             if other not in parameters:
                 raise _refusal(name, f"depends on {other}, which is not listed. Add it.")
-            if parameters[other].range is not None:
+            if parameters[other].hull.range is not None:
                 raise _refusal(name, f"depends on {other}, which is a range. List its values.")
     ordered: dict[str, Parameter] = {}
     while waiting := [name for name in parameters if name not in ordered]:
-        ready = next((n for n in waiting if parameters[n].when.keys() <= ordered.keys()), None)
+        ready = next((n for n in waiting if parameters[n].conditions <= ordered.keys()), None)
         if ready is None:
             raise _refusal(waiting[0], "is in a circle of when conditions. Remove one of them.")
         ordered[ready] = parameters[ready]

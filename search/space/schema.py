@@ -28,6 +28,7 @@ from search.space.sections import (
     EarlyTerminate,
     Faults,
     Finalists,
+    Limits,
     Method,
     Metric,
     Positive,
@@ -38,12 +39,13 @@ from search.space.sections import (
 
 
 class Space(Section):
-    """The keys of a space file, and four that no file has.
+    """The keys of a space file, and five that no file has.
 
     defaults: what each key and, under `settings`, each setting is where the file does not name it.
     A run keeps those that it began with.
     plugins: the methods that `model` names, with their code. sampler_file: that `method` names.
     recipe: the section of the file that was chosen for this machine, if any.
+    unavailable: the backbones that could not be downloaded when the run began, and are left out.
     """
 
     name: str
@@ -58,12 +60,15 @@ class Space(Section):
     finalists: Finalists = Finalists()
     validation: Validation = Validation()
     ensemble: Count | Literal["auto"] = "auto"
+    limits: Limits = Limits()
+    portfolio: list[dict[str, Any]] = Field(default_factory=list)
     resources: Resources = Resources()
     checkpoints: Checkpoints = Checkpoints()
     faults: Faults = Faults()
     defaults: dict[str, Any] = Field(default_factory=dict)
     sampler_file: str | None = None
     recipe: str | None = None
+    unavailable: list[str] = Field(default_factory=list)
     plugins: tuple[InstanceOf[Plugin], ...] = ()
     parameters: dict[str, InstanceOf[Parameter]] = Field(default_factory=dict)
 
@@ -115,8 +120,8 @@ class Space(Section):
         except FieldError as error:
             raise FieldError(f"parameters.{error.key}", error.message) from None
         for parameter in self.searched:
-            span = parameter.range
-            if self.method == "grid" and span and not (span.step or span.integer):
+            spans = [case.range for case in (parameter, *parameter.cases) if case.range]
+            if self.method == "grid" and not all(span.step or span.integer for span in spans):
                 raise FieldError(
                     f"parameters.{parameter.name}",
                     f"a grid cannot cover the range of {parameter.name}. List its values or add q.",
@@ -153,7 +158,15 @@ class Space(Section):
         return self.known.from_dict(self.unlisted | params)
 
     def prior(self, name: str) -> Any:
-        return self.parameters[name].prior if name in self.parameters else self.unlisted[name]
+        """Return that setting's value in the default configuration."""
+        parameter = self.parameters.get(name)
+        if parameter is None:
+            return self.unlisted[name]
+        return parameter.given(self.priors()).prior if parameter.cases else parameter.prior
+
+    def takes_steps(self, params: Params) -> bool:
+        """Return whether that configuration has a learning curve, on which it could be stopped."""
+        return "epochs" in self.read_by(params)
 
     def epochs(self, params: Params) -> float:
         """The length of that configuration's whole training."""
@@ -163,6 +176,7 @@ class Space(Section):
         parameter = self.parameters.get(name)
         if parameter is None:
             return self.prior(name)
+        parameter = parameter.hull
         numbers = (value for value in parameter.values if isinstance(value, int | float))
         return parameter.range.high if parameter.range else max(numbers)
 
@@ -175,24 +189,39 @@ class Space(Section):
         """The settings that matter to the model in `chosen`, or else to the priors'."""
         return self.known.read_by(str(chosen.get("model") or self.prior("model")))
 
-    def complete(self, chosen: Mapping[str, Value]) -> Params:
+    def complete(self, chosen: Mapping[str, Value], clip: bool = False) -> Params:
         """A whole configuration: `chosen`, priors for the rest, and nothing that is inactive."""
         params: Params = {}
         read = self.read_by(chosen)
         for name, parameter in self.parameters.items():
             if parameter.active(params):
-                value = chosen.get(name, parameter.prior) if name in read else parameter.prior
-                params[name] = self.known.check(name, value)
+                case = parameter.given(params)
+                value = chosen.get(name, case.prior) if name in read else case.prior
+                params[name] = self.known.check(
+                    name, case.nearest(value) if clip or parameter.cases else value
+                )
         return params
+
+    def nearest(self, chosen: Mapping[str, Value]) -> Params:
+        """Return `chosen` moved into the space: ranges clip, and an unlisted value is the prior."""
+        if "model" in self.parameters and "model" in chosen:
+            chosen = {**chosen, "model": self.parameters["model"].nearest(chosen["model"])}
+        else:
+            chosen = {name: value for name, value in chosen.items() if name != "model"}
+        return self.complete(chosen, clip=True)
 
     def variants(
         self, names: Collection[str], rest: Mapping[str, Value] | None = None
     ) -> Iterator[Settings]:
         """Each combination of the values that `names` list, with `rest` or else the priors."""
-        listed = {p.name: p.values for p in self.searched if p.name in names and p.values}
+        hulls = (parameter.hull for parameter in self.searched if parameter.name in names)
+        listed = {hull.name: hull.values for hull in hulls if hull.values}
+        met = set()
         for values in itertools.product(*listed.values()):
-            chosen = {**(rest or {}), **dict(zip(listed, values, strict=True))}
-            yield self.settings(self.complete(chosen))
+            params = self.complete({**(rest or {}), **dict(zip(listed, values, strict=True))})
+            if (key := tuple(params.items())) not in met:
+                met.add(key)
+                yield self.settings(params)
 
     def priors(self) -> Params:
         """The configuration of trial 0."""
@@ -210,7 +239,7 @@ class Space(Section):
 def todays_defaults() -> dict[str, Any]:
     """Of all that decides a result, and of the final. The other keys are logistics."""
     keys = "metric", "method", "seed", "early_terminate", "finalists", "validation", "ensemble"
-    plain = Space.model_construct().model_dump(include={*keys, "recipe"})
+    plain = Space.model_construct().model_dump(include={*keys, "recipe", "unavailable"})
     data = {key: value for key, value in asdict(DataConfig()).items() if key != "root"}
     return plain | {"data": data, "settings": Settings.defaults()}
 

@@ -56,9 +56,21 @@ class Finalists(Section):
 
 
 class Validation(Section):
-    """folds: the most pair folds that one configuration is raced on; with 0, it is fresh seeds."""
+    """folds: how many pair folds the winner is trained on, to calibrate the final model."""
 
     folds: Annotated[int, Field(ge=0, le=100)] | Literal["auto"] = "auto"
+
+
+class Limits(Section):
+    """What the final model may cost to use.
+
+    Args:
+        latency_ms: Its time for one image, on one thread of the driver's CPU.
+        size_mb: The size of its file, in millions of bytes.
+    """
+
+    latency_ms: Positive | None = None
+    size_mb: Positive | None = None
 
 
 def _refuse_credentials(location: str | None) -> str | None:

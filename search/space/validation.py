@@ -103,5 +103,6 @@ def _numbers(space: Space, name: str) -> list[float]:
     """Those that a parameter lists, or the ends of its range."""
     if not (entry := space.parameters.get(name)):
         return []
+    entry = entry.hull
     values = (entry.range.low, entry.range.high) if entry.range else entry.values
     return [value for value in values if isinstance(value, int | float)]

@@ -1,6 +1,7 @@
 """What a run has spent, in full trainings of the priors.
 
-Epochs are counted, not seconds, so that a search makes the same choices on any machine.
+Epochs are counted at the `rate` that `strategy.pricing` gave each trial, and not seconds, so that a
+search makes the same choices on any machine.
 """
 
 import math
@@ -41,9 +42,14 @@ def goal(trial: Trial, space: Space) -> float:
     return min(trial.until or math.inf, space.epochs(trial.params))
 
 
+def was_cut_short(trial: Trial, space: Space) -> bool:
+    """Return whether the time ran out before it reached its goal, or before it could begin."""
+    return trial.state == "pruned" and not trial.origin and trial.epochs < goal(trial, space)
+
+
 def price(trial: Trial, space: Space) -> float:
     """Of training its configuration whole, on another seed."""
-    return space.epochs(trial.params) / full_epochs(space) + START
+    return trial.rate * space.epochs(trial.params) / full_epochs(space) + START
 
 
 def spent(trials: Sequence[Trial], space: Space) -> float:
@@ -54,14 +60,15 @@ def spent(trials: Sequence[Trial], space: Space) -> float:
         epochs = trial.epochs
         if trial.state == "diverged":
             epochs = min(epochs + _UNRECORDED * full, goal(trial, space))
-        return (epochs + trial.repeated) / full + START * trial.starts
+        features = trial.features if trial.starts else 0
+        return trial.rate * (epochs + trial.repeated) / full + START * trial.starts + features
 
     return sum((charge(trial) for trial in trials if not trial.origin), 0.0)
 
 
 def committed(trials: Sequence[Trial], space: Space) -> float:
     """What they will have cost once those under way have reached their goals."""
-    ahead = sum(goal(trial, space) - trial.epochs for trial in trials if trial.active)
+    ahead = sum(t.rate * (goal(t, space) - t.epochs) for t in trials if t.active)
     return spent(trials, space) + ahead / full_epochs(space)
 
 
@@ -71,7 +78,7 @@ def training_seconds(run: Run) -> float | None:
     timed = [trial for trial in timed if trial.state == "complete"] or timed
     if not (total := sum(trial.seconds for trial in timed)):
         return None
-    return total / sum(trial.epochs for trial in timed) * full_epochs(run.space)
+    return total / sum(trial.rate * trial.epochs for trial in timed) * full_epochs(run.space)
 
 
 def seconds_left(run: Run) -> float | None:

@@ -1,35 +1,53 @@
-"""Which of a run's trainings `best/` may be made of."""
+"""Which of a run's trainings `best/` is chosen from."""
 
 from typing import NamedTuple
 
 from protoprop.support.files import checksum
-from search.state.ranking import finalists, raced, winner
-from search.state.records import Run, Trial
+from search.state.ranking import leaderboard, winner
+from search.state.records import FinalModel, Role, Run, Trial
 
 
 class Source(NamedTuple):
-    """One configuration: its trainings on all training images, best first, and those on folds."""
+    """One configuration's trainings.
+
+    Args:
+        models: Those on the data's own split, best first.
+        folds: Those on pair folds.
+    """
 
     models: list[Trial]
     folds: list[Trial]
 
 
 def sources(run: Run) -> list[Source]:
-    """The winner, then the other finalists whose weights were kept."""
+    """Return the winner, and then every other configuration whose weights were kept."""
     if (best := winner(run)) is None:
         return []
     found = []
-    for trial in [best.trial, *(t for t in finalists(run) if t is not best.trial)]:
-        seeds = [t for t in run.trials if t.source == trial.number and t.held_out]
-        first = list(best.seeds) if trial is best.trial else []
-        whole = [t for t in (trial, *seeds) if t.state == "complete" and t.model]
-        models = first + [t for t in whole if not any(t is seed for seed in first)]
-        folds = [t for t in raced(run, trial) if t.fold is not None and t.finished and t.model]
-        found += [Source(models, folds)] if models else []
-    return found if run.space.ensemble != 1 else [Source(found[0].models[:1], found[0].folds)]
+    for trial in best.trial, *(t for t in leaderboard(run) if t is not best.trial and t.model):
+        models = list(best.seeds) if trial is best.trial else []
+        for each in trial, *run.repeats(trial.number, Role.EVALUATION):
+            usable = each.state == "complete" or (each is trial and trial is not best.trial)
+            if usable and each.model and not any(each is model for model in models):
+                models.append(each)
+        folds = [
+            t for t in run.repeats(trial.number, Role.FOLD) if t.state != "pruned" and t.scores
+        ]
+        found.append(Source(models, folds))
+    return found
 
 
 def made_from(run: Run) -> str:
-    """Changes whenever `best/` would."""
-    files = [[t.model and t.model.sha256 for t in (*s.models, *s.folds)] for s in sources(run)]
-    return checksum([run.space.ensemble, files])
+    """Return a digest that changes whenever `best/` would."""
+    files = [
+        [file and file.sha256 for file in (*(t.model for t in models), *(t.scores for t in folds))]
+        for models, folds in sources(run)
+    ]
+    digest = checksum([run.space.ensemble, run.space.limits.model_dump(), files])
+    return run.earlier_digests.get(digest, digest)
+
+
+def current_model(run: Run) -> FinalModel | None:
+    """Return the record of `best/`, unless the search has gone on since."""
+    model = run.final_model
+    return model if model and model.made_from == made_from(run) else None

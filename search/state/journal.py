@@ -18,10 +18,20 @@ from filelock import FileLock, Timeout
 from protoprop.support.errors import InputError
 from protoprop.support.files import SCRATCH, replacing
 from search.state.migration import migrate_records, migrate_run, stored_space
-from search.state.records import Commit, Decision, Evaluation, Launch, Run, Stored, TestUse, Trial
+from search.state.records import (
+    Commit,
+    Decision,
+    Evaluation,
+    FinalModel,
+    Launch,
+    Role,
+    Run,
+    Stored,
+    TestUse,
+    Trial,
+)
 
-# 3 lacks only some keys. `migration` reads 1 and 2; 1 also lacks checksums and the table `files`.
-FORMAT, _LAST_MIGRATED = 4, 2
+FORMAT = 4  # `migration` reads the others. Format 1 also lacks checksums and the table `files`.
 FILE = "journal.sqlite"
 _LOCK = "journal.lock"
 _ROWS = "split"  # in the table `files`, beside the last test's
@@ -97,9 +107,9 @@ def read_run(folder: Path) -> Run:
         # A page that has lost rows reads without an error.
         if (finding := db.execute("PRAGMA quick_check(1)").fetchone()[0]) != "ok":
             raise ValueError(finding.splitlines()[-1])
-        old, split = _version(db) <= _LAST_MIGRATED, _files(db, _ROWS)
+        version, split = _version(db), _files(db, _ROWS)
         db.rollback()  # a writer need not wait for the decoding
-        run = _decode(folder, rows, old)
+        run = _decode(folder, rows, version)
         run.rows = split.get(_ROWS)
         return run
 
@@ -273,25 +283,26 @@ def _encode_run(run: Run) -> dict[str, Any]:
     return plain | {"space": run.space.to_dict()}
 
 
-def _decode(folder: Path, rows: dict[str, list[Any]], old: bool) -> Run:
+def _decode(folder: Path, rows: dict[str, list[Any]], version: int) -> Run:
     records: dict[str, list[Any]]
     records = {table: [_unsealed(table, *row[-2:]) for row in rows[table]] for table in rows}
     (head,) = records["run"]
-    if old:
-        migrate_records(head, records["trials"])
+    if version < FORMAT:
+        migrate_records(version, head, records["trials"])
     head["space"] = stored_space(head["space"])
-    head |= {name: tuple(head[name]) for name in ("rungs", "data_warnings")}
+    head |= {name: tuple(head[name]) for name in head.keys() & {"rungs", "data_warnings", "images"}}
+    head["final_model"] = head.get("final_model") and FinalModel(**head["final_model"])
     head["decision"] = head.get("decision") and Decision(**head["decision"])
     run = Run(folder, **head)
     for record in records["trials"]:
-        files = {key: Stored(**record[key]) for key in ("checkpoint", "model") if record[key]}
-        run.trials.append(Trial(**record | files))
+        files = {k: Stored(**record[k]) for k in ("checkpoint", "model", "scores") if record[k]}
+        run.trials.append(Trial(**record | files | {"role": Role(record["role"])}))
     for (_, number, _), record in zip(rows["evaluations"], records["evaluations"], strict=True):
         run.trials[number].evaluations.append(Evaluation(**record))
     for record in records["launches"]:
         git = record.get("git") and Commit(**record["git"])
         run.launches.append(Launch(**record | {"git": git}))
     run.tests = [TestUse(**record) for record in records["tests"]]
-    if old:
-        migrate_run(run)
+    if version < FORMAT:
+        migrate_run(version, run)
     return run

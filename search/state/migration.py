@@ -1,19 +1,24 @@
-"""Journals of formats 1 and 2, as today's records. It happens in memory, at each reading.
+"""Journals of formats 1 to 3, as today's records. It happens in memory, at each reading.
 
-Those formats stored no defaults: the keys' are below, the settings' in `released.json`. Without a
+Formats 1 and 2 stored no defaults: the keys' are below, the settings' in `released.json`. Without a
 budget they also stopped trials for good, and chose the winner by the seeds that measured it.
+Format 3 chose the winner by a race on pair folds, and made `best/` of that race's entrants.
 """
 
 import statistics
+from dataclasses import replace
 from typing import Any
 
 from pydantic import ValidationError
 
 from protoprop.settings.released import RELEASED
+from protoprop.support.files import checksum
 from search.space import Space
 from search.space.sections import EarlyTerminate, Finalists
-from search.state.ranking import leaderboard, score
-from search.state.records import Decision, Run, Trial
+from search.state.delivery import made_from
+from search.state.ranking import leaderboard, score, winner
+from search.state.records import Decision, Role, Run, Trial
+from search.state.verdict import compare
 
 _KEYS = {
     "metric": {"name": "val_hm"},
@@ -47,14 +52,78 @@ def stored_space(record: dict[str, Any]) -> Space:
         return Space.model_validate(rest).model_copy(update=beyond)
 
 
-def migrate_records(head: dict[str, Any], trials: list[dict[str, Any]]) -> None:
-    space = head["space"]
-    space["defaults"] = _KEYS | ({} if space.get("budget") else _KEYS_WITHOUT_BUDGET)
+def migrate_records(version: int, head: dict[str, Any], trials: list[dict[str, Any]]) -> None:
+    """Give the stored records of an earlier format today's keys."""
+    space, decision = head["space"], head.get("decision") or {}
+    if version < 3:
+        space["defaults"] = _KEYS | ({} if space.get("budget") else _KEYS_WITHOUT_BUDGET)
+    challenger = decision.pop("challenger", None)
+    if challenger is not None:
+        decision["fold_race"] = {"challenger": challenger}
     for trial in trials:
         trial.pop("reached", None)
+        role = Role.EVALUATION if trial.pop("held_out", False) else Role.SELECTION
+        trial |= {"role": Role.SEARCH if trial.get("source") is None else role, "scores": None}
+        if trial.get("fold") is not None:
+            trial |= {"role": Role.FOLD, "scores": trial["model"], "model": None}
 
 
-def migrate_run(run: Run) -> None:
+def migrate_run(version: int, run: Run) -> None:
+    """Work out what today's records state, and an earlier format's only implied."""
+    if version < 3:
+        _migrate_search_without_budget(run)
+    if run.decision and run.decision.fold_race:
+        race = _fold_race(run, run.decision.fold_race["challenger"], run.decision.winner)
+        run.decision = replace(run.decision, fold_race=race)
+    # So that `best/` and its test stay current until the search goes on.
+    run.earlier_digests = {made_from(run): _made_from_in_format_3(run)}
+
+
+def _fold_race(run: Run, challenger: int, chosen: int) -> dict[str, Any] | None:
+    ours, theirs = (
+        {t.fold: max(score(t, run.metric)[0], 0) for t in run.repeats(n, Role.FOLD) if t.finished}
+        for n in (challenger, 0)
+    )
+    if not (folds := ours.keys() & theirs.keys()):
+        return None
+    gain = compare([ours[fold] for fold in folds], [theirs[fold] for fold in folds], paired=True)
+    return {
+        "challenger": challenger,
+        "folds": len(run.repeats(challenger, Role.FOLD)),
+        "gain": gain.difference,
+        "gain_se": gain.error,
+        "priors_won": not chosen,
+    }
+
+
+def _made_from_in_format_3(run: Run) -> str:
+    if (best := winner(run)) is None:
+        return ""
+
+    def raced(trial: Trial) -> list[Trial]:
+        own = run.repeats(trial.number, Role.FOLD) + run.repeats(trial.number, Role.SELECTION)
+        return sorted(own, key=lambda each: (each.fold or 0, each.number))
+
+    def place(trial: Trial) -> tuple[int, float]:
+        scores = [max(score(each, run.metric)[0], 0) for each in (trial, *raced(trial))]
+        return len(scores), statistics.fmean(scores)
+
+    entered = [t for t in run.search_trials if any(s.source == t.number for s in run.trials)]
+    others = [t for t in sorted(entered, key=place, reverse=True) if t is not best.trial]
+    files = []
+    for trial in best.trial, *others:
+        models = list(best.seeds) if trial is best.trial else []
+        for each in trial, *run.repeats(trial.number, Role.EVALUATION):
+            if each.state == "complete" and each.model and each not in models:
+                models.append(each)
+        folds = [each.scores for each in raced(trial) if each.finished and each.scores]
+        if models:
+            kept = [each.model for each in (models[:1] if run.space.ensemble == 1 else models)]
+            files.append([file and file.sha256 for file in (*kept, *folds)])
+    return checksum([run.space.ensemble, files[:1] if run.space.ensemble == 1 else files])
+
+
+def _migrate_search_without_budget(run: Run) -> None:
     if run.space.budget is not None or run.kind != "search":
         return
     for trial in run.search_trials[1:]:

@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from search.space import Params
-from search.state.records import Run, Score, Trial
+from search.state.records import Role, Run, Score, Trial
 
 NO_SCORE: Score = (-math.inf, -math.inf)
 
@@ -31,7 +31,7 @@ class Contender:
 
     @property
     def reseeded(self) -> bool:
-        return any(seed.source is not None for seed in self.seeds)
+        return any(seed.is_finalist for seed in self.seeds)
 
 
 def mean_and_error(rows: Sequence[Mapping[str, float]]) -> dict[str, float]:
@@ -51,16 +51,20 @@ def score(trial: Trial, metric: str) -> Score:
 
 
 def leaderboard(run: Run) -> list[Trial]:
-    """Search trials by their best validation, without those that diverged or failed."""
-    sound = [t for t in run.search_trials if t.state not in ("diverged", "failed")]
-    scored = [trial for trial in sound if trial.evaluations]
-    return sorted(scored, key=lambda trial: score(trial, run.metric), reverse=True)
+    """Return the search trials by their best validation, without those that diverged or failed.
+
+    Where the time allowed none on all the images, the probe with the most images stands in.
+    """
+    scored = [t for t in run.trials if t.evaluations and t.state not in ("diverged", "failed")]
+    if competing := [trial for trial in scored if trial.competes]:
+        return sorted(competing, key=lambda trial: score(trial, run.metric), reverse=True)
+    probes = [trial for trial in scored if trial.role == Role.PROBE]
+    return sorted(probes, key=lambda t: (t.sample, score(t, run.metric)), reverse=True)[:1]
 
 
 def raced(run: Run, source: Trial) -> list[Trial]:
-    """That search trial's trainings in the race, by fold or by seed."""
-    own = (t for t in run.trials if t.source == source.number and not t.held_out)
-    return sorted(own, key=lambda trial: (trial.fold or 0, trial.number))
+    """Return that search trial's trainings in the final selection."""
+    return run.repeats(source.number, Role.SELECTION)
 
 
 def race_score(run: Run, trial: Trial, count: int | None = None) -> float:
@@ -70,10 +74,9 @@ def race_score(run: Run, trial: Trial, count: int | None = None) -> float:
 
 
 def finalists(run: Run) -> list[Trial]:
-    """The search trials that were trained again; those that stayed longest in the race first."""
-    entered = [
-        run.trials[n] for n in sorted({t.source for t in run.trials if t.source is not None})
-    ]
+    """Return the search trials that entered the race; those that stayed longest first."""
+    numbers = {trial.source for trial in run.trials if trial.role == Role.SELECTION}
+    entered = [trial for trial in run.trials if trial.number in numbers]
     return sorted(entered, key=lambda t: (len(raced(run, t)), race_score(run, t)), reverse=True)
 
 
@@ -82,21 +85,26 @@ def next_seed(run: Run, source: int) -> int:
     return 1 + max(trial.seed for trial in run.trials if source in (trial.number, trial.source))
 
 
-def missing_seeds(run: Run) -> list[tuple[int, int]]:
-    """The (search trial, seed) pairs that the decision asks for, and that have not begun."""
+def missing_trainings(run: Run) -> list[tuple[Trial, Role]]:
+    """Return the source and the role of each training that the decision still asks to begin."""
     if (decision := run.decision) is None:
         return []
-    missing = []
-    for source, count in {0: decision.priors_seeds, decision.winner: decision.seeds}.items():
-        first = next_seed(run, source)
-        count -= sum(trial.held_out and trial.source == source for trial in run.trials)
-        missing += [(source, seed) for seed in range(first, first + count)]
-    return missing
+    wanted = {
+        (decision.winner, Role.EVALUATION): decision.seeds,
+        (decision.winner, Role.FOLD): decision.folds,
+    }
+    if decision.winner:
+        wanted[0, Role.EVALUATION] = decision.priors_seeds
+    return [
+        (run.trials[source], role)
+        for (source, role), count in wanted.items()
+        for _ in range(count - len(run.repeats(source, role)))
+    ]
 
 
 def outstanding(run: Run) -> int:
     """How many trainings must still end before the winner is decided; at least so many."""
-    known = sum(not trial.finished for trial in run.trials) + len(missing_seeds(run))
+    known = sum(not trial.finished for trial in run.trials) + len(missing_trainings(run))
     undecided = run.kind == "search" and run.decision is None and bool(leaderboard(run))
     return max(known, undecided)
 
@@ -106,12 +114,12 @@ def winner(run: Run) -> Contender | None:
 
     A seed that diverged counts with its best score before that, as a user would keep that model.
     """
-    if (decision := run.decision) and not missing_seeds(run):
+    if (decision := run.decision) and not missing_trainings(run):
         trial = run.trials[decision.winner]
-        if not (trial.active or any(t.active for t in run.trials if t.source is not None)):
-            fair = [trial] * decision.unopposed + _seeds(run, trial, held_out=True)
+        if not (trial.active or any(t.active for t in run.finalist_trials)):
+            fair = [trial] * decision.unopposed + _seeds(run, trial, Role.EVALUATION)
             # The race stands even if no held-out seed gave a score.
-            old = _seeds(run, trial, held_out=False)
+            old = _seeds(run, trial, Role.SELECTION)
             found = _judged(run, trial, fair, fair=True) or _judged(run, trial, old or [trial])
             if found:
                 return found
@@ -125,18 +133,16 @@ def baseline(run: Run) -> Contender | None:
     if best is None or best.trial.number == 0:
         return best
     first = run.trials[0]
-    if best.reseeded and not best.fair and (old := _seeds(run, first, held_out=False)):
+    if best.reseeded and not best.fair and (old := _seeds(run, first, Role.SELECTION)):
         return _judged(run, first, old)
     # No choice favoured its first seed.
-    return _judged(run, first, [first, *_seeds(run, first, held_out=True)], fair=True)
+    return _judged(run, first, [first, *_seeds(run, first, Role.EVALUATION)], fair=True)
 
 
-def _seeds(run: Run, source: Trial, held_out: bool) -> list[Trial]:
-    """Those that could be tested. A race's seeds have weights only in formats 1 and 2."""
-    seeds = [t for t in run.trials if t.source == source.number and t.held_out == held_out]
-    return [
-        seed for seed in seeds if seed.finished and seed.fold is None and (held_out or seed.model)
-    ]
+def _seeds(run: Run, source: Trial, role: Role) -> list[Trial]:
+    """Return those that could be tested. A race's seeds have weights only in formats 1 and 2."""
+    ended = [t for t in run.repeats(source.number, role) if t.finished and t.state != "pruned"]
+    return [seed for seed in ended if role == Role.EVALUATION or seed.model]
 
 
 def _judged(run: Run, trial: Trial, seeds: list[Trial], fair: bool = False) -> Contender | None:

@@ -1,7 +1,8 @@
 """What a search remembers. The journal stores these; everything else is derived from them."""
 
 import json
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from enum import StrEnum
 from pathlib import Path
 from typing import Any, Literal
 
@@ -9,6 +10,17 @@ from search.space import Params, Space
 
 State = Literal["pending", "running", "paused", "complete", "pruned", "diverged", "failed"]
 Score = tuple[float, float]
+
+
+class Role(StrEnum):
+    """Why a trial is trained."""
+
+    SEARCH = "search"  # the default configuration, which is trial 0, or a sampler's proposal
+    PORTFOLIO = "portfolio"  # a configuration that the space lists, which is never stopped early
+    PROBE = "probe"  # a configuration on a sample of the images, to see whether it is worth all
+    SELECTION = "selection"  # a leader on a fresh seed, to choose the winner
+    EVALUATION = "evaluation"  # a fresh seed that measures a configuration, and chooses none
+    FOLD = "fold"  # the winner on a pair fold, to calibrate the final model
 
 
 @dataclass(frozen=True)
@@ -60,12 +72,15 @@ class Trial:
     params: every active parameter, fixed ones too. Settings not named keep their defaults.
     source: for a finalist, the search trial whose configuration it trains on a fresh seed.
     origin: for a result carried over by --warm-start, the run that it came from.
-    checkpoint: what a running trial resumes from. model: the weights of its best evaluation or,
-        on a fold, its held-out scores then.
+    checkpoint: what a running trial resumes from. model: the weights of its best evaluation.
+    scores: its scores on its validation images then, from which the final model is chosen.
     workers_lost: how often its worker died. node, device, threads: where it last ran.
     until: the rung at which it pauses; None if it runs to its end.
     starts: how often it was started or promoted. repeated: epochs trained again for a promotion.
-    held_out: a finalist that measures its configuration, and that no choice looks at.
+    sample: for a probe, how many training images it has. entry: its place in the portfolio.
+    rate: what one of its epochs costs, relative to the default configuration's.
+    features: what it is charged for a backbone's features, in full trainings, as their first user.
+    feature_seconds: what it spent on computing them.
     fold: the pair fold that it trains and validates on, in place of the data's own split.
     notes: what its sampler left in Optuna's storage, under `trial` and `study`.
     """
@@ -89,9 +104,30 @@ class Trial:
     until: float | None = None
     starts: int = 0
     repeated: float = 0.0
-    held_out: bool = False
+    role: Role = Role.SEARCH
     fold: int | None = None
     notes: dict[str, Any] = field(default_factory=dict)
+    scores: Stored | None = None
+    sample: int | None = None
+    entry: int | None = None
+    rate: float = 1.0
+    features: float = 0.0
+    feature_seconds: float = 0.0
+
+    @property
+    def competes(self) -> bool:
+        """Whether it is a search trial: the first training of a configuration that can win."""
+        return self.role in (Role.SEARCH, Role.PORTFOLIO)
+
+    @property
+    def is_finalist(self) -> bool:
+        """Whether it trains the configuration of its `source` again."""
+        return self.role in (Role.SELECTION, Role.EVALUATION, Role.FOLD)
+
+    @property
+    def files(self) -> list[Stored]:
+        """Those that it holds in the store."""
+        return [file for file in (self.checkpoint, self.model, self.scores) if file]
 
     @property
     def active(self) -> bool:
@@ -116,10 +152,20 @@ class Trial:
 
     def restarted(self) -> "Trial":
         """Pending again, with no evaluations and no files."""
-        fresh = Trial(self.number, self.params, self.seed, self.source, self.origin)
-        fresh.until, fresh.notes, fresh.fold = self.until, self.notes, self.fold
-        fresh.starts, fresh.repeated, fresh.held_out = self.starts, self.repeated, self.held_out
-        return fresh
+        lost: dict[str, Any] = dict.fromkeys(
+            (
+                "error",
+                "started",
+                "ended",
+                "checkpoint",
+                "model",
+                "scores",
+                "node",
+                "device",
+                "threads",
+            )
+        )
+        return replace(self, state="pending", evaluations=[], workers_lost=0, **lost)
 
     def best(self, metric: str) -> Evaluation | None:
         """The evaluation that this trial is judged by; of equals, the earliest."""
@@ -170,11 +216,12 @@ class TestUse:
 
 @dataclass(frozen=True)
 class Decision:
-    """The end of the race.
+    """The choice of the winner.
 
     terms: the run's at that time. seeds, priors_seeds: how many held-out seeds measure each.
     unopposed: it is the only configuration, so its search seed measures it too.
-    challenger: in a race on folds, the last rival of the priors.
+    folds: how many pair folds the winner is trained on.
+    fold_race: in format 3, which chose on folds, the last rival's gain over the priors there.
     """
 
     terms: str
@@ -182,7 +229,30 @@ class Decision:
     seeds: int
     priors_seeds: int
     unopposed: bool = False
-    challenger: int | None = None
+    folds: int = 0
+    fold_race: dict[str, Any] | None = None
+
+
+@dataclass(frozen=True)
+class FinalModel:
+    """What `best/` is made of, and what it costs to use.
+
+    Args:
+        made_from: The digest of the trainings that it was chosen from.
+        size_mb: The size of its weights' file, in millions of bytes.
+        latency_ms: Its time for one image, on one thread of the driver's CPU.
+        members: Each one's `trial`, `backbone`, `image_size`, `method` and `weight`.
+        val: Its validation metrics.
+        candidates: For each trial that it was chosen from, its `trial`, its `latency_ms` alone,
+            and its validation `auc` in the same world.
+    """
+
+    made_from: str
+    size_mb: float
+    latency_ms: float
+    members: list[dict[str, Any]]
+    val: dict[str, float]
+    candidates: list[dict[str, Any]]
 
 
 @dataclass
@@ -197,6 +267,8 @@ class Run:
     allowance: the full trainings that a budget in wall time buys, as last estimated.
     rows: the split, for `reopen_dataset`; None in formats 1 and 2. left_out: images, by reason.
     digests: of the weights and word vectors that its settings name.
+    backbone_sizes: each backbone's number of parameters. images: for training and for validation.
+    earlier_digests: for `made_from`, what an earlier format called the same trainings.
     """
 
     folder: Path
@@ -217,6 +289,10 @@ class Run:
     rows: bytes | None = field(default=None, repr=False)
     left_out: dict[str, int] = field(default_factory=dict)
     digests: dict[str, str] = field(default_factory=dict)
+    backbone_sizes: dict[str, int] = field(default_factory=dict)
+    images: tuple[int, ...] = (1, 0)
+    final_model: FinalModel | None = None
+    earlier_digests: dict[str, str] = field(default_factory=dict)
 
     @property
     def metric(self) -> str:
@@ -230,7 +306,16 @@ class Run:
 
     @property
     def search_trials(self) -> list[Trial]:
-        return [trial for trial in self.trials if trial.source is None]
+        return [trial for trial in self.trials if trial.competes]
+
+    @property
+    def finalist_trials(self) -> list[Trial]:
+        """The trainings on fresh seeds and on folds."""
+        return [trial for trial in self.trials if trial.is_finalist]
+
+    def repeats(self, source: int, role: Role) -> list[Trial]:
+        """Return that search trial's further trainings in one role."""
+        return [trial for trial in self.trials if trial.source == source and trial.role == role]
 
     @property
     def hours(self) -> float:

@@ -9,9 +9,9 @@ from typing import Any
 from protoprop.evaluation.answers import nested
 from protoprop.support.files import replacing
 from search.state.cost import cost
+from search.state.delivery import current_model
 from search.state.ranking import Contender, baseline, winner
-from search.state.records import Run, Trial
-from search.state.selection import selection
+from search.state.records import FinalModel, Run, Trial
 from search.state.verdict import current_test, interval
 from search.state.warnings import search_warnings
 
@@ -24,17 +24,18 @@ def summarize(run: Run) -> dict[str, Any]:
         "format": FORMAT,
         "name": run.space.name,
         "delivered": test.details.get("delivered") if test else None,
+        "model": _describe_model(current_model(run)),
         "dataset": {"name": run.dataset_name, "fingerprint": run.fingerprint},
         "left_out": run.left_out | (test.details.get("left_out", {}) if test else {}),
         "digests": run.digests,
         "metric": run.space.metric.name,
         "trials": _count_states(run.search_trials),
-        "finalists": _count_states(trial for trial in run.trials if trial.source is not None),
+        "finalists": _count_states(run.finalist_trials),
         "cost": asdict(cost(run)),
         "best": _describe(best),
         "interval": interval(run, best),
         "priors": _describe(baseline(run)),
-        "selection": selection(run),
+        "selection": run.decision and run.decision.fold_race,
         "test": nested(test.test) if test else None,
         "test_interval": test.details.get("interval") if test else None,
         "test_uses": run.earlier_test_uses + len(run.tests),
@@ -66,3 +67,10 @@ def _describe(contender: Contender | None) -> dict[str, Any] | None:
         "val": nested(contender.val),
         "seeds": seeds,
     }
+
+
+def _describe_model(model: FinalModel | None) -> dict[str, Any] | None:
+    if model is None:
+        return None
+    costs = {"size_mb": model.size_mb, "latency_ms": model.latency_ms}
+    return costs | {"members": model.members, "val": nested(model.val)}

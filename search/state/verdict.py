@@ -7,8 +7,8 @@ from dataclasses import dataclass
 
 from protoprop.evaluation.noise import Noise, summed
 from search.state.delivery import made_from
-from search.state.ranking import Contender, race_score, raced, score, winner
-from search.state.records import Run, TestUse, Trial
+from search.state.ranking import Contender, score, winner
+from search.state.records import Run, TestUse
 
 CONFIDENCE = 0.95
 
@@ -108,26 +108,6 @@ def interval(run: Run, best: Contender | None) -> tuple[float, float] | None:
         return None
     scores = [score(seed, run.metric)[0] for seed in best.seeds]
     return mean_interval(scores, validation_noise(run, best))
-
-
-def fold_gain(run: Run, trial: Trial) -> Verdict | None:
-    """Its lead over the priors, on the folds that both have ended."""
-    ours, theirs = (
-        {t.fold: max(score(t, run.metric)[0], 0) for t in raced(run, each) if t.finished}
-        for each in (trial, run.trials[0])
-    )
-    if not trial.number or not (folds := (ours.keys() & theirs.keys()) - {None}):
-        return None
-    return compare([ours[fold] for fold in folds], [theirs[fold] for fold in folds], paired=True)
-
-
-def beats_priors(run: Run, trial: Trial) -> bool:
-    """By more than the standard error between folds; with too few of them, by any margin."""
-    gain = fold_gain(run, trial)
-    if gain and gain.error is not None:
-        return gain.difference > gain.error
-    count = min(len(raced(run, each)) for each in (trial, run.trials[0]))
-    return race_score(run, trial, count) > race_score(run, run.trials[0], count)
 
 
 def current_test(run: Run) -> TestUse | None:

@@ -2,25 +2,37 @@
 
 import math
 import operator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
-from search.state.cost import START, allowance, committed, cost, seconds_left, training_seconds
-from search.state.ranking import missing_seeds
-from search.state.records import Run
+from search.space.portfolio import configuration
+from search.state.cost import (
+    START,
+    allowance,
+    committed,
+    cost,
+    price,
+    seconds_left,
+    training_seconds,
+)
+from search.state.ranking import missing_trainings
+from search.state.records import Run, Trial
+from search.strategy.pricing import Pricing
 from search.strategy.promotion import Ladder
-from search.strategy.quotas import Final, plan_final, race_size
+from search.strategy.quotas import Final, plan_final
 
 
 @dataclass(frozen=True)
 class Plan:
     """quotas: how many trials beside the priors reach each level.
 
-    search: the full trainings that they and the priors cost.
+    search: the full trainings that they, the priors and the portfolio cost.
+    portfolio: the entries that fit, as priced trials.
     """
 
     quotas: list[int]
     search: float
     final: Final
+    portfolio: list[Trial]
 
     @property
     def total(self) -> float:
@@ -33,13 +45,34 @@ def first_plan(run: Run, configurations: int, budget: float | None = None) -> Pl
     trials, ladder = min(configurations, run.space.run_cap), Ladder(run)
     final = plan_final(run.space, budget)
     if trials == 1:  # nothing is chosen, so the priors' own seed measures them too
-        final = Final(race_size(run.space, 0, final.race), max(final.winner - 1, 0), 0)
-    quotas, _ = ladder.quotas(budget - 1 - final.total * (1 + START), trials - 1)
-    return Plan(quotas, 1 + sum(map(operator.mul, quotas, ladder.prices)), final)
+        final = Final(0, max(final.winner - 1, 0), 0, final.folds)
+    money = budget - 1 - final.total * (1 + START)
+    portfolio = _affordable_portfolio(run, money)[: trials - 1]
+    listed = sum(price(trial, run.space) + trial.features for trial in portfolio)
+    quotas, _ = ladder.quotas(money - listed, trials - 1 - len(portfolio))
+    return Plan(
+        quotas, 1 + listed + sum(map(operator.mul, quotas, ladder.prices)), final, portfolio
+    )
+
+
+def _affordable_portfolio(run: Run, money: float) -> list[Trial]:
+    """An entry that builds on the best trial is priced on the default's backbone."""
+    if not run.space.portfolio:
+        return []
+    planned = replace(run, trials=[Trial(0, run.space.priors())])
+    pricing = Pricing(planned)
+    for entry in run.space.portfolio:
+        trial = pricing.priced(Trial(0, configuration(run.space, entry)))
+        whole = price(trial, run.space) + trial.features
+        is_new = all(trial.params != other.params for other in planned.trials)
+        if is_new and whole <= money and pricing.could_be_delivered(trial.params):
+            planned.trials.append(trial)
+            money -= whole
+    return planned.trials[1:]
 
 
 def trainings_to_go(run: Run) -> float:
-    known = committed(run.trials, run.space) + len(missing_seeds(run))
+    known = committed(run.trials, run.space) + len(missing_trainings(run))
     planned = 0 if run.decision else allowance(run) or first_plan(run, run.space.run_cap).total
     return max(known, planned) - cost(run).spent
 

@@ -1,15 +1,17 @@
 """ASHA with promotion (Li et al. 2020), paced to the budget. See docs/search-method.md.
 
-A level is a rung or, last, the end of a training. Trial 0 stands apart, as it always runs whole.
+A level is a rung or, last, the end of a training. Trials that always run whole stand apart: trial
+0, the portfolio's, and those of a method that is solved.
 """
 
 import bisect
 import math
 import operator
+import statistics
 from dataclasses import dataclass
 
-from search.state.cost import START, full_epochs
-from search.state.records import Run, Trial
+from search.state.cost import START, full_epochs, was_cut_short
+from search.state.records import Role, Run, Trial
 from search.strategy.quotas import plan_quotas
 from search.strategy.standing import is_flat, standing
 
@@ -72,7 +74,8 @@ class Ladder:
 
     def look(self, money: float, room: int) -> Outlook:
         have, due, waiting = self._census()
-        quotas, direct = self.quotas(money, room, have)
+        typical_rate = statistics.median([trial.rate for trial in self._climbers()] or [1.0])
+        quotas, direct = self.quotas(money / typical_rate, room, have)
         promotable = (
             Move(trial, self._until(level))
             for level in range(len(have) - 1, 0, -1)
@@ -91,18 +94,24 @@ class Ladder:
             move = next((m for m in reversed(heads) if self._price(m) <= money + 1e-9), None)
         return Outlook(move, self._idle(waiting, quotas, have))
 
+    def _climbers(self) -> list[Trial]:
+        sampled = (trial for trial in self._run.trials[1:] if trial.role == Role.SEARCH)
+        return [trial for trial in sampled if self._run.space.takes_steps(trial.params)]
+
     def _census(self) -> tuple[list[int], list[int], list[list[Trial]]]:
         """For each level: the trials granted it, those yet to reach it, and those stopped there."""
         levels, rungs = len(self._marks), self._run.rungs
         granted, due = [0] * levels, [0] * levels
         waiting: list[list[Trial]] = [[] for _ in rungs]
-        for trial in self._run.search_trials[1:]:
+        for trial in self._climbers():
             level = bisect.bisect_left(rungs, trial.until or math.inf)
             granted[level] += 1
             if trial.active:
                 for ahead in range(bisect.bisect_right(rungs, trial.epochs), level + 1):
                     due[ahead] += 1
-            elif trial.state in ("paused", "pruned") and level < len(rungs):
+            elif level == len(rungs) or was_cut_short(trial, self._run.space):
+                continue
+            elif trial.state in ("paused", "pruned"):
                 waiting[level].append(trial)
         for trials in waiting:
             trials.sort(key=self._merit, reverse=True)
@@ -124,7 +133,7 @@ class Ladder:
         assert move.trial is not None
         start = move.trial.epochs if move.trial.checkpoint else 0
         end = min(move.until or math.inf, self._run.space.epochs(move.trial.params))
-        return (end - start) / self._full + START
+        return move.trial.rate * (end - start) / self._full + START
 
     def _merit(self, trial: Trial) -> float:
         key = trial.number, len(trial.evaluations)

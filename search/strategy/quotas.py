@@ -14,10 +14,8 @@ _PER_SEED, _PER_PRIORS_SEED, _MOST_SEEDS = 10, 30, 5
 _LARGEST_RACE = 30
 # More seeds than this in one round tell little that is new.
 _MOST_SEEDS_A_ROUND = 4
-# Folds tell more than seeds do, so a race on them starts sooner and takes more.
-_FOLDS_FROM, _FOLDS_SHARE, _LARGEST_FOLD_RACE = 12, 0.45, 40
-# Trainings in the race for each rival of the priors; and the most folds, with rivals and without.
-_PER_RIVAL, _MOST_FOLDS, _MOST_FOLDS_ALONE = 4, 10, 3
+# Budget for each fold that calibrates the final model, from the least budget that has any.
+_PER_FOLD, _FOLDS_FROM, _MOST_FOLDS = 6, 12, 3
 _BISECTIONS = 16
 # What `auto` means without a budget.
 _TOP, _SEEDS = 3, 5
@@ -25,72 +23,46 @@ _TOP, _SEEDS = 3, 5
 
 @dataclass(frozen=True)
 class Final:
-    """Trainings for the race, then on fresh seeds to measure its winner and the priors."""
+    """Trainings for the race, then on fresh seeds of its winner and the priors, and on folds."""
 
     race: int
     winner: int
     priors: int
+    folds: int = 0
 
     @property
     def total(self) -> int:
-        return self.race + self.winner + self.priors
+        return self.race + self.winner + self.priors + self.folds
 
 
 def plan_final(space: Space, budget: float) -> Final:
-    """What `finalists` asks for is granted as far as it fits in half of the budget, or with
-    folds in two thirds."""
-    final, folds, top = _plan_seeds(space, budget), space.validation.folds, space.finalists.top
-    if not (folds and final.winner):
+    """Return what `finalists` asks for, within half of the budget, or with folds two thirds."""
+    final, folds = _plan_seeds(space, budget), space.validation.folds
+    if not final.winner:
         return final
-    rivals = top if top != "auto" else _TOP if budget == math.inf else None
-    if folds != "auto":
-        wanted = folds * (1 + (rivals or 1))
-    else:
-        wanted = _PER_RIVAL * rivals + 2 if rivals else 0
-    if budget < math.inf:
-        share = int(budget * _FOLDS_SHARE) if budget >= _FOLDS_FROM and not rivals else 0
-        room = int(budget * 2 / 3) - final.winner - final.priors
-        wanted = min(max(wanted, min(share, _LARGEST_FOLD_RACE)), room)
-    return replace(final, race=wanted if wanted > 1 else 0)
+    if folds == "auto":
+        folds = int(min(budget / _PER_FOLD, _MOST_FOLDS)) if budget >= _FOLDS_FROM else 0
+    return replace(final, folds=int(max(min(folds, budget * 2 / 3 - final.total), 0)))
 
 
 def entrants(space: Space, size: int) -> int:
-    """The leaders in a race of that many trainings. On folds, the priors come on top."""
+    """Return how many leaders enter a race of that many trainings."""
     top = space.finalists.top
-    if folds := space.validation.folds:
-        most = min(size, _LARGEST_FOLD_RACE) // _PER_RIVAL if top == "auto" else top
-        if folds != "auto" and top == "auto":  # the last two's folds come first
-            most = min(most, 1 + (size - 2 * folds) // _PER_RIVAL)
-        return max(1, min(most, size // 2 - 1))
     if top == "auto":  # a large race keeps about half of its trainings for later rounds
         top = size if size < 5 else (min(size, _LARGEST_RACE) + 2) // 2
     return min(top, size) or 1
 
 
-def rounds(space: Space, rivals: int, pinned: int, size: int) -> Iterator[tuple[int, int]]:
-    """For each round: the trainings that each entrant has had by its end, and how many rivals stay.
-
-    pinned: 1 if the priors stay to the end, beside the rivals.
-    """
-    folds, count = space.validation.folds, 0
-    most = folds if folds != "auto" else _MOST_FOLDS if rivals else _MOST_FOLDS_ALONE
-    # On folds the last one standing gets a round too, which measures it and calibrates best/.
-    stages = math.ceil(math.log2(max(rivals, 1))) + bool(folds)
-    for left in range(stages, 0, -1):
-        if not 0 < rivals + pinned <= size:
+def rounds(entered: int, size: int) -> Iterator[tuple[int, int]]:
+    """Yield for each round how many trainings an entrant has by its end, and how many stay."""
+    count = 0
+    for left in range(math.ceil(math.log2(max(entered, 1))), 0, -1):
+        if entered > size:
             return
-        more = max(1, size // (left * (rivals + pinned)))
-        more = min(more, most - count if folds else _MOST_SEEDS_A_ROUND)
-        count, size = count + more, size - more * (rivals + pinned)
-        yield count, (rivals := math.ceil(rivals / 2))
-
-
-def race_size(space: Space, rivals: int, size: int) -> int:
-    """How many of `size` trainings a race of the priors and so many rivals uses."""
-    used = before = 0
-    for count, kept in rounds(space, rivals, 1, size):
-        used, before, rivals = used + (count - before) * (rivals + 1), count, kept
-    return used
+        more = min(max(1, size // (left * entered)), _MOST_SEEDS_A_ROUND)
+        count, size = count + more, size - more * entered
+        entered = math.ceil(entered / 2)
+        yield count, entered
 
 
 def _plan_seeds(space: Space, budget: float) -> Final:

@@ -76,8 +76,14 @@ def _ending(run: Run, trial: Trial) -> str:
     text = f"{trial.state} at epoch {trial.epochs:g}"
     if best := trial.best(run.metric):
         text += f", val {metric_name(run.metric)} {percent(best.val[run.metric])}"
-    if trial.source is not None:
+    if trial.is_finalist:
         return f"Finalist {trial.number} (trial {trial.source}, {trial.variation}) {text}"
-    priors = run.space.priors().items()
-    changed = dict(item for item in trial.params.items() if item not in priors)
-    return f"Trial {trial.number} {text}: {assignments(changed, ' ') or 'the priors'}"
+    priors, read = run.space.priors().items(), run.space.read_by(trial.params)
+    searched = {parameter.name for parameter in run.space.searched} & read
+    changed = {k: v for k, v in trial.params.items() if (k, v) not in priors and k in searched}
+    name = (
+        f"Probe {trial.number} ({trial.sample:,} images)"
+        if trial.sample
+        else f"Trial {trial.number}"
+    )
+    return f"{name} {text}: {assignments(changed, ' ') or 'the priors'}"

@@ -3,6 +3,7 @@
 import math
 import os
 import shlex
+from collections.abc import Iterator
 from dataclasses import replace
 
 from protoprop.data import Dataset
@@ -11,12 +12,15 @@ from protoprop.support.wording import counted
 from search.cluster import default_runs_folder
 from search.privacy.redaction import redact
 from search.report.answer import spending
+from search.report.final_model import costs
 from search.report.notices import demo
 from search.report.run_tables import domain
 from search.report.text import assignments, duration, value_text
+from search.space import Space
 from search.space.budget import MOST_TRIALS, seconds
 from search.space.grid import size
 from search.state.cost import cost
+from search.state.delivery import current_model
 from search.state.records import Run
 from search.state.verdict import current_test
 from search.strategy.plan import first_plan
@@ -52,14 +56,27 @@ def print_plan(run: Run, dataset: Dataset, stored: Run | None) -> None:
     capped = space.run_cap != MOST_TRIALS or hours
     cap = f"up to {space.run_cap} trials{hours}, " if capped else ""
     say(f"Search:   {space.name}: {space.method} for {space.metric.name}, {cap}{stops}")
-    fixed = {p.name: p.prior for p in space.parameters.values() if p.fixed}
+    fixed = {p.name: space.prior(p.name) for p in space.parameters.values() if p.fixed}
     say(f"Fixed:    {assignments(fixed, ' ') or 'the defaults'}")
     for index, p in enumerate(space.searched):
-        say(f"{'' if index else 'Searched:':10}{p.name}: {domain(p)} (prior {value_text(p.prior)})")
+        prior = value_text(space.prior(p.name))
+        say(f"{'' if index else 'Searched:':10}{p.name}: {domain(p)} (prior {prior})")
     if ignored := [parameter.name for parameter in space.ignored]:
         say(f"Ignored:  {', '.join(ignored)}: not read by the model")
+    if space.portfolio:
+        say(f"First:    a portfolio of {len(space.portfolio)} configurations, as far as they fit")
+    say(*(f"Note:     {note}" for note in _unread_tuning(space)))
     say(f"Budget:   {spending(replace(stored, space=space)) if stored else _plan(run)}")
     say(f"Folder:   {run.folder}{' (resumed)' if stored else ''}")
+
+
+def _unread_tuning(space: Space) -> Iterator[str]:
+    """Say which of the searched methods pass over a backbone's tuning that the space fixes."""
+    if space.settings(space.priors()).frozen_backbone:
+        return
+    frozen = {s.model for s in space.variants(["model"]) if s.frozen_backbone}
+    if frozen:
+        yield f"the backbone is tuned, except by {', '.join(sorted(frozen))}, which never tunes one"
 
 
 def _plan(run: Run) -> str:
@@ -68,12 +85,15 @@ def _plan(run: Run) -> str:
     plan = first_plan(run, size(run.space, run.space.run_cap))
     quotas, final = plan.quotas, plan.final
     parts = ["1 for the priors"]
+    if plan.portfolio:
+        parts.append(f"{len(plan.portfolio)} of the portfolio")
     if quotas[0]:
         parts.append(f"about {counted(quotas[0], 'trial')}, {quotas[-1]} of them to the end")
     shares = {"a race": final.race, "the winner": final.winner, "the priors": final.priors}
     if fresh := [f"{count} for {name}" for name, count in shares.items() if count]:
-        kinds = "folds and " * bool(final.race and run.space.validation.folds)
-        parts.append(f"then {kinds}fresh seeds, {', '.join(fresh)}")
+        parts.append(f"then fresh seeds, {', '.join(fresh)}")
+    if final.folds:
+        parts.append(f"{counted(final.folds, 'fold')} for the calibration")
     whole = f"{budget:g}" if budget else f"none; about {plan.total:.0f}"
     return f"{whole} full trainings: {'; '.join(parts)}"
 
@@ -87,12 +107,18 @@ def print_estimate(run: Run, dataset: Dataset) -> None:
     basis = f"on {guess.device}, from a few steps of the priors"
     if isinstance(budget := run.space.budget, str):
         one = 3600 * guess.training_hours
-        buys = f"buys {seconds(budget) / one:.1f}" if seconds(budget) > one else "cannot finish one"
+        buys = f"buys {guess.trainings:.1f}" if seconds(budget) > one else "cannot finish one"
         say(f"Time:     a training takes roughly {duration(one)} {basis}; {budget} {buys}")
     else:
         say(f"Time:     roughly {search}{then} {basis}")
     if guess.feature_hours:
         say(f"Features: roughly {duration(3600 * guess.feature_hours)} once, unless cached")
+    for index, (trial, hours) in enumerate(guess.portfolio):
+        settings = run.space.settings(trial.params)
+        network = f"{'frozen' if settings.frozen_backbone else 'fine-tuned'} {settings.backbone}"
+        side = run.space.data.sized_for(settings).image_size
+        what = f"{settings.model} on {network} at {side} px"
+        say(f"{'' if index else 'Then:':10}{what}: {duration(3600 * hours)} of one worker")
     say(
         f"Disk:     about {_size(guess.run_bytes)} for the run, and {_size(guess.cache_bytes)} of "
         "cache on each node"
@@ -121,7 +147,9 @@ def print_ending(run: Run, page: str | None) -> None:
     from search.tracking import tracking_uri
 
     _print_unspent(run)
-    say(f"\nModel:    {run.folder / 'best'}\nReport:   {run.folder / 'report.html'}")
+    model = current_model(run)
+    say(f"\nModel:    {run.folder / 'best'}" + (f": {costs(model)}" if model else ""))
+    say(f"Report:   {run.folder / 'report.html'}")
     if page:
         uri = redact(tracking_uri()).rstrip("/")
         home = default_runs_folder().parent

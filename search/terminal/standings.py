@@ -9,13 +9,20 @@ from rich.text import Text
 
 from search.report import delivered
 from search.report.answer import spending, test_finding
-from search.report.choice import choice, race_table
+from search.report.choice import race_table
 from search.report.notices import cautions, search_advice
 from search.report.run_tables import group_table, main_results, protocol
 from search.report.tables import MISSING, Table, metric_text, percent
 from search.report.text import assignments, duration, metric_name, value_text
 from search.state.cost import cost
-from search.state.ranking import baseline, leaderboard, missing_seeds, outstanding, raced, winner
+from search.state.ranking import (
+    baseline,
+    leaderboard,
+    missing_trainings,
+    outstanding,
+    raced,
+    winner,
+)
 from search.state.records import Run, TestUse, Trial
 from search.state.verdict import CONFIDENCE, current_test, interval
 from search.strategy.plan import seconds_to_go, trainings_to_go
@@ -28,8 +35,8 @@ _SCORE_WIDTH = 36  # of the columns before the settings
 def standing(run: Run, active: bool) -> str:
     """Such as `4.2 of 12 trainings spent, 7.8 left, 9 trials, about 2 min left`."""
     parts = [spending(run), f"{len(run.search_trials)} trials"]
-    seeds = [trial.finished for trial in run.trials if trial.source is not None]
-    if planned := len(seeds) + len(missing_seeds(run)):
+    seeds = [trial.finished for trial in run.finalist_trials]
+    if planned := len(seeds) + len(missing_trainings(run)):
         parts.append(f"{sum(seeds)}/{planned} finalists")
     if active and (seconds := seconds_to_go(run)):
         parts.append(f"about {duration(seconds)} left")
@@ -58,7 +65,7 @@ def _trials(run: Run, active: bool, width: int) -> Grid:
     for trial, *values in zip(shown, *settings.values(), strict=True):
         best = trial.best(run.metric)
         scores = [metric_text(best.val if best else {}, key) for key in ("hm", "auc")]
-        under_way = "stopped" if not active else "running" if trial.source is None else "finalist"
+        under_way = "stopped" if not active else "finalist" if trial.is_finalist else "running"
         state = under_way if trial.active else trial.state
         rows.append([str(trial.number), state, f"{trial.epochs:g}", *scores, *values])
     grid = drawn(Table(["trial", "state", "epochs", "val\nHM", "val\nAUC", *settings], rows))
@@ -97,7 +104,6 @@ def print_standings(run: Run, active: bool) -> None:
     if best.trial.number and not raced(run, run.trials[0]) and (priors := baseline(run)):
         line += f" (the priors: {metric_text(priors.val, run.metric)})"
     chosen = {p.name: best.params[p.name] for p in run.space.searched if p.name in best.params}
-    say(*filter(None, [choice(run)]))
     say(f"{'Winner' if decided else 'Leader'}: {line}", f"  {assignments(chosen, '  ')}")
     if test := current_test(run):
         print_test(test)

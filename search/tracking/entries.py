@@ -65,10 +65,11 @@ class Entry:
 
 def trial_entry(run: Run, trial: Trial, known: int, live: bool) -> Entry:
     """known: how many of its evaluations MLflow has. live: whether the launch is still going."""
-    finalist = trial.source is not None
+    finalist = trial.is_finalist
     tags = {
         TRIAL_TAG: trial.number,
         "kind": "finalist" if finalist else run.kind,
+        "role": trial.role.value,
         "state": trial.state,
         "source_trial": trial.source,
         "fold": trial.fold,

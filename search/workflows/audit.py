@@ -1,6 +1,6 @@
 """`data audit`: likely wrong labels, by models that did not train on them (Northcutt et al. 2021).
 
-The race's folds would not do: they leave most images out, and hide whole pairs.
+Pair folds would not do: they leave most images out, and hide whole pairs.
 """
 
 from collections.abc import Callable
@@ -110,7 +110,7 @@ def _hardly_trained(trained: Cells) -> torch.Tensor:
 def _rivals(held: HeldOut, hardly_trained: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
     """Return for each image the best other pair, and its log odds against the label."""
     judged = ~hardly_trained[held.pairs[:, 0]]
-    scale = sharpness([replace(held, pairs=held.pairs[judged], scores=held.scores[judged])])
+    scale = sharpness(replace(held, pairs=held.pairs[judged], scores=held.scores[judged]))
     best = held.scores[:, 1:].max(dim=1, keepdim=True)
     odds = scale * (best.values[:, 0] - held.scores[:, 0])
     return held.pairs[:, 1:].gather(1, best.indices)[:, 0], odds.where(judged, -torch.inf)

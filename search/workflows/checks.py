@@ -1,9 +1,11 @@
 """What is tried on the driver, so that a mistake is found before any trial."""
 
-from collections.abc import Iterable, Mapping
+import itertools
+from collections.abc import Callable, Iterable, Mapping
 from typing import TYPE_CHECKING
 
 from protoprop.backbones import SHAPING
+from protoprop.backbones.sources import DownloadError, fetch_weights
 from protoprop.data import Vocabulary
 from protoprop.settings import COUPLED, Settings
 from protoprop.support.errors import InputError
@@ -15,13 +17,48 @@ if TYPE_CHECKING:
     from protoprop.model.card import Card
 
 
+# With more networks than this, only the default configuration's is built before the search.
+_MOST_CHECKED = 4
+
+
+def unavailable_backbones(space: Space, notify: Callable[[str], None]) -> list[str]:
+    """Download the weights of each backbone that is searched, and return those that cannot be had.
+
+    Raises:
+        InputError: None can be had, or one that is a path on this machine is missing.
+    """
+    variants = {settings.backbone: settings for settings in space.variants(["backbone"])}
+    errors = {}
+    for name, settings in variants.items():
+        try:
+            fetch_weights(settings)
+        except DownloadError as error:
+            errors[name] = error
+    if len(errors) == len(variants):
+        raise next(iter(errors.values()))
+    for name, cause in errors.items():
+        notify(f"Note: {name} is left out of this search. {cause}")
+    return list(errors)
+
+
 def check_backbones(space: Space) -> None:
-    """Fetches the weights, and tries them on their backbones."""
-    for settings in space.variants(SHAPING):
+    """Try the weights on their backbones."""
+    variants = list(itertools.islice(space.variants(SHAPING), _MOST_CHECKED + 1))
+    for settings in variants if len(variants) <= _MOST_CHECKED else space.variants(()):
         if settings.weights != "none" or settings.backbone not in ("small", "resnet18"):
             from protoprop.backbones.build import build_backbone
 
             build_backbone(settings, space.data.sized_for(settings).image_size)
+
+
+def backbone_sizes(space: Space, downloaded: bool = True) -> dict[str, int]:
+    """Return each backbone's number of parameters. downloaded: whether its weights are here."""
+    from protoprop.backbones.build import count_parameters
+
+    return {
+        settings.backbone: count_parameters(settings, space.data.image_size, downloaded)
+        for settings in space.variants(["backbone"])
+    }
 
 
 def check_methods(space: Space, vocabulary: Vocabulary) -> None:

@@ -17,8 +17,10 @@ from search.cluster.machine import usable_cpus, usable_memory
 from search.space import Space
 from search.space.budget import seconds
 from search.space.grid import size
-from search.state.records import Run
+from search.state.cost import price
+from search.state.records import Run, Trial
 from search.strategy.plan import first_plan
+from search.strategy.pricing import Pricing
 
 _CPU_BATCH = 16
 _VALIDATION_COST = 1 / 3  # of a training step on as many images
@@ -30,6 +32,8 @@ class Estimate:
     """training_hours: of one trial. The search's and the finalists' are on all of `device`.
 
     at_once: how many trials that runs at a time. On a GPU it is taken to be one.
+    feature_hours: for the default configuration's features; the others' are in the search's.
+    trainings: what the budget buys. portfolio: the entries that fit, each with its hours.
     """
 
     device: str
@@ -40,6 +44,8 @@ class Estimate:
     run_bytes: float
     cache_bytes: float
     at_once: int
+    trainings: float
+    portfolio: list[tuple[Trial, float]]
 
 
 def estimate(run: Run, dataset: Dataset) -> Estimate:
@@ -69,10 +75,26 @@ def estimate(run: Run, dataset: Dataset) -> Estimate:
     validations = len(validation_epochs(settings, train, val, run.rungs))
     images = settings.epochs * train + _VALIDATION_COST * validations * val
     trial_hours = images * cost.seconds_per_epoch / len(sample.train) / 3600
-    count, budget = size(space, space.run_cap), space.budget
-    bought = at_once * seconds(budget) / 3600 / trial_hours if isinstance(budget, str) else None
+    pricing = Pricing(run)
+    default = pricing.estimate(space.priors())
+    feature_hours = (train + val) * cost.feature_seconds / 3600
+    if not settings.takes_steps:  # so no step was timed
+        trial_hours = pricing.unit_seconds / 3600
+    count, budget, bought = size(space, space.run_cap), space.budget, None
+    if isinstance(budget, str):
+        bought = max(at_once * seconds(budget) / 3600 - feature_hours, trial_hours) / trial_hours
     plan = first_plan(run, count, bought)
     search_hours, finalists = trial_hours * plan.search, plan.final.total
+    # A backbone's work goes at the speed of the default's features, and a head's at its training's.
+    backbone_hours = trial_hours
+    if default.feature_seconds:
+        backbone_hours = feature_hours / default.feature_seconds * pricing.unit_seconds
+    portfolio = []
+    for trial in plan.portfolio:
+        is_head = pricing.estimate(trial.params).work == "head"
+        training = price(trial, space) * (trial_hours if is_head else backbone_hours)
+        portfolio.append((trial, hours := training + trial.features * backbone_hours))
+        search_hours += hours - trial_hours * (price(trial, space) + trial.features)
     paused = min(space.checkpoints.paused, count) if run.rungs else 0
 
     models = space.checkpoints.keep + finalists + at_once + 2  # and the priors', and best/
@@ -82,6 +104,7 @@ def estimate(run: Run, dataset: Dataset) -> Estimate:
         (val + len(dataset.test), evaluation_view(data, dataset)),
     )
     features = train * cost.feature_bytes[0] + val * cost.feature_bytes[1]
+    features *= 1 + sum(bool(trial.features) for trial in plan.portfolio)
     cores = f"{sizing.counted(at_once, 'trial')} at a time with {sizing.counted(threads, 'thread')}"
     return Estimate(
         device_name(device) if device.type == "cuda" else f"this CPU, {cores} each",
@@ -92,6 +115,8 @@ def estimate(run: Run, dataset: Dataset) -> Estimate:
         cost.checkpoint_bytes * (at_once + paused + models / _CHECKPOINT_TO_WEIGHTS),
         sum(3 * count * view.size**2 for count, view in views) + features,
         at_once,
+        bought or plan.total,
+        portfolio,
     )
 
 

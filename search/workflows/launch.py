@@ -51,17 +51,18 @@ def launch(
     journal: Journal,
     dataset: Dataset,
     command: str,
+    started: float,
     address: str | None,
     display: Display,
     conclude: Callable[[bool], None],
 ) -> str | None:
     """Trains whatever the run still lacks, and returns its page in MLflow.
 
+    started: when the command began, in Unix seconds, as a budget in wall time counts from there.
     conclude: writes the results before MLflow takes them, and is told whether the launch ran to its
     end. It is not called after a signal.
     """
-    now = time.time()
-    this = Launch(now, now, redact(command), _versions(), "", git=git_commit())
+    this = Launch(started, time.time(), redact(command), _versions(), "", git=git_commit())
     for last in journal.run.launches[-1:]:  # until this one has its workers
         this.hardware, this.concurrency = last.hardware, last.concurrency
     this.directory = str(Path.cwd())
@@ -86,6 +87,8 @@ def _train(
 ) -> None:
     run, store = journal.run, open_store(journal.run)
     coordinator = Coordinator(journal, store, _Audience(tracker, display))
+    if coordinator.is_out_of_time():
+        coordinator.cut_short()
     if not coordinator.has_work():
         return
 
@@ -105,6 +108,8 @@ def _train(
     inline = os.environ.get("PROTOPROP_EXECUTOR") == "inline" and not cluster.requested(address)
     executor = import_module(f"search.engine.{'inline' if inline else 'tune'}")
     executor.execute(coordinator, dataset, address, tick)
+    if coordinator.is_out_of_time():
+        coordinator.cut_short()
     coordinator.remove_orphans()
     display.refresh(run)
 

@@ -41,6 +41,7 @@ _FREE_KEYS = (
     "max_hours",
     "finalists",
     "ensemble",
+    "limits",
     "resources",
     "faults",
     "defaults",
@@ -84,10 +85,11 @@ def new_run(folder: Path, space: Space, data: DataReport) -> Run:
         if space.validation.folds != "auto":
             raise InputError(f"validation.folds: in {name}, {cause}. Give 0, or add pairs.")
         space = space.model_copy(update={"validation": Validation(folds=0)})
-        warnings += (f"All is chosen on validation's few pairs, as {cause}.",)
+        warnings += (f"The model's bias rests on validation's few pairs, as {cause}.",)
     run = Run(folder, uuid.uuid4().hex, space, name, data.fingerprint, rungs, warnings)
     run.chance, run.rows = _chance(data.dataset), split_rows(data.dataset)
     run.left_out = dict(data.dataset.left_out)
+    run.images = len(data.dataset.train), len(data.dataset.val)
     return run
 
 
@@ -146,6 +148,8 @@ def open_run(
             kept = {"parameters": run.space.parameters}  # by which its trials are known
             run.space = wanted.space.model_copy(update=kept)
             run.digests = wanted.digests | run.digests
+            run.backbone_sizes = wanted.backbone_sizes | run.backbone_sizes
+            run.images = wanted.images
             run.data_warnings = tuple(dict.fromkeys(run.data_warnings + wanted.data_warnings))
             opened.save_run()
             yield opened
@@ -166,7 +170,7 @@ def check_store(run: Run) -> None:
             "there."
         )
     # A store that is not mounted looks empty, and must not be taken for lost work.
-    if any(trial.model or trial.checkpoint for trial in run.trials) and not trial_files(names):
+    if any(trial.files for trial in run.trials) and not trial_files(names):
         raise SearchError(
             f"checkpoints.storage: {store.location} holds none of this run's files. Mount or "
             f"restore it. If they are gone, pass a new --out and --warm-start {_quoted(run)}."
@@ -191,10 +195,10 @@ def reopen(opened: journal.Journal, trials: Iterable[Trial]) -> None:
     """Queues ended trials again. One whose best weights were not kept starts over."""
     run = opened.run
     for trial in trials:
-        if run.space.budget is None and trial.source is None:  # it can still be promoted, and race
+        if run.space.budget is None and trial.competes:  # it can still be promoted, and race
             run.decision = None
             opened.save_run()
-        if trial.model:
+        if trial.model or trial.scores:
             trial.state, trial.error, trial.ended = "pending", None, None
             opened.save_trial(trial)
         else:

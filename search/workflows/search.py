@@ -19,6 +19,7 @@ from search.workflows.launch import Display, launch
 @dataclass(frozen=True)
 class Options:
     command: str
+    started: float
     address: str | None = None
     test: bool = False
     warm_start: Path | None = None
@@ -53,6 +54,7 @@ def search(
             journal,
             dataset,
             options.command,
+            options.started,
             options.address,
             display,
             lambda ended: _conclude(journal, dataset, options, display, ended),
@@ -73,7 +75,7 @@ def _conclude(
     run = journal.run
     try:
         with open_workers(run, options.address, display.notify) as workers:
-            export_winner(run, dataset, workers)
+            export_winner(journal, dataset, workers)
             # Running the same command again is not another look at the test set.
             if ended and options.test and winner(run) and not current_test(run):
                 from search.results.final_test import run_test

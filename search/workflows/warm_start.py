@@ -11,11 +11,13 @@ from pathlib import Path
 from protoprop.settings import Settings
 from protoprop.support.errors import InputError
 from protoprop.training.named_files import changed_files
-from search.space import Params, Space
+from search.space import Params
+from search.state.cost import was_cut_short
 from search.state.journal import read_run
 from search.state.ranking import leaderboard, score
-from search.state.records import Run, Stored, Trial
+from search.state.records import Role, Run, Stored, Trial
 from search.state.store import DamagedFileError, open_store
+from search.strategy.pricing import Pricing
 
 _RETRAINED = 3
 
@@ -44,10 +46,11 @@ def warm_start(run: Run, old: Run) -> str:
     affordable = int(space.budget / 3) if isinstance(space.budget, float) else _RETRAINED
     room = min(_RETRAINED, affordable, space.run_cap - (baseline is None))
     for leader in leaderboard(old)[:room]:
-        params = _nearest(space, old.space.unlisted | leader.params)
+        params = space.nearest(old.space.unlisted | leader.params)
         if all(trial.params != params for trial in run.trials):
             until = max(run.rungs, default=None)
-            run.trials.append(Trial(0, params, space.seed, until=until))
+            trial = Trial(0, params, space.seed, until=until if space.takes_steps(params) else None)
+            run.trials.append(Pricing(run).priced(trial))
     for number, trial in enumerate(run.trials):
         trial.number = number
     results, again = sum(t.origin is not None for t in run.trials), len(run.trials) - known
@@ -65,13 +68,12 @@ def _adopt_finalists(run: Run, old: Run) -> int:
     sources = {_training(run, trial.params): trial for trial in run.trials if trial.origin}
     for seed in old.trials if space.finalists.top else ():
         source = sources.get(_training(old, seed.params))
-        if seed.source is None or source is None or seed.state != "complete":
+        if not seed.is_finalist or source is None or seed.state != "complete":
             continue
-        if not seed.held_out and (seed.fold is None) == bool(space.validation.folds):
-            continue  # of the other kind of race
         seed = replace(seed, number=len(run.trials), params=source.params, source=source.number)
         seed.origin, seed.model = seed.origin or old.id, _copied(seed.model, run, old)
-        if seed.model or not seed.held_out:  # a race's seeds are never tested
+        seed.scores = _copied(seed.scores, run, old)
+        if seed.files or seed.role == Role.SELECTION:  # which is never tested
             run.trials.append(seed)
     return len(run.trials) - count
 
@@ -92,7 +94,8 @@ def _copied(model: Stored | None, run: Run, old: Run) -> Stored | None:
 def _comparable(run: Run, old: Run) -> bool:
     def terms(of: Run) -> tuple[object, ...]:
         space = of.space
-        framing = space.data.image_size, space.data.crop, space.data.white, space.data.spoken
+        data = space.data
+        framing = data.image_size, data.decode_size, data.crop, data.white, data.spoken
         return of.fingerprint, framing, space.seed, space.metric, space.plugins
 
     return terms(run) == terms(old) and not changed_files(old.digests, run.digests)
@@ -105,15 +108,15 @@ def _adoptable(run: Run, old: Run) -> list[Trial]:
     )
     adopted = []
     for trial in old.search_trials:
-        params = _nearest(run.space, old.space.unlisted | trial.params)
+        params = run.space.nearest(old.space.unlisted | trial.params)
         same = _training(run, params) == _training(old, trial.params)
-        if same and trial.state in final:
+        if same and trial.state in final and not was_cut_short(trial, old.space):
             # One that was stopped can still be promoted from its rung.
             until = trial.epochs if trial.state == "pruned" else None
             if trial.state == "diverged":
                 until = next((rung for rung in run.rungs if rung > trial.epochs), None)
             origin = trial.origin or old.id
-            adopted.append(replace(trial, params=params, origin=origin, until=until))
+            adopted.append(replace(trial, params=params, origin=origin, until=until, entry=None))
     return adopted
 
 
@@ -126,18 +129,6 @@ def _copy_models(run: Run, old: Run) -> None:
     leaders = [trial for trial in ranked if trial.state in ("complete", "pruned")]
     needed = {id(trial) for trial in [run.trials[0], *leaders[:1]]}
     for index, trial in enumerate(run.trials):
-        trial.model = _copied(trial.model, run, old)
+        trial.model, trial.scores = _copied(trial.model, run, old), _copied(trial.scores, run, old)
         if trial.model is None and id(trial) in needed:
             run.trials[index] = replace(trial.restarted(), origin=None)
-
-
-def _nearest(space: Space, params: Params) -> Params:
-    """`params` moved into `space`: ranges clip, and an unlisted value becomes the prior."""
-    chosen: Params = {}
-    for name, parameter in space.parameters.items():
-        value = params.get(name, space.unlisted[name])
-        if parameter.allows(value):
-            chosen[name] = value
-        elif parameter.range and isinstance(value, int | float):
-            chosen[name] = parameter.range.nearest(value)
-    return space.complete(chosen)

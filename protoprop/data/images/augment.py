@@ -54,6 +54,11 @@ def to_images(pixels: Tensor, size: int, windows: Tensor | None = None) -> Tenso
         x, y = (windows[:, :2, None] * steps + windows[:, 2:, None]).unbind(dim=1)
         grid = torch.stack(torch.broadcast_tensors(x[:, None, :], y[:, :, None]), dim=-1)
         images = grid_sample(images, grid, padding_mode="border", align_corners=False)
-    elif images.shape[-1] != size:
+    return resized(images, size)
+
+
+def resized(images: Tensor, size: int) -> Tensor:
+    """Return float images (batch, 3, side, side) with that side, channels-last."""
+    if images.shape[-1] != size:
         images = interpolate(images, size=(size, size), mode="bilinear")
     return images.contiguous(memory_format=torch.channels_last)

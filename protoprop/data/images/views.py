@@ -11,14 +11,14 @@ _FITS: dict[str, Fit] = {"whole": "stretch", "pad": "pad", "center": "center"}
 
 def evaluation_view(data: DataConfig, dataset: Dataset) -> View:
     """Images smaller than `image_size` are stored as they are, and enlarged on the device."""
-    return _view(data, dataset, data.image_size, _FITS[data.crop])
+    return _view(data, dataset, data.decode_size or data.image_size, _FITS[data.crop])
 
 
 def training_view(data: DataConfig, dataset: Dataset, augmentation: str) -> View:
     if augmentation != "crop":
         return evaluation_view(data, dataset)
     # Crops are taken from the whole image.
-    return _view(data, dataset, round(data.image_size * 256 / 224), "stretch")
+    return _view(data, dataset, round((data.decode_size or data.image_size) * 256 / 224), "stretch")
 
 
 def _view(data: DataConfig, dataset: Dataset, side: int, fit: Fit) -> View:

@@ -141,3 +141,26 @@ def _held_out(
             left.subtract(pairs)
             room -= len(usable[index])
     return held
+
+
+@lru_cache(maxsize=4)
+def image_sample(dataset: Dataset, size: int) -> Dataset:
+    """Return the data with about `size` training images, and half as many for validation.
+
+    Every pair keeps an image, and a larger sample holds a smaller one. A sample has caches of its
+    own, so it costs nothing for the images that it leaves out.
+    """
+    train, val = _evenly(dataset.train, size), _evenly(dataset.val, size // 2)
+    return replace(dataset, train=train, val=val)
+
+
+def _evenly(split: Split, size: int) -> Split:
+    """Return the first images of each pair in turn, in an order that looks random."""
+    met: Counter[tuple[int, ...]] = Counter()
+    pairs, turns = split.pair_sets(), np.empty(len(split))
+    for row in np.random.default_rng(0).permutation(len(split)):
+        turns[row] = met[pairs[row]]
+        met[pairs[row]] += 1
+    keep = np.zeros(len(split), dtype=bool)
+    keep[np.argsort(turns, kind="stable")[: max(size, len(met))]] = True
+    return replace(split.select(split.name, keep), within=None)

@@ -7,7 +7,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import cross_entropy, normalize
 
-from protoprop.methods.base import Classifier, Features, Losses, Model, Targets
+from protoprop.methods.base import Classifier, Features, Losses, Model, Targets, TrainingSet
+from protoprop.methods.constants import PairConstants
 from protoprop.methods.pairs import Scope, keep
 from protoprop.methods.protoprop.graph import CompositionGraph, layer_widths
 from protoprop.methods.protoprop.losses import (
@@ -64,6 +65,7 @@ class ProtoProp(Model):
         graph_bias: bool = False
         graph_dropout: float = option(0.0, low=0, below=1)
         temperature: float = option(1.0, above=0)
+        pair_constants: Literal["none", "crm"] = "none"
 
         prototype_losses: bool = True
         lambda_composition: float = option(1.0, above=0)
@@ -103,6 +105,8 @@ class ProtoProp(Model):
             words = _NODE_LENGTH * torch.cat([normalize(own - own.mean(dim=0)) for own in kinds])
         if words is not None:
             keep(self, nodes=words)
+        if settings.pair_constants == "crm":
+            self.constants = PairConstants(vocabulary)
         self.starts_informed = self.has_prompts
         if self.has_prompts:
             for parameter in self.graph.layers[-1].parameters():
@@ -127,6 +131,20 @@ class ProtoProp(Model):
         return torch.cat(parts, dim=1) if parts[1:] else parts[0]
 
     def classifier(self, world: World = "closed") -> Classifier:
+        score = self._scorer(world)
+        if self.settings.pair_constants == "none":
+            return score
+        constants = self.constants.of(self.pairs(world))
+        return lambda embeddings: score(embeddings) + constants
+
+    def before_scoring(self, images: TrainingSet) -> None:
+        """Give every pair the constant that `crm` would, if `pair_constants` asks for that."""
+        if self.settings.pair_constants == "crm":
+            scores = map(self._scorer("open"), map(self.embed, images.features()))
+            prior = self.constants.log_prior(images.targets)
+            self.constants.values.copy_(self.constants.extrapolated(scores) + prior)
+
+    def _scorer(self, world: World) -> Classifier:
         compose, index, dim = self._composer(world), self.pairs(world), self.settings.backbone_dim
         zero_shot = self.prompts.classifier(world) if self.has_prompts else None
 

@@ -1,11 +1,12 @@
 """The next configuration: a `study.ask` on a study that is rebuilt from the trials so far."""
 
 import inspect
+import itertools
 import json
 import pkgutil
 import sys
 import traceback
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from importlib import util
 from typing import Any
@@ -25,6 +26,8 @@ from search.strategy.sampling.surrogate import DRAWS, SurrogateSampler
 
 # A sampler that repeats a configuration is asked again, with its answers left in the study.
 _ASKS = 8
+# Then the grid is gone through, this far beyond the number of trials.
+_FURTHER_POINTS = 1000
 # Those that need the same parameters in every trial. `guided` is in stored runs alone.
 _DENSE = "surrogate", "guided", "tpe", "gp", "qmc"
 # They keep a random state, so each suggestion gets a new one, seeded by the search so far.
@@ -34,8 +37,6 @@ _RESEEDED: dict[str, Any] = {
     "random": samplers.RandomSampler,
     "grid": samplers.BruteForceSampler,
 }
-
-# The terminal belongs to the leaderboard.
 
 
 class Proposer:
@@ -53,8 +54,15 @@ class Proposer:
         self._among = among
         self._lasting: BaseSampler | None = None
 
-    def propose(self, trials: Sequence[Trial]) -> Trial | None:
-        """The trial to follow `trials`, or None when the space has no other configuration."""
+    def propose(
+        self, trials: Sequence[Trial], within_means: Callable[[Params], Params] = dict
+    ) -> Trial | None:
+        """Return the trial to follow `trials`, or None when the space has no other configuration.
+
+        Args:
+            trials: The search trials so far.
+            within_means: Maps a configuration that costs too much to a cheaper one.
+        """
         space, tried = self._space, {frozenset(trial.params.items()) for trial in trials}
         seed = int(np.random.SeedSequence([space.seed, len(trials)]).generate_state(1)[0])
 
@@ -69,9 +77,10 @@ class Proposer:
             for attempt in range(2 * _ASKS):
                 if attempt == _ASKS:
                     study.sampler = samplers.RandomSampler(seed)
-                if is_new(params := self._axes.suggest(study.ask())):
+                if is_new(params := within_means(self._axes.suggest(study.ask()))):
                     return Trial(len(trials), params, space.seed, notes=_notes(study, before))
-        last = next(filter(is_new, grid(space)), None)
+        points = itertools.islice(grid(space), len(trials) + _FURTHER_POINTS)
+        last = next(filter(is_new, map(within_means, points)), None)
         return None if last is None else Trial(len(trials), last, space.seed)
 
     def _sampler(self, seed: int) -> BaseSampler:

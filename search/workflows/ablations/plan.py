@@ -14,14 +14,14 @@ from protoprop.training.named_files import without_unread_files
 from search.space import Params, Space
 from search.state import journal
 from search.state.ranking import winner
-from search.state.records import Run
+from search.state.records import Role, Run
 from search.state.store import DamagedFileError, new_name, open_store
 from search.state.verdict import current_test
 from search.workflows import resume
 from search.workflows.ablations.rows import Row
 from search.workflows.lineup import Cell, first_begun, folder_name
 
-_OF_A_SEARCH = "method", "sampler_file", "budget", "max_hours"
+_OF_A_SEARCH = "method", "sampler_file", "budget", "max_hours", "portfolio", "limits"
 
 
 def winning_overrides(run: Run) -> list[str]:
@@ -113,7 +113,7 @@ def _adopt(old: Run, run: Run) -> None:
                 return
             weights = open_store(old).get(trial.model)
             model = open_store(run).put(new_name(number, "safetensors"), weights)
-            again: dict[str, Any] = {"source": 0, "held_out": True} if number else {}
+            again: dict[str, Any] = {"source": 0, "role": Role.EVALUATION} if number else {}
             run.trials.append(replace(trial, number=number, params=params, model=model, **again))
             run.earlier_test_uses = old.earlier_test_uses
 

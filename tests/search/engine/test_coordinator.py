@@ -98,7 +98,7 @@ def test_the_leaders_best_weights_are_kept_and_no_others(plan, seed):
     run = drive(wanted, workers=4, seed=seed)
     store, kept = (
         open_store(run),
-        [*leaderboard(run)[:2], run.trials[0], *(t for t in run.trials if t.held_out)],
+        [*leaderboard(run)[:2], run.trials[0], *(t for t in run.trials if t.role == "evaluation")],
     )
     assert len(run.search_trials) == 16
     assert set(store.names()) == {trial.model.name for trial in kept}

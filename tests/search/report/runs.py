@@ -39,7 +39,7 @@ def decide(run):
     """The best mean on fresh seeds wins, or the leader. Its seeds and the priors' are held out."""
     if not (all(trial.finished for trial in run.trials) and leaderboard(run)):
         return
-    if any(trial.held_out for trial in run.trials):  # the test has its own decision
+    if any(trial.role == "evaluation" for trial in run.trials):  # the test has its own decision
         return
     seeds = {}
     for trial in run.trials:
@@ -48,7 +48,7 @@ def decide(run):
     means = {n: statistics.fmean(t.best("hm").val["hm"] for t in seeds[n]) for n in seeds}
     best = max(means, key=means.get, default=leaderboard(run)[0].number)
     for trial in (*seeds.get(best, ()), *seeds.get(0, ())):
-        trial.held_out = True
+        trial.role == "evaluation" = True
     run.decision = Decision(run.terms, best, len(seeds.get(best, ())), len(seeds.get(0, ())))
 
 

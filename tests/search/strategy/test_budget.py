@@ -143,9 +143,9 @@ def test_paused_trials_hold_a_bounded_number_of_checkpoints(plan):
 
 def test_the_winner_is_measured_on_seeds_that_no_choice_saw(plan):
     run = drive(plan("run", 20))
-    best, raced = winner(run), [t for t in run.trials if t.source is not None and not t.held_out]
+    best, raced = winner(run), [t for t in run.trials if t.role == "selection"]
     assert {trial.source for trial in raced} == {trial.number for trial in leaderboard(run)[:3]}
-    assert len(best.seeds) == 2 and all(seed.held_out for seed in best.seeds)
+    assert len(best.seeds) == 2 and all(seed.role == "evaluation" for seed in best.seeds)
     assert min(seed.number for seed in best.seeds) > max(trial.number for trial in raced)
     seeds = [t.seed for t in run.trials if best.trial.number in (t.number, t.source)]
     assert len(set(seeds)) == len(seeds)
@@ -165,7 +165,7 @@ def test_a_higher_budget_extends_and_a_lower_one_changes_nothing(plan):
 def test_an_extension_races_its_new_leaders(plan):
     drive(plan("run", 20, "method=random"))
     run = drive(plan("run", 40, "method=random"))
-    raced = {trial.source for trial in run.trials if not trial.held_out}
+    raced = {trial.source for trial in run.trials if trial.role != "evaluation"}
     assert {trial.number for trial in leaderboard(run)[:2]} <= raced
     assert len(winner(run).seeds) >= 4 and 0.95 * 40 <= cost(run).spent <= 40
 
@@ -182,7 +182,7 @@ def test_a_trial_retried_after_the_race_ends_and_leaves_no_checkpoint(plan):
 def test_the_race_stands_when_no_held_out_seed_scores(plan):
     def fault(trial):
         lucky = trial.source == leaderboard(journal.read_run(wanted.folder))[0].number
-        return (trial.held_out or lucky) and "diverged"
+        return (trial.role == "evaluation" or lucky) and "diverged"
 
     wanted = plan("run", 8, "finalists.top=2", "finalists.seeds=1")
     run = timed(wanted, fault=lambda trial: trial.source is not None and fault(trial))
@@ -238,16 +238,16 @@ def test_without_a_budget_one_in_eta_goes_on_at_each_rung(plan, workers):
 
 def test_without_a_budget_the_winner_is_measured_on_seeds_that_no_choice_saw(plan):
     run = drive(plan("run", None, "run_cap=12"))
-    best, raced = winner(run), [t for t in run.trials if t.source is not None and not t.held_out]
+    best, raced = winner(run), [t for t in run.trials if t.role == "selection"]
     assert [trial.source for trial in raced] == [trial.number for trial in leaderboard(run)[:3]]
     assert len(best.seeds) == len(baseline(run).seeds) == 5
-    assert best.fair and all(seed.held_out for seed in best.seeds)
+    assert best.fair and all(seed.role == "evaluation" for seed in best.seeds)
 
 
 def test_a_worker_that_would_wait_trains_the_priors_seeds(plan):
     run = drive(plan("run", None, "run_cap=12"), workers=4)
-    raced = [t.number for t in run.trials if t.source is not None and not t.held_out]
-    early = [t.source for t in run.trials[: max(raced)] if t.held_out]
+    raced = [t.number for t in run.trials if t.role == "selection"]
+    early = [t.source for t in run.trials[: max(raced)] if t.role == "evaluation"]
     assert set(early) == {0} and len(baseline(run).seeds) == 5
 
 
@@ -266,7 +266,7 @@ def test_without_a_budget_retried_trials_are_promoted_and_race(plan):
         resume.reopen(opened, opened.run.trials[1:3])
     run = drive(wanted)
     assert "complete" in {trial.state for trial in run.trials[1:3]}
-    assert {t.source for t in run.trials[3:] if not t.held_out} == {0, 1, 2}
+    assert {t.source for t in run.trials[3:] if t.role != "evaluation"} == {0, 1, 2}
 
 
 def test_a_run_cap_that_adds_no_trial_leaves_an_old_runs_winner_alone(plan):

@@ -74,7 +74,7 @@ def test_each_round_of_the_race_runs_side_by_side():
     case = Case(bowl(rows=20, seeds=3, noise=0.05), 80, seed=0, workers=64)
     product = Product(case)
     found = simulate(case, product)
-    assert sum(trial.source is not None and not trial.held_out for trial in product.run.trials) > 30
+    assert sum(trial.role == "selection" for trial in product.run.trials) > 30
     assert found.wall < 7  # the search, four rounds and the winner's seeds
 
 
@@ -100,7 +100,7 @@ def test_the_interval_of_the_winner_covers_its_true_mean_as_often_as_it_claims()
         table = bowl(rows=8, epochs=2, seeds=9, noise=0.05, seed=seed)
         case = Case(table, 14, seed)
         product = Product(case, finalists={"top": 2, "seeds": 3})
-        truth, best = table.held_out[simulate(case, product).chosen], winner(product.run)
+        truth, best = table.role == "evaluation"[simulate(case, product).chosen], winner(product.run)
         low, high = interval(product.run, best)
         covered.append(low <= truth <= high)
         errors.append(best.val["hm"] - truth)

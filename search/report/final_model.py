@@ -1,0 +1,62 @@
+"""What `best/` is made of and what it costs to use: a sentence, a table and a chart."""
+
+from protoprop.support.wording import counted
+from search.report import plot
+from search.report.plot import Chart
+from search.report.tables import Table, percent
+from search.state.delivery import current_model
+from search.state.records import FinalModel, Run
+
+
+def costs(model: FinalModel) -> str:
+    """Return such as "3 members, 182 MB, 51 ms an image on one CPU thread"."""
+    size, latency = (
+        f"{n:,.0f}" if n >= 10 else f"{n:.2g}" for n in (model.size_mb, model.latency_ms)
+    )
+    members = counted(len(model.members), "member")
+    return f"{members}, {size} MB, {latency} ms an image on one CPU thread"
+
+
+def members_table(run: Run) -> Table:
+    """Return a row for each member of `best/`."""
+    model = current_model(run)
+    return Table.of(
+        {
+            "Trial": str(member["trial"]),
+            "Method": member["method"],
+            "Backbone": member["backbone"],
+            "Image size": str(member["image_size"]),
+            "Weight (%)": percent(member["weight"]),
+        }
+        for member in (model.members if model else [])
+    )
+
+
+def latency_chart(run: Run, model: FinalModel) -> Chart:
+    """Return the validation AUC of each candidate and of `best/`, against its time for an image."""
+    chosen = {member["trial"] for member in model.members}
+    chosen |= {run.trials[number].source for number in chosen}
+
+    def marks(members: bool) -> list[tuple[float, float, str]]:
+        return [
+            (each["latency_ms"], 100 * each["auc"], _label(run, each["trial"]))
+            for each in model.candidates
+            if (each["trial"] in chosen) == members
+        ]
+
+    final = [(model.latency_ms, 100 * model.val["auc_exact"], "best/")]
+    return plot.chart(
+        [
+            plot.dots(marks(False), "Not in best/", color=plot.STOPPED, size=7),
+            plot.dots(marks(True), "Members", color=plot.COMPLETE, size=8),
+            plot.dots(final, "best/", color=plot.WINNER, size=13, symbol="diamond"),
+        ],
+        plot.titled("Time for one image (ms)", type="log"),
+        plot.titled("Validation AUC (%)"),
+    )
+
+
+def _label(run: Run, number: int) -> str:
+    settings = run.space.settings(run.trials[number].params)
+    size = run.space.data.sized_for(settings).image_size
+    return f"trial {number}: {settings.model} on {settings.backbone} at {size} px"
