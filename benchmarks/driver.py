@@ -147,7 +147,13 @@ def measure(folder: Path, size: int, window: int, overrides: list[str]) -> dict[
         timed_calls() as (suggestions, reports),
     ):
         launch.launch(
-            journal, data.dataset, "benchmark", time.time(), None, terminal, conclude=lambda ended: None
+            journal,
+            data.dataset,
+            "benchmark",
+            time.time(),
+            None,
+            terminal,
+            conclude=lambda ended: None,
         )
     memory = psutil.Process().memory_info().rss
 

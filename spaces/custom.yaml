@@ -52,10 +52,15 @@ parameters:
   # Fine-tuning starts from a head that was trained on the frozen backbone.
   tuned_blocks: {values: [null, 3], prior: null}
   head_epochs: {value: 10}
-  backbone_lr: {min: 1e-5, max: 3e-4, distribution: log_uniform_values, prior: 1e-4, when: {tuned_blocks: 3}}
+  backbone_lr:
+    min: 1e-5
+    max: 3e-4
+    distribution: log_uniform_values
+    prior: 1e-4
+    cases: [{when: {tuned_blocks: [null, 0]}, value: 1e-4}]
   augmentation:               # no flips, as a mirror image may have another label
-    value: none
-    cases: [{when: {tuned_blocks: 3}, value: shift}]
+    value: shift
+    cases: [{when: {tuned_blocks: [null, 0]}, value: none}]
 
   epochs: {value: 15}
   eval_every: {value: 5}
@@ -64,13 +69,20 @@ parameters:
   weight_decay: {value: 0.01}
   schedule: {value: cosine}
   lr:
-    {min: 2e-3, max: 2e-2, distribution: log_uniform_values, prior: 5e-3,
-     cases: [{when: {model: crm}, min: 1e-3, max: 3e-2, distribution: log_uniform_values, prior: 5e-3}]}
+    min: 2e-3
+    max: 2e-2
+    distribution: log_uniform_values
+    prior: 5e-3
+    cases: [{when: {model: crm}, min: 3e-3, max: 4e-2, distribution: log_uniform_values, prior: 1e-2}]
   feature_dropout: {values: [0.3, 0.45, 0.6, 0.75], prior: 0.6}
 
   # additive and crm
   patch_features: {values: [true, false], prior: true}
-  ridge: {min: 0.2, max: 5, distribution: log_uniform_values, prior: 1}
+  prior_weight:
+    values: [0, 0.5, 1]
+    prior: 0.5
+    cases: [{when: {model: crm}, value: 1}]
+  ridge: {min: 0.1, max: 3, distribution: log_uniform_values, prior: 0.5}
 
   # protoprop
   image_mlp: {value: true}
@@ -79,7 +91,7 @@ parameters:
   graph_hidden_dim: {value: 256}
   softmax_pairs: {value: seen}
   ema_decay: {value: 0.99}
-  pair_constants: {values: [none, crm], prior: crm}
+  pair_constants: {values: [none, crm], prior: none}
   temperature: {min: 0.05, max: 1, distribution: log_uniform_values, prior: 0.2}
   mlp_dropout: {values: [0.3, 0.5, 0.7], prior: 0.5}
   head_weight: {values: [0, 0.3, 0.6], prior: 0.3}

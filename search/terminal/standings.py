@@ -103,7 +103,8 @@ def print_standings(run: Run, active: bool) -> None:
         line += ", which flatters it"
     if best.trial.number and not raced(run, run.trials[0]) and (priors := baseline(run)):
         line += f" (the priors: {metric_text(priors.val, run.metric)})"
-    chosen = {p.name: best.params[p.name] for p in run.space.searched if p.name in best.params}
+    read = best.params.keys() & run.space.read_by(best.params)
+    chosen = {p.name: best.params[p.name] for p in run.space.searched if p.name in read}
     say(f"{'Winner' if decided else 'Leader'}: {line}", f"  {assignments(chosen, '  ')}")
     if test := current_test(run):
         print_test(test)

@@ -15,7 +15,7 @@ from protoprop.settings import World, option
 # The means come from all training images, and the covariance from as many as these limits allow.
 _MOST_IMAGES, _MOST_NUMBERS = 8192, 10**8
 # Features are not Gaussian, so the discriminant is about this many times too sure of itself.
-_OVERCONFIDENCE = 10.0
+_OVERCONFIDENCE = 4.0
 
 
 class Additive(LinearHead):
@@ -29,7 +29,7 @@ class Additive(LinearHead):
     weight: Tensor
 
     class Options:
-        ridge: float = option(1.0, low=1e-3)
+        ridge: float = option(0.5, low=1e-3)
 
     def build(self) -> None:
         """Make room for a projection of each attribute and, in each column, of each object."""

@@ -36,7 +36,7 @@ def test_calibration_undoes_a_models_scale_and_its_lean_to_seen_pairs(scale, han
         labels, logs = draw(seed, prior=prior)
         return scale * logs - handicap * ~SEEN, labels
 
-    fitted = calibrate([held(*scores(seed)) for seed in range(2)])
+    fitted = calibrate(held(*scores(0)))
     assert fitted.temperature == pytest.approx(scale, rel=0.12)
     for share in 0.5, 0.1:
         truth = handicap + scale * np.log(share / (1 - share))
@@ -46,6 +46,30 @@ def test_calibration_undoes_a_models_scale_and_its_lean_to_seen_pairs(scale, han
     assert calibration_error((best.indices == labels).numpy(), best.values.numpy()) < 0.03
 
 
+def leaning(seed, handicap, scale=1.0):
+    labels, logs = draw(seed, 1000)
+    return held(scale * (logs - handicap * ~SEEN), labels)
+
+
+def test_folds_that_score_on_another_scale_leave_the_calibration_alone():
+    own = leaning(0, 6)
+    alone, helped = calibrate(own), calibrate(own, [leaning(seed, 6, 20) for seed in (1, 2, 3)])
+    assert helped.bias == pytest.approx(alone.bias, abs=0.1)
+    assert helped.temperature == pytest.approx(alone.temperature, rel=0.05)
+
+
+def test_folds_move_the_bias_where_it_varies_but_only_as_far_as_validation_allows():
+    own = leaning(0, 6)
+    alone = calibrate(own).bias
+    near = calibrate(
+        own, [leaning(seed, lean) for seed, lean in enumerate((4.5, 6.5, 8.5), 1)]
+    ).bias
+    far = calibrate(own, [leaning(seed, lean) for seed, lean in enumerate((12, 18, 24), 1)]).bias
+    assert alone + 0.1 < near < far < alone + 3
+    at_best, at_far = own.margins().curve_at([alone, far]).harmonic_means()
+    assert at_far > at_best - 0.04
+
+
 def test_unseen_pairs_of_popular_attributes_get_more_weight_where_they_are_commoner():
     pairs = np.indices((10, 12)).reshape(2, -1).T
     world = Vocabulary(
@@ -53,7 +77,7 @@ def test_unseen_pairs_of_popular_attributes_get_more_weight_where_they_are_commo
     )
     seen = torch.tensor(world.seen)
     labels, logs = draw(0, prior=popularity(world)[:, 0].exp(), seen=seen)
-    fitted = calibrate([held(logs, labels, seen)], world)
+    fitted = calibrate(held(logs, labels, seen), world=world)
     assert (fitted.attribute_weight, fitted.object_weight) == pytest.approx((1, 0), abs=0.3)
 
 
@@ -69,7 +93,7 @@ def test_shortlists_average_and_store_as_the_whole_scores_would():
 def test_scores_with_nothing_in_them_still_give_a_finite_calibration():
     labels, logs = draw(0, 50)
     for scores in torch.zeros_like(logs), -logs, 1e3 * torch.eye(120)[labels]:
-        fitted = calibrate([held(scores, labels)])
+        fitted = calibrate(held(scores, labels))
         terms = [value for value in vars(fitted).values() if value is not None]
         assert np.isfinite(terms).all() and fitted.temperature > 0
 

@@ -45,7 +45,7 @@ class Case:
             graph_primitive_edges=self.variant == "primitive_edges",
         )
         backbone = Backbone(settings, [])
-        backbone.widths, backbone.pooled_width = [channels], channels
+        backbone.map_shapes, backbone.block_widths = [(channels, 1, 1)], [channels]
         names = [tuple(f"{index:02}" for index in range(last + 1)) for last in pairs.max(axis=0)]
         vocabulary = Vocabulary(*names, pairs, self.given("input/pair_is_seen").numpy())
         return ProtoProp(backbone, settings, vocabulary).train()

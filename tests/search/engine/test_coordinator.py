@@ -53,7 +53,10 @@ def work(job, store):
             )
         checkpoint = store.put(new_name(job.trial, "checkpoint"), b"")
         state = {job.until: "paused", 6: "complete"}.get(epoch, "running")
-        yield Outcome(state, evaluation, checkpoint, model)
+        if job.fold is None:
+            yield Outcome(state, evaluation, checkpoint, model)
+        else:
+            yield Outcome(state, evaluation, checkpoint, scores=model)
 
 
 def drive(wanted, reports=None, workers=1, seed=0, prefill=None):

@@ -16,7 +16,7 @@ from search.state.delivery import made_from
 from search.state.evidence import FILE, Curve, Evidence, Example, Group, Outcome, Point
 from search.state.journal import Journal, read_run
 from search.state.ranking import baseline, leaderboard, mean_and_error, winner
-from search.state.records import Decision, Evaluation, Launch, Run, TestUse, Trial
+from search.state.records import Decision, Evaluation, Launch, Role, Run, TestUse, Trial
 from search.state.verdict import compare
 
 START = 1_750_000_000.0
@@ -48,7 +48,7 @@ def decide(run):
     means = {n: statistics.fmean(t.best("hm").val["hm"] for t in seeds[n]) for n in seeds}
     best = max(means, key=means.get, default=leaderboard(run)[0].number)
     for trial in (*seeds.get(best, ()), *seeds.get(0, ())):
-        trial.role == "evaluation" = True
+        trial.role = Role.EVALUATION
     run.decision = Decision(run.terms, best, len(seeds.get(best, ())), len(seeds.get(0, ())))
 
 
@@ -63,6 +63,8 @@ def trained(number, params, scores, state="complete", **fields):
         Evaluation(epoch, metrics(hm), seconds=10, time=START + 100 * number + epoch)
         for epoch, hm in enumerate(scores, start=1)
     ]
+    if fields.get("source") is not None:
+        fields.setdefault("role", Role.SELECTION)
     return Trial(number, params, state=state, evaluations=evaluations, device="cpu", **fields)
 
 

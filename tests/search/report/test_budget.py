@@ -1,7 +1,7 @@
 """The report of a search that has a budget."""
 
 from search.state.journal import read_run
-from search.state.records import Decision
+from search.state.records import Decision, Role
 from tests.search.report import runs
 from tests.search.report.test_page import PRIORS, table, text_of
 
@@ -24,13 +24,13 @@ def test_a_search_under_way_shows_its_paused_trials_and_what_is_left(tmp_path):
 
 
 def test_the_race_is_shown_apart_from_the_seeds_that_measure_its_winner(tmp_path):
-    def seed(number, source, seed, score, held_out=False):
+    def seed(number, source, seed, score, role=Role.SELECTION):
         curve = [score - 0.1] * 8 + [score]
-        return runs.trained(number, OTHER, curve, seed=seed, source=source, held_out=held_out)
+        return runs.trained(number, OTHER, curve, seed=seed, source=source, role=role)
 
     trials = [runs.trained(n, OTHER, [score] * 9) for n, score in enumerate((0.5, 0.9, 0.8))]
-    trials += [seed(3, 1, 1, 0.5), seed(4, 2, 1, 0.8), seed(5, 2, 2, 0.6, True)]
-    run = budgeted(tmp_path, [*trials, seed(6, 2, 3, 0.7, True)], decided=(2, 2, 0))
+    trials += [seed(3, 1, 1, 0.5), seed(4, 2, 1, 0.8), seed(5, 2, 2, 0.6, Role.EVALUATION)]
+    run = budgeted(tmp_path, [*trials, seed(6, 2, 3, 0.7, Role.EVALUATION)], decided=(2, 2, 0))
     text = text_of(run)
     assert "Trial 2 wins with a validation HM of 65.0" in text and "95% interval" in text
     assert "still improving at its last epoch" in text

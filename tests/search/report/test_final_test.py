@@ -27,7 +27,7 @@ from search.results.export import export_winner, trained_model
 from search.results.final_test import run_test
 from search.state.evidence import read_evidence
 from search.state.journal import Journal, read_run
-from search.state.records import Evaluation, Run, Trial
+from search.state.records import Evaluation, Role, Run, Trial
 from search.state.store import open_store
 from search.workflows.resume import note_changed_test_images
 from tests.protoprop.data import builders
@@ -55,6 +55,7 @@ def search(folder, data, plan, **fixed):
     run = Run(folder, "id", space, dataset.name, fingerprint(dataset))
     for number, (rate, seed, source) in enumerate(plan):
         trial = Trial(number, space.complete({"lr": RATES[rate]}), seed, source, state="complete")
+        trial.role = Role.SEARCH if source is None else Role.SELECTION
         trainer = Trainer(Settings.from_dict(trial.params), dataset, space.data, seed)
         trainer.train_to(TINY["epochs"])
         trial.evaluations = [Evaluation(TINY["epochs"], trainer.validate().as_dict())]
@@ -287,5 +288,6 @@ def test_a_damaged_winner_is_exported_anew(run, tmp_path):
     config = run.folder / "best" / "config.yaml"
     intact = config.read_text()
     config.write_text(intact.replace("crop: whole", "crop: center"))
-    export_winner(run, open_dataset(run.space.data))
+    with closing(Journal(run.folder)) as journal:
+        export_winner(journal, open_dataset(run.space.data))
     assert config.read_text() == intact

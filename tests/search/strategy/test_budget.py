@@ -11,6 +11,7 @@ import pytest
 from protoprop.support.errors import InputError
 from search.engine.coordinator import Coordinator
 from search.engine.jobs import Outcome
+from search.report.notices import cautions
 from search.space import load_space
 from search.state import journal
 from search.state.cost import cost
@@ -83,7 +84,11 @@ def test_a_budget_that_cannot_work_is_refused(plan, budget, message):
 def test_trials_replace_the_budget_of_a_shipped_space(name):
     assert load_space(name, data="builtin:shapes").budget
     space = load_space(name, data="builtin:shapes", trials=4)
-    assert (space.budget, space.run_cap, plan_final(space, math.inf)) == (None, 4, Final(14, 5, 4))
+    assert (space.budget, space.run_cap, plan_final(space, math.inf)) == (
+        None,
+        4,
+        Final(0 if name == "custom" else 3, 5, 4, 3),
+    )
 
 
 def test_quotas_fit_the_money_and_never_take_back():
@@ -301,27 +306,32 @@ def timed(wanted, fault=lambda trial: None):
                 continue
             for outcome in work(job, store):
                 opened.touch_launch(opened.run.launches[-1].seen + outcome.evaluation.seconds)
-                if not coordinator.record(job.trial, outcome):
+                if not coordinator.record(job.trial, outcome) or coordinator.is_out_of_time():
                     break
+            if coordinator.is_out_of_time():
+                coordinator.cut_short()
     return journal.read_run(wanted.folder)
 
 
 def test_a_budget_in_wall_time_is_kept(plan):
     run = timed(plan("run", "1m"))
-    assert 54 <= 3600 * run.hours <= 60.01 and winner(run).reseeded
-    assert cost(run).budget == pytest.approx(10, rel=0.05)
+    assert 47 <= 3600 * run.hours <= 54 and winner(run).reseeded  # the rest is the export's
+    assert cost(run).budget == pytest.approx(9, rel=0.05)
     assert results(timed(plan("run", "1m"))) == results(run)
 
 
 def test_a_budget_in_wall_time_outlives_priors_that_diverge_at_once(plan):
     run = timed(plan("run", "1m"), fault=lambda trial: trial.number == 0 and "diverged")
-    assert winner(run) and 3600 * run.hours >= 50
+    assert winner(run) and 3600 * run.hours >= 45
 
 
-def test_too_little_time_is_refused_with_the_least_that_works(plan):
-    with pytest.raises(InputError, match=r"4s cannot finish one training.*--budget 2m"):
-        timed(plan("run", "4s"))
-    assert timed(plan("run", "8s")).trials[0].state == "complete"
+def test_too_little_time_gives_a_model_all_the_same_and_more_time_goes_on_with_it(plan):
+    short = timed(plan("run", "4s"))
+    assert 3600 * short.hours <= 4 and not outstanding(short) and winner(short).trial.model
+    assert "3 of 6 epochs" in str(cautions(short)[0])
+    longer = timed(plan("run", "30s"))
+    assert longer.trials[0].state == "complete" and not longer.trials[0].repeated
+    assert longer.trials[0].evaluations[:3] == short.trials[0].evaluations and not cautions(longer)
 
 
 def curve(number, scores, state):

@@ -100,7 +100,10 @@ def test_the_interval_of_the_winner_covers_its_true_mean_as_often_as_it_claims()
         table = bowl(rows=8, epochs=2, seeds=9, noise=0.05, seed=seed)
         case = Case(table, 14, seed)
         product = Product(case, finalists={"top": 2, "seeds": 3})
-        truth, best = table.role == "evaluation"[simulate(case, product).chosen], winner(product.run)
+        truth, best = (
+            table.role == "evaluation"[simulate(case, product).chosen],
+            winner(product.run),
+        )
         low, high = interval(product.run, best)
         covered.append(low <= truth <= high)
         errors.append(best.val["hm"] - truth)

@@ -25,7 +25,7 @@ def test_a_search_on_dinov2_ends_in_a_model_that_needs_no_hub(workspace):
     assert "not cached" not in workspace.search("--trials", 2, *sets(*chosen))
     run = workspace.read()
     assert [trial.params["image_size"] for trial in run.trials] == [28, 42]
-    assert load(run.folder).card.image_size == winner(run).params["image_size"]
+    assert load(run.folder).card.recipe.image_size == winner(run).params["image_size"]
 
     workspace.env |= {"HF_HOME": str(workspace.folder / "empty"), "HF_HUB_OFFLINE": "1"}
     workspace.env.pop("HF_HUB_CACHE", None)

@@ -20,8 +20,9 @@ from tests.search.commands import ROOT, finish, sets
 
 pytestmark = pytest.mark.slow
 
-RECIPES = [*sorted(path.stem for path in SHIPPED.glob("*.yaml")), "custom with a GPU"]
+RECIPES = sorted(path.stem for path in SHIPPED.glob("*.yaml"))
 MOST = {"epochs": 2, "batch_size": 16, "image_size": 32, "graph_hidden_dim": 32}
+MOST |= {"pooled_blocks": 2, "head_epochs": 1, "tuned_blocks": 1}
 SMALL = sets(
     *("data.image_size=32", "run_cap=2", "early_terminate.type=none", "finalists.top=1"),
     *("finalists.seeds=2", "resources.cpus_per_trial=1", "name=tiny"),
@@ -42,10 +43,11 @@ for number, words in enumerate(json.loads(sys.argv[1])):
 def shrunk(node, towers, name=None):
     """The same space, with tiny networks of the same families and with small sizes."""
     if isinstance(node, dict):
-        own = ("value", "values", "prior")
+        own = ("value", "values", "prior", "cases")
         return {k: shrunk(v, towers, name if k in own else k) for k, v in node.items()}
     if isinstance(node, list):
-        return list(dict.fromkeys(shrunk(item, towers, name) for item in node))
+        items = [shrunk(item, towers, name) for item in node]
+        return [item for place, item in enumerate(items) if item not in items[:place]]
     if name in ("backbone", "text_encoder"):
         return next((folder for family, folder in towers.items() if family in node), node)
     return min(node, MOST[name]) if name in MOST and isinstance(node, int) else node
@@ -57,13 +59,12 @@ def towers(tmp_path_factory):
     save_repository("resnet", folder / "resnet")
     save_repository("dinov2", folder / "dinov2")
     save_with_text("siglip", folder / "siglip")
-    return {path.name: str(path) for path in folder.iterdir()}
+    folders = {path.name: str(path) for path in folder.iterdir()}
+    return folders | {"mobilenet": folders["resnet"]}
 
 
 def write_space(recipe, towers, folder):
-    space = YAML(typ="safe").load(SHIPPED / f"{recipe.split()[0]}.yaml")
-    if recipe.endswith("with a GPU"):
-        del space["without_gpu"]
+    space = YAML(typ="safe").load(SHIPPED / f"{recipe}.yaml")
     YAML(typ="safe").dump(shrunk(space, towers), folder / "space.yaml")
     labels = {label for pair in builders.PAIRS for label in pair}
     vectors = np.random.default_rng(0).normal(size=(len(labels), 4))
@@ -102,6 +103,8 @@ def test_every_way_of_using_the_model_gives_the_same_answers(
     photos = [str(test.path(row)) for row in range(len(test))]
     transparent = cut_out(photos[0], folder / "cut-out.png")
     searching = ["search", "--space", "space.yaml", "--data", "data", "--test", *SMALL]
+    if recipe == "custom":  # its whole portfolio
+        searching += sets("run_cap=16", "validation.folds=2")
     commands = [
         [*searching, *sets("word_vectors=words.vec")],
         ["predict", "runs/tiny", *photos, str(transparent), "--top", "1", "--json"],

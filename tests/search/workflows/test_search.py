@@ -36,7 +36,9 @@ def test_the_priors_run_to_the_end_and_others_stop_early(finished):
 
 def test_the_winner_is_reported_by_its_held_out_seeds(finished):
     run, summary = finished.read(), json.loads((finished.run / "summary.json").read_text())
-    seeds = [t for t in run.trials if t.role == "evaluation" and t.source == leaderboard(run)[0].number]
+    seeds = [
+        t for t in run.trials if t.role == "evaluation" and t.source == leaderboard(run)[0].number
+    ]
     assert [trial.seed for trial in seeds] == [1, 2]
     assert summary["best"]["trial"] == leaderboard(run)[0].number
     mean = sum(max(e.val["hm"] for e in t.evaluations) for t in seeds) / 2

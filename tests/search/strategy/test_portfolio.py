@@ -1,0 +1,153 @@
+"""The shipped `custom` on a real journal and store, with made-up scores, times and workers."""
+
+import heapq
+import itertools
+import random
+
+import pytest
+
+from search.engine.coordinator import Coordinator
+from search.engine.jobs import Outcome
+from search.report.notices import cautions
+from search.space import load_space
+from search.state import journal
+from search.state.cost import cost
+from search.state.ranking import outstanding, winner
+from search.state.records import Evaluation, Launch, Run
+from search.state.store import new_name, open_store
+from search.strategy.pricing import Pricing
+from search.workflows import resume
+from tests.search.commands import results
+from tests.search.engine.test_coordinator import SILENT
+
+SIGLIP, BASE = "google/siglip-base-patch16-224", "facebook/dinov2-base"
+# Millions of parameters, and how good the backbone is.
+BACKBONES = {
+    "facebook/dinov2-small": (22, 0.5),
+    "microsoft/resnet-50": (24, 0.4),
+    "microsoft/resnet-18": (11, 0.3),
+    SIGLIP: (93, 0.45),
+    BASE: (87, 0.7),
+    "timm/mobilenetv3_large_100.ra_in1k": (4, 0.2),
+}
+SMALL, LARGE = (700, 350), (23_000, 3200)
+
+
+@pytest.fixture
+def plan(tmp_path):
+    def make(budget, *overrides, images=SMALL, name="run"):
+        overrides = "method=random", "precision=float32", *overrides
+        space = load_space("custom", overrides, data="builtin:shapes", budget=budget)
+        sizes = {name: size * 10**6 for name, (size, _) in BACKBONES.items()}
+        folder = tmp_path / name
+        return Run(folder, name, space, "made up", "", (5.0,), backbone_sizes=sizes, images=images)
+
+    return make
+
+
+def steps(job, run, store, slowness, cached):
+    """A worker's outcomes, each after so many seconds."""
+    estimate = Pricing(run).estimate(job.params, job.sample)
+    if estimate.feature_set not in cached:
+        seconds = slowness * estimate.feature_seconds
+        cached.add(estimate.feature_set)
+        yield seconds, Outcome("running", feature_seconds=seconds)
+    epochs = [5.0, 10.0, 15.0] if run.space.takes_steps(job.params) else [15.0]
+    for before, epoch in list(itertools.pairwise([0.0, *epochs]))[job.recorded :]:
+        luck = random.Random(f"{job.params} {job.seed} {epoch}").random() / 20
+        score, seconds = BACKBONES[job.params["backbone"]][1] + luck, estimate.epoch_seconds
+        seconds *= slowness * (epoch - before)
+        evaluation = Evaluation(epoch, {"hm": score, "auc_exact": score}, seconds=seconds)
+        state = "complete" if epoch == 15 else "paused" if epoch >= (job.until or 15) else "running"
+        checkpoint, model = (store.put(new_name(job.trial, kind), b"") for kind in "cm")
+        yield seconds, Outcome(state, evaluation, checkpoint, model)
+
+
+def launch(wanted, workers=1, slowness=1.0, reports=-1):
+    with resume.open_run(wanted) as opened:
+        run, store, cached, events = opened.run, open_store(opened.run), set(), []
+        opened.add_launch(Launch(0, 0, "", {}, "", workers))
+        coordinator = Coordinator(opened, store, SILENT)
+
+        def schedule(number, stream):
+            seconds, outcome = next(stream)
+            heapq.heappush(events, (run.launches[-1].seen + seconds, number, outcome, stream))
+
+        while reports and not coordinator.is_out_of_time():
+            while len(events) < workers and (job := coordinator.next_job()):
+                coordinator.started(job.trial)
+                run.trials[job.trial].started = run.launches[-1].seen
+                schedule(job.trial, steps(job, run, store, slowness, cached))
+            if not events:
+                break
+            while run.launches[-1].seen < events[0][0] and not coordinator.is_out_of_time():
+                now = run.launches[-1].seen
+                run.launches[-1].seen = min(now * 1.02 + 1, events[0][0])
+            if not coordinator.is_out_of_time():
+                _, number, outcome, stream = heapq.heappop(events)
+                reports -= outcome.evaluation is not None
+                if coordinator.record(number, outcome):
+                    schedule(number, stream)
+        opened.touch_launch(run.launches[-1].seen)
+        if coordinator.is_out_of_time():
+            coordinator.cut_short()
+    return journal.read_run(wanted.folder)
+
+
+def backbones(run, role="portfolio"):
+    return [trial.params["backbone"] for trial in run.trials if trial.role == role]
+
+
+def test_features_are_charged_once_and_a_dear_backbone_only_where_it_fits(plan):
+    run = launch(plan(16))
+    assert 0.9 * 16 <= cost(run).spent <= 16 and not outstanding(run)
+    assert BASE not in backbones(run) and SIGLIP not in backbones(run)
+    charges = [trial.features for trial in run.trials[:5]]
+    assert charges[3] > 3 and charges[:3] + charges[4:] == [0] * 4
+    assert any(trial.role == "search" for trial in run.trials[1:]), "the sampler has its share"
+
+
+def test_a_search_with_a_portfolio_resumes_to_the_same_result(plan):
+    whole, rng = launch(plan(14, name="whole")), random.Random(0)
+    while outstanding(run := launch(plan(14), reports=rng.randint(3, 12))):
+        pass
+    assert results(run) == results(whole) and cost(run) == cost(whole)
+
+
+def test_a_larger_budget_fine_tunes_the_best_backbone(plan):
+    run = launch(plan(100_000, "run_cap=24", "finalists.top=0"))
+    tuned = [trial.params for trial in run.trials if trial.params["tuned_blocks"]]
+    assert tuned and {params["backbone"] for params in tuned} == {BASE}
+
+
+def test_what_a_flag_fixes_holds_for_the_whole_portfolio(plan):
+    run = launch(plan(None, "run_cap=6", "finalists.top=0", "tuned_blocks=2", f"backbone={SIGLIP}"))
+    assert {(t.params["backbone"], t.params["tuned_blocks"]) for t in run.trials} == {(SIGLIP, 2)}
+    assert len({tuple(trial.params.items()) for trial in run.trials}) == 6
+
+
+def test_nothing_is_spent_on_a_backbone_that_the_limits_rule_out(plan):
+    run = launch(plan(None, "run_cap=14", "finalists.top=0", "limits.size_mb=50"))
+    assert {BACKBONES[trial.params["backbone"]][0] for trial in run.trials[1:]} == {4, 11}
+
+
+def test_dear_backbones_are_probed_on_a_sample_and_the_best_is_paid_for(plan):
+    run = launch(plan(75, "run_cap=22", images=LARGE))
+    assert {SIGLIP, BASE} <= set(backbones(run, "probe"))
+    assert BASE in backbones(run) and SIGLIP not in backbones(run)
+    assert cost(run).spent <= 75 and winner(run).params["backbone"] == BASE
+
+
+@pytest.mark.parametrize("slowness", [0.3, 3])
+@pytest.mark.parametrize(("seconds", "images"), [(90, SMALL), (300, SMALL), (120, LARGE)])
+def test_a_budget_in_time_holds_and_ends_with_a_model(plan, seconds, images, slowness):
+    run = launch(plan(f"{seconds}s", "run_cap=30", images=images), workers=2, slowness=slowness)
+    assert 3600 * run.hours <= seconds - 5 and not outstanding(run)
+    assert all(seed.model for seed in winner(run).seeds)
+
+
+def test_where_not_all_images_fit_the_model_learns_from_a_sample_until_there_is_more_time(plan):
+    run = launch(plan("2m", images=LARGE), slowness=2)
+    assert winner(run).trial.role == "probe" and "of the 23,000 training" in str(cautions(run)[0])
+    longer = launch(plan("2h", "run_cap=3", images=LARGE), slowness=2)
+    assert longer.trials[0].state == "complete" and winner(longer).trial.competes
