@@ -44,7 +44,7 @@ parameters:
       - {when: {backbone: [microsoft/resnet-50, microsoft/resnet-18]}, value: 4}
       - when: {backbone: [facebook/dinov2-small, facebook/dinov2-base, google/siglip-base-patch16-224]}
         value: 6
-  pooled_last: {values: [1, 3, 6], prior: 6}   # how many of them a head reads, from the deepest
+  pooled_last: {values: [null, 3, 1], prior: null}   # a head reads all, or only the deepest
   scales: {value: 2}
   patch_grid: {value: 3}
   precision: {value: fastest}

@@ -1,5 +1,6 @@
 """The `search` command's workflow: check, open the run, launch, export, and test if asked."""
 
+import time
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -76,6 +77,7 @@ def _conclude(
     try:
         with open_workers(run, options.address, display.notify) as workers:
             export_winner(journal, dataset, workers)
+            journal.touch_launch(time.time())  # the export is on the budget, and the test is not
             # Running the same command again is not another look at the test set.
             if ended and options.test and winner(run) and not current_test(run):
                 from search.results.final_test import run_test

@@ -46,8 +46,9 @@ def test_a_trials_file_finds_the_backbone_that_it_left_out(unpacked, stored, nam
     settings, folder = model.card.recipe.settings, unpacked / "models" / name
     assert build_backbone(settings, 32).fixed_digest == expected["digest"]
     backbones = {expected["digest"]: published_backbone(settings, 32, expected["digest"])}
-    whole = to_bytes(combined([(settings, (folder / "trial.safetensors").read_bytes())], backbones))
-    assert whole == (folder / "model.safetensors").read_bytes()
+    whole = combined([(settings, (folder / "trial.safetensors").read_bytes())], backbones)
+    del whole["backbone_digest"]  # which a model's file has had since format 4
+    assert to_bytes(whole) == (folder / "model.safetensors").read_bytes()
 
 
 @pytest.mark.parametrize("name", TUNED)

@@ -171,7 +171,7 @@ def test_features_are_computed_for_new_images_alone(split, tmp_path, monkeypatch
         arrays, _ = cached_features(
             cached_images(part, VIEW), backbone, 16, torch.float32, sides, ""
         )
-        return arrays[-1], sum(images) - 1  # one image gives the shapes
+        return arrays[-1], sum(images)
 
     half = split.select("train", np.arange(len(split)) % 2 == 1)
     assert features(half, 2)[1] == 2 * len(half)
@@ -179,6 +179,46 @@ def test_features_are_computed_for_new_images_alone(split, tmp_path, monkeypatch
     assert computed == 2 * (len(split) - len(half))
     monkeypatch.setenv("PROTOPROP_CACHE", str(tmp_path / "empty"))
     np.testing.assert_allclose(grown, features(split, 2)[0], atol=1e-5)
+
+
+HELPER = """
+import sys, torch
+from protoprop.backbones import feature_cache
+from protoprop.backbones.build import build_backbone
+from protoprop.data import View, cached_images
+from protoprop.settings import Settings
+from tests.protoprop.data.reading import opened
+
+def announced(pixels, size, to_images=feature_cache.to_images):
+    print(len(pixels), flush=True)
+    sys.stdin.readline()
+    return to_images(pixels, size)
+
+feature_cache.inference_batch, feature_cache.to_images = lambda *_: 4, announced
+torch.manual_seed(0)
+backbone = build_backbone(Settings(backbone="small", weights="none", freeze="all"), 16)
+images = cached_images(opened(sys.argv[1]).train, View(16, "pad"))
+arrays, _ = feature_cache.cached_features(images, backbone, 16, torch.float32, 1, "")
+print("rows", int(arrays[-1].any(axis=(1, 2)).sum()))
+"""
+
+
+@pytest.mark.parametrize("killed", [False, True])
+def test_processes_share_out_the_features_and_make_up_for_a_killed_one(split, killed):
+    def helper():
+        pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
+        return subprocess.Popen([sys.executable, "-c", HELPER, split.root], **pipes)
+
+    with helper() as first:
+        assert first.stdout.readline() == "4\n"  # it holds the first batch
+        with helper() as second:
+            second.stdin.close()
+            assert sum(int(second.stdout.readline()) for _ in range(5)) == len(split) - 4
+            if killed:
+                first.kill()
+            first.stdin.close()
+            assert second.stdout.read().split() == ["4"] * killed + ["rows", str(len(split))]
+            assert first.stdout.read().split() == ([] if killed else ["rows", str(len(split))])
 
 
 def test_a_damaged_memory_of_the_images_changes_no_key(split):

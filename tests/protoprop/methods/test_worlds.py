@@ -18,7 +18,7 @@ from tests.protoprop.methods.test_baselines import NARROW
 from tests.protoprop.methods.test_methods import EXAMPLE, plugged
 
 VARIANTS = [
-    {"model": name} for name in METHODS if not Settings(model=name, word_vectors="").towers_only
+    {"model": name} for name in METHODS if not Settings(model=name, word_vectors="").frozen_backbone
 ] + [
     {"graph_layers": 3, "graph_primitive_edges": True, "label_smoothing": 0.1},
     {"graph_activation": "relu", "graph_dropout": 0.3, "graph_bias": True, "head_weight": 0.5},

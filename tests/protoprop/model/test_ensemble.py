@@ -94,6 +94,7 @@ def test_a_finalist_joins_only_where_held_out_pairs_gain(train, shapes):
 def of_two_sizes(frozen, shapes):
     """One backbone at two sizes, and a tuned one, on the same decoded images."""
     data, base = replace(DATA, decode_size=32), frozen[0].member.recipe.settings
+    base = replace(base, feasibility="none")
     each = (
         replace(base, model="additive", image_size=32),
         replace(base, model="crm", image_size=48, pooled_last=1),

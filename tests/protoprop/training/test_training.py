@@ -195,10 +195,12 @@ def test_interrupted_features_go_on_from_their_last_sound_batch(
     monkeypatch.setattr(feature_cache, "tracked", three_at_first)
     with pytest.raises(KeyboardInterrupt):
         make_trainer(freeze="all")
-    with next(tmp_path.rglob("0.partial")).open("r+b") as file:
+    with next(tmp_path.rglob("0.*.partial")).open("r+b") as file:
         file.write(b"lost" * damaged)
+    computed, to_images = [], feature_cache.to_images
+    monkeypatch.setattr(feature_cache, "to_images", lambda *a: computed.append(1) or to_images(*a))
     assert make_trainer(freeze="all").train_to(1) == expected
-    assert wanted[1] == wanted[0] - 3 + damaged and not list(tmp_path.rglob("*.partial"))
+    assert len(computed) == wanted[0] - 3 + damaged and not list(tmp_path.rglob("*.partial"))
 
 
 def test_one_cache_serves_every_pooling_with_and_without_flips(make_trainer, monkeypatch, tmp_path):

@@ -56,7 +56,7 @@ def test_mistakes_are_named_with_their_line(file, old, new, message):
         load_space(file)
 
 
-@pytest.mark.parametrize("model", sorted(METHODS.keys() - {"cge", "csp", "zero_shot"}))
+@pytest.mark.parametrize("model", sorted(METHODS.keys() - {"additive", "cge", "csp", "zero_shot"}))
 def test_the_shipped_comparison_searches_only_what_each_model_reads(model):
     space = load_space("utzappos-compare", [f"model={model}"], data="builtin:shapes")
     assert space.searched

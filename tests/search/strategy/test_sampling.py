@@ -186,7 +186,7 @@ def test_an_exported_study_reopens_with_states_values_and_curves(tmp_path):
     space = make_space("random")
     trials = search(space, 13, EVERY_STATE)
     trials[0].evaluations[1] = Evaluation(3, {"hm": 0.99, "auc_exact": 0.1})
-    trials.append(replace(trained(13, trials[0].params), source=0))
+    trials.append(replace(trained(13, trials[0].params), source=0, role="selection"))
     storage = f"sqlite:///{tmp_path}/study.db"
     build_study(run_of(space, trials, tmp_path), storage)
 

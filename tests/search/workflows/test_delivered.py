@@ -58,7 +58,7 @@ def test_the_summary_terminal_and_report_lead_with_the_delivered_model(shop):
     assert found["protocol"]["auc"] >= found["protocol"]["auc_open"] == pytest.approx(found["auc"])
     assert sum(each["images"] for each in found["reliability"]) == len(shop.data.test)
     assert shop.output.index("The delivered model") < shop.output.index("Test results")
-    assert "on 2 folds of other unseen pairs" in shop.output
+    assert "2 folds for the calibration" in shop.output
     papers = {key: f"{100 * figure:.1f}" for key, figure in found["protocol"].items()}
     said = "has HM {hm} and AUC {auc}; in the open world, HM {hm_open} and AUC {auc_open}."
     assert said.format(**papers) in shop.output and said.format(**papers) in page

@@ -63,7 +63,7 @@ def test_only_the_leaders_the_priors_and_the_finalists_keep_files(finished):
     run = finished.read()
     kept = [*leaderboard(run)[:2], run.trials[0], *run.trials[6:]]
     stored = {path.name for path in (finished.run / "checkpoints").iterdir()}
-    assert stored == {trial.model.name for trial in kept}
+    assert stored == {file.name for trial in kept for file in (trial.model, trial.scores)}
 
 
 def test_status_loads_neither_torch_nor_ray(finished):
