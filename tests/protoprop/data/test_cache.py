@@ -204,7 +204,11 @@ print("rows", int(arrays[-1].any(axis=(1, 2)).sum()))
 
 
 @pytest.mark.parametrize("killed", [False, True])
-def test_processes_share_out_the_features_and_make_up_for_a_killed_one(split, killed):
+def test_processes_share_out_the_features_and_make_up_for_a_killed_one(
+    split, killed, tmp_path, monkeypatch
+):
+    monkeypatch.setenv("PROTOPROP_CACHE", str(tmp_path / "cache"))
+
     def helper():
         pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
         return subprocess.Popen([sys.executable, "-c", HELPER, split.root], **pipes)

@@ -5,7 +5,7 @@ import uuid
 
 from search.space import Space
 from search.state.journal import Journal
-from search.state.records import Evaluation, Launch, Run, Trial
+from search.state.records import Evaluation, Launch, Role, Run, Trial
 from search.state.store import open_store
 
 
@@ -32,6 +32,8 @@ def train(journal, scores, state="complete", changed=lambda trial: None, **field
     """Adds a trial that validates every half epoch."""
     number = len(journal.run.trials)
     fields = {"params": {"lr": 0.001 * (number + 1)}, "started": time.time()} | fields
+    if "source" in fields:
+        fields.setdefault("role", Role.SELECTION)
     trial = Trial(number, state="running", **fields)
     journal.add_trial(trial)
     changed(trial)

@@ -1,0 +1,117 @@
+"""The space `custom` under the stock Tuner, OptunaSearch and ASHAScheduler, for suite.py.
+
+It starts from the same default configuration, and shares the same feature cache between trials. Its
+result at any time is its best trial by validation. Afterwards, and off the clock, each trial that
+led is trained again to its best validation, and scored on the test among every attribute × object.
+"""
+
+import argparse
+import json
+import sys
+import time
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+STARTED = time.time()
+sys.path[0] = str(Path(__file__).resolve().parents[1])
+
+import optuna
+import ray
+from ray import tune
+from ray.tune.schedulers import ASHAScheduler
+from ray.tune.search.optuna import OptunaSearch
+
+from protoprop.data import open_dataset, with_clean_test
+from protoprop.model.assembly import alone
+from protoprop.model.card import Recipe
+from protoprop.training.loop import Trainer
+from search.api.trainable import Trainable
+from search.space import Space, load_space
+from search.space.budget import seconds
+from search.strategy.sampling.axes import Axes
+
+
+class NestedTrainable(Trainable):
+    """Takes its config from one key, as Tune adds Optuna's own names for the axes beside it."""
+
+    def setup(self, config: dict[str, Any]) -> None:
+        """Set up the configuration that the key holds."""
+        super().setup(config["training"])
+
+
+class Leaders(tune.Callback):
+    """Notes each result that is the best so far, with its time."""
+
+    def __init__(self) -> None:
+        self.found: list[dict[str, Any]] = []
+
+    def on_trial_result(
+        self, iteration: int, trials: Any, trial: Any, result: dict[str, Any], **info: Any
+    ) -> None:
+        """Keep the result if it leads."""
+        if all(result["val_hm"] > each["val_hm"] for each in self.found):
+            figures = {"val_hm": result["val_hm"], "epoch": result["epoch"]}
+            self.found.append(
+                figures | {"seconds": time.time() - STARTED, "params": trial.config["params"]}
+            )
+
+
+def search(space: Space, budget: float) -> list[dict[str, Any]]:
+    """Return the leaders of a search of that many seconds."""
+    axes, leaders = Axes(space, dense=False), Leaders()
+
+    def define(trial: optuna.Trial) -> dict[str, Any]:
+        params = axes.suggest(trial)
+        training = space.unlisted | params | {"data": asdict(space.data), "seed": space.seed}
+        return {"params": params, "training": training}
+
+    ray.init(include_dashboard=False, runtime_env={"env_vars": {"PYTHONPATH": sys.path[0]}})
+    first = [axes.encode(space.priors())]
+    tune.Tuner(
+        tune.with_resources(NestedTrainable, {"cpu": 1}),
+        tune_config=tune.TuneConfig(
+            metric="val_hm",
+            mode="max",
+            num_samples=-1,
+            search_alg=OptunaSearch(define, "val_hm", "max", first, seed=space.seed),
+            scheduler=ASHAScheduler("epoch", grace_period=5, max_t=15, reduction_factor=3),
+            max_concurrent_trials=int(ray.cluster_resources()["CPU"]),
+            time_budget_s=budget - (time.time() - STARTED),
+            reuse_actors=True,
+        ),
+        run_config=tune.RunConfig(
+            storage_path=str(Path("tune").absolute()),
+            callbacks=[leaders],
+            checkpoint_config=tune.CheckpointConfig(checkpoint_at_end=False),
+            verbose=0,
+        ),
+    ).fit()
+    ray.shutdown()
+    return [leader for leader in leaders.found if leader["seconds"] <= budget]
+
+
+def tested(space: Space, leader: dict[str, Any]) -> dict[str, Any]:
+    """Return the leader with its test AUC."""
+    dataset, settings = with_clean_test(open_dataset(space.data)), space.settings(leader["params"])
+    trainer = Trainer(settings, dataset, space.data, space.seed)
+    trainer.train_to(leader["epoch"])
+    model = alone(Recipe(settings, space.data, space.seed), dataset, trainer.weights(), {})
+    return leader | {"auc": model.evaluate(dataset.test, "open").auc}
+
+
+def main() -> None:
+    """Search, and write the tested leaders as JSON."""
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--data", required=True)
+    parser.add_argument("--budget", default="5m")
+    parser.add_argument("--set", action="append", default=[])
+    parser.add_argument("--out", type=Path, required=True)
+    options = parser.parse_args()
+    space = load_space("custom", options.set, data=options.data)
+    leaders = search(space, seconds(options.budget))
+    options.out.write_text(json.dumps([tested(space, leader) for leader in leaders]))
+
+
+if __name__ == "__main__":
+    main()
