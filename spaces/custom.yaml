@@ -62,7 +62,9 @@ parameters:
     value: shift
     cases: [{when: {tuned_blocks: [null, 0]}, value: none}]
 
-  epochs: {value: 15}
+  epochs:
+    value: 6
+    cases: [{when: {tuned_blocks: [null, 0]}, value: 15}]
   eval_every: {value: 5}
   batch_size: {value: auto}
   optimizer: {value: adamw}

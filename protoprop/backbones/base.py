@@ -67,6 +67,7 @@ class Backbone(nn.Module):
     block_widths: the channels of each pooled block, shallowest first.
     capturable: whether its forward pass is known to suit a CUDA graph.
     description: a repository's configuration, in JSON.
+    images_cached: for how many images it has computed features for the cache.
     """
 
     mean: Tensor
@@ -76,6 +77,7 @@ class Backbone(nn.Module):
     block_widths: list[int]
     capturable = True
     description = ""
+    images_cached = 0
 
     def __init__(self, settings: Settings, blocks: list[nn.Module], channels: int = 3) -> None:
         super().__init__()

@@ -56,6 +56,7 @@ def cached_features(
     network = hashlib.sha256(repr(setup).encode()).hexdigest()[:24]
 
     def compute(rows: Sequence[int]) -> Iterator[Entry]:
+        backbone.images_cached += len(rows)
         mirrored, places = np.divmod(rows, count)
         pixels = images.pixels[places]
         pixels[mirrored == 1] = pixels[mirrored == 1, :, ::-1]
@@ -161,6 +162,8 @@ class _Filling(ExitStack):
 
     def finish(self, batches: Sequence[range], digests: Sequence[str]) -> None:
         """Compute what a killed process left out, and put the files in place."""
+        if not all(map(Path.exists, self._scratch)):  # another process has given up on them
+            raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
         for batch in batches:
             self.fill(batch)
         for written, path in zip(self._scratch, self._paths, strict=True):

@@ -197,17 +197,17 @@ def compose(
     Returns:
         The model, or None if not even one training fits.
     """
-    winner, lead = candidates[0], candidates[0].models[0]
-    pool = [c for c in candidates if can_join(c.models[0], lead) and fits(c.models[:1])]
-    pool = pool[:1] if most == 1 else pool
+    pool = [candidate for candidate in candidates if fits(candidate.models[:1])]
+    if not pool:
+        return None
+    winner, lead = candidates[0], pool[0].models[0]
+    pool = pool[:1] if most == 1 else [each for each in pool if _can_join(each.models[0], lead)]
     limit = most or _MOST_MEMBERS
 
     def places_fit(places: list[int]) -> bool:
         return len(places) <= limit and fits([pool[place].models[0] for place in places])
 
     chosen = select_ensemble([each.validation(selection_world(lead)) for each in pool], places_fit)
-    if not chosen:
-        return None
     order = sorted(chosen, key=lambda place: (pool[place] is not winner, -chosen[place].share))
     models = [pool[place].models[0] for place in order]
     for seed in filter(None, chain(*zip_longest(*(pool[place].models[1:] for place in order)))):
@@ -240,7 +240,7 @@ def compose(
     return Composition(card, models, [shares[model] for model in models])
 
 
-def can_join(model: Trained, winner: Trained) -> bool:
+def _can_join(model: Trained, winner: Trained) -> bool:
     """Return whether it takes the winner's images, and needs no further code or list of pairs."""
     own, lead = model.member.recipe, winner.member.recipe
     return (

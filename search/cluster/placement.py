@@ -3,11 +3,12 @@
 import gc
 from collections import Counter
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import ray
 import torch
 
+from protoprop.backbones.build import count_parameters
 from protoprop.data import Dataset
 from protoprop.data.images.batches import limit_resident_rows
 from protoprop.data.splits.folds import image_sample
@@ -26,6 +27,7 @@ from search.privacy.redaction import redact
 from search.space import Space
 from search.state.store import Store
 
+_MOST_PROBED = 16
 _PROBED_IMAGES = 2048  # of which half are validated on: the largest batch without gradients
 
 
@@ -164,10 +166,25 @@ def _peak_bytes(site: Site, configurations: list[Settings]) -> int:
     return peak
 
 
+def _largest(space: Space) -> list[Settings]:
+    """Return the configurations to measure. Of many, those are each method's largest network."""
+    configurations = [replace(each, head_epochs=0) for each in demands.most_demanding(space)]
+    if len(configurations) <= _MOST_PROBED:
+        return configurations
+    networks = {settings.backbone: settings for settings in configurations}
+    sizes = {name: count_parameters(own, space.data.image_size) for name, own in networks.items()}
+
+    def demand(settings: Settings) -> tuple[bool, int]:
+        pixels = space.data.sized_for(settings).image_size ** 2
+        return not settings.frozen_backbone, sizes[settings.backbone] * pixels
+
+    return list({each.model: each for each in sorted(configurations, key=demand)}.values())
+
+
 def _measure_peak(space: Space, site: Site, notify: Notify) -> int | None:
     """Return the GPU memory that the largest configuration takes, or None if it fails."""
     measure = ray.remote(num_gpus=1, max_calls=1)(_peak_bytes)
-    call = measure.remote(site, demands.most_demanding(space))
+    call = measure.remote(site, _largest(space))
     try:
         return awaited(call, "a trial's GPU memory to be measured", notify)
     except InputError:

@@ -80,7 +80,7 @@ class Attempt:
             yield Outcome("caching")
             filled = fill_cache(settings, dataset, site.data, training_device().type)
             _cached.add(variant)
-            yield Outcome("running", feature_seconds=filled.seconds)
+            yield Outcome("running", feature_seconds=filled.seconds, feature_images=filled.images)
         fold = self._job.fold
         trainer = self._start(settings, dataset if fold is None else dataset.fold(fold))
         while True:

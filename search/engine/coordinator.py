@@ -77,6 +77,8 @@ class Coordinator:
             if trial.active:
                 trial.state, trial.ended = "pruned", time.time()
                 self._commit(trial)
+        self._leaders = leaderboard(self.run)
+        self._retain_leaders()
         self._has_asked = False
         self.has_work()
 
@@ -124,6 +126,7 @@ class Coordinator:
             )
         trial.node, trial.device, trial.threads = outcome.node, outcome.device, outcome.threads
         trial.feature_seconds += outcome.feature_seconds
+        trial.feature_images += outcome.feature_images
         self._caching.discard(number)
         if outcome.state == "caching":
             self._caching.add(number)

@@ -17,9 +17,16 @@ def shares_features(settings: Settings) -> bool:
 
 
 class Filled(NamedTuple):
-    """What filling the cache took, without loading the backbone, and any advice for the user."""
+    """What filling the cache took.
+
+    Args:
+        seconds: The time, without loading the backbone.
+        images: How many were not cached yet, and were computed by this process.
+        advice: For the user.
+    """
 
     seconds: float
+    images: int
     advice: str | None
 
 
@@ -31,7 +38,7 @@ def fill_cache(settings: Settings, dataset: Dataset, data: DataConfig, device: s
     backbone = training_backbone(settings, data.sized_for(settings).image_size).to(device)
     started = time.monotonic()
     inputs, _ = training_inputs(backbone, dataset, data)
-    return Filled(time.monotonic() - started, inputs.advice)
+    return Filled(time.monotonic() - started, backbone.images_cached, inputs.advice)
 
 
 def cache_features(space: Space, dataset: Dataset, advise: Callable[[str | None], None]) -> None:

@@ -77,3 +77,4 @@ class Outcome:
     advice: str | None = None
     scores: Stored | None = None
     feature_seconds: float = 0.0
+    feature_images: int = 0

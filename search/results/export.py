@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 from protoprop.data import Dataset
@@ -15,7 +16,6 @@ from protoprop.model.assembly import (
     Candidate,
     Composition,
     Trained,
-    can_join,
     compose,
     finish,
     published_backbones,
@@ -32,7 +32,7 @@ from protoprop.support.errors import InputError
 from search.cluster.workers import THIS_PROCESS, Work, Workers, Workplace
 from search.errors import SearchError
 from search.results.usage import Usage
-from search.state.delivery import Source, current_model, made_from, sources
+from search.state.delivery import Source, current_model, made_from, name_of_trainings, sources
 from search.state.journal import Journal
 from search.state.records import FinalModel, Run, Trial
 from search.state.store import DamagedFileError, open_store
@@ -61,9 +61,25 @@ def export_winner(journal: Journal, dataset: Dataset, workers: Workers = THIS_PR
         return
     assembly = _Assembly(run, dataset, workers, found)
     model, record = assembly.within_limits()
+    if earlier := _same_model(folder, model.card):  # so its test stays current
+        run.earlier_digests = {name_of_trainings(run): earlier}
+        record = replace(record, made_from=earlier)
+        model.card.result["made_from"] = earlier
     model.stored.knowing(dataset).save(folder)
     run.final_model = record
     journal.save_run()
+
+
+def _same_model(folder: Path, card: Card) -> str | None:
+    """Return what the model in the folder was made from, if it answers exactly as this one."""
+    with suppress(OSError, InputError):
+        stored = read_card(folder / CONFIG_FILE)
+        ours, theirs = (
+            (own.result.get("weights"), own.members, own.calibration) for own in (card, stored)
+        )
+        if ours == theirs:
+            return stored.result.get("made_from")
+    return None
 
 
 class _Assembly:
@@ -72,10 +88,9 @@ class _Assembly:
     def __init__(self, run: Run, dataset: Dataset, workers: Workers, found: list[Source]) -> None:
         self._run, self._dataset, self._workers = run, dataset, workers
         self._usage, self._sample = Usage(run), found[0].models[0].sample
-        winner = trained_model(run, found[0].models[0])  # any other file may be lost
+        trained_model(run, found[0].models[0])  # any other file may be lost
         every = (_candidate(run, source) for source in found)
-        joining = [each for each in every if each.models and can_join(each.models[0], winner)]
-        self._candidates = self._scored(joining)
+        self._candidates = self._scored([each for each in every if each.models])
 
     def within_limits(self) -> tuple[Predictor, FinalModel]:
         """Return the best model that was measured to keep the limits, and its record."""

@@ -38,13 +38,18 @@ def sources(run: Run) -> list[Source]:
 
 
 def made_from(run: Run) -> str:
-    """Return a digest that changes whenever `best/` would."""
+    """Return a digest that changes whenever `best/` may."""
+    digest = name_of_trainings(run)
+    return run.earlier_digests.get(digest, digest)
+
+
+def name_of_trainings(run: Run) -> str:
+    """Return a digest of the candidates' files, and of the keys that choose among them."""
     files = [
         [file and file.sha256 for file in (*(t.model for t in models), *(t.scores for t in folds))]
         for models, folds in sources(run)
     ]
-    digest = checksum([run.space.ensemble, run.space.limits.model_dump(), files])
-    return run.earlier_digests.get(digest, digest)
+    return checksum([run.space.ensemble, run.space.limits.model_dump(), files])
 
 
 def current_model(run: Run) -> FinalModel | None:

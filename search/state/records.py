@@ -80,7 +80,7 @@ class Trial:
     sample: for a probe, how many training images it has. entry: its place in the portfolio.
     rate: what one of its epochs costs, relative to the default configuration's.
     features: what it is charged for a backbone's features, in full trainings, as their first user.
-    feature_seconds: what it spent on computing them.
+    feature_seconds, feature_images: what it spent on computing them, and for how many images.
     fold: the pair fold that it trains and validates on, in place of the data's own split.
     notes: what its sampler left in Optuna's storage, under `trial` and `study`.
     """
@@ -113,6 +113,7 @@ class Trial:
     rate: float = 1.0
     features: float = 0.0
     feature_seconds: float = 0.0
+    feature_images: int = 0
 
     @property
     def competes(self) -> bool:
@@ -268,7 +269,7 @@ class Run:
     rows: the split, for `reopen_dataset`; None in formats 1 and 2. left_out: images, by reason.
     digests: of the weights and word vectors that its settings name.
     backbone_sizes: each backbone's number of parameters. images: for training and for validation.
-    earlier_digests: for `made_from`, what an earlier format called the same trainings.
+    earlier_digests: for `made_from`, the earlier name of trainings that gave the same model.
     """
 
     folder: Path

@@ -1,15 +1,20 @@
 """What a search may still spend, whether its budget is trainings, wall time or none at all."""
 
 import math
-from collections import Counter
+from collections import defaultdict
+from collections.abc import Callable
 
 from search.state.cost import START, committed, full_epochs, goal, seconds_left
-from search.state.records import Role, Run, Trial
+from search.state.ranking import leaderboard
+from search.state.records import Run, Trial
 from search.strategy.pricing import Pricing, Work
 from search.strategy.quotas import FINAL_SHARE, Final, plan_final
 
-# The last rung and the final leave most workers idle for about this many trainings' time.
-_TAIL = 1.5
+# The last rung and the final leave most workers idle for about this many trainings' time, which is
+# planned for up to a share of what is left.
+_TAIL, _MOST_TAIL_SHARE = 1.5, 0.15
+# A higher budget reopens a decided search if it leaves this many trainings.
+_LEAST_EXTENSION = 0.5
 # Assembling best/, the report and the upload to MLflow take a fixed time, and one that grows with
 # the backbones' size. They never get more than a share of the budget.
 _EXPORT_SECONDS, _EXPORT_SECONDS_A_MB, _MOST_EXPORT_SHARE = 7.0, 0.025, 0.35
@@ -32,6 +37,11 @@ class Budget:
         """Whether the trials under way must stop."""
         return False
 
+    @property
+    def allows_more(self) -> bool:
+        """Whether enough is left to go on with a search that has ended."""
+        return self.left() >= _LEAST_EXTENSION
+
     def total(self) -> float:
         """Return the trainings that the whole search has.
 
@@ -52,29 +62,41 @@ class Budget:
         """Return the trainings that follow the search."""
         return plan_final(self._run.space, self.total())
 
-    def cost(self, trial: Trial, until: float | None = None) -> float:
-        """Return the trainings that it takes to bring a priced trial to `until`, or to its goal."""
-        return (
-            trial.rate * self._epochs_ahead(trial, until) / full_epochs(self._run.space)
-            + START
-            + (0 if trial.evaluations else trial.features)
-        )
+    def rates(self) -> Callable[[Trial], float]:
+        """Return what gives the cost of a trial's epoch, relative to the default's."""
+        return lambda trial: trial.rate
 
-    def affords(self, trial: Trial, reserve: float = 0, until: float | None = None) -> bool:
+    def price(self, trial: Trial) -> float:
+        """Return the trainings that its configuration takes whole, on another seed."""
+        space = self._run.space
+        return self.rates()(trial) * space.epochs(trial.params) / full_epochs(space) + START
+
+    def cost(self, trial: Trial) -> float:
+        """Return the trainings that it takes to bring a priced trial to its goal."""
+        training = trial.rate * self._epochs_ahead(trial) / full_epochs(self._run.space)
+        return training + START + (0 if trial.evaluations else trial.features)
+
+    def affords(self, trial: Trial, reserve: float = 0) -> bool:
         """Return whether `cost` leaves so many trainings in reserve."""
-        return self.cost(trial, until) <= self.left() - reserve + 1e-9
+        return self.cost(trial) <= self.left() - reserve + 1e-9
+
+    def can_reach(self, trial: Trial, epoch: float) -> bool:
+        """Return whether a worker that is free now could take the trial that far."""
+        return self.affords(trial)  # only a deadline can stop it before its goal
 
     def _whole(self) -> float:
         budget = self._run.space.budget
         return math.inf if budget is None else float(budget)
 
-    def _epochs_ahead(self, trial: Trial, until: float | None) -> float:
+    def _epochs_ahead(self, trial: Trial, epoch: float = math.inf) -> float:
         start = trial.epochs if trial.checkpoint or trial.active else 0
-        return min(until or math.inf, goal(trial, self._run.space)) - start
+        return min(epoch, goal(trial, self._run.space)) - start
 
 
 class TimeBudget(Budget):
     """Wall time, as the trainings that it buys at the speed seen so far."""
+
+    _has_expired = False
 
     @property
     def is_known(self) -> bool:
@@ -84,25 +106,38 @@ class TimeBudget(Budget):
     @property
     def is_over(self) -> bool:
         """Whether only the export's time is left, and there is a model to export."""
-        return self.seconds_to_train() <= 0 and any(
-            trial.model and trial.role != Role.FOLD for trial in self._run.trials
-        )
+        if self.seconds_to_train() <= 0 and any(trial.model for trial in leaderboard(self._run)):
+            self._has_expired = True  # for good, though stopping trials leaves less to export
+        return self._has_expired
+
+    @property
+    def allows_more(self) -> bool:
+        """Whether any time is left for training."""
+        return self.seconds_to_train() > 0
 
     def seconds_to_train(self) -> float:
         """Return the time until the export must begin."""
-        return (seconds_left(self._run) or 0) - self._export_seconds()
+        return 0 if self._has_expired else (seconds_left(self._run) or 0) - self._export_seconds()
 
-    def cost(self, trial: Trial, until: float | None = None) -> float:
+    def rates(self) -> Callable[[Trial], float]:
+        """Return what gives a trial's rate, corrected for the speed of its kind of work."""
+        paces, pricing = self._paces(), self._pricing
+        return lambda trial: trial.rate * paces[pricing.of(trial).work] / paces[pricing.unit_work]
+
+    def cost(self, trial: Trial) -> float:
         """Return the time that it should take, in trainings."""
         paces = self._paces()
-        return sum(self._seconds(trial, until, paces)) / self._unit_seconds(paces) + START
+        return sum(self._seconds(trial, paces)) / self._unit_seconds(paces) + START
 
-    def affords(self, trial: Trial, reserve: float = 0, until: float | None = None) -> bool:
-        """Return whether the workers have the time, and it would end before the export."""
-        features, training = self._seconds(trial, until, self._paces())
+    def affords(self, trial: Trial, reserve: float = 0) -> bool:
+        """Return whether it would end before the export, and the workers have the time."""
+        return self.can_reach(trial, math.inf) and super().affords(trial, reserve)
+
+    def can_reach(self, trial: Trial, epoch: float) -> bool:
+        """Return whether it would get that far before the export."""
+        features, training = self._seconds(trial, self._paces(), epoch)
         # The next trial on the same features helps to compute them.
-        alone = features / min(self._workers, 2) + training
-        return alone <= self.seconds_to_train() and super().affords(trial, reserve, until)
+        return features / min(self._workers, 2) + training <= self.seconds_to_train()
 
     @property
     def _workers(self) -> int:
@@ -116,21 +151,21 @@ class TimeBudget(Budget):
             if trial.active:
                 since = trial.evaluations[-1].time if trial.checkpoint else trial.started
                 elapsed = max(now - (since or now), 0) if trial.state == "running" else 0
-                ahead = sum(self._seconds(trial, None, paces))
+                ahead = sum(self._seconds(trial, paces))
                 if not trial.evaluations and (trial.features or trial.number == 0):
-                    estimate = self._pricing.estimate(trial.params, trial.sample)
-                    ahead += estimate.feature_seconds * paces["features"]
+                    ahead += self._pricing.of(trial).feature_seconds * paces["features"]
                 free -= max(ahead - elapsed, 0)
-        tail = _TAIL * (workers - 1)
-        return committed(run.trials, run.space) + max(free / self._unit_seconds(paces) - tail, 0)
+        trainings = max(free, 0) / self._unit_seconds(paces)
+        idle = min(_TAIL * (workers - 1), _MOST_TAIL_SHARE * trainings)
+        return committed(run.trials, run.space) + trainings - idle
 
     def _seconds(
-        self, trial: Trial, until: float | None, paces: dict[Work, float]
+        self, trial: Trial, paces: dict[Work, float], epoch: float = math.inf
     ) -> tuple[float, float]:
         """Return its time for features that no trial has begun, and its time for training."""
-        estimate = self._pricing.estimate(trial.params, trial.sample)
+        estimate = self._pricing.of(trial)
         features = 0 if self._pricing.is_paid_for(estimate) else estimate.feature_seconds
-        training = estimate.epoch_seconds * self._epochs_ahead(trial, until)
+        training = estimate.epoch_seconds * self._epochs_ahead(trial, epoch)
         return features * paces["features"], training * paces[estimate.work]
 
     def _unit_seconds(self, paces: dict[Work, float]) -> float:
@@ -138,36 +173,34 @@ class TimeBudget(Budget):
 
     def _paces(self) -> dict[Work, float]:
         """Return for each kind of work how many times as long as estimated it has taken."""
-        taken: Counter[Work] = Counter()
-        expected: Counter[Work] = Counter()
-        computed = set()
+        taken: defaultdict[Work, float] = defaultdict(float)
+        expected: defaultdict[Work, float] = defaultdict(float)
         for trial in self._run.trials:
-            if trial.origin or not trial.epochs:
+            if trial.origin:
                 continue
-            estimate = self._pricing.estimate(trial.params, trial.sample)
-            taken.update({estimate.work: trial.seconds, "features": trial.feature_seconds})
-            expected.update({estimate.work: estimate.epoch_seconds * trial.epochs})
-            if estimate.feature_set not in computed:
-                computed.add(estimate.feature_set)
-                expected.update({"features": estimate.feature_seconds})
-        seen = {work: taken[work] / expected[work] for work in +expected if taken[work]}
+            estimate = self._pricing.of(trial)
+            taken[estimate.work] += trial.seconds
+            expected[estimate.work] += estimate.epoch_seconds * trial.epochs
+            if trial.feature_images:  # finding them in the cache says nothing of the speed
+                taken["features"] += trial.feature_seconds
+                expected["features"] += trial.feature_images * estimate.latency_ms / 1000
+        seen = {work: taken[work] / own for work, own in expected.items() if own and taken[work]}
         features = seen.get("features", seen.get("backbone", 1.0))
         assumed: dict[Work, float] = {"features": features, "head": 1.0, "backbone": features}
         return assumed | seen
 
     def _export_seconds(self) -> float:
-        run, pace = self._run, self._paces()["backbone"]
-        sizes, passes = {}, {}
+        run, sizes, passes = self._run, {}, 0.0
         for trial in run.trials:
             if trial.competes and (trial.model or trial.active):
-                estimate = self._pricing.estimate(trial.params)
+                estimate = self._pricing.of(trial)
                 is_tuned = estimate.work == "backbone"
-                name = trial.number if is_tuned else trial.params.get("backbone")
-                sizes[name] = estimate.size_mb
+                sizes[trial.number if is_tuned else trial.params.get("backbone")] = estimate.size_mb
                 if is_tuned:  # it has no cached features to be validated on
-                    passes[name] = estimate.latency_ms / 1000 * pace * 2 * run.images[1]
+                    passes += estimate.latency_ms / 1000 * 2 * run.images[1]
         size = min(sum(sizes.values()), run.space.limits.size_mb or math.inf)
-        seconds = _EXPORT_SECONDS + _EXPORT_SECONDS_A_MB * size + sum(passes.values())
+        seconds = _EXPORT_SECONDS + _EXPORT_SECONDS_A_MB * size
+        seconds += passes and passes * self._paces()["backbone"]
         return min(seconds, _MOST_EXPORT_SHARE * ((seconds_left(run) or 0) + 3600 * run.hours))
 
 

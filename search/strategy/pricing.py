@@ -54,6 +54,7 @@ class Pricing:
     def __init__(self, run: Run) -> None:
         self._run = run
         self._estimates: dict[object, Estimate] = {}
+        self._by_number: dict[int, Estimate] = {}
         self._default = self.estimate(run.space.priors())
         self.unit_work = self._default.work
         self.unit_seconds = self._default.epoch_seconds * run.space.prior("epochs")
@@ -65,17 +66,26 @@ class Pricing:
             self._estimates[key] = self._estimate(self._run.space.settings(params), sample)
         return self._estimates[key]
 
+    def of(self, trial: Trial) -> Estimate:
+        """Return the cost of a trial, which need not be one of the run's yet."""
+        trials, number = self._run.trials, trial.number
+        if number >= len(trials) or trials[number] is not trial:
+            return self.estimate(trial.params, trial.sample)
+        if number not in self._by_number:
+            self._by_number[number] = self.estimate(trial.params, trial.sample)
+        return self._by_number[number]
+
     def is_paid_for(self, estimate: Estimate) -> bool:
         """Return whether its features need no computing beyond what a trial has begun."""
         return estimate.feature_set is None or any(
-            self.estimate(trial.params, trial.sample).feature_set == estimate.feature_set
+            self.of(trial).feature_set == estimate.feature_set
             for trial in self._run.trials
             if not trial.origin and (trial.active or trial.evaluations)
         )
 
     def priced(self, trial: Trial) -> Trial:
         """Set the trial's `rate` and `features`. The default configuration's features are free."""
-        estimate = self.estimate(trial.params, trial.sample)
+        estimate = self.of(trial)
         trial.rate = estimate.epoch_seconds / self._default.epoch_seconds
         if estimate.feature_set != self._default.feature_set and not self.is_paid_for(estimate):
             trial.features = estimate.feature_seconds / self.unit_seconds

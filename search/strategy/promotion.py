@@ -8,6 +8,7 @@ import bisect
 import math
 import operator
 import statistics
+from collections.abc import Callable
 from dataclasses import dataclass
 
 from search.state.cost import START, full_epochs, was_cut_short
@@ -72,9 +73,12 @@ class Ladder:
         quotas = plan_quotas(money, prices, shares, have, have[0] + room)
         return quotas, int(direct * quotas[1]) if direct else 0
 
-    def look(self, money: float, room: int) -> Outlook:
+    def look(
+        self, money: float, room: int, rate: Callable[[Trial], float] = lambda trial: trial.rate
+    ) -> Outlook:
+        """Return the next move. rate: gives the cost of a trial's epoch, as `Trial.rate` does."""
         have, due, waiting = self._census()
-        typical_rate = statistics.median([trial.rate for trial in self._climbers()] or [1.0])
+        typical_rate = statistics.median(list(map(rate, self._climbers())) or [1.0])
         quotas, direct = self.quotas(money / typical_rate, room, have)
         promotable = (
             Move(trial, self._until(level))
@@ -82,7 +86,7 @@ class Ladder:
             if have[level] < _allowed(level, quotas, direct if level == 1 else 0, have, due)
             for trial in waiting[level - 1][:1]
         )
-        move = next((m for m in promotable if self._price(m) <= money + 1e-9), None)
+        move = next((m for m in promotable if self._price(m, rate) <= money + 1e-9), None)
         if move is None and have[0] < quotas[0]:
             late = have[0] >= quotas[0] - direct and have[1] < quotas[1]
             move = Move(None, self._until(int(late)))
@@ -91,7 +95,7 @@ class Ladder:
             # Quotas that cannot be met, as when trials diverged: what is left goes to the best.
             # Trials on their last stretch are paid for and change no ranking, so none is awaited.
             heads = [Move(w[0], self._until(k + 1)) for k, w in enumerate(waiting) if w]
-            move = next((m for m in reversed(heads) if self._price(m) <= money + 1e-9), None)
+            move = next((m for m in reversed(heads) if self._price(m, rate) <= money + 1e-9), None)
         return Outlook(move, self._idle(waiting, quotas, have))
 
     def _climbers(self) -> list[Trial]:
@@ -129,11 +133,11 @@ class Ladder:
     def _until(self, level: int) -> float | None:
         return self._run.rungs[level] if level < len(self._run.rungs) else None
 
-    def _price(self, move: Move) -> float:
+    def _price(self, move: Move, rate: Callable[[Trial], float]) -> float:
         assert move.trial is not None
         start = move.trial.epochs if move.trial.checkpoint else 0
         end = min(move.until or math.inf, self._run.space.epochs(move.trial.params))
-        return move.trial.rate * (end - start) / self._full + START
+        return rate(move.trial) * (end - start) / self._full + START
 
     def _merit(self, trial: Trial) -> float:
         key = trial.number, len(trial.evaluations)

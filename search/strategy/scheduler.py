@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from search.space import Params
+from search.state.ranking import leaderboard, missing_trainings
 from search.state.records import Decision, Role, Run
 from search.strategy.actions import Action, Decide
 from search.strategy.budget import budget_of
@@ -17,9 +18,6 @@ from search.strategy.phases.final import EvaluationPhase, SelectionPhase
 from search.strategy.phases.portfolio import PortfolioPhase
 from search.strategy.phases.sampling import SamplingPhase
 from search.strategy.pricing import Pricing
-
-# A higher budget reopens a decided search if it leaves this many trainings.
-_LEAST_EXTENSION = 0.5
 
 
 class Scheduler:
@@ -50,8 +48,11 @@ class Scheduler:
     def next_actions(self) -> list[Action]:
         """Return what to do now: nothing if the search has ended, or must wait for a trial."""
         decision = self._run.decision
-        if decision and self.budget.is_over and (reduced := self._as_begun(decision)) != decision:
-            return [Decide(reduced)]
+        is_current = decision and decision.terms == self._run.terms
+        if decision and self.budget.is_over and (is_current or missing_trainings(self._run)):
+            reduced = self._as_begun(decision)
+            if reduced != decision:
+                return [Decide(reduced)]
         for phase in self._once_decided if decision else self._until_decided:
             if actions := phase.next_actions():
                 return actions
@@ -60,7 +61,7 @@ class Scheduler:
     def _is_extended(self, decision: Decision) -> bool:
         was, now = json.loads(decision.terms or "{}"), json.loads(self._run.terms)
         if not self.budget.is_unlimited:
-            return was != now and self.budget.left() >= _LEAST_EXTENSION
+            return was != now and self.budget.allows_more
         # Another `run_cap` counts only if it leaves room for a trial.
         changed = was | {"run_cap": now["run_cap"]} != now
         return changed or (self._sampling.room() > 0 and not self._run.out_of_hours)
@@ -68,9 +69,15 @@ class Scheduler:
     def _as_begun(self, decision: Decision) -> Decision:
         """Return the decision without the trainings that there was no time to begin."""
         run = self._run
+        seeds = run.repeats(decision.winner, Role.EVALUATION)
+        usable = [seed for seed in seeds if seed.state != "pruned"]
+        if not any(trial.model for trial in (run.trials[decision.winner], *usable)):
+            # Its weights were not kept, and there is no time to train it again.
+            leader = next(trial for trial in leaderboard(run) if trial.model)
+            return self._as_begun(replace(decision, winner=leader.number))
         return replace(
             decision,
-            seeds=len(run.repeats(decision.winner, Role.EVALUATION)),
+            seeds=len(seeds),
             priors_seeds=len(run.repeats(0, Role.EVALUATION)),
             folds=len(run.repeats(decision.winner, Role.FOLD)),
         )

@@ -1,6 +1,6 @@
 """What every phase has."""
 
-from search.state.cost import START, committed, full_epochs, price
+from search.state.cost import START, committed, full_epochs
 from search.state.ranking import leaderboard, next_seed
 from search.state.records import Role, Run, Trial
 from search.strategy.actions import Action
@@ -34,16 +34,24 @@ class Phase:
             trial.fold = min(set(range(len(taken) + 1)) - taken)
         return self.pricing.priced(trial)
 
+    def field(self) -> list[Trial]:
+        """Return the leaderboard, less those that the limits rule out, if any others are left."""
+        leaders = leaderboard(self.run)
+        if not (self.space.limits.latency_ms or self.space.limits.size_mb):
+            return leaders
+        return [t for t in leaders if self.pricing.could_be_delivered(t.params)] or leaders
+
     def seed_price(self) -> float:
         """Return the price of a fresh seed of the dearest likely winner."""
         run, space = self.run, self.space
         if any(trial.rate != 1 for trial in run.trials):
-            likely = leaderboard(run)[:1]
+            likely = self.field()[:1]
         else:
             lengths = {space.epochs(trial.params) for trial in run.trials}
             likely = [trial for trial in run.trials if trial.state == "complete"]
             likely += leaderboard(run)[:1] if lengths != {full_epochs(space)} else []
-        return max((price(trial, space) for trial in likely), default=1 + START)
+        longest = max(likely, key=lambda trial: space.epochs(trial.params), default=None)
+        return self.budget.price(longest) if longest else 1 + START
 
     def evaluation_price(self, final: Final) -> float:
         """Return what the seeds and folds after the choice of the winner will cost.
@@ -57,7 +65,7 @@ class Phase:
         """Return what must be left for the trainings that follow the search."""
         final, leaders = self.budget.final(), []
         if self.run.finalist_trials:
-            leaders = leaderboard(self.run)[: entrants(self.space, final.race)]
+            leaders = self.field()[: entrants(self.space, final.race)]
         race = max(final.race * self.seed_price() - self.spent_on_race(leaders), 0)
         return race + self.evaluation_price(final)
 

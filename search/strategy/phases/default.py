@@ -1,6 +1,9 @@
 """The first phase: the default configuration, and a model whatever time there is."""
 
+import math
+
 from search.state.cost import was_cut_short
+from search.state.ranking import leaderboard
 from search.state.records import Role, Trial
 from search.strategy.actions import Action, Add, Resume
 from search.strategy.budget import TimeBudget
@@ -33,8 +36,8 @@ class DefaultPhase(Phase):
             return []
         for trial in stopped:
             # A part of a search trial is worth having, and of a finalist it is not.
-            until = trial.epochs + self._first_validation(trial) if trial.competes else None
-            if trial.role != Role.PROBE and budget.affords(trial, until=until):
+            epoch = trial.epochs + self._first_validation(trial) if trial.competes else math.inf
+            if trial.role != Role.PROBE and budget.can_reach(trial, epoch):
                 return [Resume(trial, trial.until)]
         return self._without_a_whole_trial()
 
@@ -42,11 +45,11 @@ class DefaultPhase(Phase):
         run, first = self.run, self.run.trials[0]
         if self._is_busy() or any(trial.evaluations for trial in run.search_trials):
             return []
-        if not any(trial.model for trial in run.trials):
+        if not any(trial.model for trial in leaderboard(run)):
             return [Resume(first, None)] if was_cut_short(first, self.space) else []
         sample = _GROWTH * max(trial.sample or 0 for trial in run.trials)
         probe = self._probe(sample, None)
-        fits = self.budget.affords(probe, until=self._first_validation(probe))
+        fits = self.budget.can_reach(probe, self._first_validation(probe))
         return [Add(probe)] if fits and 0 < sample < run.images[0] else []
 
     def _is_tight(self, first: Trial) -> bool:

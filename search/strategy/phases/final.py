@@ -3,8 +3,8 @@
 import math
 from collections.abc import Callable
 
-from search.state.cost import START, price
-from search.state.ranking import leaderboard, missing_trainings, race_score, raced
+from search.state.cost import START
+from search.state.ranking import missing_trainings, race_score, raced
 from search.state.records import Decision, Role, Run, Trial
 from search.strategy.actions import Action, Add, Decide, Prune
 from search.strategy.budget import Budget
@@ -51,11 +51,11 @@ class SelectionPhase(Phase):
         """Return the survivors, best first, and those that need another training in this round."""
         run, money = self.run, self.budget.left() - self.evaluation_price(final)
         size = self._race_size(final, money)
-        left = leaderboard(run)[: entrants(self.space, size)]
+        left = self.field()[: entrants(self.space, size)]
         for count, kept in rounds(len(left), size):
             own = [(trial, raced(run, trial)[:count]) for trial in left]
             missing = [trial for trial, have in own for _ in range(count - len(have))]
-            if missing and sum(price(trial, self.space) for trial in missing) > money + 1e-9:
+            if missing and sum(map(self.budget.price, missing)) > money + 1e-9:
                 break
             if missing or any(training.active for _, have in own for training in have):
                 return left, missing
@@ -70,7 +70,7 @@ class SelectionPhase(Phase):
             return 0
         if self.budget.is_unlimited:
             return final.race
-        each, leaders = self.seed_price(), leaderboard(self.run)
+        each, leaders = self.seed_price(), self.field()
         for size in range(int((money + self.spent_on_race(leaders)) / each + 1e-9), 0, -1):
             # After an extension, the seeds of those who have left the field buy nothing.
             reused = self.spent_on_race(leaders[: entrants(self.space, size)])
@@ -90,7 +90,7 @@ class SelectionPhase(Phase):
         """Buy the winner's seeds, its folds and the default's seeds. The rest goes to the first."""
         run, first = self.run, self.run.trials[0]
         left = 0 if winner.role == Role.PROBE or self.budget.is_over else self.budget.left() + 1e-9
-        unopposed, each = len(run.search_trials) == 1 and winner is first, price(winner, self.space)
+        unopposed, each = len(run.search_trials) == 1 and winner is first, self.budget.price(winner)
 
         def buy(have: int, wanted: float, price_each: float) -> int:
             nonlocal left

@@ -53,7 +53,7 @@ class SamplingPhase(Phase):
             cheap = run.rungs or not any(trial.active for trial in run.trials)
             return self._propose(min(run.rungs, default=None), 0) if cheap and self.room() else []
         money = budget.left() - self.final_price()
-        outlook = self._ladder.look(money, self.room())
+        outlook = self._ladder.look(money, self.room(), budget.rates())
         move = outlook.move
         ended: list[Action] = [Prune(t) for t in outlook.idle if not (move and move.trial is t)]
         if move is None:
@@ -63,7 +63,9 @@ class SamplingPhase(Phase):
         proposal = self._propose(move.until, money)
         if proposal or ended:
             return ended + proposal
-        move = self._ladder.look(money, room=0).move  # what is left may still promote a trial
+        move = self._ladder.look(
+            money, 0, budget.rates()
+        ).move  # what is left may still promote a trial
         return [Resume(move.trial, move.until)] if move and move.trial else []
 
     def _propose(self, until: float | None, money: float) -> list[Action]:

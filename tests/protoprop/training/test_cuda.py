@@ -39,6 +39,16 @@ def test_the_gpu_computes_what_the_cpu_does(make_trainer, on_gpu):
 
 
 @pytest.mark.parametrize(
+    "method", [{"model": "additive"}, {"model": "crm"}, {"pair_constants": "crm"}], ids=str
+)
+def test_what_is_solved_on_the_gpu_is_the_cpus(make_trainer, on_gpu, method, tmp_path):
+    save_repository("dinov2", tmp_path / "dinov2")
+    settings = {"backbone": str(tmp_path / "dinov2"), "weights": "torchvision", "freeze": "all"}
+    gpu, cpu = (make(**settings, **method).advance() for make in (on_gpu, make_trainer))
+    assert gpu.metrics.auc_exact == pytest.approx(cpu.metrics.auc_exact, abs=0.01)
+
+
+@pytest.mark.parametrize(
     "variant",
     [
         {"schedule": "cosine", "hsic_warmup": 1, "augmentation": "flip_shift"},
@@ -46,6 +56,7 @@ def test_the_gpu_computes_what_the_cpu_does(make_trainer, on_gpu):
         {"precision": "float16"},
         {"model": "cge"},
         {"model": "independent"},
+        {"model": "crm", "head_epochs": 1, "patch_features": True},
         {"freeze": "all"},
         {"freeze": "stage2", "augmentation": "flip"},
         {"image_mlp": True, "ema_decay": 0.8, "optimizer": "adamw", "graph_bias": True},

@@ -12,6 +12,7 @@ from search.report.notices import cautions
 from search.space import load_space
 from search.state import journal
 from search.state.cost import cost
+from search.state.delivery import made_from
 from search.state.ranking import outstanding, winner
 from search.state.records import Evaluation, Launch, Run
 from search.state.store import new_name, open_store
@@ -50,15 +51,19 @@ def steps(job, run, store, slowness, cached):
     estimate = Pricing(run).estimate(job.params, job.sample)
     if estimate.feature_set not in cached:
         seconds = slowness * estimate.feature_seconds
+        images = round(1000 * estimate.feature_seconds / estimate.latency_ms)
         cached.add(estimate.feature_set)
-        yield seconds, Outcome("running", feature_seconds=seconds)
-    epochs = [5.0, 10.0, 15.0] if run.space.takes_steps(job.params) else [15.0]
+        yield seconds, Outcome("running", feature_seconds=seconds, feature_images=images)
+    last = job.params["epochs"]
+    epochs = [*range(5, int(last), 5), last] if run.space.takes_steps(job.params) else [last]
     for before, epoch in list(itertools.pairwise([0.0, *epochs]))[job.recorded :]:
         luck = random.Random(f"{job.params} {job.seed} {epoch}").random() / 20
         score, seconds = BACKBONES[job.params["backbone"]][1] + luck, estimate.epoch_seconds
         seconds *= slowness * (epoch - before)
         evaluation = Evaluation(epoch, {"hm": score, "auc_exact": score}, seconds=seconds)
-        state = "complete" if epoch == 15 else "paused" if epoch >= (job.until or 15) else "running"
+        state = (
+            "complete" if epoch == last else "paused" if epoch >= (job.until or last) else "running"
+        )
         checkpoint, model = (store.put(new_name(job.trial, kind), b"") for kind in "cm")
         yield seconds, Outcome(state, evaluation, checkpoint, model)
 
@@ -129,6 +134,7 @@ def test_what_a_flag_fixes_holds_for_the_whole_portfolio(plan):
 def test_nothing_is_spent_on_a_backbone_that_the_limits_rule_out(plan):
     run = launch(plan(None, "run_cap=14", "finalists.top=0", "limits.size_mb=50"))
     assert {BACKBONES[trial.params["backbone"]][0] for trial in run.trials[1:]} == {4, 11}
+    assert winner(run).params["backbone"] == "microsoft/resnet-18"
 
 
 def test_dear_backbones_are_probed_on_a_sample_and_the_best_is_paid_for(plan):
@@ -151,3 +157,16 @@ def test_where_not_all_images_fit_the_model_learns_from_a_sample_until_there_is_
     assert winner(run).trial.role == "probe" and "of the 23,000 training" in str(cautions(run)[0])
     longer = launch(plan("2h", "run_cap=3", images=LARGE), slowness=2)
     assert longer.trials[0].state == "complete" and winner(longer).trial.competes
+
+
+@pytest.mark.parametrize("workers", [1, 2, 8])
+def test_a_training_that_is_longer_than_the_budget_gets_the_time_that_there_is(plan, workers):
+    run = launch(plan("30m", "tuned_blocks=3", "model=crm", images=(2500, 500)), workers, 1.2)
+    assert 3600 * run.hours > 1000 and winner(run).trial.competes and not outstanding(run)
+
+
+def test_a_search_that_the_deadline_cut_is_the_same_when_it_is_run_again(plan):
+    wanted = plan("150s", "checkpoints.keep=1", "run_cap=30")
+    first = launch(wanted, workers=4, slowness=3)
+    again = launch(wanted, workers=4, slowness=3)
+    assert (made_from(again), again.decision) == (made_from(first), first.decision)

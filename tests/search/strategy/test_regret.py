@@ -101,7 +101,7 @@ def test_the_interval_of_the_winner_covers_its_true_mean_as_often_as_it_claims()
         case = Case(table, 14, seed)
         product = Product(case, finalists={"top": 2, "seeds": 3})
         truth, best = (
-            table.role == "evaluation"[simulate(case, product).chosen],
+            table.held_out[simulate(case, product).chosen],
             winner(product.run),
         )
         low, high = interval(product.run, best)

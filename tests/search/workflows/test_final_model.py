@@ -83,6 +83,8 @@ def test_a_backbone_that_cannot_be_downloaded_is_left_out_with_a_notice(shop):
 
 def test_a_limit_assembles_the_model_again_and_trains_nothing(shop, copy, space):
     before, workspace = model_of(shop), prepared(copy, space)
+    workspace.search("--max-size-mb", 5000)
+    assert workspace.read().final_model.made_from == shop.read().final_model.made_from
     workspace.search("--max-size-mb", limit := 0.95 * before["size_mb"])
     smaller = model_of(workspace)
     assert smaller["size_mb"] <= limit and results(workspace.read()) == results(shop.read())
