@@ -34,7 +34,7 @@ def suggestion_seconds(method: str, count: int) -> dict[str, float]:
 
     first: of a launch, which reads all trials. refit: after a promotion has changed the kernel.
     """
-    space = load_space("aoclevr", [f"method={method}"], data=BUILTIN_ROOT)
+    space = load_space("aoclevr", [f"sampler={method}"], data=BUILTIN_ROOT)
     rng, trials, seconds = random.Random(0), list[Trial](), []
     proposer = Proposer(space, (1.0,))
     for number in range(count + 2 + _TIMED):

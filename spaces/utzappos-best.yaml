@@ -4,7 +4,7 @@
 name: utzappos-best
 data: {root: data/ut-zap50k, image_size: 160}
 metric: {name: val_auc, goal: maximize}
-method: grid
+sampler: grid
 seed: 0
 early_terminate: {type: none}
 finalists: {top: 1, seeds: 3}

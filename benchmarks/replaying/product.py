@@ -32,11 +32,16 @@ class Product:
         fixed = space.priors()
         rows: list[Params] = [fixed | dict(zip(names, row, strict=True)) for row in values]
         self._rows = {key(params): row for row, params in enumerate(rows)}
+        self.configurations = rows
         rungs = plan_rungs(space, _STEPS_PER_EPOCH * Settings.batch_size)
         self.run = Run(Path(), "replay", space, "table", "", rungs)
         self._clock = itertools.count(1)
         self._scheduler = Scheduler(self.run, [rows[row] for row in self._rows.values()])
         self._idle = False
+
+    def row(self, params: Params) -> int:
+        """Return the table's row for a configuration."""
+        return self._rows[key(params)]
 
     def start(self) -> Job | None:
         trial = None if self._idle else self._next_trial()
@@ -45,7 +50,7 @@ class Product:
             return None
         trial.state, fresh = "running", trial.seed - self.run.space.seed
         epoch = int(trial.epochs) if trial.checkpoint else 0
-        return Job(trial.number, self._rows[key(trial.params)], epoch, fresh)
+        return Job(trial.number, self.row(trial.params), epoch, fresh)
 
     def report(self, job: Job, epoch: int, score: float) -> bool:
         trial = self.run.trials[job.key]
@@ -64,7 +69,7 @@ class Product:
     def choice(self) -> int | None:
         decision, best = self.run.decision, winner(self.run)
         chosen = self.run.trials[decision.winner] if decision else best and best.trial
-        return self._rows[key(chosen.params)] if chosen else None
+        return self.row(chosen.params) if chosen else None
 
     def _next_trial(self) -> Trial | None:
         while actions := self._scheduler.next_actions():

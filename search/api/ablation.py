@@ -7,6 +7,7 @@ from pathlib import Path
 
 from protoprop.data.splits.ratio import unseen_percent
 from protoprop.settings.own_method import Plugin, require_trust
+from protoprop.support.errors import InputError
 from search import cluster
 from search.api.request import Request, load
 from search.api.runs import SearchRun
@@ -18,7 +19,7 @@ from search.results.publish import count_test_use
 from search.space import Space
 from search.state import journal
 from search.terminal.console import say
-from search.workflows.ablations.plan import Plan, followed, winning_overrides
+from search.workflows.ablations.plan import Plan, followed, keys_of, winning_overrides
 from search.workflows.ablations.results import RATIOS, draw_figure4, paper_table, write_seeds
 from search.workflows.ablations.rows import Row, choose_tables, model_title
 from search.workflows.checks import check_backbones
@@ -42,7 +43,9 @@ class Study:
             run = journal.read_run(self.source)
             require_trust([p.name for p in run.space.plugins], self.trust_code, run.folder)
             changes, plugins = [*winning_overrides(run), *request.overrides], run.space.plugins
-            request = replace(request, overrides=changes)
+            request = replace(request, space=request.space or keys_of(run), overrides=changes)
+        elif not request.space:
+            raise InputError("nothing to start from. Give --space, or --from with a finished run.")
         space = load(request, plugins=plugins)
         folder = request.out or cluster.default_runs_folder() / f"{space.name}-{kind}"
         return load(request, followed(folder, self.source), quiet=True, plugins=plugins), folder
@@ -84,7 +87,7 @@ def splits(study: Study, ratios: Sequence[str]) -> None:
 def _measure(study: Study, plans: Sequence[Plan], folder: Path) -> dict[Cell, Entry]:
     """Trains every row, and only then tests those that have not been."""
     check_backbones(next(iter(plans[0].searches.values())))
-    shared = replace(study.request, retry_failed=True)
+    shared = replace(study.request, retry_failed=True, experiment=folder.resolve().name)
     searches = {
         cell: replace(shared, space=space, like=plan.like.folder if plan.like else None)
         for plan in plans

@@ -11,7 +11,6 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from protoprop.data import DataReport
-from protoprop.settings.own_method import require_trust
 from protoprop.support.errors import InputError, did_you_mean
 from search.api.request import Request, load
 from search.api.runs import SearchRun
@@ -123,6 +122,7 @@ def make_comparison(
 ) -> Comparison:
     """shared: what all the searches have in common. One that fails is an entry with a `problem`."""
     folder = shared.out or Path()
+    shared = replace(shared, experiment=folder.resolve().name)
     asked = {"models": models, "splits": splits, "parallel": parallel, "set": shared.overrides}
     if runs and (flag := next(filter((vars(shared) | asked).get, _FOR_NEW_SEARCHES), None)):
         raise InputError(
@@ -163,7 +163,7 @@ def _of_runs(runs: list[SearchRun], shared: Request, against: str | None, out: P
     against = _reference(against, [cell.model for cell in cells])
     due = [run for run in runs if shared.test and not current_test(run.read())]
     for run in due:
-        require_trust([p.name for p in run.read().space.plugins], run.trusted, run.folder)
+        run.require_trust()
     with locked(out):
         problems = {run.folder: attempt(run.test, shared.data) for run in due}
         result = Comparison([c.entry(problems.get(c.folder)) for c in cells], against, shared.test)

@@ -25,9 +25,9 @@ def carry_out_step(step: Step[Result], run: Run, data: str | None, address: str 
     With no address, a run that trained on GPUs which this machine lacks uses the Ray cluster that
     this machine is a node of, if that has any.
     """
-    address = address or _cluster_with_gpus(run)
+    address = address or cluster_with_gpus(run)
     work = partial(step, run.folder, data, address)
-    return _apart(work) if requested(address) else work()
+    return in_subprocess(work) if requested(address) else work()
 
 
 def run_final_test(folder: Path, data: str | None, address: str | None) -> dict[str, Any]:
@@ -42,6 +42,31 @@ def run_final_test(folder: Path, data: str | None, address: str | None) -> dict[
         publish(opened.run)
         sync(opened.run, _say)  # it sets variables, which is not safe while Ray is connected
     return nested(use.test)
+
+
+def run_trial_test(
+    number: int, folder: Path, data: str | None, address: str | None
+) -> dict[str, Any]:
+    """Test one trial, publish the result, and return its metrics."""
+    from search.results.publish import publish
+    from search.tracking import sync
+    from search.workflows.any_trial import test_trial
+
+    with _locked(folder), closing(journal.Journal(folder)) as opened:
+        with open_workers(opened.run, address, _say) as workers:
+            use = test_trial(opened, number, data, workers, _say)
+        publish(opened.run)
+        sync(opened.run, _say)
+    return nested(use.test)
+
+
+def run_trial_export(number: int, folder: Path, data: str | None, address: str | None) -> Path:
+    """Write one trial as a model, and return its folder. The search may be running meanwhile."""
+    from search.workflows.any_trial import export_trial
+
+    run = journal.read_run(folder)
+    with explained(), open_workers(run, address, _say) as workers:
+        return export_trial(run, number, data, workers, _say)
 
 
 def run_refit(folder: Path, data: str | None, address: str | None) -> Path:
@@ -64,7 +89,8 @@ def run_audit(folder: Path, data: str | None, address: str | None) -> list[dict[
             return audit(run, data, workers, _say).rows
 
 
-def _cluster_with_gpus(run: Run) -> str | None:
+def cluster_with_gpus(run: Run) -> str | None:
+    """Return the address of a cluster with GPUs, if the run had some and this machine has none."""
     trained_on_gpus = {trial.device for trial in run.trials} - {None, "cpu"}
     if requested(None) or not trained_on_gpus:
         return None
@@ -74,14 +100,14 @@ def _cluster_with_gpus(run: Run) -> str | None:
         return None
     from search.cluster.hosts import is_node_of_gpu_cluster
 
-    if _apart(partial(is_node_of_gpu_cluster, run.folder / "logs")):
+    if in_subprocess(partial(is_node_of_gpu_cluster, run.folder / "logs")):
         _say("Using the Ray cluster's GPUs, as this machine has none. --address local would not.")
         return "auto"
     _say("This runs on the CPU, though the search trained on GPUs. --address names a cluster.")
     return None
 
 
-def _apart(work: Callable[[], Result]) -> Result:
+def in_subprocess(work: Callable[[], Result]) -> Result:
     """Keep Ray out of the caller's process, and its messages out of a command's results."""
     from search.api.driver_process import call_apart
 

@@ -8,7 +8,8 @@ from typing import Any
 
 from search import cluster
 from search.cluster.demands import naming_files
-from search.space import Space, load_space
+from search.space import Params, Space, load_space
+from search.space.changes import read_changes, with_changes
 from search.state.records import Run
 from search.terminal import plan
 from search.terminal.console import say
@@ -33,6 +34,7 @@ class Request:
 
     like: a run that it is compared with, whose split and defaults a new search takes.
     started: when it was made, in Unix seconds. A budget in wall time counts from there.
+    tries: configurations to add, each as `--try` has it. experiment: a new run's, in MLflow.
     """
 
     command: str
@@ -49,6 +51,8 @@ class Request:
     budget: float | str | None = None
     like: Path | None = None
     started: float | None = None
+    tries: Sequence[str] = ()
+    experiment: str | None = None
 
 
 def carry_out(request: Request, terminal: type[Terminal] = Terminal) -> Path:
@@ -59,6 +63,7 @@ def carry_out(request: Request, terminal: type[Terminal] = Terminal) -> Path:
     begun = resume.begun(folder) or resume.begun(request.like or folder)
     if begun and begun.space.defaults != space.defaults:
         space = load(request, begun, quiet=True)
+    _requested(space, request.tries)  # refuses a mistake before the data is read
     source = None
     if not begun:
         check_new(space)
@@ -82,7 +87,8 @@ def carry_out(request: Request, terminal: type[Terminal] = Terminal) -> Path:
             stored = resume.resumable(wanted)
         started += time.time() - before  # weights are downloaded once, and not on the budget
     wanted.backbone_sizes = backbone_sizes(space, downloaded=not request.dry_run)
-    plan.print_plan(wanted, checked.dataset, stored)
+    wanted.requested, wanted.experiment = _requested(space, request.tries), request.experiment
+    plan.print_plan(wanted, checked.dataset, stored, in_full=request.dry_run)
     if request.dry_run or (space.recipe and not stored):
         plan.print_estimate(wanted, checked.dataset)
     if request.dry_run:
@@ -103,6 +109,18 @@ def carry_out(request: Request, terminal: type[Terminal] = Terminal) -> Path:
     print_standings(run, active=False)
     plan.print_ending(run, page)
     return folder
+
+
+def _requested(space: Space, tries: Sequence[str]) -> list[Params]:
+    """Return the default configuration with each `--try`'s changes, without repeats."""
+    requested: list[Params] = []
+    for text in tries:
+        place = f"--try {text!r}"
+        changes = read_changes(text, space.known, place)
+        params = with_changes(space, space.priors(), changes, place)
+        if params not in requested:
+            requested.append(params)
+    return requested
 
 
 def _split_like(source: Run, request: Request, space: Space) -> Space:

@@ -1,12 +1,27 @@
 """`search.open_run`: a run folder as an object."""
 
+import json
+from collections.abc import Iterable
+from functools import partial
 from os import PathLike, fspath
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from protoprop.settings.own_method import require_trust
 from protoprop.support.errors import InputError
-from search.api.follow_up import Result, Step, carry_out_step, run_audit, run_final_test, run_refit
+from search.api.follow_up import (
+    Result,
+    Step,
+    carry_out_step,
+    in_subprocess,
+    run_audit,
+    run_final_test,
+    run_refit,
+    run_trial_export,
+    run_trial_test,
+)
+from search.space import Value
+from search.space.document import as_text
 from search.state import journal
 from search.state.ranking import Contender, winner
 from search.state.records import Run
@@ -16,6 +31,8 @@ if TYPE_CHECKING:
     import pandas as pd
 
     from protoprop.model.predictor import Predictor
+
+DEFAULT_SEEDS = 3
 
 
 class SearchRun:
@@ -27,7 +44,10 @@ class SearchRun:
 
     def __init__(self, folder: str | PathLike[str], trust_code: bool = False) -> None:
         self.folder, self.trusted = Path(folder).expanduser(), trust_code
-        if self.read().kind != "search":
+        kind = self.read().kind
+        if kind == "sweep":
+            raise InputError(f"{folder}: is a sweep, which has no winner. Give a search's folder.")
+        if kind == "ablation":
             raise InputError(
                 f"{folder}: is an ablation, which has no winner. `protoprop ablate` itself tests "
                 "it and writes its tables. Give a search's folder."
@@ -79,20 +99,61 @@ class SearchRun:
         self,
         data: str | PathLike[str] | None = None,
         *,
+        trial: int | None = None,
         trust_code: bool = False,
         address: str | None = None,
     ) -> dict[str, Any]:
-        """Score the winner on the test set. Each call is recorded as a use of it.
+        """Score the winner, or one trial, on the test set. Each call is recorded as a use of it.
 
         Args:
+            data: Where the data is now, if it has moved.
+            trial: The trial to score in place of the winner.
+            trust_code: Allows a method's code that the folder holds to run.
+            address: A Ray cluster whose workers do the work, or "local" for this machine.
+
+        Returns:
+            The test metrics by the field's protocol, as fractions.
+        """
+        step = run_final_test if trial is None else partial(run_trial_test, trial)
+        return self._work(step, data, trust_code, address)
+
+    def sweep(
+        self,
+        param: str,
+        values: Iterable[Value] | None = None,
+        *,
+        seeds: int = DEFAULT_SEEDS,
+        data: str | PathLike[str] | None = None,
+        trust_code: bool = False,
+        address: str | None = None,
+    ) -> list[dict[str, Any]]:
+        """Train the winner to full length at each value of one setting, and score it on validation.
+
+        The same call goes on after an interruption. A plot and a table go to `sweeps/PARAM`.
+
+        Args:
+            param: The setting to vary.
+            values: Its values. By default they are those of the space, or five in its range.
+            seeds: How many trainings each value gets.
             data: Where the data is now, if it has moved.
             trust_code: Allows a method's code that the folder holds to run.
             address: A Ray cluster whose workers do the work, or "local" for this machine.
 
         Returns:
-            The winner's test metrics, as fractions.
+            For each `value`, the `mean` of the search's metric over the seeds, as a fraction, and
+            its 95% `interval`, which is None with one seed.
+
+        Example:
+            >>> search.open_run("runs/aoclevr").sweep("lambda_hsic", [0, 10])
         """
-        return self._work(run_final_test, data, trust_code, address)
+        from search.api.sweeping import SweepRequest, run_sweep
+
+        listed = None if values is None else json.loads(as_text(values))
+        moved = None if data is None else fspath(data)
+        command = f"{self!r}.sweep({param!r}, {listed!r}, seeds={seeds!r})"
+        request = SweepRequest(command, param, listed, seeds, moved, address)
+        self.require_trust(trust_code)
+        return in_subprocess(partial(run_sweep, self.folder, request)).records()
 
     def refit(
         self,
@@ -140,11 +201,45 @@ class SearchRun:
 
         return write_report(self.read(), None if to is None else Path(to))
 
-    def model(self, device: str | None = None, *, trust_code: bool = False) -> "Predictor":
-        """The model in `best/`, ready to `predict`."""
+    def model(
+        self, device: str | None = None, *, trial: int | None = None, trust_code: bool = False
+    ) -> "Predictor":
+        """Load the final model, or one trial's, ready to `predict`.
+
+        Args:
+            device: Such as "cpu" or "cuda". By default it is a GPU if there is one.
+            trial: A trial to use in place of `best/`. If its weights were not kept, it is trained
+                again first.
+            trust_code: Allows a method's code that the folder holds to run.
+
+        Returns:
+            The model.
+        """
         from protoprop.model.predictor import load
 
-        return load(self.folder, device, trust_code=trust_code or self.trusted)
+        folder = self.folder if trial is None else self.trial_folder(trial, trust_code=trust_code)
+        return load(folder, device, trust_code=trust_code or self.trusted)
+
+    def trial_folder(self, trial: int, *, trust_code: bool = False) -> Path:
+        """Write one trial as a model, unless that has been done.
+
+        Args:
+            trial: Its number. If its weights were not kept, it is trained again.
+            trust_code: Allows a method's code that the folder holds to run.
+
+        Returns:
+            The model's folder, `trials/N` in the run's.
+        """
+        from search.workflows.any_trial import exported_trial
+
+        return exported_trial(self.read(), trial) or self._work(
+            partial(run_trial_export, trial), None, trust_code, None
+        )
+
+    def require_trust(self, trust_code: bool = False) -> None:
+        """Raise `InputError` if the run holds a method's code that may not be run."""
+        names = [plugin.name for plugin in self.read().space.plugins]
+        require_trust(names, trust_code or self.trusted, self.folder)
 
     def _work(
         self,
@@ -153,10 +248,8 @@ class SearchRun:
         trust_code: bool,
         address: str | None,
     ) -> Result:
-        run = self.read()
-        names = [plugin.name for plugin in run.space.plugins]
-        require_trust(names, trust_code or self.trusted, self.folder)
-        return carry_out_step(step, run, None if data is None else fspath(data), address)
+        self.require_trust(trust_code)
+        return carry_out_step(step, self.read(), None if data is None else fspath(data), address)
 
     def _frame(self, name: str) -> "pd.DataFrame":
         from search.results.publish import tables

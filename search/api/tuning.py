@@ -27,6 +27,7 @@ def tune(
     test: bool = False,
     warm_start: StrPath | None = None,
     retry_failed: bool = False,
+    tries: Sequence[Mapping[str, Any]] = (),
     progress: bool = True,
 ) -> SearchRun:
     """Starts, resumes or extends a search, and returns when it has ended.
@@ -34,6 +35,7 @@ def tune(
     space: a space file, a shipped space's name, or a dict with a file's keys.
     budget: all that it may spend, in full trainings or as a time such as "6h".
     set: changes to it, as {"epochs": 2, "data.image_size": 64} or as "KEY=VALUE" texts.
+    tries: configurations to train to the end, each as its changes to the default: [{"lr": 1e-3}].
     progress: false prints nothing. The other arguments are the command's flags.
 
     Raises `protoprop.InputError` for bad input, and `search.SearchError` if the search cannot go
@@ -42,8 +44,13 @@ def tune(
     flags: dict[str, Any] = {"data": data, "out": out, "budget": budget, "trials": trials}
     flags |= {"address": address, "warm_start": warm_start, "test": test}
     request = replace(as_request("tune", space, set, flags), retry_failed=retry_failed)
+    request = replace(request, tries=[_as_try(changes) for changes in tries])
     # Any code in the run is what the caller's own space has just named.
     return SearchRun(run_apart(request, progress), trust_code=True)
+
+
+def _as_try(changes: Mapping[str, Any]) -> str:
+    return shlex.join(f"{name}={as_text(value)}" for name, value in changes.items())
 
 
 def as_request(

@@ -21,7 +21,7 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
 )
 for command in (
-    *(runs.search, runs.status, runs.test, runs.refit, runs.report),
+    *(runs.search, runs.status, runs.test, runs.sweep, runs.refit, runs.report),
     *(model.train, predict.predict, model.evaluate, model.export),
     *(compare.compare, compare.ablate, compare.splits),
 ):

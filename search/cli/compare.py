@@ -14,7 +14,6 @@ from search.cli.options import (
     Out,
     Overrides,
     Separator,
-    SpaceFile,
     TrustCode,
     command_line,
     with_data_keys,
@@ -22,6 +21,10 @@ from search.cli.options import (
 from search.errors import SearchError
 
 Seeds = Annotated[int, typer.Option(metavar="N", min=1, help="Trainings of each configuration.")]
+BaseSpace = Annotated[
+    str | None,
+    typer.Option("--space", metavar="FILE", help="A space file, or a shipped one; or give --from."),
+]
 Winner = Annotated[
     Path | None,
     typer.Option("--from", metavar="RUN", help="Start from that search's winner, not the priors."),
@@ -76,7 +79,14 @@ def compare(
     """Search several models at one budget, and write their table. The same command resumes."""
     from search.api.compare import make_comparison
     from search.api.request import Request
-    from search.report.comparison.page import closing_lines, headline, main_table, open_table
+    from search.report.comparison.page import (
+        FINAL_MODELS_LEGEND,
+        closing_lines,
+        final_models_table,
+        headline,
+        main_table,
+        open_table,
+    )
     from search.terminal.console import say
     from search.workflows.lineup import listed
 
@@ -88,8 +98,13 @@ def compare(
     grid = listed(models or ()), listed(splits or ())
     result = make_comparison(shared, runs or (), *grid, against, parallel, trust_code)
     if not dry_run:
-        typer.echo(f"\n{headline(result)}. Percent, mean ± standard error:\n")
+        typer.echo(
+            f"\n{headline(result)}.\n"
+            "For a paper: single models, in percent, mean ± standard error.\n"
+        )
         typer.echo(main_table(result).to_markdown())
+        if (final := final_models_table(result)).rows:
+            typer.echo(f"{FINAL_MODELS_LEGEND}\n\n{final.to_markdown()}")
         if (opened := open_table(result)).rows:
             typer.echo(f"In the open world:\n\n{opened.to_markdown()}")
         say(*closing_lines(result, out))
@@ -101,7 +116,7 @@ def compare(
 
 
 def ablate(
-    source: SpaceFile,
+    source: BaseSpace = None,
     data: Data = None,
     out: Out = None,
     overrides: Overrides = None,
@@ -129,12 +144,12 @@ def ablate(
     overrides = with_data_keys(
         overrides, column, separator=separator, encoding=encoding, missing=missing
     )
-    request = Request(command_line(), source, data, out, overrides=overrides, address=address)
+    request = Request(command_line(), source or "", data, out, overrides=overrides, address=address)
     ablation.ablate(ablation.Study(request, seeds, winner_of, trust_code), table or (), row or ())
 
 
 def splits(
-    source: SpaceFile,
+    source: BaseSpace = None,
     data: Data = None,
     out: Out = None,
     overrides: Overrides = None,
@@ -158,5 +173,5 @@ def splits(
     overrides = with_data_keys(
         overrides, column, separator=separator, encoding=encoding, missing=missing
     )
-    request = Request(command_line(), source, data, out, overrides=overrides, address=address)
+    request = Request(command_line(), source or "", data, out, overrides=overrides, address=address)
     ablation.splits(ablation.Study(request, seeds, winner_of, trust_code), ratio or ())

@@ -21,8 +21,10 @@ from search.cli.options import (
     NewShare,
     Overrides,
     Separator,
+    TrialNumber,
     TrustCode,
     World,
+    chosen_model,
     column_roles,
     with_data_keys,
 )
@@ -105,11 +107,13 @@ def evaluate(
     encoding: Encoding = None,
     missing: Missing = None,
     as_json: Json = False,
+    trial: TrialNumber = None,
     trust_code: TrustCode = False,
 ) -> None:
     """Score a model on labelled images. A use of its own test images is recorded."""
     from search.workflows import evaluate as workflow
 
+    model = chosen_model(model, trial, trust_code)
     predictor = protoprop.load(model, trust_code=trust_code)
     predictor = predictor.with_labels(add_attribute or (), add_object or ())
     keys = {"separator": separator, "encoding": encoding, "missing": missing}
@@ -139,7 +143,7 @@ def _described(found: dict[str, Any]) -> Iterator[str]:
         yield f"{name}, with the object:"
         yield from (f"  {line}" for line in _figures(own))
     if found["confusions"]:
-        yield "Commonest confusions:"
+        yield "Commonest confusions (images, true pair, and the pair given):"
     for true, predicted, images in map(dict.values, found["confusions"]):
         yield f"  {images:>5,}  {' | '.join(true[:2])}  as  {' | '.join(predicted[:2])}"
     if found["left_out"]:
@@ -158,13 +162,14 @@ def export(
     onnx: Annotated[Path, typer.Option(metavar="FILE", help="The ONNX file to write.")],
     world: World = None,
     new_share: NewShare = None,
+    trial: TrialNumber = None,
     trust_code: TrustCode = False,
 ) -> None:
     """Write a model as one ONNX file, from images to pair scores."""
     from protoprop.evaluation.loop import in_world
     from protoprop.model.onnx_export import export_onnx
 
-    predictor = protoprop.load(model, "cpu", trust_code=trust_code)
+    predictor = protoprop.load(chosen_model(model, trial, trust_code), "cpu", trust_code=trust_code)
     export_onnx(predictor, onnx, world := world or predictor.world, new_share)
     side, pairs = predictor.view.size, len(in_world(predictor.vocabulary, world).seen)
     typer.echo(

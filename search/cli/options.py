@@ -63,6 +63,15 @@ RunFolder = Annotated[Path, typer.Argument(metavar="RUN", help="A search's folde
 ModelFolder = Annotated[
     Path, typer.Argument(metavar="MODEL", help="A run, or its best/ or refit/ folder.")
 ]
+TrialNumber = Annotated[
+    int | None,
+    typer.Option(
+        "--trial",
+        metavar="N",
+        help="Use that trial of the run, which is trained again if its weights were not kept.",
+    ),
+]
+Details = Annotated[bool, typer.Option("--details", help="Print the further tables too.")]
 Moved = Annotated[
     str | None, typer.Option(metavar="PATH", help="Where the data is now, if it has moved.")
 ]
@@ -113,3 +122,12 @@ def column_roles(mappings: Column) -> dict[str, str]:
 
 def command_line() -> str:
     return shlex.join(["protoprop", *sys.argv[1:]])
+
+
+def chosen_model(model: Path, trial: int | None, trust_code: bool) -> Path:
+    """Return the folder of the model that MODEL and `--trial` name."""
+    if trial is None:
+        return model
+    from search.api.runs import open_run
+
+    return open_run(model, trust_code).trial_folder(trial)

@@ -19,13 +19,20 @@ from search.cli.options import (
     Json,
     ModelFolder,
     NewShare,
+    TrialNumber,
     TrustCode,
     World,
+    chosen_model,
 )
 from search.report.tables import percent
 
 if TYPE_CHECKING:
     from protoprop.model.results import Answer
+
+_LEGEND = (
+    "Each line has a pair's probability and, in brackets, that of each label alone. "
+    "No training image showed an (unseen) pair."
+)
 
 
 def predict(
@@ -55,6 +62,7 @@ def predict(
     add_attribute: AddAttribute = None,
     add_object: AddObject = None,
     as_json: Json = False,
+    trial: TrialNumber = None,
     trust_code: TrustCode = False,
 ) -> None:
     """Rank attribute-object pairs for each image. It names those that it cannot read."""
@@ -69,7 +77,7 @@ def predict(
         check_format(out)
     gone = [path for path in images if not path.exists()]
     files = find_images([path for path in images if path.exists()] or gone) + gone
-    predictor = protoprop.load(model, trust_code=trust_code)
+    predictor = protoprop.load(chosen_model(model, trial, trust_code), trust_code=trust_code)
     predictor = predictor.with_labels(add_attribute or (), add_object or ())
     errors: dict[int, InputError] = {}
 
@@ -96,6 +104,7 @@ def predict(
     elif as_json:
         typer.echo(json.dumps([_record(*each) for each in answers()], indent=2))
     else:
+        typer.echo(_LEGEND, err=True)
         for each in answers():
             for line in _lines(*each):
                 typer.echo(line)
@@ -133,6 +142,6 @@ def _lines(image: str, answer: "Answer") -> Iterable[str]:
     for p in answer.predictions:
         row = p.row()
         names = list(row)[: list(row).index("object") + 1]
-        each = " | ".join(f"{percent(row[f'{name}_probability'])}%" for name in names)
+        each = " | ".join(f"{name} {percent(row[f'{name}_probability'])}%" for name in names)
         line = f"  {percent(p.probability):>5}%  {' | '.join(row[name] for name in names)}"
         yield f"{line}  {'' if p.seen else '(unseen)  '}[{each}]"

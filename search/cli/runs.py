@@ -1,7 +1,9 @@
-"""The commands on one run: `search`, `status`, `test`, `refit` and `report`."""
+"""The commands on one run: `search`, `status`, `test`, `sweep`, `refit` and `report`."""
 
 import json
+import sys
 import time
+from contextlib import redirect_stdout
 from pathlib import Path
 from typing import Annotated
 
@@ -12,6 +14,7 @@ from search.cli.options import (
     Budget,
     Column,
     Data,
+    Details,
     Encoding,
     Json,
     Missing,
@@ -21,6 +24,7 @@ from search.cli.options import (
     RunFolder,
     Separator,
     SpaceFile,
+    TrialNumber,
     TrustCode,
     command_line,
     with_data_keys,
@@ -58,6 +62,14 @@ def search(
     max_size_mb: Annotated[
         float | None, typer.Option(metavar="MB", help="The final model's largest size.")
     ] = None,
+    tries: Annotated[
+        list[str] | None,
+        typer.Option(
+            "--try",
+            metavar="'KEY=VALUE ...'",
+            help="Train the default configuration with these changes too, to the end.",
+        ),
+    ] = None,
 ) -> None:
     """Search a space. The same command again resumes; a higher --budget extends."""
     started = time.time()  # before the imports, which take seconds
@@ -70,11 +82,21 @@ def search(
     limits = {"latency_ms": max_latency_ms, "size_mb": max_size_mb}
     overrides += [f"limits.{key}={value}" for key, value in limits.items() if value is not None]
     carry_out(
-        Request(command_line(), source, data, out, trials, overrides, *flags, started=started)
+        Request(
+            command_line(),
+            source,
+            data,
+            out,
+            trials,
+            overrides,
+            *flags,
+            started=started,
+            tries=tries or (),
+        )
     )
 
 
-def status(folder: RunFolder, as_json: Json = False) -> None:
+def status(folder: RunFolder, as_json: Json = False, details: Details = False) -> None:
     """Show a search's progress and leaderboard, also while it runs."""
     from search.state import journal
     from search.state.command import resume_command
@@ -87,7 +109,7 @@ def status(folder: RunFolder, as_json: Json = False) -> None:
         typer.echo(json.dumps(summarize(run), indent=2))
         return
     active = journal.is_active(folder)
-    print_standings(run, active)
+    print_standings(run, active, details)
     if not active and run.launches and outstanding(run):
         typer.echo(f"It was stopped. To resume it: {resume_command(run)}")
 
@@ -97,20 +119,62 @@ def test(
     data: Moved = None,
     trust_code: TrustCode = False,
     address: Address = None,
+    trial: TrialNumber = None,
+    details: Details = False,
 ) -> None:
-    """Test best/, the winner's seeds and the priors'. Every use is recorded."""
+    """Test best/, the winner's seeds and the default configuration's. Every use is recorded."""
     from search.api.runs import open_run
     from search.report.notices import cautions, demo
     from search.terminal.console import say
-    from search.terminal.standings import print_test
+    from search.terminal.standings import print_headline, print_test_details, print_trial_test
 
     opened = open_run(folder, trust_code=trust_code)
-    opened.test(data, address=address)
+    opened.test(data, trial=trial, address=address)
     run = opened.read()
-    print_test(run.tests[-1])
+    if trial is not None:
+        print_trial_test(run.trial_tests[-1])
+    else:
+        print_headline(run)
+        if details:
+            print_test_details(run.tests[-1])
     say(*demo(run), *cautions(run))
     typer.echo(f"Report: {folder / 'report.html'}")
-    typer.echo(f"Predictions: {folder / 'test' / 'predictions.parquet'}")
+    if trial is None:
+        typer.echo(f"Predictions: {folder / 'test' / 'predictions.parquet'}")
+
+
+def sweep(
+    folder: RunFolder,
+    param: Annotated[str, typer.Option(metavar="NAME", help="The setting to vary.")],
+    values: Annotated[
+        str | None, typer.Option(metavar="A,B,C", help="Its values; by default the space's.")
+    ] = None,
+    seeds: Annotated[int, typer.Option(metavar="N", min=1, help="Trainings at each value.")] = 3,
+    as_json: Json = False,
+    data: Moved = None,
+    trust_code: TrustCode = False,
+    address: Address = None,
+) -> None:
+    """Train the winner at each value of one setting, and plot its validation score."""
+    from search.api.runs import open_run
+    from search.api.sweeping import SweepRequest, run_sweep
+    from search.space.document import read_assignment
+    from search.terminal.console import drawn, plain_console, say
+
+    open_run(folder).require_trust(trust_code)
+    listed = None
+    if values is not None:
+        _, listed = read_assignment(f"values=[{values.strip('[]')}]", f"--values {values}")
+    with redirect_stdout(sys.stderr):
+        result = run_sweep(
+            folder, SweepRequest(command_line(), param, listed, seeds, data, address)
+        )
+    if as_json:
+        typer.echo(json.dumps(result.records(), indent=2))
+        return
+    plain_console().print("", drawn(result.table()), "", result.legend, sep="\n")
+    say(f"Plot:  {result.folder / 'sweep.png'}, also as .svg and .pdf")
+    say(f"Table: {result.folder / 'sweep.md'}, also as .tex and .csv")
 
 
 def refit(

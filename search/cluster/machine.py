@@ -1,4 +1,4 @@
-"""How much of this machine a search may use."""
+"""How much of this machine a search may use, and how much is in use."""
 
 import os
 from collections.abc import Iterator
@@ -32,6 +32,17 @@ def usable_memory(membership: Path = _MEMBERSHIP, cgroups: Path = _CGROUPS) -> i
     for group in _groups("memory", membership, cgroups):
         limits += _numbers(group, "memory.max") or _numbers(group, "memory.limit_in_bytes")
     return min(limits)
+
+
+def system_metrics() -> dict[str, float]:
+    """Return the machine's load under MLflow's names. The CPU's is since this thread last asked."""
+    memory = psutil.virtual_memory()
+    return {
+        "cpu_utilization_percentage": psutil.cpu_percent(),
+        "system_memory_usage_megabytes": round(memory.used / 1e6, 1),
+        "system_memory_usage_percentage": memory.percent,
+        "process_memory_usage_megabytes": round(psutil.Process().memory_info().rss / 1e6, 1),
+    }
 
 
 def _slurm(name: str) -> list[int]:

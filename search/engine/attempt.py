@@ -19,6 +19,7 @@ from protoprop.support.devices import default_device, device_name, training_devi
 from protoprop.support.errors import InputError
 from protoprop.training.loop import DivergedError, Trainer
 from search.cluster import Site
+from search.cluster.machine import system_metrics
 from search.engine.features import fill_cache, shares_features
 from search.engine.jobs import OUT_OF_MEMORY, Job, Outcome, Status, Terms
 from search.errors import is_disk_full
@@ -83,6 +84,7 @@ class Attempt:
             yield Outcome("running", feature_seconds=filled.seconds, feature_images=filled.images)
         fold = self._job.fold
         trainer = self._start(settings, dataset if fold is None else dataset.fold(fold))
+        system_metrics()  # the CPU's load is measured from here
         while True:
             yield self._advance(trainer)
 
@@ -90,7 +92,7 @@ class Attempt:
         result = trainer.advance()
         noise = pair_noise(result.metrics.by_pair(self._terms.metric))
         figures = result.epoch, result.metrics.as_dict(), result.losses, result.seconds
-        evaluation = Evaluation(*figures, noise=list(noise) if noise else None)
+        evaluation = Evaluation(*figures, noise=list(noise) if noise else None, system=_load())
         model = scores = checkpoint = None
         if (score := evaluation.score(self._terms.metric)) > self._best:
             self._best = score
@@ -128,6 +130,14 @@ class Attempt:
             return self._site.store.put(new_name(self._job.trial, suffix), data)
         except OSError as error:
             raise _StoreError(error) from error
+
+
+def _load() -> dict[str, float]:
+    """Return the machine's system metrics, with this process's memory on its GPU."""
+    if not torch.cuda.is_initialized():
+        return system_metrics()
+    on_gpu = round(torch.cuda.max_memory_reserved() / 1e6, 1)
+    return system_metrics() | {"gpu_0_memory_usage_megabytes": on_gpu}
 
 
 def _explain(error: Exception) -> str:

@@ -104,7 +104,7 @@ class Coordinator:
         bar = (
             score(self._leaders[-1], metric) if full and not self._always_kept(trial) else NO_SCORE
         )
-        if trial.is_finalist and not self._always_kept(trial):
+        if not trial.competes and not self._always_kept(trial):
             bar = math.inf, math.inf
         progress = trial.checkpoint, len(trial.evaluations), score(trial, metric)
         part = trial.until, trial.fold, trial.sample
@@ -241,6 +241,8 @@ class Coordinator:
     def _always_kept(self, trial: Trial) -> bool:
         """Whether the test or `best/` may need its file, however it ranks."""
         decision = self.run.decision
+        if trial.role == Role.SWEEP:
+            return False
         if decision and (trial.is_finalist or trial.number == decision.winner):
             return True
         return trial.number == 0 or trial.role not in (Role.SEARCH, Role.SELECTION)

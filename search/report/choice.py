@@ -25,7 +25,7 @@ def race_table(run: Run) -> Table:
         return "loses" if len(entrants[number]) == counts[-1] else "dropped"
 
     rows = [
-        [f"{number}{' (priors)' * (number == 0)}", mean(number, 0)]
+        [f"{number}{' (default)' * (number == 0)}", mean(number, 0)]
         + [mean(number, count) for count in counts]
         + [outcome(number)]
         for number in sorted(entrants, key=lambda number: number != chosen)
@@ -37,7 +37,7 @@ def race_table(run: Run) -> Table:
 def seeds_table(run: Run) -> Table:
     """The seeds that measure the winner and the priors."""
     best, priors = winner(run), baseline(run)
-    sides = {"Winner": best, "Priors": priors if best and best.trial.number else None}
+    sides = {"Winner": best, "Default": priors if best and best.trial.number else None}
 
     def listed(seeds: tuple[Trial, ...]) -> str:
         return ", ".join(percent(score(seed, run.metric)[0]) for seed in seeds)

@@ -11,23 +11,24 @@ from search.state.verdict import CONFIDENCE
 
 Delivered = Mapping[str, Any]
 
-_WORLDS = {"open": "every attribute × object", "closed": "the pairs that the data lists"}
 _QUOTED_CONFIDENCE = 0.8
 _MARGIN = {"l": 8, "r": 12, "t": 40, "b": 8}  # the save button would cover the surest answers
 
 
-def what(found: Delivered) -> str:
-    members = "one model" if found["members"] == 1 else f"an ensemble of {found['members']}"
+def legend(found: Delivered) -> str:
+    """Return what the columns of `table` are."""
+    ends = found["hm_interval"]
+    span = f"; over pairs, its {CONFIDENCE:.0%} interval is {_span(ends)}" if ends else ""
     return (
-        f"best/ is {members}, and chooses among {_WORLDS[found['world']]}. It answered "
-        f"{counted(found['images'], 'test image')}, {found['unseen_images']:,} of unseen pairs."
+        f"Of the {counted(found['images'], 'image')}, {found['unseen_images']:,} show an unseen "
+        "pair. The first five columns are accuracies. HM is at a bias that was fitted before the "
+        f"test, so it is lower than a paper's{span}. ECE is the mean gap between probability and "
+        "accuracy."
     )
 
 
-def hm_note(found: Delivered) -> str:
-    ends = found["hm_interval"]
-    span = ends and f"{CONFIDENCE:.0%} interval over pairs {percent(ends[0])} to {percent(ends[1])}"
-    return span or "too few pairs for an interval"
+def _span(ends: tuple[float, float]) -> str:
+    return f"{percent(ends[0])} to {percent(ends[1])}"
 
 
 def when_sure(found: Delivered) -> str:
@@ -48,7 +49,7 @@ def by_protocol(found: Delivered) -> str:
         for world, place in places.items()
         if f"hm{world}" in own
     )
-    return f"By the same protocol, the delivered model has {'; '.join(figures)}."
+    return f"By the same protocol, best/ has {'; '.join(figures)}."
 
 
 def table(found: Delivered) -> Table:

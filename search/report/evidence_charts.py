@@ -34,7 +34,7 @@ def seen_unseen_chart(evidence: Evidence) -> Chart:
     reach = max(curve.unseen[-1] for curve in evidence.baseline_curves + evidence.winner_curves)
     return plot.chart(
         [
-            trace(evidence.baseline_curves, "Priors", plot.PRIORS),
+            trace(evidence.baseline_curves, "Default", plot.PRIORS),
             trace(evidence.winner_curves, "Winner", plot.WINNER),
         ],
         plot.titled("Unseen accuracy (%)", range=[0, 102 * reach + 0.5]),

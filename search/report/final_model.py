@@ -17,12 +17,21 @@ def costs(model: FinalModel) -> str:
     return f"{members}, {size} MB, {latency} ms an image on one CPU thread"
 
 
+def trial_name(run: Run, number: int | None) -> str:
+    """Return such as "trial 7", or "trial 21 (trial 7, seed 2)" for a further seed of one."""
+    trial = None if number is None else run.trials[number]
+    if trial is None:
+        return "the winner"
+    again = f" (trial {trial.source}, {trial.variation})" if trial.is_finalist else ""
+    return f"trial {number}{again}"
+
+
 def members_table(run: Run) -> Table:
     """Return a row for each member of `best/`."""
     model = current_model(run)
     return Table.of(
         {
-            "Trial": str(member["trial"]),
+            "Checkpoint of": trial_name(run, member["trial"]),
             "Method": member["method"],
             "Backbone": member["backbone"],
             "Image size": str(member["image_size"]),

@@ -5,9 +5,9 @@ from itertools import pairwise
 from typing import NamedTuple
 
 from protoprop.settings import BUILTIN_ROOT
-from protoprop.support.wording import counted
-from search.report.answer import spending
+from protoprop.support.wording import counted, some
 from search.report.axes import Axis
+from search.report.headline import spending
 from search.report.text import value_text
 from search.state.cost import was_cut_short
 from search.state.ranking import outstanding, winner
@@ -73,6 +73,13 @@ def _test_history(run: Run) -> Iterator[Notice]:
             "The test set was used outside this search's own test,",
             f"{counted(run.earlier_test_uses, 'time')}: by an ablation of its winner, by evaluate, "
             "or by a run that it was warm-started from. Report every use.",
+        )
+    if run.trial_tests:
+        tested = some(dict.fromkeys(str(use.trial) for use in run.trial_tests))
+        yield Notice(
+            "Single trials were tested",
+            f"{counted(len(run.trial_tests), 'time')} (trial {tested}). Choosing among trials by "
+            "these scores spoils the test. Report every use.",
         )
     if not run.tests:
         return

@@ -12,8 +12,17 @@ from optuna.storages.journal import BaseJournalBackend
 
 from protoprop.support.errors import InputError
 from protoprop.support.files import DISK_FULL
-from search.report import delivered, evidence_charts, final_model, mistakes, notices, search_charts
-from search.report.answer import answer, states, test_finding
+from search.effects import estimate_effects
+from search.report import (
+    delivered,
+    evidence_charts,
+    final_model,
+    mistakes,
+    notices,
+    search_charts,
+    settings,
+)
+from search.report.headline import METRICS_LEGEND, compute_spent, headline, spending, states
 from search.report.run_tables import protocol, result_tables, search_tables
 from search.report.tables import store
 from search.report.text import metric_name
@@ -25,7 +34,7 @@ from search.state.records import Run
 from search.state.verdict import current_test
 from search.strategy.sampling.export import build_study
 
-_PARTS = delivered, evidence_charts, final_model, mistakes, notices, search_charts
+_PARTS = delivered, evidence_charts, final_model, mistakes, notices, search_charts, settings
 
 
 def write_report(run: Run, to: Path | None = None) -> Path:
@@ -35,6 +44,9 @@ def write_report(run: Run, to: Path | None = None) -> Path:
     """
     folder = to or run.folder
     tables, evidence, no_evidence = search_tables(run), None, None
+    effects = estimate_effects(run)
+    tables["importances"] = settings.importance_table(effects)
+    tables["effects"] = settings.effects_table(effects)
     if run.tests:
         tables |= result_tables(run)
         try:
@@ -56,12 +68,14 @@ def write_report(run: Run, to: Path | None = None) -> Path:
             **{m.__name__.rpartition(".")[2]: m for m in _PARTS},
             run=run,
             metric=metric_name(run.metric),
-            answer=answer(run),
+            headline=headline(run),
+            metrics_legend=METRICS_LEGEND,
+            spent=f"{spending(run)}; {compute_spent(run)}.",
+            effects=effects,
             states=states(run),
             tables={name: table for name, table in tables.items() if table.rows},
             test_is_current=current_test(run) is not None,
             protocol=run.tests and protocol(run.tests[-1]),
-            finding=run.tests and test_finding(run.tests[-1]),
             found=(use := current_test(run)) and use.details.get("delivered"),
             model=current_model(run),
             audit=read_audit(run.folder),

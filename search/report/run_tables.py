@@ -9,13 +9,14 @@ from protoprop.evaluation.answers import nested
 from protoprop.settings import DataConfig
 from protoprop.support.wording import counted, some
 from search.report import delivered, final_model
-from search.report.answer import spending
 from search.report.choice import race_table, seeds_table
-from search.report.tables import MISSING, Table, measures, metric_text
+from search.report.headline import spending
+from search.report.tables import MISSING, Table, measures, metric_text, percent
 from search.report.text import assignments, capitalised, duration, metric_name, moment, value_text
 from search.space import Parameter, Value
 from search.state.ranking import leaderboard, winner
 from search.state.records import Launch, Run, TestUse, Trial
+from search.strategy.standing import scores_by_rung
 
 _LEADERS = 10
 _MAIN = ("hm", "auc", "best_seen", "best_unseen", "hm_at_val_bias")
@@ -31,7 +32,7 @@ def search_tables(run: Run) -> dict[str, Table]:
         {
             "Parameter": p.name,
             "Winner": _setting(best.params, p.name),
-            "Priors": _setting(run.trials[0].params, p.name),
+            "Default": _setting(run.trials[0].params, p.name),
             "Searched": domain(p),
         }
         for p in searched
@@ -41,6 +42,7 @@ def search_tables(run: Run) -> dict[str, Table]:
         {"Trial": str(trial.number)}
         | measures(_val(run, trial), (run.metric, "hm", "auc"))
         | {"State": trial.state, "Epochs": f"{trial.epochs:.3g}"}
+        | _at_rungs(run, trial)
         | {p.name: _setting(trial.params, p.name) for p in searched}
         for trial in leaderboard(run)[:_LEADERS]
     )
@@ -51,6 +53,10 @@ def search_tables(run: Run) -> dict[str, Table]:
         "finalists": race_table(run),
         "seeds": seeds_table(run),
         "leaderboard": Table.of(leaders),
+        "test-trials": Table.of(
+            {"When": moment(use.time), "Trial": use.trial} | measures(use.test, _MAIN, "test")
+            for use in run.trial_tests
+        ),
         "failures": _failures(run),
         "record": _record(run),
         "launches": Table.of(map(_launch, run.launches)),
@@ -93,7 +99,7 @@ def _record(run: Run) -> Table:
         ["Data settings", assignments(data)],
         ["Fixed settings", assignments(fixed)],
         ["Recipe", space.recipe or ""],
-        ["Sampler", f"{space.method}, maximising {space.metric.name}"],
+        ["Sampler", f"{space.sampler}, maximising {space.metric.name}"],
         ["Budget", spending(run)],
         ["Early stopping", f"ASHA with promotion, at epochs {rungs}" if rungs else "none"],
         ["Search seed", str(space.seed)],
@@ -115,6 +121,14 @@ def _launch(launch: Launch) -> dict[str, str]:
         "Command": launch.command,
         "Hardware": f"{launch.hardware}; {counted(launch.concurrency, 'trial')} at a time",
         "Versions": versions,
+    }
+
+
+def _at_rungs(run: Run, trial: Trial) -> dict[str, str]:
+    scores = scores_by_rung(trial, run.metric, run.rungs)
+    return {
+        f"At epoch {rung:g}": percent(scores[index]) if index < len(scores) else MISSING
+        for index, rung in enumerate(run.rungs)
     }
 
 
@@ -179,8 +193,8 @@ def main_results(use: TestUse) -> Table:
 
 
 def _sides(use: TestUse) -> dict[str, dict[str, Any]]:
-    name = f"Winner (trial {use.winner})" if use.winner else "Winner (the priors)"
+    name = f"Winner (trial {use.winner})" if use.winner else "Winner (the default)"
     sides = {name: {"test": use.test, "seeds": use.details["seeds"]}}
     if use.winner and use.details["baseline"]:
-        sides["Priors (trial 0)"] = use.details["baseline"]
+        sides["Default (trial 0)"] = use.details["baseline"]
     return sides

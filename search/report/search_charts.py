@@ -1,24 +1,17 @@
-"""The charts of how the search went, and of what each parameter did."""
+"""The charts of how the search went."""
 
 import math
-import random
 from collections.abc import Callable, Iterable
-from dataclasses import replace
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from search.report import plot
-from search.report.axes import Axis
 from search.report.plot import Chart, Trace
 from search.report.text import metric_name, time_unit
-from search.space import Parameter
 from search.state.ranking import leaderboard, score
 from search.state.records import Run, Trial
-from search.strategy.sampling.export import importances
 
 # More lines than this hide each other, and only slow the page.
 _MOST_LINES = 300
-# fANOVA takes a second for this many trials, and ten for 2,000.
-MOST_ANALYSED = 250
 
 
 class Kind(NamedTuple):
@@ -31,7 +24,7 @@ class Kind(NamedTuple):
 
 _STOPPED = Kind("Stopped", plot.STOPPED)
 _COMPLETE = Kind("Complete", plot.COMPLETE)
-_PRIORS = Kind("Priors", plot.PRIORS, 10, 2.5, prominent=True)
+_PRIORS = Kind("Default", plot.PRIORS, 10, 2.5, prominent=True)
 _WINNER = Kind("Winner", plot.WINNER, 11, 2.5, prominent=True)
 
 
@@ -53,12 +46,12 @@ class Marks:
             groups[special.get(trial.number, ordinary)].append(trial)
         return groups
 
-    def dots(self, x_of: Callable[[Trial], float | None]) -> list[Trace]:
-        """Each trial that has an x, at the height of its score."""
+    def dots(self, point_of: Callable[[Trial], tuple[float, float] | None]) -> list[Trace]:
+        """Return a dot for each trial that has a point, coloured by its kind."""
         traces = []
         for kind, trials in self.by_kind(self.ranked).items():
-            placed = [(x, trial) for trial in trials if (x := x_of(trial)) is not None]
-            points = [(x, self.scores[trial.number], self.hover(trial)) for x, trial in placed]
+            placed = [(point, trial) for trial in trials if (point := point_of(trial))]
+            points = [(x, y, f"Trial {trial.number}: {y:.1f}") for (x, y), trial in placed]
             rim = {"color": "white", "width": 1.5 if kind.prominent else 0}
             traces.append(plot.dots(points, kind.name, color=kind.colour, size=kind.size, line=rim))
         return traces
@@ -91,7 +84,7 @@ def progress_chart(marks: Marks) -> Chart:
     return plot.chart(
         [
             plot.lines([steps], "Best so far", color=plot.INK, width=1.5, shape="hv"),
-            *marks.dots(lambda trial: peaks[trial.number]),
+            *marks.dots(lambda trial: (peaks[trial.number], marks.scores[trial.number])),
         ],
         plot.titled(f"Compute ({unit})", rangemode="tozero"),
         plot.titled(f"Best validation {metric_name(marks.run.metric)} (%)"),
@@ -116,95 +109,3 @@ def learning_curves(marks: Marks) -> Chart:
         shapes=[plot.rule(rung) for rung in marks.run.rungs],
         showlegend=False,
     )
-
-
-def importance_chart(run: Run) -> Chart | None:
-    """None where there is too little to compare."""
-    trials = run.search_trials
-    if len(trials) > MOST_ANALYSED:
-        trials = random.Random(0).sample(trials, MOST_ANALYSED)
-    shares = importances(replace(run, trials=trials)) if len(run.space.searched) > 1 else {}
-    if not shares:
-        return None
-    bars = {
-        "type": "bar",
-        "orientation": "h",
-        "x": list(shares.values()),
-        "y": list(range(len(shares))),
-        "text": [f"{share:.0%}" for share in shares.values()],
-        "textposition": "outside",
-        "cliponaxis": False,
-        "hoverinfo": "skip",
-        "marker": {"color": plot.COMPLETE},
-    }
-    return plot.chart(
-        [bars],
-        {"visible": False, "range": [0, 1.15 * max(shares.values())]},
-        plot.labelled(enumerate(shares), autorange="reversed", ticklabelstandoff=8),
-        height=20 + 26 * len(shares),
-        bargap=0.35,
-    )
-
-
-def slice_chart(marks: Marks, parameter: Parameter) -> Chart:
-    axis = Axis(parameter)
-    low, high = min(marks.scores.values()), max(marks.scores.values())
-    margin = 0.05 * (high - low) + 0.5
-    return plot.chart(
-        marks.dots(lambda trial: _place(axis, trial, 0 if trial is marks.winner else 0.25)),
-        plot.labelled(axis.ticks(), range=[-0.25, 1.25] if axis.choices else [-0.1, 1.1]),
-        {"range": [low - margin, high + margin]},
-        height=190,
-        showlegend=False,
-    )
-
-
-def parallel_chart(marks: Marks) -> Chart:
-    """Drawn as lines, because plotly's own parallel coordinates need WebGL."""
-    axes = [Axis(parameter) for parameter in marks.run.space.searched]
-    high = math.ceil(max(marks.scores.values()))
-    low = min(math.floor(min(marks.scores.values())), high - 1)
-
-    def path(trial: Trial) -> list[tuple[float, float]]:
-        places = [_place(axis, trial, 0 if trial is marks.winner else 0.04) for axis in axes]
-        places.append((marks.scores[trial.number] - low) / (high - low))
-        return [(column, place) for column, place in enumerate(places) if place is not None]
-
-    names = [*(axis.parameter.name for axis in axes), metric_name(marks.run.metric)]
-    ticks = [*(axis.ticks() for axis in axes), [(0.0, str(low)), (1.0, str(high))]]
-    return plot.chart(
-        [
-            plot.lines(map(path, trials), kind.name, color=kind.colour, width=kind.width)
-            for kind, trials in _by_standing(marks).items()
-        ],
-        plot.labelled(
-            enumerate(names), range=[-0.4, len(names) - 0.6], showgrid=True, gridcolor=plot.STOPPED
-        ),
-        {"visible": False, "range": [-0.08, 1.08]},
-        height=380,
-        annotations=[_tag(x, y, text) for x, column in enumerate(ticks) for y, text in column],
-    )
-
-
-def _by_standing(marks: Marks) -> dict[Kind, list[Trial]]:
-    sample = marks.sample()
-    top = math.ceil(len(sample) / 10)
-    return {
-        Kind("Others", "#d9dee3"): sample[top:],
-        Kind("Best tenth", plot.COMPLETE): sample[:top],
-        **{kind: trials for kind, trials in marks.by_kind(sample).items() if kind.prominent},
-    }
-
-
-def _place(axis: Axis, trial: Trial, spread: float) -> float | None:
-    """Trials that share a listed value are spread by a share of the step between values."""
-    name = axis.parameter.name
-    position = axis.position(trial.params[name]) if name in trial.params else None
-    if position is None or not axis.choices:
-        return position
-    return position + random.Random(trial.number).uniform(-spread, spread) / len(axis.choices)
-
-
-def _tag(x: float, y: float, text: str) -> dict[str, Any]:
-    label = {"text": plot.plain(plot.shortened(text, 14)), "font": {"size": 11, "color": plot.INK}}
-    return label | {"x": x, "y": y, "showarrow": False, "bgcolor": "rgba(255,255,255,0.85)"}

@@ -84,7 +84,7 @@ class Table:
         ]
 
     def to_markdown(self) -> str:
-        header, *rows = self._cells(_markdown, "**{}**")
+        header, *rows = self._cells(as_markdown, "**{}**")
         rule = ["---:" if numeric else "---" for numeric in self.numeric]
         return "".join(f"| {' | '.join(row)} |\n" for row in (header, rule, *rows))
 
@@ -127,7 +127,8 @@ def _one_line(cell: str) -> str:
     return " ".join(cell.split())
 
 
-def _markdown(cell: str) -> str:
+def as_markdown(cell: str) -> str:
+    """Return the text on one line, escaped so that Markdown shows it as it is."""
     return _MARKDOWN_MARKUP.sub(r"\\\g<0>", _one_line(cell))
 
 

@@ -223,9 +223,8 @@ def _stored_scores(run: Run, trial: Trial) -> Scores | None:
 
 def trained_model(run: Run, trial: Trial) -> Trained:
     """Return the trial at its best validation, with the weights that the store has for it."""
-    best = trial.best(run.metric)
     try:
-        if trial.model is None or best is None:
+        if trial.model is None or not trial.evaluations:
             raise DamagedFileError("they were not kept")
         weights = open_store(run).get(trial.model)
     except DamagedFileError as error:
@@ -233,11 +232,18 @@ def trained_model(run: Run, trial: Trial) -> Trained:
             f"the weights of trial {trial.number} cannot be had: {error}. "
             "Run the command that trained it again, and it trains them anew."
         ) from None
+    return Trained(as_member(run, trial), weights)
+
+
+def as_member(run: Run, trial: Trial) -> Member:
+    """Return all that is needed to train a trial again, up to its best validation."""
+    best = trial.best(run.metric)
+    assert best is not None
     settings = run.space.settings(trial.params).alone()
     recipe = Recipe(
         settings, run.space.data, trial.seed, trial.threads, run.rungs, run.space.metric.name
     )
-    return Trained(Member(recipe, best.epoch, trial=trial.number), weights)
+    return Member(recipe, best.epoch, trial=trial.number)
 
 
 def _is_exported(run: Run, first: Trial) -> bool:

@@ -39,7 +39,7 @@ def run_test(journal: Journal, data: str | None = None, workers: Workers = THIS_
     run = journal.run
     best = decided_winner(run)
     whole = run_dataset(run, data)
-    dataset = _testable(whole, data or run.space.data.root)
+    dataset = testable(whole, data or run.space.data.root)
     export_winner(journal, dataset, workers)  # a crash may have come before the search's own export
     found = _measure(run, best, dataset, workers)
 
@@ -106,7 +106,8 @@ def decided_winner(run: Run) -> Contender:
     return best
 
 
-def _testable(whole: Dataset, root: str) -> Dataset:
+def testable(whole: Dataset, root: str) -> Dataset:
+    """Return the data without test images that repeat others, or refuse if it cannot be tested."""
     dataset = with_clean_test(whole)
     groups = list(dataset.vocabulary.cells(dataset.test.labels))
     if not any(cells.two_sided for cells in groups):
@@ -129,7 +130,10 @@ def run_dataset(run: Run, data: str | None = None) -> Dataset:
     if root != BUILTIN_ROOT:
         root = absolute(root)
         if not Path(root).exists():
-            raise InputError(f"{root}: the run's data is not there. Say where it is with --data.")
+            raise InputError(
+                f"{root}: the run's data is not there. Say where it is with --data, here or in "
+                "the search's own command, which remembers it."
+            )
     dataset = reopen_dataset(replace(run.space.data, root=root), run.fingerprint, run.rows)
     if (found := fingerprint(dataset)) != run.fingerprint:
         raise InputError(

@@ -63,7 +63,8 @@ def _curve(trial: Trial) -> list[dict[str, Any]]:
 def _row(run: Run, trial: Trial) -> dict[str, Any]:
     """`epochs` is how far the trial got; the parameter of that name is `max_epochs` here."""
     best = trial.best(run.metric)
-    names = {name: "max_epochs" if name == "epochs" else name for name in run.space.parameters}
+    settings = [*run.space.parameters, *(name for params in run.requested for name in params)]
+    names = {name: "max_epochs" if name == "epochs" else name for name in settings}
     return (
         {"trial": trial.number, "state": trial.state, "seed": trial.seed}
         | {column: trial.params.get(name) for name, column in names.items()}

@@ -25,7 +25,9 @@ SHIPPED = _PACKAGE / "spaces" if (_PACKAGE / "spaces").is_dir() else _PACKAGE.pa
 # The demo stands in for this folder alone. A root that a user wrote is meant to be there.
 _DEMO_ROOT = "data/ao_clevr"
 _NOT_KEYS = "plugins", "defaults", "sampler_file", "recipe", "unavailable"
-_KEYS = [key for key in Space.model_fields if key not in _NOT_KEYS]
+# What Weights & Biases calls a key, and what we call it.
+_OTHER_NAMES = {"method": "sampler"}
+_KEYS = [key for key in (*Space.model_fields, *_OTHER_NAMES) if key not in _NOT_KEYS]
 
 
 def _print_note(note: str) -> None:
@@ -54,6 +56,7 @@ def load_space(
     document = from_mapping(source) if isinstance(source, Mapping) else read_document(path)
     if document.values.get("name") is None:
         document.values["name"] = path.stem
+    _rename_keys(document)
     changes = [_parse_override(override) for override in overrides]
     if data is not None:
         changes.append((("data", "root"), data, "--data"))
@@ -131,6 +134,16 @@ def load_space(
     return fitted(space, automatic, on_cpu)
 
 
+def _rename_keys(document: Document) -> None:
+    """Give each key that is written under its other name our own."""
+    for other, own in _OTHER_NAMES.items():
+        if other in document.values:
+            place = document.place([other])
+            if own in document.values:
+                raise InputError(f"{place}: {other} is another name for {own}. Keep one of them.")
+            document.set((own,), document.values.pop(other), place)
+
+
 def _fix_image_size(document: Document, notify: Callable[[str], None]) -> None:
     """Let a flag's `data.image_size` stand, where the file's parameter would overrule it."""
     place = document.place(["parameters", "image_size"])
@@ -184,7 +197,7 @@ def _parse_override(override: str) -> tuple[Keys, Any, str]:
         keys = ("parameters", *keys)
     if keys[0] == "parameters" and len(keys) == 2 and not isinstance(value, dict):
         value = {"values" if isinstance(value, list) else "value": value}
-    return keys, value, place
+    return (_OTHER_NAMES.get(keys[0], keys[0]), *keys[1:]), value, place
 
 
 def _add_plugins(document: Document, given: Sequence[Plugin], folders: list[Path]) -> list[str]:
@@ -208,12 +221,12 @@ def _add_plugins(document: Document, given: Sequence[Plugin], folders: list[Path
 
 
 def _add_sampler(document: Document, folders: list[Path]) -> list[str]:
-    file = str(document.values.get("method")).rpartition(":")[0]
+    file = str(document.values.get("sampler")).rpartition(":")[0]
     if not file.endswith(".py"):
         return []
     paths = [absolute(str(folder / Path(file).expanduser())) for folder in folders]
     document.values["sampler_file"] = found = next(filter(os.path.isfile, paths), None)
-    return [] if found else [f"{document.place(['method'])}: there is no file {paths[0]}."]
+    return [] if found else [f"{document.place(['sampler'])}: there is no file {paths[0]}."]
 
 
 def _find(source: str | Path) -> Path:
@@ -245,4 +258,4 @@ def _merge(document: Document, partial: dict[str, Any], *at: str) -> None:
             for inner, item in value.items():
                 document.set((key, inner), item, document.place([*at, key, inner]))
         else:
-            document.set((key,), value, document.place([*at, key]))
+            document.set((_OTHER_NAMES.get(key, key),), value, document.place([*at, key]))

@@ -38,6 +38,12 @@ class Range:
             value = round(self.low + step * min(round((value - self.low) / step), last), 12)
         return int(value) if self.integer else value
 
+    def at(self, share: float) -> float:
+        """Return the number that lies this share of the way from `low` to `high`, on its scale."""
+        if self.log:
+            return self.low * (self.high / self.low) ** share
+        return self.low + (self.high - self.low) * share
+
     def middle(self) -> float:
         low, high = self.low, self.high
         return self.nearest(math.sqrt(low * high) if self.log else (low + high) / 2)

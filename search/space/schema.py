@@ -29,10 +29,10 @@ from search.space.sections import (
     Faults,
     Finalists,
     Limits,
-    Method,
     Metric,
     Positive,
     Resources,
+    Sampler,
     Section,
     Validation,
 )
@@ -43,7 +43,7 @@ class Space(Section):
 
     defaults: what each key and, under `settings`, each setting is where the file does not name it.
     A run keeps those that it began with.
-    plugins: the methods that `model` names, with their code. sampler_file: that `method` names.
+    plugins: the methods that `model` names, with their code. sampler_file: that `sampler` names.
     recipe: the section of the file that was chosen for this machine, if any.
     unavailable: the backbones that could not be downloaded when the run began, and are left out.
     """
@@ -51,7 +51,7 @@ class Space(Section):
     name: str
     data: InstanceOf[DataConfig]
     metric: Metric = Metric()
-    method: Method = "surrogate"
+    sampler: Sampler = "surrogate"
     budget: Annotated[float | str | None, BeforeValidator(parse_budget)] = None
     run_cap: Annotated[int, Field(ge=1, le=1_000_000)] = MOST_TRIALS
     max_hours: Positive | None = None
@@ -121,7 +121,7 @@ class Space(Section):
             raise FieldError(f"parameters.{error.key}", error.message) from None
         for parameter in self.searched:
             spans = [case.range for case in (parameter, *parameter.cases) if case.range]
-            if self.method == "grid" and not all(span.step or span.integer for span in spans):
+            if self.sampler == "grid" and not all(span.step or span.integer for span in spans):
                 raise FieldError(
                     f"parameters.{parameter.name}",
                     f"a grid cannot cover the range of {parameter.name}. List its values or add q.",
@@ -147,7 +147,7 @@ class Space(Section):
 
     @property
     def own_sampler(self) -> bool:
-        return ":" in self.method
+        return ":" in self.sampler
 
     @cached_property
     def unlisted(self) -> Params:
@@ -238,7 +238,7 @@ class Space(Section):
 
 def todays_defaults() -> dict[str, Any]:
     """Of all that decides a result, and of the final. The other keys are logistics."""
-    keys = "metric", "method", "seed", "early_terminate", "finalists", "validation", "ensemble"
+    keys = "metric", "sampler", "seed", "early_terminate", "finalists", "validation", "ensemble"
     plain = Space.model_construct().model_dump(include={*keys, "recipe", "unavailable"})
     data = {key: value for key, value in asdict(DataConfig()).items() if key != "root"}
     return plain | {"data": data, "settings": Settings.defaults()}

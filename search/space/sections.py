@@ -7,7 +7,7 @@ from pydantic import AfterValidator, BaseModel, ConfigDict, Field, field_validat
 from protoprop.support.errors import FieldError, did_you_mean
 from search.privacy.redaction import mask_inline
 
-METHODS = "surrogate", "tpe", "gp", "random", "qmc", "grid"
+SAMPLERS = "surrogate", "tpe", "gp", "random", "qmc", "grid"
 
 MetricName = Literal["val_hm", "val_auc", "val_hm_exact", "val_auc_exact"]
 Count = Annotated[int, Field(ge=1)]
@@ -29,17 +29,17 @@ class Section(BaseModel):
         return values
 
 
-def _check_method(method: str) -> str:
+def _check_sampler(name: str) -> str:
     """Stored runs may have `guided`, and go on with `surrogate`."""
-    if method not in (*METHODS, "bayes", "guided") and ":" not in method:
+    if name not in (*SAMPLERS, "bayes", "guided") and ":" not in name:
         raise ValueError(
-            f"method cannot be {method!r}. {did_you_mean(method, METHODS)} An Optuna sampler of "
+            f"sampler cannot be {name!r}. {did_you_mean(name, SAMPLERS)} An Optuna sampler of "
             "your own is FILE.py:Class or package.module:Class."
         )
-    return "tpe" if method == "bayes" else method
+    return "tpe" if name == "bayes" else name
 
 
-Method = Annotated[str, AfterValidator(_check_method)]
+Sampler = Annotated[str, AfterValidator(_check_sampler)]
 
 
 class EarlyTerminate(Section):

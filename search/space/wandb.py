@@ -53,7 +53,7 @@ def translate(document: Document, known: type[Settings]) -> Iterator[str]:
             kind = known.kind(name)
             said = [*_choices(entry, kind), *_range(entry, kind, for_wandb)]
             notes += [(("parameters", name), f"{name} {text}") for text in said]
-    if values.get("method") == "grid" and "run_cap" not in values:
+    if values.get("sampler") == "grid" and "run_cap" not in values:
         _cover_grid(document)
     return (f"Note: {document.place(keys)}: {text}." for keys, text in notes)
 
@@ -63,7 +63,7 @@ def _cover_grid(document: Document) -> None:
     size = math.prod(map(_points, _section(document.values, "parameters").values()))
     if size > _LARGEST_GRID and document.values.get("budget") is None:
         raise InputError(
-            f"{document.place(['method'])}: this grid has more than {_LARGEST_GRID:,} points. "
+            f"{document.place(['sampler'])}: this grid has more than {_LARGEST_GRID:,} points. "
             "List fewer values, or limit it with --trials or --budget."
         )
     document.values["run_cap"] = int(min(size, _LARGEST_GRID))

@@ -13,6 +13,8 @@ def resume_command(run: Run) -> str:
     try:
         if command.startswith("search.tune("):
             return _call_with_out(command, folder)
+        if command.startswith("search.open_run("):
+            return command
         words = shlex.split(command)
     except (SyntaxError, ValueError):  # masking a credential has cut a quote
         return command

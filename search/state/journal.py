@@ -29,6 +29,7 @@ from search.state.records import (
     Stored,
     TestUse,
     Trial,
+    TrialTest,
 )
 
 FORMAT = 4  # `migration` reads the others. Format 1 also lacks checksums and the table `files`.
@@ -293,6 +294,7 @@ def _decode(folder: Path, rows: dict[str, list[Any]], version: int) -> Run:
     head |= {name: tuple(head[name]) for name in head.keys() & {"rungs", "data_warnings", "images"}}
     head["final_model"] = head.get("final_model") and FinalModel(**head["final_model"])
     head["decision"] = head.get("decision") and Decision(**head["decision"])
+    head["trial_tests"] = [TrialTest(**use) for use in head.get("trial_tests", ())]
     run = Run(folder, **head)
     for record in records["trials"]:
         files = {k: Stored(**record[k]) for k in ("checkpoint", "model", "scores") if record[k]}

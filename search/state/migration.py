@@ -57,6 +57,9 @@ def migrate_records(version: int, head: dict[str, Any], trials: list[dict[str, A
     space, decision = head["space"], head.get("decision") or {}
     if version < 3:
         space["defaults"] = _KEYS | ({} if space.get("budget") else _KEYS_WITHOUT_BUDGET)
+    for keys in space, space["defaults"]:
+        if "method" in keys:
+            keys["sampler"] = keys.pop("method")
     challenger = decision.pop("challenger", None)
     if challenger is not None:
         decision["fold_race"] = {"challenger": challenger}

@@ -106,7 +106,15 @@ def outstanding(run: Run) -> int:
     """How many trainings must still end before the winner is decided; at least so many."""
     known = sum(not trial.finished for trial in run.trials) + len(missing_trainings(run))
     undecided = run.kind == "search" and run.decision is None and bool(leaderboard(run))
-    return max(known, undecided)
+    return max(known, undecided, has_open_request(run))
+
+
+def has_open_request(run: Run) -> bool:
+    """Return whether a configuration of `--try` is still to be trained, or to meet the winner."""
+    if run.decision:
+        return run.decision.requests < len(run.requested)
+    trials = map(run.trial_of, run.requested)
+    return any(trial is None or trial.state == "pruned" or not trial.finished for trial in trials)
 
 
 def winner(run: Run) -> Contender | None:

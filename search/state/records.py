@@ -17,6 +17,8 @@ class Role(StrEnum):
 
     SEARCH = "search"  # the default configuration, which is trial 0, or a sampler's proposal
     PORTFOLIO = "portfolio"  # a configuration that the space lists, which is never stopped early
+    REQUESTED = "requested"  # a configuration that the user asked for with --try, trained whole
+    SWEEP = "sweep"  # the winner with one setting changed, in a sweep's own journal
     PROBE = "probe"  # a configuration on a sample of the images, to see whether it is worth all
     SELECTION = "selection"  # a leader on a fresh seed, to choose the winner
     EVALUATION = "evaluation"  # a fresh seed that measures a configuration, and chooses none
@@ -42,6 +44,7 @@ class Evaluation:
     seconds: spent on training and validation since the previous evaluation.
     time: when it was recorded, in Unix seconds.
     noise: the variance of the run's metric between pairs, and its degrees of freedom.
+    system: the load of the worker's machine, under MLflow's names for system metrics.
     """
 
     epoch: float
@@ -50,6 +53,7 @@ class Evaluation:
     seconds: float = 0.0
     time: float = 0.0
     noise: list[float] | None = None
+    system: dict[str, float] = field(default_factory=dict, compare=False)
 
     def score(self, metric: str) -> Score:
         """What is maximised everywhere: the metric, with ties broken by exact AUC."""
@@ -118,7 +122,7 @@ class Trial:
     @property
     def competes(self) -> bool:
         """Whether it is a search trial: the first training of a configuration that can win."""
-        return self.role in (Role.SEARCH, Role.PORTFOLIO)
+        return self.role in (Role.SEARCH, Role.PORTFOLIO, Role.REQUESTED)
 
     @property
     def is_finalist(self) -> bool:
@@ -216,6 +220,23 @@ class TestUse:
 
 
 @dataclass(frozen=True)
+class TrialTest:
+    """One use of the test set on a single trial, by `test --trial`.
+
+    Args:
+        time: When it was made, in Unix seconds.
+        trial: The trial's number.
+        test: Its metrics by the field's protocol.
+        delivered: Its figures as `predict --trial` answers.
+    """
+
+    time: float
+    trial: int
+    test: dict[str, float]
+    delivered: dict[str, Any]
+
+
+@dataclass(frozen=True)
 class Decision:
     """The choice of the winner.
 
@@ -223,6 +244,7 @@ class Decision:
     unopposed: it is the only configuration, so its search seed measures it too.
     folds: how many pair folds the winner is trained on.
     fold_race: in format 3, which chose on folds, the last rival's gain over the priors there.
+    requests: how many of the run's `requested` configurations it has taken into account.
     """
 
     terms: str
@@ -232,6 +254,7 @@ class Decision:
     unopposed: bool = False
     folds: int = 0
     fold_race: dict[str, Any] | None = None
+    requests: int = 0
 
 
 @dataclass(frozen=True)
@@ -262,7 +285,7 @@ class Run:
 
     id: unique, and kept by copies of the folder. rungs: the epochs at which trials may be stopped.
     trials: search trials and finalists; `trials[n].number == n`.
-    kind: formats 1 and 2 kept an ablation's trainings in one journal, which has no winner.
+    kind: only a search has a winner. Formats 1 and 2 kept a whole ablation in one journal.
     earlier_test_uses: of the same test set, by the runs that this one was warm-started from.
     chance: the validation HM of blind guesses; 0 if it was not recorded.
     allowance: the full trainings that a budget in wall time buys, as last estimated.
@@ -270,6 +293,8 @@ class Run:
     digests: of the weights and word vectors that its settings name.
     backbone_sizes: each backbone's number of parameters. images: for training and for validation.
     earlier_digests: for `made_from`, the earlier name of trainings that gave the same model.
+    requested: the configurations that --try has asked for. trial_tests: those of `test --trial`.
+    experiment: the MLflow experiment that it shares with other runs, if not the one of its name.
     """
 
     folder: Path
@@ -282,7 +307,7 @@ class Run:
     trials: list[Trial] = field(default_factory=list)
     launches: list[Launch] = field(default_factory=list)
     tests: list[TestUse] = field(default_factory=list)
-    kind: Literal["search", "ablation"] = "search"
+    kind: Literal["search", "sweep", "ablation"] = "search"
     earlier_test_uses: int = 0
     chance: float = 0.0
     allowance: float | None = None
@@ -294,6 +319,9 @@ class Run:
     images: tuple[int, ...] = (1, 0)
     final_model: FinalModel | None = None
     earlier_digests: dict[str, str] = field(default_factory=dict)
+    requested: list[Params] = field(default_factory=list)
+    trial_tests: list[TrialTest] = field(default_factory=list)
+    experiment: str | None = None
 
     @property
     def metric(self) -> str:
@@ -313,6 +341,15 @@ class Run:
     def finalist_trials(self) -> list[Trial]:
         """The trainings on fresh seeds and on folds."""
         return [trial for trial in self.trials if trial.is_finalist]
+
+    @property
+    def test_uses(self) -> int:
+        """How often the test set has been used, by any command."""
+        return self.earlier_test_uses + len(self.tests) + len(self.trial_tests)
+
+    def trial_of(self, params: Params) -> Trial | None:
+        """Return the search trial that has this configuration, if there is one."""
+        return next((trial for trial in self.search_trials if trial.params == params), None)
 
     def repeats(self, source: int, role: Role) -> list[Trial]:
         """Return that search trial's further trainings in one role."""

@@ -38,7 +38,11 @@ def summarize(run: Run) -> dict[str, Any]:
         "selection": run.decision and run.decision.fold_race,
         "test": nested(test.test) if test else None,
         "test_interval": test.details.get("interval") if test else None,
-        "test_uses": run.earlier_test_uses + len(run.tests),
+        "test_uses": run.test_uses,
+        "trial_tests": [
+            {"trial": use.trial, "test": nested(use.test), "delivered": use.delivered}
+            for use in run.trial_tests
+        ],
         "warnings": [*search_warnings(run), *run.data_warnings],
         "git": asdict(git) if run.launches and (git := run.launches[-1].git) else None,
     }

@@ -29,20 +29,16 @@ class Verdict:
     exceeds_noise: bool | None = None
     over_pairs: bool = False
 
-    def sentence(self, measure: str) -> str:
-        """The verdict on the winner against the priors, where `measure` is such as "test HM"."""
-        points = f"{abs(100 * self.difference):.1f}"
-        side = "above" if self.difference > 0 else "below"
-        gap = "level with" if points == "0.0" else f"{points} points {side}"
-        finding = f"The winner is {gap} the priors in {measure}."
+    def sentence(self) -> str:
+        """Return whether the difference exceeds the noise, with its interval."""
         if self.margin is None or self.p_value is None:
-            return f"{finding} With no spread over seeds to go by, luck cannot be ruled out."
+            return "With no spread over seeds to go by, luck cannot be ruled out."
         low, high = (100 * (self.difference + sign * self.margin) for sign in (-1, 1))
         p_value = "p < 0.001" if self.p_value < 0.001 else f"p = {self.p_value:.2g}"
+        sources = "pairs and seeds" if self.over_pairs else "seeds"
         return (
-            f"{finding} That {'exceeds' if self.exceeds_noise else 'is within'} the noise between "
-            f"{'pairs and ' * self.over_pairs}seeds ({CONFIDENCE:.0%} interval {low:+.1f} to "
-            f"{high:+.1f}, {p_value})."
+            f"That {'exceeds' if self.exceeds_noise else 'is within'} the noise between {sources} "
+            f"({CONFIDENCE:.0%} interval {low:+.1f} to {high:+.1f}, {p_value})."
         )
 
 

@@ -5,7 +5,7 @@ from collections import defaultdict
 from collections.abc import Callable
 
 from search.state.cost import START, committed, full_epochs, goal, seconds_left
-from search.state.ranking import leaderboard
+from search.state.ranking import has_open_request, leaderboard
 from search.state.records import Run, Trial
 from search.strategy.pricing import Pricing, Work
 from search.strategy.quotas import FINAL_SHARE, Final, plan_final
@@ -96,7 +96,11 @@ class Budget:
 class TimeBudget(Budget):
     """Wall time, as the trainings that it buys at the speed seen so far."""
 
-    _has_expired = False
+    def __init__(self, run: Run, pricing: Pricing) -> None:
+        super().__init__(run, pricing)
+        self._has_expired = False
+        # A launch that adds a configuration to a decided search takes the time that this needs.
+        self._has_no_deadline = run.decision is not None and has_open_request(run)
 
     @property
     def is_known(self) -> bool:
@@ -106,6 +110,8 @@ class TimeBudget(Budget):
     @property
     def is_over(self) -> bool:
         """Whether only the export's time is left, and there is a model to export."""
+        if self._has_no_deadline or has_open_request(self._run):
+            return False
         if self.seconds_to_train() <= 0 and any(trial.model for trial in leaderboard(self._run)):
             self._has_expired = True  # for good, though stopping trials leaves less to export
         return self._has_expired

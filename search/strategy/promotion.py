@@ -65,7 +65,7 @@ class Ladder:
         """
         have, prices, shares = have or [0] * len(self._marks), self.prices, list(self._shares)
         direct = 0.0
-        if self._run.space.method == "surrogate" and len(have) > 2 and money < math.inf:
+        if self._run.space.sampler == "surrogate" and len(have) > 2 and money < math.inf:
             whole = money + sum(map(operator.mul, have, prices))
             each = prices[0] + sum(map(operator.mul, shares, prices[1:]))
             direct = 1 if whole >= _UNSCREENED_FROM * each else _DIRECT

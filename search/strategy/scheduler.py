@@ -16,6 +16,7 @@ from search.strategy.phases.base import Phase
 from search.strategy.phases.default import DefaultPhase
 from search.strategy.phases.final import EvaluationPhase, SelectionPhase
 from search.strategy.phases.portfolio import PortfolioPhase
+from search.strategy.phases.requested import RequestedPhase
 from search.strategy.phases.sampling import SamplingPhase
 from search.strategy.pricing import Pricing
 
@@ -32,13 +33,15 @@ class Scheduler:
         self._run, pricing = run, Pricing(run)
         self.budget = budget = budget_of(run, pricing)
         self._sampling = SamplingPhase(run, budget, pricing, among)
+        requested = RequestedPhase(run, budget, pricing)
         self._until_decided: list[Phase] = [
             DefaultPhase(run, budget, pricing),
+            requested,
             PortfolioPhase(run, budget, pricing),
             self._sampling,
             SelectionPhase(run, budget, pricing, self._sampling.room),
         ]
-        self._once_decided: list[Phase] = [EvaluationPhase(run, budget, pricing)]
+        self._once_decided: list[Phase] = [requested, EvaluationPhase(run, budget, pricing)]
 
     def first_actions(self) -> list[Action]:
         """Return what a launch begins with: reopening a decided search whose limits were raised."""
@@ -47,6 +50,8 @@ class Scheduler:
 
     def next_actions(self) -> list[Action]:
         """Return what to do now: nothing if the search has ended, or must wait for a trial."""
+        if self._run.kind != "search":
+            return []  # a sweep's trials are all in its journal from the start
         decision = self._run.decision
         is_current = decision and decision.terms == self._run.terms
         if decision and self.budget.is_over and (is_current or missing_trainings(self._run)):

@@ -1,9 +1,10 @@
 """A trial's learning curve as the numbers that the scheduler and the samplers go by."""
 
 import math
+import statistics
 from collections.abc import Sequence
 
-from search.state.records import Trial
+from search.state.records import Run, Trial
 
 # Small enough never to outweigh one more correct image in a validation set.
 _TIE_BREAK = 1e-7
@@ -48,3 +49,9 @@ def has_collapsed(trial: Trial, metric: str) -> bool:
     """
     scores = [evaluation.val[metric] for evaluation in trial.evaluations]
     return is_flat(trial, metric) and max(scores) < scores[0] * (1 + 2 * _FLAT)
+
+
+def common_rung(run: Run) -> int:
+    """Return the index of the last rung that most search trials reached, or of the end if none."""
+    reached = [len(scores_by_rung(trial, run.metric, run.rungs)) for trial in run.search_trials]
+    return max(statistics.median_low([count for count in reached if count] or [1]) - 1, 0)

@@ -26,3 +26,8 @@ def drawn(source: Table) -> table.Table:
 def say(*lines: object) -> None:
     for line in lines:
         typer.echo(redact(str(line)))
+
+
+def say_labelled(label: str, text: str) -> None:
+    """Print a line whose text begins in the same column as that of the other labelled lines."""
+    say(f"{label + ':':<10}{text}")

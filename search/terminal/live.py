@@ -10,16 +10,17 @@ from rich.live import Live
 
 from search.privacy.redaction import redact
 from search.report.tables import percent
-from search.report.text import assignments, metric_name
+from search.report.text import assignments, metric_name, value_text
+from search.state.ranking import leaderboard
 from search.state.records import Run, Trial
-from search.terminal.console import plain_console
+from search.terminal.console import plain_console, say
 from search.terminal.standings import board, standing
 
 _HEARTBEAT_SECONDS = 300
 
 
 class Terminal:
-    """Each line also goes to the run's logs/search.log."""
+    """Shows a search's progress. The run's logs/search.log has a line for every trial too."""
 
     draws_board = False
 
@@ -50,8 +51,12 @@ class Terminal:
     def refresh(self, run: Run) -> None:
         live = self.draws_board or self._console.is_terminal
         now = standing(run, active=True) if self._ended else ""
+        leader = leaderboard(run)[:1] if self._ended else []
         for trial in self._ended.values():
-            self._say(f"{_ending(run, trial)} [{now}]", on_screen=not live)
+            self._say(f"{_ending(run, trial)} [{now}]", on_screen=False)
+            is_news = trial.state == "complete" and trial.number in (t.number for t in leader)
+            if is_news and not live:
+                self.notify(f"Best so far: {_ending(run, trial, with_settings=False)} ({now}).")
         self._ended.clear()
         if live:
             self.draw(run)
@@ -72,10 +77,44 @@ class Terminal:
                 log.write(f"{time.strftime('%Y-%m-%d %H:%M:%S')} {message}\n")
 
 
-def _ending(run: Run, trial: Trial) -> str:
+class SweepProgress:
+    """Prints a line as each training of a sweep ends.
+
+    Args:
+        param: The setting that the sweep varies.
+    """
+
+    def __init__(self, param: str) -> None:
+        self._param = param
+        self._ended: list[Trial] = []
+
+    def notify(self, message: str) -> None:
+        """Print a message."""
+        say(message)
+
+    def changed(self, trial: Trial) -> None:
+        """Note a trial that has ended."""
+        if trial.finished:
+            self._ended.append(trial)
+
+    def refresh(self, run: Run) -> None:
+        """Print the trials that have ended since the last call."""
+        for trial in self._ended:
+            value = value_text((run.space.unlisted | trial.params)[self._param])
+            left = sum(not other.finished for other in run.trials)
+            say(f"{self._param}={value}, seed {trial.seed}: {_outcome(run, trial)}; {left} to go")
+        self._ended.clear()
+
+
+def _outcome(run: Run, trial: Trial) -> str:
     text = f"{trial.state} at epoch {trial.epochs:g}"
     if best := trial.best(run.metric):
         text += f", val {metric_name(run.metric)} {percent(best.val[run.metric])}"
+    return text
+
+
+def _ending(run: Run, trial: Trial, with_settings: bool = True) -> str:
+    text = _outcome(run, trial)
     if trial.is_finalist:
         return f"Finalist {trial.number} (trial {trial.source}, {trial.variation}) {text}"
     priors, read = run.space.priors().items(), run.space.read_by(trial.params)
@@ -86,4 +125,6 @@ def _ending(run: Run, trial: Trial) -> str:
         if trial.sample
         else f"Trial {trial.number}"
     )
-    return f"{name} {text}: {assignments(changed, ' ') or 'the priors'}"
+    if not with_settings:
+        return f"{name.lower()} {text}"
+    return f"{name} {text}: {assignments(changed, ' ') or 'the default configuration'}"

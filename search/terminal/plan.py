@@ -11,11 +11,11 @@ from protoprop.data.check import cost_of_hiding
 from protoprop.support.wording import counted
 from search.cluster import default_runs_folder
 from search.privacy.redaction import redact
-from search.report.answer import spending
-from search.report.final_model import costs
+from search.report.final_model import trial_name
+from search.report.headline import spending
 from search.report.notices import demo
 from search.report.run_tables import domain
-from search.report.text import assignments, duration, value_text
+from search.report.text import assignments, duration, metric_name, value_text
 from search.space import Space
 from search.space.budget import MOST_TRIALS, seconds
 from search.space.grid import size
@@ -27,8 +27,19 @@ from search.strategy.plan import first_plan
 from search.strategy.quotas import plan_final
 from search.terminal.console import say
 
+_SAMPLERS = {
+    "surrogate": "a Gaussian-process sampler",
+    "guided": "a Gaussian-process sampler",
+    "tpe": "Optuna's TPE sampler",
+    "gp": "Optuna's GP sampler",
+    "random": "random search",
+    "qmc": "quasi-random search",
+    "grid": "grid search",
+}
 
-def print_plan(run: Run, dataset: Dataset, stored: Run | None) -> None:
+
+def print_plan(run: Run, dataset: Dataset, stored: Run | None, in_full: bool) -> None:
+    """Print the data, the search and the budget; `in_full` adds every setting and its range."""
     space, rungs = run.space, (stored or run).rungs
     say(*demo(run))
     words, seen = dataset.vocabulary, dataset.vocabulary.seen.sum()
@@ -51,16 +62,16 @@ def print_plan(run: Run, dataset: Dataset, stored: Run | None) -> None:
         network, side = "frozen " * own.frozen_backbone + own.backbone, space.data.sized_for(own)
         say(f"Recipe:   with no GPU, {network} at {side.image_size} px, in {kind}")
     say(*(f"Warning:  {warning}" for warning in run.data_warnings))
-    hours = f" or {space.max_hours:g} hours" if space.max_hours else ""
-    stops = f"rungs at epoch(s) {', '.join(f'{r:g}' for r in rungs)}" if rungs else "no rungs"
-    capped = space.run_cap != MOST_TRIALS or hours
-    cap = f"up to {space.run_cap} trials{hours}, " if capped else ""
-    say(f"Search:   {space.name}: {space.method} for {space.metric.name}, {cap}{stops}")
-    fixed = {p.name: space.prior(p.name) for p in space.parameters.values() if p.fixed}
-    say(f"Fixed:    {assignments(fixed, ' ') or 'the defaults'}")
-    for index, p in enumerate(space.searched):
-        prior = value_text(space.prior(p.name))
-        say(f"{'' if index else 'Searched:':10}{p.name}: {domain(p)} (prior {prior})")
+    say(f"Search:   {_method(space, rungs)}")
+    if in_full:
+        fixed = {p.name: space.prior(p.name) for p in space.parameters.values() if p.fixed}
+        say(f"Fixed:    {assignments(fixed, ' ') or 'the defaults'}")
+        for index, p in enumerate(space.searched):
+            prior = value_text(space.prior(p.name))
+            say(f"{'' if index else 'Searched:':10}{p.name}: {domain(p)} (default {prior})")
+    elif space.searched:
+        names = ", ".join(parameter.name for parameter in space.searched)
+        say(f"Searched: {names} (--dry-run lists their ranges)")
     if ignored := [parameter.name for parameter in space.ignored]:
         say(f"Ignored:  {', '.join(ignored)}: not read by the model")
     if space.portfolio:
@@ -68,6 +79,17 @@ def print_plan(run: Run, dataset: Dataset, stored: Run | None) -> None:
     say(*(f"Note:     {note}" for note in _unread_tuning(space)))
     say(f"Budget:   {spending(replace(stored, space=space)) if stored else _plan(run)}")
     say(f"Folder:   {run.folder}{' (resumed)' if stored else ''}")
+
+
+def _method(space: Space, rungs: tuple[float, ...]) -> str:
+    sampler = _SAMPLERS.get(space.sampler, f"the sampler {space.sampler}")
+    text = f"Maximising validation {metric_name(space.metric.key)} with {sampler}"
+    if space.run_cap != MOST_TRIALS or space.max_hours:
+        text += f", in up to {counted(space.run_cap, 'trial')}"
+        text += f" or {space.max_hours:g} hours" if space.max_hours else ""
+    if not rungs:
+        return f"{text}. No trial is stopped early."
+    return f"{text}. Weak trials stop at epoch {', '.join(f'{rung:g}' for rung in rungs)}."
 
 
 def _unread_tuning(space: Space) -> Iterator[str]:
@@ -84,12 +106,16 @@ def _plan(run: Run) -> str:
         return f"{budget} of wall time, divided as the trainings show their speed"
     plan = first_plan(run, size(run.space, run.space.run_cap))
     quotas, final = plan.quotas, plan.final
-    parts = ["1 for the priors"]
+    parts = ["1 for the default configuration"]
     if plan.portfolio:
         parts.append(f"{len(plan.portfolio)} of the portfolio")
     if quotas[0]:
         parts.append(f"about {counted(quotas[0], 'trial')}, {quotas[-1]} of them to the end")
-    shares = {"a race": final.race, "the winner": final.winner, "the priors": final.priors}
+    shares = {
+        "the final selection": final.race,
+        "the winner": final.winner,
+        "the default": final.priors,
+    }
     if fresh := [f"{count} for {name}" for name, count in shares.items() if count]:
         parts.append(f"then fresh seeds, {', '.join(fresh)}")
     if final.folds:
@@ -143,12 +169,26 @@ def _print_unspent(run: Run) -> None:
         say(f"\nThe search ended with {spending(run)}: {reason}.")
 
 
+def _members(run: Run) -> str:
+    """Return which trials' best checkpoints the final model holds."""
+    if (model := current_model(run)) is None:
+        return ""
+    numbers = [member["trial"] for member in model.members]
+    if len(numbers) == 1:
+        return f" is the model to use: the best checkpoint of {trial_name(run, numbers[0])}"
+    sources = (run.trials[n] for n in numbers if n is not None)
+    listed = dict.fromkeys(str(t.number if t.source is None else t.source) for t in sources)
+    return (
+        f" is the model to use: an ensemble of {len(numbers)} best checkpoints, "
+        f"from {'trials' if len(listed) > 1 else 'trial'} {', '.join(listed)}"
+    )
+
+
 def print_ending(run: Run, page: str | None) -> None:
     from search.tracking import tracking_uri
 
     _print_unspent(run)
-    model = current_model(run)
-    say(f"\nModel:    {run.folder / 'best'}" + (f": {costs(model)}" if model else ""))
+    say(f"\nModel:    {run.folder / 'best'}{_members(run)}")
     say(f"Report:   {run.folder / 'report.html'}")
     if page:
         uri = redact(tracking_uri()).rstrip("/")

@@ -7,28 +7,33 @@ from rich.progress_bar import ProgressBar
 from rich.table import Table as Grid
 from rich.text import Text
 
-from search.report import delivered
-from search.report.answer import spending, test_finding
+from search.effects import estimate_effects
+from search.report import delivered, settings
 from search.report.choice import race_table
+from search.report.headline import METRICS_LEGEND, headline, spending
 from search.report.notices import cautions, search_advice
 from search.report.run_tables import group_table, main_results, protocol
 from search.report.tables import MISSING, Table, metric_text, percent
-from search.report.text import assignments, duration, metric_name, value_text
+from search.report.text import assignments, duration, value_text
 from search.state.cost import cost
 from search.state.ranking import (
-    baseline,
     leaderboard,
     missing_trainings,
     outstanding,
-    raced,
     winner,
 )
-from search.state.records import Run, TestUse, Trial
-from search.state.verdict import CONFIDENCE, current_test, interval
+from search.state.records import Run, TestUse, Trial, TrialTest
+from search.state.verdict import current_test
 from search.strategy.plan import seconds_to_go, trainings_to_go
-from search.terminal.console import drawn, plain_console, say
+from search.terminal.console import drawn, plain_console, say, say_labelled
 
-_LEADERS, _RUNNING = 8, 4
+_LEADERS, _RUNNING = 5, 4
+_BOARD_LEGEND = "Each trial's best validation, one seed, in percent. Pruned means stopped early."
+_RACE_LEGEND = "The final selection: each leader's mean validation score as it got fresh seeds."
+_IMPORTANCE_LEGEND = (
+    "Each setting's share of the settings' effect on a whole training, in percent, with its 95% "
+    "interval. Best minus worst is in points."
+)
 _SCORE_WIDTH = 36  # of the columns before the settings
 
 
@@ -53,22 +58,21 @@ def board(run: Run, active: bool, width: int) -> RenderableType:
     title = Text.assemble(
         (run.space.name, "bold"), f" on {run.dataset_name}", (f"  {tally}", "dim")
     )
-    parts: list[RenderableType] = [title, head, "", _trials(run, active, width)]
-    return Group(*parts, "", drawn(race)) if (race := race_table(run)).rows else Group(*parts)
+    return Group(title, head, "", _trials(run, active, width), Text(_BOARD_LEGEND, "dim"))
 
 
 def _trials(run: Run, active: bool, width: int) -> Grid:
     shown = leaderboard(run)[:_LEADERS]
     numbers = {trial.number for trial in shown}
     shown += [t for t in run.trials if t.state == "running" and t.number not in numbers][:_RUNNING]
-    settings, rows = _setting_columns(shown, width - _SCORE_WIDTH), []
-    for trial, *values in zip(shown, *settings.values(), strict=True):
+    columns, rows = _setting_columns(shown, width - _SCORE_WIDTH), []
+    for trial, *values in zip(shown, *columns.values(), strict=True):
         best = trial.best(run.metric)
         scores = [metric_text(best.val if best else {}, key) for key in ("hm", "auc")]
         under_way = "stopped" if not active else "finalist" if trial.is_finalist else "running"
         state = under_way if trial.active else trial.state
         rows.append([str(trial.number), state, f"{trial.epochs:g}", *scores, *values])
-    grid = drawn(Table(["trial", "state", "epochs", "val\nHM", "val\nAUC", *settings], rows))
+    grid = drawn(Table(["trial", "state", "epochs", "val\nHM", "val\nAUC", *columns], rows))
     grid.row_styles = ["cyan" if trial.active else "" for trial in shown]
     return grid
 
@@ -88,43 +92,79 @@ def _setting_columns(trials: list[Trial], room: int) -> dict[str, list[str]]:
     return {header: cells for header, cells in columns.items() if header in fitting}
 
 
-def print_standings(run: Run, active: bool) -> None:
+def print_standings(run: Run, active: bool, details: bool = False) -> None:
+    """Print the leaderboard, the winner and the headline results.
+
+    Args:
+        run: The search.
+        active: Whether a process is working on it.
+        details: Whether to add the final selection, the importances and the test's tables.
+    """
     console = plain_console()
     console.print("", board(run, active, console.width), "")
     if run.kind != "search" or (best := winner(run)) is None:
         return
-    decided = not (active or outstanding(run))
-    seeds = f"over {len(best.seeds)} seed(s)" if best.reseeded else "on the search's seed"
-    score = f"val {metric_name(run.metric)} {metric_text(best.val, run.metric)}"
-    line = f"trial {best.trial.number}, {score} {seeds}"
-    if ends := interval(run, best):
-        line += f", {CONFIDENCE:.0%} interval {percent(ends[0])} to {percent(ends[1])}"
-    elif not best.fair and len(run.search_trials) > 1:
-        line += ", which flatters it"
-    if best.trial.number and not raced(run, run.trials[0]) and (priors := baseline(run)):
-        line += f" (the priors: {metric_text(priors.val, run.metric)})"
+    is_decided = not (active or outstanding(run))
     read = best.params.keys() & run.space.read_by(best.params)
-    chosen = {p.name: best.params[p.name] for p in run.space.searched if p.name in read}
-    say(f"{'Winner' if decided else 'Leader'}: {line}", f"  {assignments(chosen, '  ')}")
-    if test := current_test(run):
-        print_test(test)
-    say(*(search_advice(run) if decided else ()), *cautions(run))
+    shown = {p.name for p in run.space.searched} | {
+        name for name, value in best.params.items() if run.trials[0].params.get(name) != value
+    }
+    chosen = {name: value for name, value in best.params.items() if name in read & shown}
+    label = "Winner" if is_decided else "Leader"
+    say_labelled(label, f"trial {best.trial.number}: {assignments(chosen, ' ')}".rstrip(": "))
+    effects = estimate_effects(run) if is_decided or details else None
+    if run.space.searched and is_decided:
+        say_labelled("Settings", settings.finding(run, effects))
+    print_headline(run)
+    if details:
+        _print_table(_RACE_LEGEND, race_table(run))
+        _print_table(_IMPORTANCE_LEGEND, settings.importance_table(effects))
+        if test := current_test(run):
+            print_test_details(test)
+    say(*(search_advice(run) if is_decided else ()), *cautions(run))
 
 
-def print_test(use: TestUse) -> None:
-    if found := use.details.get("delivered"):
-        say("\nThe delivered model on the test images, in percent, as predict answers")
-        plain_console().print(drawn(delivered.table(found)), "")
-        say(
-            f"{delivered.what(found)} {delivered.when_sure(found)}",
-            f"HM: {delivered.hm_note(found)}. {delivered.of_groups(found)}".strip(),
-        )
+def print_headline(run: Run) -> None:
+    """Print the result for a paper, that of `predict`, and the gain over the default."""
+    say("")
+    for result in headline(run).results:
+        say(f"{result.label}: {result.value}", *(f"    {note}" for note in result.notes))
+    say(METRICS_LEGEND)
+
+
+def print_test_details(use: TestUse) -> None:
+    """Print the tables of a test that the headline leaves out."""
+    found = use.details.get("delivered")
+    if found:
+        legend = f"What predict does, in percent. {delivered.legend(found)}"
+        _print_table(f"{legend} {delivered.of_groups(found)}".strip(), delivered.table(found))
+        say(delivered.when_sure(found))
     # A column for each configuration, not each metric, so that it fits in 80 characters.
     results = main_results(use)
     header, *rows = zip(results.header, *results.rows, strict=True)
     spread = "mean ± standard error" if len(use.details["seeds"]) > 1 else "one seed"
-    say(f"\nTest results for papers, in percent (single models, {protocol(use)}; {spread})")
-    plain_console().print(drawn(Table(header, rows)), "")
-    if (groups := group_table(use.test, ("hm", "auc", "accuracy"))).rows:
-        plain_console().print(drawn(groups), "")
-    say(test_finding(use))
+    legend = (
+        f"For a paper, in percent (single models, {protocol(use)}; {spread}). The protocol tunes a "
+        "bias for unseen pairs on the test images; HM at validation bias takes validation's."
+    )
+    _print_table(legend, Table(header, rows))
+    _print_table("The winner in each group.", group_table(use.test, ("hm", "auc", "accuracy")))
+    if found:
+        say(delivered.by_protocol(found))
+
+
+def print_trial_test(use: TrialTest) -> None:
+    """Print the test of one trial."""
+    say(
+        f"Trial {use.trial}, on its one seed, in percent",
+        f"By the field's protocol: test HM {percent(use.test['hm'])}, "
+        f"AUC {percent(use.test['auc'])}",
+        f"What predict --trial {use.trial} does: {percent(use.delivered['accuracy'])}% of test "
+        "images right",
+    )
+
+
+def _print_table(legend: str, table: Table) -> None:
+    if table.rows:
+        say("", legend)
+        plain_console().print(drawn(table))

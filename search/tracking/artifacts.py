@@ -25,7 +25,7 @@ from search.tracking.entries import WINNER_PREFIX
 from search.tracking.mirror import Mirror, Remote
 
 _TABLES = "trials.parquet", "finalists.parquet", "curves.parquet", "finalist_curves.parquet"
-_RESULTS = "summary.json", *_TABLES, "best/config.yaml", "report.html"
+_RESULTS = "summary.json", *_TABLES, "best/config.yaml", "report.html", "tables/importances.csv"
 _WEIGHTS = "model.safetensors"
 _DIGEST_TAG = "protoprop.sha256."
 _MODEL = "model"

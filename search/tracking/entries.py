@@ -11,7 +11,11 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from protoprop.support.files import checksum, encodable
+from search.effects import Effects
 from search.privacy.redaction import redact
+from search.report import settings
+from search.report.headline import headline
+from search.report.tables import as_markdown
 from search.state import ranking
 from search.state.records import Evaluation, Run, Trial
 from search.state.verdict import current_test
@@ -20,6 +24,7 @@ STEPS_PER_EPOCH = 1000
 SEARCH_TAG = "protoprop.search"
 HISTORY_TAG = "protoprop.history"
 TRIAL_TAG = "trial"
+LABEL_TAG = "search"
 ERROR_TAG = "error"
 EVALUATIONS_TAG = "protoprop.evaluations"
 ATTEMPT_TAG = "protoprop.attempt"
@@ -39,7 +44,8 @@ _STATUS = {
 }
 GUIDE = (
     "One search; its child runs are the trials. A trial's `val_*` metrics are those of its best "
-    "validation, and `curve/*` has every validation. A step is a thousandth of an epoch."
+    "validation, `*_at_epoch_*` compare trials at equal training, and `curve/*` has every "
+    "validation. A step is a thousandth of an epoch. The artifact `report.html` has the rest."
 )
 
 
@@ -66,10 +72,12 @@ class Entry:
 def trial_entry(run: Run, trial: Trial, known: int, live: bool) -> Entry:
     """known: how many of its evaluations MLflow has. live: whether the launch is still going."""
     finalist = trial.is_finalist
+    name = f"trial {trial.source} ({trial.variation})" if finalist else f"trial {trial.number}"
     tags = {
         TRIAL_TAG: trial.number,
         "kind": "finalist" if finalist else run.kind,
         "role": trial.role.value,
+        LABEL_TAG: label(run),
         "state": trial.state,
         "source_trial": trial.source,
         "fold": trial.fold,
@@ -81,28 +89,29 @@ def trial_entry(run: Run, trial: Trial, known: int, live: bool) -> Entry:
         EVALUATIONS_TAG: len(trial.evaluations),
     }
     return Entry(
-        name=f"trial {trial.source} ({trial.variation})" if finalist else f"trial {trial.number}",
+        name=f"{name} of {label(run)}",
         status=_STATUS[trial.state] if live or trial.finished else "KILLED",
         started=_milliseconds(trial.started),
         ended=_milliseconds(trial.ended),
         params=_texts({**trial.params, "seed": trial.seed}),
         tags=_texts(tags),
-        points=list(_trial_points(trial, run.metric, known)),
+        points=list(_trial_points(run, trial, known)),
     )
 
 
-def search_entry(run: Run, status: str) -> Entry:
+def search_entry(run: Run, status: str, effects: Effects | None = None) -> Entry:
     space = run.space
     params = {
         "dataset": run.dataset_name,
         "fingerprint": run.fingerprint,
-        "method": space.method,
+        "method": space.sampler,
         "metric": space.metric.name,
         "early_terminate": space.early_terminate.type,
         "search_seed": space.seed,
     }
     tags: dict[str, object] = {
         "kind": "parent",
+        LABEL_TAG: label(run),
         "folder": run.folder.absolute(),
         "run_cap": space.run_cap,
         SEARCH_TAG: run.id,
@@ -115,9 +124,11 @@ def search_entry(run: Run, status: str) -> Entry:
         chosen = {"trial": best.trial.number, **best.params}
         tags |= {WINNER_PREFIX + name: value for name, value in chosen.items()}
         values = _headline("best_val", best.val, run.metric) | _test_values(run)
+        for effect in effects.settings if effects else ():
+            values[_legal(f"importance/{effect.name}")] = effect.importance
     times = [launch.seen for launch in run.launches] + [use.time for use in run.tests]
     return Entry(
-        name=space.name,
+        name=label(run),
         status=status,
         started=_milliseconds(run.launches[0].started if run.launches else None),
         ended=_milliseconds(run.launches[-1].seen if run.launches else None),
@@ -125,6 +136,31 @@ def search_entry(run: Run, status: str) -> Entry:
         tags=_texts(tags),
         points=list(_points(values, max(times, default=0), step=len(run.trials))),
     )
+
+
+def label(run: Run) -> str:
+    """Return a name that tells this search from the others in its experiment."""
+    name = run.space.name if run.experiment else run.folder.resolve().name
+    return f"{encodable(name)} #{run.id[:4]}"
+
+
+def rung_metric(run: Run, rung: float) -> str:
+    """Return the name of the metric that holds a trial's best score up to that epoch."""
+    return f"{run.space.metric.name}_at_epoch_{rung:g}"
+
+
+def description(run: Run, effects: Effects | None) -> str:
+    """Return the parent run's description in Markdown: the headline results, and a guide."""
+    top = headline(run)
+    lines = [f"**{r.label}: {r.value}.** {' '.join(r.notes)}" for r in top.results]
+    if top.results and run.space.searched:
+        lines.append(f"**Settings:** {as_markdown(settings.finding(run, effects))}")
+    if top.results:
+        lines.append(
+            f"**{top.title}.** The model to use is this run's logged model, which is `best/`. "
+            "Scores here are in percent, and metrics are fractions."
+        )
+    return "\n\n".join([*lines, GUIDE])
 
 
 def attempt(trial: Trial) -> str | None:
@@ -156,9 +192,9 @@ def _headline(prefix: str, figures: Mapping[str, float], metric: str) -> dict[st
     return {f"{prefix}_{k}": v for k, v in figures.items() if k.removesuffix("_se") in shown}
 
 
-def _trial_points(trial: Trial, metric: str, known: int) -> Iterator[Point]:
+def _trial_points(run: Run, trial: Trial, known: int) -> Iterator[Point]:
     best: Evaluation | None = None
-    seconds = 0.0
+    metric, seconds = run.metric, 0.0
     for index, evaluation in enumerate(trial.evaluations):
         seconds += evaluation.seconds
         if evaluation.beats(best, metric):
@@ -173,6 +209,9 @@ def _trial_points(trial: Trial, metric: str, known: int) -> Iterator[Point]:
         if evaluation is best:
             values |= {_legal(f"val_{key}"): value for key, value in val.items()}
             values["best_epoch"] = evaluation.epoch
+        if best and evaluation.epoch in run.rungs:
+            values[rung_metric(run, evaluation.epoch)] = best.val[metric]
+        values |= {f"system/{key}": value for key, value in evaluation.system.items()}
         yield from _points(values, evaluation.time, round(evaluation.epoch * STEPS_PER_EPOCH))
 
 

@@ -2,6 +2,7 @@
 
 import itertools
 import os
+import time
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Self
@@ -9,11 +10,16 @@ from typing import Self
 from mlflow import MlflowClient, entities
 from mlflow.exceptions import MlflowException
 
+from protoprop.support.files import checksum
+from search.cluster.machine import system_metrics
+from search.effects import Effects, estimate_effects
 from search.state.records import Run, Trial
 from search.tracking import entries, moving, store, view
 from search.tracking.entries import EVALUATIONS_TAG, HISTORY_TAG, SEARCH_TAG, TRIAL_TAG, Entry
 
 _PARENT_TAG = "mlflow.parentRunId"
+_DESCRIPTION_TAG = "mlflow.note.content"
+_OUR_DESCRIPTION_TAG = "protoprop.description"  # the checksum of what we last wrote there
 _POINTS_PER_REQUEST = 800  # a request holds 1,000 items, params and tags included
 
 
@@ -30,11 +36,13 @@ class Remote:
     tags: dict[str, str]
     has_params: bool
     artifacts: str
+    started: int
 
     @classmethod
     def of(cls, found: entities.Run) -> Self:
         info, data = found.info, found.data
-        return cls(info.run_id, info.status, dict(data.tags), bool(data.params), info.artifact_uri)
+        tags, has_params = dict(data.tags), bool(data.params)
+        return cls(info.run_id, info.status, tags, has_params, info.artifact_uri, info.start_time)
 
     @property
     def evaluations(self) -> int:
@@ -61,14 +69,41 @@ class Mirror:
         self.parent, self.children = self._find(run) or (self._create_parent(run), {})
 
     def write_search(self, run: Run, status: str) -> None:
-        entry = entries.search_entry(run, status)
-        if status != "RUNNING":
+        has_results = status != "RUNNING" and run.kind == "search"
+        effects = estimate_effects(run) if has_results else None
+        entry = entries.search_entry(run, status, effects)
+        if has_results:
+            self._describe(entries.description(run, effects))
+            self._save_view(run, effects)
             # A new winner may lack a conditional parameter that the last one had.
             for key in self.parent.tags.keys() - entry.tags.keys():
                 if key.startswith(entries.WINNER_PREFIX):
                     self.untag(self.parent, key)
             self._mark_winner(entry.tags.get(entries.WINNER_PREFIX + TRIAL_TAG))
         self._write(self.parent, entry)
+
+    def write_system_metrics(self) -> None:
+        """Add the present load of the driver's machine to the parent run."""
+        now = round(time.time() * 1000)
+        step = (now - self.parent.started) // 1000
+        load = [entities.Metric(f"system/{k}", v, now, step) for k, v in system_metrics().items()]
+        self.client.log_batch(self.parent.id, load, synchronous=True)
+
+    def _describe(self, text: str) -> None:
+        """Replace the parent's description, unless a user has edited it."""
+        shown = self.client.get_run(self.parent.id).data.tags.get(_DESCRIPTION_TAG, "")
+        if shown != text and self.parent.tags.get(_OUR_DESCRIPTION_TAG) == checksum(shown):
+            tags = {_DESCRIPTION_TAG: text, _OUR_DESCRIPTION_TAG: checksum(text)}
+            batch = [entities.RunTag(key, value) for key, value in tags.items()]
+            self.client.log_batch(self.parent.id, tags=batch, synchronous=True)
+            self.parent.tags |= tags
+
+    def _save_view(self, run: Run, effects: Effects | None) -> None:
+        searches = self.client.search_runs([self.experiment], "tags.kind = 'parent'")
+        others = (found for found in searches if found.info.run_id != self.parent.id)
+        is_shared = any(entries.WINNER_PREFIX + TRIAL_TAG in other.data.tags for other in others)
+        layout = view.leaderboard(run, effects, is_shared)
+        self.client.set_experiment_tag(self.experiment, view.TAG, layout)
 
     def _mark_winner(self, winner: str | None) -> None:
         """The leaderboard is in the order of one seed, which the finalists may have overturned."""
@@ -125,20 +160,23 @@ class Mirror:
             remote.status = entry.status
 
     def _create_parent(self, run: Run) -> Remote:
-        self.client.set_experiment_tag(self.experiment, view.TAG, view.leaderboard(run))
+        if run.kind == "search":
+            self.client.set_experiment_tag(self.experiment, view.TAG, view.leaderboard(run))
         entry = entries.search_entry(run, "RUNNING")
-        return self._create(entry, entry.tags | {"mlflow.note.content": entries.GUIDE})
+        guide = {_DESCRIPTION_TAG: entries.GUIDE, _OUR_DESCRIPTION_TAG: checksum(entries.GUIDE)}
+        return self._create(entry, entry.tags | guide)
 
     def _create(self, entry: Entry, tags: dict[str, str]) -> Remote:
         return Remote.of(self.client.create_run(self.experiment, entry.started, tags, entry.name))
 
     def _open_experiment(self, run: Run) -> str:
-        wanted = os.environ.get("MLFLOW_EXPERIMENT_NAME") or run.space.name
+        own = run.experiment or run.space.name
+        wanted = os.environ.get("MLFLOW_EXPERIMENT_NAME") or own
         if chosen := os.environ.get("MLFLOW_EXPERIMENT_ID"):  # `mlflow.set_experiment` sets it
             wanted = self.client.get_experiment(chosen).name
         # MLflow's default is under the working directory, which a Ray job loses when it ends.
         file = store.sqlite_file(uri := self.client.tracking_uri)
-        artifacts = (file.parent / "mlruns" / run.space.name).as_uri() if file else None
+        artifacts = (file.parent / "mlruns" / own).as_uri() if file else None
         # A deleted experiment keeps its name, and restoring it would bring back all its runs.
         names = itertools.chain([wanted], (f"{wanted} ({n})" for n in itertools.count(2)))
         candidates = (self._experiment(name, artifacts) for name in names)

@@ -10,6 +10,7 @@ from contextlib import suppress
 from dataclasses import replace
 from typing import TYPE_CHECKING, Self
 
+from search.cluster.machine import system_metrics
 from search.privacy.redaction import redact
 from search.state.journal import read_run
 from search.state.records import Run, Trial
@@ -20,6 +21,7 @@ if TYPE_CHECKING:
 
 # All in seconds.
 BATCH_INTERVAL = 5.0
+SYSTEM_METRICS_INTERVAL = 30.0
 LONGEST_RETRY_INTERVAL = 60.0
 REQUEST_PATIENCE = 10.0
 LONG_JOB_PATIENCE = 120.0  # for importing MLflow, creating a store or uploading a file
@@ -49,6 +51,7 @@ class Tracker:
         self._leaving = threading.Event()
         self._interrupted = self._abandoned = self._notified = False
         self._due = math.inf
+        self._next_sample = 0.0
         self._mirror: Mirror | None = None
 
     def __enter__(self) -> Self:
@@ -100,6 +103,7 @@ class Tracker:
 
     def _work(self) -> None:
         pause = 0.0
+        system_metrics()  # the CPU's load is measured from here
         with suppress(_AbandonedError):
             while not self._leaving.wait(pause):
                 written = self._attempt(self._write_changes)
@@ -130,12 +134,17 @@ class Tracker:
             changed = self._run.trials
         if changed:
             self._write_trials(changed, live=True)
+        if self._mirror and time.monotonic() >= self._next_sample:
+            self._next_sample = time.monotonic() + SYSTEM_METRICS_INTERVAL
+            self._expect(REQUEST_PATIENCE)
+            self._mirror.write_system_metrics()
 
     def _write_ending(self) -> None:
         # After an exception the driver's run may hold a change that was never committed.
         run = self._run = read_run(self._run.folder)
         mirror = self._write_trials(run.trials, live=False)
         unfinished = self._interrupted or not all(trial.finished for trial in run.trials)
+        self._expect(LONG_JOB_PATIENCE)
         mirror.write_search(run, "KILLED" if unfinished else "FINISHED")
         if not self._interrupted:
             self._expect(LONG_JOB_PATIENCE)

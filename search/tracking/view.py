@@ -2,11 +2,16 @@
 
 import json
 
+from search.effects import Effects
 from search.state.records import Run
+from search.strategy.standing import common_rung
+from search.tracking.entries import LABEL_TAG, rung_metric
 
 _KEY = "leaderboard"
 TAG = f"mlflow.sharedViewState.{_KEY}"
 WINNER_TAG = "winner"
+# So many fit beside the runs' names in a window of 1,600 px.
+_MOST_COLUMNS = 13
 
 
 def page(experiment: str) -> str:
@@ -14,13 +19,24 @@ def page(experiment: str) -> str:
     return f"#/experiments/{experiment}/runs?workflowType=machine_learning&viewStateShareKey={_KEY}"
 
 
-def leaderboard(run: Run) -> str:
-    """The value of the experiment's `TAG`: search trials, best first, with what was searched."""
+def leaderboard(run: Run, effects: Effects | None = None, is_shared: bool = False) -> str:
+    """Return the value of the experiment's `TAG`: the search trials, best first.
+
+    Args:
+        run: The search whose settings get columns.
+        effects: What its settings do. If not all have room, the most important are shown.
+        is_shared: Whether the experiment has other searches, so that a column must name each one's.
+    """
     metric = run.space.metric.name
-    searched = [parameter.name for parameter in run.space.searched]
+    ranked = [effect.parameter.name for effect in effects.settings] if effects else []
+    searched = list(dict.fromkeys([*ranked, *(p.name for p in run.space.searched)]))
+    tags = [WINNER_TAG, "state", *([LABEL_TAG] if is_shared else [])]
+    metrics = [metric, "epoch"]
+    searched = searched[: _MOST_COLUMNS - len(tags) - len(metrics)]
     # Parallel coordinates leave out a trial that lacks one of their parameters.
-    axes = [parameter.name for parameter in run.space.searched if not parameter.when]
-    metrics = dict.fromkeys([metric, "val_auc", "epoch"])
+    axes = [name for name in searched if not run.space.parameters[name].when]
+    rung = common_rung(run)
+    at_equal_training = rung_metric(run, run.rungs[rung]) if rung < len(run.rungs) else metric
     charts: list[dict[str, object]] = [
         {
             "type": "LINE",
@@ -29,7 +45,7 @@ def leaderboard(run: Run) -> str:
             "lineSmoothness": 0,
             "displayPoints": True,
         },
-        {"type": "PARALLEL", "selectedParams": axes, "selectedMetrics": [metric]},
+        {"type": "PARALLEL", "selectedParams": axes, "selectedMetrics": [at_equal_training]},
     ]
     state = {
         "searchFilter": f"tags.kind = '{run.kind}'",
@@ -38,8 +54,7 @@ def leaderboard(run: Run) -> str:
         "selectedColumns": [
             *(f"metrics.`{name}`" for name in metrics),
             *(f"params.`{name}`" for name in searched),
-            "tags.`state`",
-            f"tags.`{WINNER_TAG}`",
+            *(f"tags.`{name}`" for name in tags),
         ],
         "runsHiddenMode": "FIRST_20_RUNS",
         "globalLineChartConfig": {"xAxisKey": "metric", "selectedXAxisMetricKey": "epoch"},

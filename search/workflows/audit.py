@@ -64,7 +64,7 @@ def audit(run: Run, data: str | None, workers: Workers, notify: Callable[[str], 
     basis = checksum([_VERSION, run.fingerprint, asdict(first.recipe.settings), first.epoch])
     if (stored := read_audit(run.folder)) and stored.basis == basis:
         return stored
-    require_same_files(run.digests, card)
+    require_same_files(run.digests, [m.recipe.settings for m in card.members], card.vocabulary)
     dataset = without_validation(searched)
     folds = range(len(image_folds(dataset, _FOLDS)))
     work = Work("the audit", searched, [first.recipe.settings], trains=True)

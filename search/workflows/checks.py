@@ -1,8 +1,7 @@
 """What is tried on the driver, so that a mistake is found before any trial."""
 
 import itertools
-from collections.abc import Callable, Iterable, Mapping
-from typing import TYPE_CHECKING
+from collections.abc import Callable, Iterable, Mapping, Sequence
 
 from protoprop.backbones import SHAPING
 from protoprop.backbones.sources import DownloadError, fetch_weights
@@ -12,10 +11,6 @@ from protoprop.support.errors import InputError
 from search.cluster.demands import naming_files
 from search.space import Space
 from search.state.records import Evaluation, Trial
-
-if TYPE_CHECKING:
-    from protoprop.model.card import Card
-
 
 # With more networks than this, only the default configuration's is built before the search.
 _MOST_CHECKED = 4
@@ -95,10 +90,10 @@ def check_sampler(space: Space) -> None:
 
 def check_new(space: Space) -> None:
     """Refuses what only a run that has begun may go on with."""
-    if space.method == "guided":
+    if space.sampler == "guided":
         raise InputError(
-            "method: guided has given way to surrogate, which did better at every budget that we "
-            "measured. Remove `method`, or write method: surrogate."
+            "sampler: guided has given way to surrogate, which did better at every budget that we "
+            "measured. Remove the key, or write sampler: surrogate."
         )
     for settings in space.variants(["known_pairs"]):
         check_world(settings)
@@ -113,12 +108,13 @@ def check_world(settings: Settings) -> None:
         )
 
 
-def require_same_files(recorded: Mapping[str, str], card: "Card") -> None:
-    """Refuse to train a model's members again from other weights or word vectors than they had."""
+def require_same_files(
+    recorded: Mapping[str, str], configurations: Sequence[Settings], vocabulary: Vocabulary
+) -> None:
+    """Refuse to train again from other weights or word vectors than those that were recorded."""
     from protoprop.training.named_files import changed_files, file_digests
 
-    current = file_digests([member.recipe.settings for member in card.members], card.vocabulary)
-    if changed := changed_files(recorded, current):
+    if changed := changed_files(recorded, file_digests(configurations, vocabulary)):
         raise InputError(
             f"the {' and the '.join(changed)} changed since this model was trained. Put that back, "
             "or start a new search."

@@ -92,7 +92,7 @@ def evaluate(
     """
     data, blanked = _with_all_groups(model, data)
     card, home = model.card, model_folder(folder).resolve()
-    run = home.parent if home.name == "best" and journal.exists(home.parent) else None
+    run = _run_of(home)
     rows = journal.read_run(run).rows if run else None
     known = _known_images(card, home, data, rows)
     own = _as_trained(card, data, rows) if split else None
@@ -129,6 +129,15 @@ def evaluate(
     if assessment["world"] == "open" and card.rests_on_list:  # a stored model's own protocol
         notes.append("These scores depend on the unseen pairs that the model's data lists.")
     return assessment | {"notes": notes}
+
+
+def _run_of(model: Path) -> Path | None:
+    """Return the run whose `best/` or `trials/N` this folder is, if any."""
+    if model.name == "best" and journal.exists(model.parent):
+        return model.parent
+    if model.parent.name == "trials" and journal.exists(model.parents[1]):
+        return model.parents[1]
+    return None
 
 
 def _known_images(

@@ -39,7 +39,7 @@ def refit(run: Run, data: str | None, workers: Workers, notify: Callable[[str], 
         The new model's folder.
     """
     card = delivered_card(run)
-    require_same_files(run.digests, card)
+    require_same_files(run.digests, [m.recipe.settings for m in card.members], card.vocabulary)
     root = card.recipe.data.root if data is None else data
     config = replace(card.recipe.data, root=root if root == BUILTIN_ROOT else absolute(root))
     dataset = open_whole(config)

@@ -150,6 +150,7 @@ def open_run(
             run.digests = wanted.digests | run.digests
             run.backbone_sizes = wanted.backbone_sizes | run.backbone_sizes
             run.images = wanted.images
+            run.requested += [params for params in wanted.requested if params not in run.requested]
             run.data_warnings = tuple(dict.fromkeys(run.data_warnings + wanted.data_warnings))
             opened.save_run()
             yield opened

@@ -106,7 +106,8 @@ def train(
     card: a search's model. On the same data, all its members are trained and its calibration kept.
     """
     if card:
-        require_same_files(card.result.get("files", {}), card)
+        configurations = [member.recipe.settings for member in card.members]
+        require_same_files(card.result.get("files", {}), configurations, card.vocabulary)
     else:
         check_world(recipe.settings)
     data = checked_data(recipe.data)

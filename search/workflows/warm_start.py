@@ -33,7 +33,7 @@ def warm_start(run: Run, old: Run) -> str:
     """Fills the new `run` with its first trials, and says what was carried over."""
     space = run.space
     if run.fingerprint == old.fingerprint:
-        run.earlier_test_uses = old.earlier_test_uses + len(old.tests)
+        run.earlier_test_uses = old.test_uses
     adopted = _adoptable(run, old) if _comparable(run, old) else []
     priors = space.priors()
     # Trial 0 is the priors, trained to the end.

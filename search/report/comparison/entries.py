@@ -67,6 +67,12 @@ class Entry:
         return self.model if self.split is None else f"{self.model} on {self.split}"
 
     @property
+    def delivered(self) -> dict[str, Any] | None:
+        """The test figures of its `best/`, as `predict` answers."""
+        use = current_test(self.run) if self.run else None
+        return use.details.get("delivered") if use else None
+
+    @property
     def chosen(self) -> Params:
         searched = [p.name for p in self.run.space.searched] if self.run else []
         return {name: self.params[name] for name in searched if name in self.params}

@@ -82,7 +82,7 @@ def _testing(comparison: Comparison, searches: list[Entry]) -> Iterator[Notice]:
             "These are validation scores,",
             "which chose each model's settings. When you have finished searching, add --test.",
         )
-    uses = {e.name: e.run.earlier_test_uses + len(e.run.tests) for e in searches if e.run}
+    uses = {e.name: e.run.test_uses for e in searches if e.run}
     if again := [f"{name} ({number})" for name, number in uses.items() if number > 1]:
         yield Notice("The test set was used more than once by", f"{_listed(again)}.")
 

@@ -15,11 +15,16 @@ from search.report.comparison.notices import notices
 from search.report.page import write_page
 from search.report.tables import MISSING, Table, measures, store
 from search.report.text import assignments, duration, metric_name
+from search.state.delivery import current_model
 from search.state.verdict import CONFIDENCE
 
 FORMAT = 1
 FILE = "comparison.html"
 DATA_FILE = "comparison.json"
+FINAL_MODELS_LEGEND = (
+    "What predict does: each search's best/, in percent. Its size is in MB, and its latency in ms "
+    "for an image on one CPU thread."
+)
 
 
 def write_comparison(comparison: Comparison, folder: Path) -> Path:
@@ -27,6 +32,7 @@ def write_comparison(comparison: Comparison, folder: Path) -> Path:
     store(folder / DATA_FILE, json.dumps(as_dict(comparison), indent=2) + "\n")
     made = {
         "comparison": main_table(comparison),
+        "comparison-final-models": final_models_table(comparison),
         "comparison-open": open_table(comparison),
         "comparison-differences": _difference_table(comparison),
         "comparison-settings": _settings_table(comparison),
@@ -40,6 +46,7 @@ def write_comparison(comparison: Comparison, folder: Path) -> Path:
         data=dict.fromkeys(f"{run.dataset_name} ({run.fingerprint})" for run in comparison.runs),
         notices=notices(comparison),
         tables=made,
+        final_models_legend=FINAL_MODELS_LEGEND,
         charts=_save_charts(comparison, folder),
         confidence=f"{CONFIDENCE:.0%}",
         family=counted(family_size(comparison), "comparison"),
@@ -95,6 +102,7 @@ def _row(entry: Entry) -> dict[str, Any]:
         "seeds": sorted(entry.val.seeds) if entry.val else [],
         "val": entry.val and nested(entry.val.mean),
         "test": entry.test and nested(entry.test.mean),
+        "delivered": entry.delivered,
         "error": entry.problem,
     }
 
@@ -128,6 +136,25 @@ def main_table(comparison: Comparison) -> Table:
             row["Trainings"] = f"{cost['spent']:.1f}" if cost else MISSING
             rows.append(row | {"Compute": duration(cost["seconds"]) if cost else MISSING})
     return replace(Table.of(rows), bold=frozenset(bold))
+
+
+def final_models_table(comparison: Comparison) -> Table:
+    """Return what each search's `best/` does on the test images or, untested, on validation."""
+    rows = []
+    for entry in comparison.entries:
+        model = current_model(entry.run) if entry.run else None
+        row = _names(entry.model, entry.split)
+        if comparison.side == "test" and entry.delivered:
+            row |= measures(entry.delivered, ("accuracy", "hm", "auc"), "test")
+        elif comparison.side == "val" and model:
+            row |= measures(model.val, ("hm", "auc"), "val")
+        else:
+            continue
+        row["Members"] = str(len(model.members)) if model else MISSING
+        row["Size"] = f"{model.size_mb:.1f}" if model else MISSING
+        row["Latency"] = f"{model.latency_ms:.1f}" if model else MISSING
+        rows.append(row)
+    return Table.of(rows)
 
 
 def open_table(comparison: Comparison) -> Table:

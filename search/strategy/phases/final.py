@@ -108,7 +108,9 @@ class SelectionPhase(Phase):
             priors = buy(priors, final.priors, 1 + START)
         if final.winner and self.space.finalists.seeds == "auto" and not self.budget.is_unlimited:
             seeds = buy(seeds, min(2 * final.winner + 1, most), each)
-        return Decision(run.terms, winner.number, seeds, priors, unopposed, folds)
+        return Decision(
+            run.terms, winner.number, seeds, priors, unopposed, folds, requests=len(run.requested)
+        )
 
 
 class EvaluationPhase(Phase):

@@ -7,7 +7,7 @@ from search.space import Params
 from search.space.grid import size
 from search.state.cost import START, full_epochs
 from search.state.ranking import leaderboard
-from search.state.records import Run, Trial
+from search.state.records import Role, Run, Trial
 from search.strategy.actions import Action, Add, Prune, Resume
 from search.strategy.budget import Budget
 from search.strategy.phases.base import Phase
@@ -70,7 +70,13 @@ class SamplingPhase(Phase):
 
     def _propose(self, until: float | None, money: float) -> list[Action]:
         within_means = partial(self._within_means, money) if self._costs_vary else dict
-        trial = self._proposer.propose(self.run.search_trials, within_means)
+        # A sampler's model cannot place a requested configuration that lies beyond the space.
+        known = [
+            trial
+            for trial in self.run.search_trials
+            if trial.role != Role.REQUESTED or self.space.nearest(trial.params) == trial.params
+        ]
+        trial = self._proposer.propose(known, within_means)
         if trial is not None:
             trial.until = until if self.space.takes_steps(trial.params) else None
             self.pricing.priced(trial)

@@ -65,7 +65,7 @@ class Axes:
         self.space, self._dense = space, dense
         self._by_parameter = {
             parameter.name: [
-                Axis(case, _label(parameter, case), dense, space.method == "grid")
+                Axis(case, _label(parameter, case), dense, space.sampler == "grid")
                 for case in (parameter, *parameter.cases)
                 if len(case.values) != 1
             ]

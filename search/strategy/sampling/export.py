@@ -3,17 +3,14 @@
 from datetime import datetime
 
 import optuna
-from optuna.importance import FanovaImportanceEvaluator, get_param_importances
 from optuna.storages import BaseStorage
 from optuna.trial import FrozenTrial, TrialState, create_trial
 
 from search.state.records import Run, Trial
 from search.strategy.sampling.axes import Axes
 from search.strategy.sampling.study import quiet_optuna
-from search.strategy.standing import scores_by_rung
 
 _STATES = {"complete": TrialState.COMPLETE, "pruned": TrialState.PRUNED}
-_FEWEST_TRIALS = 8
 
 
 @quiet_optuna()
@@ -50,27 +47,3 @@ def _export(run: Run, axes: Axes, trial: Trial, steps: dict[float, int]) -> Froz
         frozen.datetime_start = datetime.fromtimestamp(trial.started)
         frozen.datetime_complete = datetime.fromtimestamp(trial.ended)
     return frozen
-
-
-@quiet_optuna()
-def importances(run: Run) -> dict[str, float]:
-    """Each searched parameter's share in the variance of the score (fANOVA), largest first.
-
-    Scores are read at the first rung, the last point that stopped and complete trials all share;
-    without rungs, at the end. Empty when too few trials have a score, or all have the same.
-    """
-    axes = Axes(run.space, dense=True)
-    study = optuna.create_study(direction="maximize")
-    for trial in run.search_trials:
-        scores = scores_by_rung(trial, run.metric, run.rungs)
-        if trial.state == "diverged":
-            scores = (0.0,)
-        if scores and len(point := axes.encode(trial.params)) == len(axes.by_name):
-            study.add_trial(
-                create_trial(value=scores[0], params=point, distributions=axes.distributions)
-            )
-    values = [trial.value for trial in study.get_trials(deepcopy=False)]
-    if len(values) < _FEWEST_TRIALS or len(set(values)) == 1:
-        return {}
-    shares = get_param_importances(study, evaluator=FanovaImportanceEvaluator(seed=0))
-    return {name: float(share) for name, share in shares.items()}

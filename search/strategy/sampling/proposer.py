@@ -49,7 +49,7 @@ class Proposer:
     """
 
     def __init__(self, space: Space, rungs: Sequence[float], among: Sequence[Params] = ()) -> None:
-        self._space, self._axes = space, Axes(space, dense=space.method in _DENSE)
+        self._space, self._axes = space, Axes(space, dense=space.sampler in _DENSE)
         self._studies = Studies(self._axes, rungs)
         self._among = among
         self._lasting: BaseSampler | None = None
@@ -84,11 +84,11 @@ class Proposer:
         return None if last is None else Trial(len(trials), last, space.seed)
 
     def _sampler(self, seed: int) -> BaseSampler:
-        """The one that `method` names, for a suggestion with this seed."""
+        """The one that `sampler` names, for a suggestion with this seed."""
         space = self._space
-        if space.method in _RESEEDED:
-            return _RESEEDED[space.method](seed=seed)
-        if space.method == "qmc":
+        if space.sampler in _RESEEDED:
+            return _RESEEDED[space.sampler](seed=seed)
+        if space.sampler == "qmc":
             return samplers.QMCSampler(scramble=True, seed=space.seed)
         if self._lasting is None:
             own = space.own_sampler
@@ -121,7 +121,7 @@ def _surrogate(axes: Axes, among: Sequence[Params]) -> BaseSampler:
 
 
 def _own(space: Space, seed: int) -> BaseSampler:
-    name = space.method.rpartition(":")[2]
+    name = space.sampler.rpartition(":")[2]
     if space.sampler_file:
         spec = util.spec_from_file_location("protoprop_sampler", space.sampler_file)
         assert spec and spec.loader
@@ -129,7 +129,7 @@ def _own(space: Space, seed: int) -> BaseSampler:
         spec.loader.exec_module(module)
         cls = getattr(module, name)
     else:
-        cls = pkgutil.resolve_name(space.method)
+        cls = pkgutil.resolve_name(space.sampler)
     if not (isinstance(cls, type) and issubclass(cls, BaseSampler)):
         raise TypeError(f"{name} is not a subclass of optuna.samplers.BaseSampler")
     make: Any = cls
@@ -147,4 +147,6 @@ def _blaming(space: Space) -> Iterator[None]:
         frames = traceback.extract_tb(error.__traceback__)
         own = [f for f in frames if f.filename == space.sampler_file][-1:]
         place = "".join(f"\n  {f.filename}:{f.lineno}: {f.line}" for f in own)
-        raise InputError(f"method {space.method}: {type(error).__name__}: {error}{place}") from None
+        raise InputError(
+            f"sampler {space.sampler}: {type(error).__name__}: {error}{place}"
+        ) from None

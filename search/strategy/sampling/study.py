@@ -103,7 +103,7 @@ class Studies:
 
     def _outcome(self, trial: Trial) -> tuple[TrialState, float | None]:
         space, scores = self._axes.space, self._scores(trial)
-        if space.method == "gp" and (scores or trial.state == "diverged"):
+        if space.sampler == "gp" and (scores or trial.state == "diverged"):
             # It reads complete trials alone, so it gets the first rung's scores, which all share.
             return TrialState.COMPLETE, scores[0] if scores else _WORST
         state = _STATES.get(trial.state, TrialState.PRUNED)

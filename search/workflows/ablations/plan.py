@@ -21,7 +21,7 @@ from search.workflows import resume
 from search.workflows.ablations.rows import Row
 from search.workflows.lineup import Cell, first_begun, folder_name
 
-_OF_A_SEARCH = "method", "sampler_file", "budget", "max_hours", "portfolio", "limits"
+_OF_A_SEARCH = "sampler", "sampler_file", "budget", "max_hours", "portfolio", "limits"
 
 
 def winning_overrides(run: Run) -> list[str]:
@@ -36,6 +36,11 @@ def winning_overrides(run: Run) -> list[str]:
     fixed = json.dumps({name: {"value": v} for name, v in best.params.items()}, ensure_ascii=False)
     data = json.dumps(asdict(run.space.data), ensure_ascii=False)
     return [f"parameters={fixed}", f"data={data}", f"seed={max(t.seed for t in run.trials) + 1}"]
+
+
+def keys_of(run: Run) -> dict[str, Any]:
+    """Return the keys that `--from` takes from its run where no `--space` is given."""
+    return run.space.model_dump(include={"name", "metric", "resources", "checkpoints", "faults"})
 
 
 def followed(folder: Path, source: Path | None) -> Run | None:

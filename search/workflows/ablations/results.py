@@ -64,7 +64,7 @@ def write_seeds(plan: Plan) -> None:
         weights, stored = {t["weights"] for t in trials}, json.loads(path.read_bytes())["trials"]
         trials += [t for t in stored if "run" not in t and t["weights"] not in weights]
     dataset = {"name": plan.data.dataset.name, "fingerprint": fingerprint}
-    uses = max((run.earlier_test_uses + len(run.tests) for run in runs), default=0)
+    uses = max((run.test_uses for run in runs), default=0)
     content = {"format": FORMAT, "dataset": dataset, "trials": trials, "test_uses": uses}
     store(path, json.dumps(content) + "\n")
 

@@ -1,13 +1,12 @@
 """The rows of each table, as changes to a base configuration."""
 
-import shlex
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
 from protoprop.settings import Settings
 from protoprop.support.errors import InputError, did_you_mean
 from search.space import Params, Space
-from search.space.document import read_assignment
+from search.space.changes import read_changes
 
 
 @dataclass(frozen=True)
@@ -108,7 +107,9 @@ def choose_tables(
         rows = [own if row is _BASE or row.label == own.label else row for row in TABLES[key]]
         tables[key] = rows if own in rows else [*rows, own]
     if own_rows:
-        parsed = [_parse_row(text, space.known) for text in own_rows]
+        parsed = [
+            Row(text, read_changes(text, space.known, f"--row {text!r}")) for text in own_rows
+        ]
         tables["rows"] = [Row("Base configuration"), *parsed]
     for rows in tables.values():
         for row in list(rows):
@@ -116,15 +117,3 @@ def choose_tables(
                 notify(f"Left out: {row.label}, which needs {need}.")
                 rows.remove(row)
     return tables
-
-
-def _parse_row(text: str, known: type[Settings]) -> Row:
-    place, changes = f"--row {text!r}", {}
-    try:
-        for item in shlex.split(text):
-            keys, value = read_assignment(item, place)
-            name = ".".join(keys)
-            changes[name] = known.check(name, value)
-    except ValueError as error:
-        raise InputError(f"{place}: {str(error).removeprefix(f'{place}: ')}") from None
-    return Row(text, changes)

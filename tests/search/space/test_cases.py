@@ -38,7 +38,7 @@ def test_a_sampler_keeps_each_method_in_its_own_range(method):
         "max": 1e-3,
         "cases": [{"when": {"model": "crm"}, "min": 0.1, "max": 0.3}],
     }
-    proposer = Proposer(space_with(parameters=PARAMETERS | {"lr": rates}, method=method), ())
+    proposer = Proposer(space_with(parameters=PARAMETERS | {"lr": rates}, sampler=method), ())
     trials = []
     for _ in range(14):
         trials.append(trial := proposer.propose(trials))

@@ -33,7 +33,7 @@ def test_exponents_are_numbers_and_ratios_are_splits(load, directive):
     space = load(directive + CLEAN)
     assert (space.data.split, space.parameters["lr"].range.low) == ("4:6", 5e-5)
     space = load(CLEAN, "lr=5e-5", "data.split=2:8", "epochs=[1, 2]", "method=bayes")
-    assert (space.data.split, space.priors()["lr"], space.method) == ("2:8", 5e-5, "tpe")
+    assert (space.data.split, space.priors()["lr"], space.sampler) == ("2:8", 5e-5, "tpe")
     assert space.parameters["epochs"].values == (1, 2)
 
 

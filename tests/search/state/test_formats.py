@@ -161,4 +161,4 @@ def test_a_run_of_today_goes_on_unchanged_when_defaults_change(workspace):
 
 
 def test_guided_begins_no_new_search(workspace):
-    assert "write method: surrogate" in workspace.search(*sets("method=guided"), status=2)
+    assert "write sampler: surrogate" in workspace.search(*sets("method=guided"), status=2)

@@ -42,7 +42,7 @@ FIFTEEN = {
 def make_space(method, parameters=MIXED, **keys):
     if method == "grid" and parameters is MIXED:
         parameters = MIXED | {"lr": {"values": [1e-4, 1e-3, 1e-2]}}
-    keys = {"name": "test", "data": {}, "method": method, "parameters": parameters} | keys
+    keys = {"name": "test", "data": {}, "sampler": method, "parameters": parameters} | keys
     return Space.model_validate(keys)
 
 
@@ -172,7 +172,7 @@ from search.strategy.sampling.proposer import Proposer
 from search.space import Space
 for method in ("tpe", "qmc", "random"):
     parameters = {"lr": {"min": 0.1, "max": 1}}
-    space = Space(name="a", data={}, method=method, parameters=parameters)
+    space = Space(name="a", data={}, sampler=method, parameters=parameters)
     proposer, trials = Proposer(space, ()), []
     for number in range(12):
         trials.append(proposer.propose(trials))

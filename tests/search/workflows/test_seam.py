@@ -41,7 +41,7 @@ def exhaust(method, models):
         "model": {"values": models},
     }
     space = Space.model_validate(
-        {"name": "test", "data": {}, "method": method, "parameters": parameters}
+        {"name": "test", "data": {}, "sampler": method, "parameters": parameters}
     )
     proposer, trials = Proposer(space, ()), []
     while trial := proposer.propose(trials):

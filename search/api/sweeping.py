@@ -1,0 +1,59 @@
+"""One sweep, from what was asked to its files. The command and `SearchRun.sweep` share it."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from protoprop.support.errors import InputError
+from search.api.follow_up import cluster_with_gpus
+from search.errors import SearchError, explained
+from search.report.sweep import Sweep
+from search.space import Value
+from search.state import journal
+from search.terminal.live import SweepProgress
+from search.workflows.sweep import plan_sweep, train_sweep
+
+
+@dataclass(frozen=True)
+class SweepRequest:
+    """What `sweep` was asked; see `SearchRun.sweep`. `command` is what its journal records."""
+
+    command: str
+    param: str
+    values: Sequence[Value] | None
+    seeds: int
+    data: str | None
+    address: str | None
+
+
+def run_sweep(folder: Path, request: SweepRequest) -> Sweep:
+    """Train what the sweep still lacks, and write its table and plot.
+
+    It needs the main thread, and a process with no Ray session.
+
+    Args:
+        folder: The finished search.
+        request: What to vary.
+
+    Returns:
+        The scores at each value.
+    """
+    if request.seeds < 1:
+        raise InputError(f"--seeds {request.seeds}: it must be at least 1.")
+    run = journal.read_run(folder)
+    configurations = plan_sweep(run, request.param, request.values)
+    with explained():
+        sweep = train_sweep(
+            run,
+            request.param,
+            configurations,
+            request.seeds,
+            command=request.command,
+            data=request.data,
+            address=request.address or cluster_with_gpus(run),
+            display=SweepProgress(request.param),
+        )
+        if not any(point.scores for point in sweep.points):
+            raise SearchError(f"no training gave a score. The causes are in {sweep.folder}/logs.")
+        sweep.save()
+    return sweep

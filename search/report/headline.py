@@ -1,0 +1,142 @@
+"""The results that lead the terminal, the report and MLflow, and what the search has spent."""
+
+from collections import Counter
+from dataclasses import dataclass
+
+from protoprop.support.wording import counted
+from search.report.final_model import costs
+from search.report.tables import metric_text, percent, points
+from search.report.text import duration, metric_name
+from search.state.cost import cost
+from search.state.delivery import current_model
+from search.state.ranking import Contender, baseline, outstanding, score, winner
+from search.state.records import Run, TestUse
+from search.state.verdict import CONFIDENCE, Verdict, compare, current_test, interval
+
+METRICS_LEGEND = (
+    "HM is the harmonic mean of the accuracies on seen and on unseen pairs, and AUC the area under "
+    "their curve."
+)
+_PAPER, _PREDICT, _GAIN = "For a paper", "What predict does", "Gain from the search"
+_WORLDS = {"open": "every attribute × object", "closed": "the pairs that the data lists"}
+
+
+@dataclass(frozen=True)
+class Result:
+    """One labelled result, with the sentences that say what it is."""
+
+    label: str
+    value: str
+    notes: list[str]
+
+
+@dataclass(frozen=True)
+class Headline:
+    """Who won, and the three results: for a paper, of `predict`, and the gain over the default."""
+
+    title: str
+    results: list[Result]
+
+
+def headline(run: Run) -> Headline:
+    """Return the results of the run's test or, if it has no current one, of its validation."""
+    best = winner(run)
+    if best is None:
+        is_broken = any(trial.state in ("failed", "diverged") for trial in run.trials)
+        return Headline("No trial gave a score" if is_broken else "No trial has a score yet", [])
+    use = current_test(run)
+    title = f"Trial {best.trial.number} {'leads' if outstanding(run) else 'wins'}"
+    paper = _tested_winner(run, use) if use else _untested_winner(run, best)
+    return Headline(title, [paper, *_predictions(run, use), _gain(run, best, use)])
+
+
+def _tested_winner(run: Run, use: TestUse) -> Result:
+    seeds = len(use.details["seeds"])
+    spread = f"mean ± standard error over {seeds} seeds" if seeds > 1 else "one seed"
+    notes = [
+        f"Trial {use.winner} as a single model, {spread}, by the field's protocol "
+        f"({use.details['world']} world, top {use.details['topk']})."
+    ]
+    if ends := use.details.get("interval"):
+        notes.append(
+            f"Over pairs and seeds, the {CONFIDENCE:.0%} interval of its {metric_name(run.metric)} "
+            f"is {percent(ends[0])} to {percent(ends[1])}."
+        )
+    figures = f"test HM {metric_text(use.test, 'hm')}, AUC {metric_text(use.test, 'auc')}"
+    return Result(_PAPER, figures, notes)
+
+
+def _untested_winner(run: Run, best: Contender) -> Result:
+    seeds = len(best.seeds)
+    spread = f"mean ± standard error over {seeds} seeds" if seeds > 1 else "one seed"
+    if ends := interval(run, best):
+        spread += f"; {CONFIDENCE:.0%} interval {percent(ends[0])} to {percent(ends[1])}"
+    note = (
+        f"Trial {best.trial.number} has validation {metric_name(run.metric)} "
+        f"{metric_text(best.val, run.metric)} ({spread})."
+    )
+    return Result(_PAPER, "not tested yet", [note, "Validation chose it, so do not quote that."])
+
+
+def _predictions(run: Run, use: TestUse | None) -> list[Result]:
+    model, found = current_model(run), use and use.details.get("delivered")
+    about = [f"It uses best/: {costs(model)}."] if model else []
+    if found:
+        seen, unseen = percent(found["seen_accuracy"]), percent(found["unseen_accuracy"])
+        note = (
+            f"{seen}% on seen pairs and {unseen}% on unseen ones, choosing among "
+            f"{_WORLDS[found['world']]}."
+        )
+        value = f"{percent(found['accuracy'])}% of test images right"
+        return [Result(_PREDICT, value, [note, *about])]
+    return [Result(_PREDICT, "not tested yet", about)] if model else []
+
+
+def _gain(run: Run, best: Contender, use: TestUse | None) -> Result:
+    if best.trial.number == 0:
+        return Result(_GAIN, "none", ["No trial beat the default configuration, which is trial 0."])
+    verdict = stored_verdict(use) if use else _validation_verdict(run, best)
+    if verdict is None:
+        return Result(_GAIN, "unknown", ["The default configuration, trial 0, has no score."])
+    value = (
+        f"{points(verdict.difference)} {'test' if use else 'validation'} {metric_name(run.metric)}"
+    )
+    return Result(_GAIN, value, [f"Over the default configuration, trial 0. {verdict.sentence()}"])
+
+
+def stored_verdict(use: TestUse) -> Verdict | None:
+    return Verdict(**use.details["verdict"]) if use.details["verdict"] else None
+
+
+def states(run: Run) -> str:
+    """Such as "12 trials: 5 complete, 7 pruned"."""
+    tally = Counter(trial.state for trial in run.search_trials)
+    parts = ", ".join(f"{number:,} {state}" for state, number in tally.most_common())
+    return counted(tally.total(), "trial") + (f": {parts}" if parts else "")
+
+
+def spending(run: Run) -> str:
+    money, budget = cost(run), run.space.budget
+    if budget is None:
+        return f"{money.spent:.1f} trainings spent"
+    if isinstance(budget, str):
+        return f"{duration(3600 * run.hours)} of {budget} spent on {money.spent:.1f} trainings"
+    left = max((money.budget or 0) - money.spent, 0)
+    return f"{money.spent:.1f} of {budget:g} trainings spent, {left:.1f} left"
+
+
+def _validation_verdict(run: Run, best: Contender) -> Verdict | None:
+    priors = baseline(run)
+    if priors is None or best.trial.number == 0:
+        return None
+    ours, theirs = ([score(seed, run.metric)[0] for seed in c.seeds] for c in (best, priors))
+    return compare(ours, theirs)
+
+
+def compute_spent(run: Run) -> str:
+    """Return the workers' time in features and training, without results that were carried over."""
+    own = [trial for trial in run.trials if trial.origin is None]
+    total = sum(trial.seconds + trial.feature_seconds for trial in own)
+    finalists = sum(trial.seconds for trial in own if trial.is_finalist)
+    share = f", {duration(finalists)} of it on fresh seeds and folds" if finalists else ""
+    return f"{duration(total)} of compute{share}"

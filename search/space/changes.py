@@ -1,0 +1,86 @@
+"""A configuration with some settings changed, as `--try`, `--row` and `sweep` ask for."""
+
+import shlex
+
+from protoprop.settings import COUPLED, Settings
+from protoprop.support.errors import FieldError, InputError, did_you_mean
+from search.space.document import read_assignment
+from search.space.parameters import Params
+from search.space.schema import Space
+
+# These name code, files or a protocol, which were checked and staged for the space's values alone.
+_ONLY_AS_IN_THE_SPACE = *COUPLED, "image_size", "known_pairs", "world", "topk"
+
+
+def read_changes(text: str, known: type[Settings], place: str) -> Params:
+    """Read settings that are written as `lr=1e-3 lambda_hsic=0`.
+
+    Args:
+        text: The assignments, quoted as in a shell where a value has a space.
+        known: The settings that exist.
+        place: What an error names as the source, such as the flag.
+
+    Returns:
+        Each setting's checked value.
+    """
+    changes = {}
+    try:
+        for item in shlex.split(text):
+            keys, value = read_assignment(item, place)
+            name = ".".join(keys)
+            changes[name] = known.check(name, value)
+    except ValueError as error:
+        raise InputError(f"{place}: {str(error).removeprefix(f'{place}: ')}") from None
+    if not changes:
+        raise InputError(f"{place}: it names no setting. Write it like 'lr=1e-3 lambda_hsic=0'.")
+    return changes
+
+
+def with_changes(space: Space, base: Params, changes: Params, place: str) -> Params:
+    """Return a configuration with some settings changed, which may take it beyond the space.
+
+    Args:
+        space: Gives the settings that a change switches on.
+        base: The configuration to start from.
+        changes: The new values.
+        place: What an error names as the source, such as the flag.
+
+    Raises:
+        InputError: A value is not valid, or the change would have no effect on the training.
+    """
+    try:
+        changes = {name: _checked(space, name, value) for name, value in changes.items()}
+        params = base | changes
+        completed = space.complete(params)
+        # What the space leaves unlisted stays so, unless it differs from its default.
+        params = completed | {
+            name: value
+            for name, value in params.items()
+            if (name in completed and name in changes)
+            or (name not in space.parameters and value != space.unlisted[name])
+        }
+        model = space.settings(params).model
+    except FieldError as error:
+        raise InputError(f"{place}: {error}") from None
+    for name in changes:
+        if name not in space.read_by(params):
+            raise InputError(f"{place}: the model {model} does not read {name}.")
+        if name in space.parameters and name not in params:
+            others = " and ".join(space.parameters[name].when)
+            raise InputError(f"{place}: {name} has no effect with this {others}.")
+    return params
+
+
+def _checked(space: Space, name: str, value: object) -> str | int | float | bool | None:
+    if name not in space.known.field_names():
+        advice = did_you_mean(name, space.known.field_names())
+        raise FieldError(name, f"unknown setting {name!r}. {advice}")
+    checked = space.known.check(name, value)
+    if name in _ONLY_AS_IN_THE_SPACE:
+        parameter = space.parameters.get(name)
+        if not (parameter.hull.allows(checked) if parameter else checked == space.unlisted[name]):
+            raise FieldError(
+                name,
+                f"{name} can only be what the space allows, and {value!r} is not. Search anew.",
+            )
+    return checked
