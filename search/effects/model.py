@@ -21,15 +21,13 @@ _LENGTH_SCALE = 0.25
 # The log-normal priors of the hyperparameters, as (mean, deviation) of the logarithm. Scores are
 # standardised, and the settings' variances share theirs.
 _ALL_MAIN_EFFECTS = np.log(0.3), 1.5
-_OTHER_PRIORS = np.array(
-    [
-        (0.0, 1.0),  # how much the differences between trials grow during training
-        (-1.0, 1.0),  # how fast the settings' effects change from rung to rung
-        (-0.5, 1.0),  # the same for a trial's own part
-        (-1.0, 1.5),  # the variance of a trial's own part
-        (np.log(3), 1.0),  # the weight of the interactions
-    ]
-)
+_RUNG_PRIORS = [
+    (-1.0, 1.0),  # how fast the settings' effects change from rung to rung
+    (-0.5, 1.0),  # the same for a trial's own part
+    (-1.0, 1.5),  # the variance of a trial's own part
+]
+_GROWTH = 0.0, 0.5  # of the differences between trials, from each rung to the next
+_INTERACTIONS = np.log(3), 1.0
 _JITTER = 1e-3
 _ITERATIONS = 25
 _FINITE_STEP = 1e-5
@@ -117,7 +115,9 @@ class LearningCurveModel:
     def _most_probable_hyperparameters(self) -> Array:
         count = len(self._factors)
         mean, deviation = _ALL_MAIN_EFFECTS
-        centre, spread = np.vstack([[(mean - np.log(count), deviation)] * count, _OTHER_PRIORS]).T
+        variances = [(mean - np.log(count), deviation)] * count
+        growths = [_GROWTH] * (len(self._progress) - 1)
+        centre, spread = np.array([*variances, *_RUNG_PRIORS, *growths, _INTERACTIONS]).T
 
         def negative_log_posterior(logs: Array) -> tuple[float, Array]:
             value, gradient = self._negative_log_likelihood(logs)
@@ -171,8 +171,9 @@ class LearningCurveModel:
 
     def _between_rungs(self, logs: Array) -> tuple[Array, Array]:
         """Return the covariance between rungs of the settings' part, and of a trial's own."""
-        growth, shared_rate, own_rate, own_variance, _ = logs[len(self._factors) :]
-        amplitude = np.exp(growth * self._progress)
+        shared_rate, own_rate, own_variance, *growths, _ = logs[len(self._factors) :]
+        grown = np.cumsum([0, *growths])
+        amplitude = np.exp(grown - grown[-1])
         scale = np.outer(amplitude, amplitude)
         apart = np.abs(self._progress[:, None] - self._progress)
         shared = scale * np.exp(-apart * np.exp(shared_rate))

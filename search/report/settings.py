@@ -31,9 +31,16 @@ def finding(run: Run, effects: Effects | None) -> str:
     ]
     if found["negligible"]:
         sentences.append(f"No effect: {', '.join(effect.name for effect in found['negligible'])}.")
-    if found["unclear"]:
-        which = "the others" if sentences else "any setting"
-        sentences.append(f"The trials cannot tell for {which}; protoprop sweep measures one.")
+    if found["unclear"] and found["matters"]:
+        sentences.append("For the rest the trials cannot tell; protoprop sweep measures one.")
+    elif found["unclear"]:
+        first = found["unclear"][0]
+        low, high = first.importance_interval
+        sentences.append(
+            f"The trials cannot tell which settings matter. The likeliest is {first.name} "
+            f"({first.importance:.0%} of their effect; interval {low:.0%} to {high:.0%}), and "
+            "protoprop sweep measures any one."
+        )
     return " ".join(sentences)
 
 

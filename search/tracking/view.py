@@ -10,8 +10,9 @@ from search.tracking.entries import LABEL_TAG, rung_metric
 _KEY = "leaderboard"
 TAG = f"mlflow.sharedViewState.{_KEY}"
 WINNER_TAG = "winner"
-# So many fit beside the runs' names in a window of 1,600 px.
-_MOST_COLUMNS = 13
+# In px: what a window of 1,600 px leaves for the table, and the least for a setting's column.
+_TABLE_WIDTH, _NARROWEST = 1270, 72
+_NAME, _STATUS = "attributes.`Run Name`", "runDateAndNestInfo"
 
 
 def page(experiment: str) -> str:
@@ -30,9 +31,12 @@ def leaderboard(run: Run, effects: Effects | None = None, is_shared: bool = Fals
     metric = run.space.metric.name
     ranked = [effect.parameter.name for effect in effects.settings] if effects else []
     searched = list(dict.fromkeys([*ranked, *(p.name for p in run.space.searched)]))
-    tags = [WINNER_TAG, "state", *([LABEL_TAG] if is_shared else [])]
-    metrics = [metric, "epoch"]
-    searched = searched[: _MOST_COLUMNS - len(tags) - len(metrics)]
+    widths = {_NAME: 115, _STATUS: 36, f"tags.`{WINNER_TAG}`": 66, "tags.`state`": 80}
+    widths |= {f"tags.`{LABEL_TAG}`": 170} if is_shared else {}
+    widths |= {f"metrics.`{metric}`": 88, "metrics.`epoch`": 60}
+    room = _TABLE_WIDTH - sum(widths.values())
+    searched = searched[: room // _NARROWEST]
+    widths |= {f"params.`{name}`": width for name, width in _fitted(searched, room).items()}
     # Parallel coordinates leave out a trial that lacks one of their parameters.
     axes = [name for name in searched if not run.space.parameters[name].when]
     rung = common_rung(run)
@@ -51,11 +55,9 @@ def leaderboard(run: Run, effects: Effects | None = None, is_shared: bool = Fals
         "searchFilter": f"tags.kind = '{run.kind}'",
         "orderByKey": f"metrics.`{metric}`",
         "orderByAsc": False,
-        "selectedColumns": [
-            *(f"metrics.`{name}`" for name in metrics),
-            *(f"params.`{name}`" for name in searched),
-            *(f"tags.`{name}`" for name in tags),
-        ],
+        "selectedColumns": [column for column in widths if column not in (_NAME, _STATUS)],
+        "columnOrder": [*widths, "duration"],
+        "columnWidths": widths,
         "runsHiddenMode": "FIRST_20_RUNS",
         "globalLineChartConfig": {"xAxisKey": "metric", "selectedXAxisMetricKey": "epoch"},
         "isAccordionReordered": True,  # or this section is sorted in among the generated ones
@@ -66,3 +68,12 @@ def leaderboard(run: Run, effects: Effects | None = None, is_shared: bool = Fals
     }
     created = round(run.launches[0].started * 1000) if run.launches else 0
     return json.dumps({"name": "Leaderboard", "createdAt": created, "state": json.dumps(state)})
+
+
+def _fitted(names: list[str], room: int) -> dict[str, int]:
+    """Return a width for each column that shows its name, or as much of it as there is room for."""
+    wanted = {name: max(24 + 7 * len(name), _NARROWEST) for name in names}
+    widest = max(wanted.values(), default=0)
+    while sum(min(width, widest) for width in wanted.values()) > room:
+        widest -= 1
+    return {name: min(width, widest) for name, width in wanted.items()}

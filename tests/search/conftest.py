@@ -33,3 +33,13 @@ def finished(tmp_path_factory):
     with closing(Workspace(tmp_path_factory.mktemp("finished"))) as space:
         space.output = space.search(*FINALISTS, "--test")
         yield space
+
+
+@pytest.fixture(scope="module")
+def browser():
+    playwright = pytest.importorskip("playwright.sync_api")
+    chromium = shutil.which("chromium") or shutil.which("chromium-browser")
+    if chromium is None:
+        pytest.skip("needs Chromium")
+    with playwright.sync_playwright() as driver:
+        yield driver.chromium.launch(executable_path=chromium)

@@ -61,6 +61,10 @@ def test_the_papers_search_waits_for_a_gpu_and_computes_nothing_on_a_cpu(lab):
     assert "Using the Ray cluster's GPUs" in head.run(f"{PROTOPROP} refit runs/aoclevr")
     head.run(f"{PROTOPROP} data audit runs/aoclevr --address auto")
     assert json.loads((run.folder / "audit.json").read_text())["images"] > 0
+    sweep = "sweep runs/aoclevr --param lambda_hsic --values 0,10 --seeds 1 --address auto"
+    head.run(f"{PROTOPROP} {sweep}")
+    swept = journal.read_run(run.folder / "sweeps" / "lambda_hsic").trials
+    assert [(trial.node, trial.state) for trial in swept] == [("one", "complete")] * 2
     assert not (head.home / "devices").read_text()
     assert set((worker.home / "devices").read_text().split()) == {"cuda"}
 

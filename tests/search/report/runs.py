@@ -84,7 +84,7 @@ def store(folder, trials, space=None, **fields):
 def searched(folder, trials, seeds=0, space=None, **fields):
     """Random search with early stopping, then `seeds` fresh seeds for the best two and trial 0."""
     space, rng = space or make_space(), random.Random(0)
-    drawn = [space.priors(), *(_draw(space, rng) for _ in range(trials - 1))]
+    drawn = [space.priors(), *(draw(space, rng) for _ in range(trials - 1))]
     made = []
     for number, params in enumerate(drawn):
         scores = _curve(params, rng)
@@ -156,7 +156,7 @@ def evidence(time, attributes, objects, images):
     )
 
 
-def _draw(space, rng):
+def draw(space, rng):
     def value(parameter):
         if span := parameter.range:
             return span.low * (span.high / span.low) ** rng.random()

@@ -1,21 +1,9 @@
-import shutil
-
 import pytest
 
 from search.report.page import write_report
 from tests.search.report import runs
 
 LABELS = ("<b>x</b> &amp;", "</script><p id=x>", "007")
-
-
-@pytest.fixture(scope="module")
-def browser():
-    playwright = pytest.importorskip("playwright.sync_api")
-    chromium = shutil.which("chromium") or shutil.which("chromium-browser")
-    if chromium is None:
-        pytest.skip("needs Chromium")
-    with playwright.sync_playwright() as driver:
-        yield driver.chromium.launch(executable_path=chromium)
 
 
 @pytest.fixture
@@ -47,11 +35,21 @@ def test_a_full_report_draws_every_chart_on_a_phone_and_keeps_labels_as_text(sho
         name: page.locator(f"#{name} .chart").count()
         for name in ("test", "errors", "prototypes", "search", "parameters")
     }
-    assert charts == {"test": 1, "errors": 3, "prototypes": 2, "search": 2, "parameters": 7}
+    assert charts == {"test": 1, "errors": 3, "prototypes": 2, "search": 2, "parameters": 6}
     ticks = page.get_by_role("img", name="Attribute confusion").locator(".ytick text")
     assert sorted(ticks.all_text_contents()) == sorted(LABELS)
     assert LABELS[0] in page.locator("#table-pairs").inner_text()
     assert page.locator("#x, main b").count() == 0
+
+
+def test_the_first_screen_says_what_to_quote_and_which_settings_mattered(show, tmp_path):
+    page = show(runs.add_test(runs.searched(tmp_path, 60, seeds=3)), width=1280)
+    header = page.locator("header")
+    assert header.bounding_box()["height"] < 800
+    assert page.locator(".figures dt").all_inner_texts() == ["For a paper", "Gain from the search"]
+    assert page.locator(".figures .value").first.inner_text().startswith("test HM")
+    assert "lr matters" in header.inner_text()
+    assert page.locator("#table-importances tbody td").first.inner_text() == "lr"
 
 
 def test_a_report_of_one_trial_opens(show, tmp_path):

@@ -19,8 +19,8 @@ def test_a_search_under_way_shows_its_paused_trials_and_what_is_left(tmp_path):
     trials = [runs.trained(0, PRIORS, [0.5] * 9), runs.trained(1, OTHER, [0.6] * 3, "paused")]
     text = text_of(budgeted(tmp_path, trials))
     assert "1 complete, 1 paused" in text and "Trial 1 leads" in text
-    assert "Budget spent 1.3 of 20 full trainings; 18.7 left" in text
-    assert "15 min of 6h 1.3 full trainings" in text_of(budgeted(tmp_path / "h", trials, "6h"))
+    assert "1.3 of 20 trainings spent, 18.7 left" in text
+    assert "15 min of 6h spent on 1.3 trainings" in text_of(budgeted(tmp_path / "h", trials, "6h"))
 
 
 def test_the_race_is_shown_apart_from_the_seeds_that_measure_its_winner(tmp_path):
@@ -32,7 +32,7 @@ def test_the_race_is_shown_apart_from_the_seeds_that_measure_its_winner(tmp_path
     trials += [seed(3, 1, 1, 0.5), seed(4, 2, 1, 0.8), seed(5, 2, 2, 0.6, Role.EVALUATION)]
     run = budgeted(tmp_path, [*trials, seed(6, 2, 3, 0.7, Role.EVALUATION)], decided=(2, 2, 0))
     text = text_of(run)
-    assert "Trial 2 wins with a validation HM of 65.0" in text and "95% interval" in text
+    assert "Trial 2 has validation HM 65.0" in text and "95% interval" in text
     assert "still improving at its last epoch" in text
     assert [list(row.values()) for row in table(run, "finalists")] == [
         ["2", "80.0", "80.0", "wins"],

@@ -162,15 +162,16 @@ def test_the_report_agrees_with_the_predictions(run, predictions):
 def test_the_command_prints_percent_and_publishes_fractions(folder, tmp_path, monkeypatch, capsys):
     monkeypatch.setenv("MLFLOW_TRACKING_URI", f"sqlite:///{tmp_path}/mlflow.db")
     monkeypatch.chdir(tmp_path)
-    assert command("test", folder) == 0
+    assert command("test", folder, "--details") == 0
     (use,) = read_run(folder).tests
     lines = [" ".join(line.split()) for line in capsys.readouterr().out.splitlines()]
     sides = use.test, use.details["baseline"]["test"]
     assert "HM " + " ".join(f"{100 * s['hm']:.1f} ± {100 * s['hm_se']:.1f}" for s in sides) in lines
-    assert any("points above the priors in test HM" in line for line in lines)
+    assert lines[1].startswith(f"For a paper: test HM {100 * use.test['hm']:.1f} ±")
+    assert f"Gain from the search: +{100 * (sides[0]['hm'] - sides[1]['hm']):.1f} test HM" in lines
     assert json.loads((folder / "summary.json").read_text())["test"] == use.test
     accuracy = use.details["delivered"]["accuracy"]
-    assert f"gets {100 * accuracy:.1f}% of the test" in (folder / "report.html").read_text()
+    assert f"{100 * accuracy:.1f}% of test images" in (folder / "report.html").read_text()
 
 
 @pytest.mark.parametrize("name", ["test", "report"])

@@ -75,31 +75,30 @@ def one_seed(tmp_path):
 def test_the_report_leads_with_the_reseeded_winner_and_its_uncertainty(reseeded):
     text = text_of(reseeded)
     top = text[: text.index("The search")]
-    assert "Trial 2 wins with a validation HM of 90.0" in top
-    assert "90.0 ± 1.2 mean ± standard error, 3 seeds" in top
-    assert "+18.0 ± 1.6 exceeds the noise" in top
-    assert "has not been tested" in top
+    assert "Trial 2 wins For a paper not tested yet" in top
+    assert "validation HM 90.0 ± 1.2 (mean ± standard error over 3 seeds" in top
+    assert "+18.0 validation HM" in top and "exceeds the noise" in top
     assert "lambda_hsic = 50 (upper end)" in top
     assert "demo" not in text
     assert table(reseeded, "settings")[1] == {
         "Parameter": "lambda_hsic",
         "Winner": "50",
-        "Priors": "10",
+        "Default": "10",
         "Searched": "0, 1, 5, 10, 25, 50",
     }
 
 
 def test_a_tested_run_leads_with_the_test(reseeded):
     text = text_of(runs.add_test(reseeded))
-    assert "Trial 2 wins with a test HM of 88.0" in text
-    assert "has not been tested" not in text
+    assert "Trial 2 wins For a paper test HM 88.0" in text
+    assert "not tested yet" not in text
     assert [row["HM"] for row in table(reseeded, "test")] == ["88.0 ± 1.2", "70.0 ± 1.2"]
 
 
 def test_one_seed_claims_no_certainty(one_seed):
     text = text_of(one_seed)
-    assert "80.0 one seed: error unknown" in text
-    assert "+30.0 noise unknown" in text
+    assert "80.0 (one seed)" in text
+    assert "+30.0 validation HM" in text
     assert "luck cannot be ruled out" in text
 
 
@@ -110,7 +109,7 @@ def test_the_demo_is_announced_before_any_score(tmp_path):
 
 def test_a_search_where_all_failed_shows_why(tmp_path):
     text = text_of(runs.failed(tmp_path, "RuntimeError: out of memory"))
-    assert "There is no winner" in text
+    assert "No trial gave a score" in text
     assert "0, 1, 2, 3, 4 and 2 more failed RuntimeError: out of memory" in text
 
 
@@ -123,14 +122,14 @@ def test_an_unfinished_search_only_has_a_leader(tmp_path):
 
 def test_an_earlier_winners_test_is_not_passed_off_as_the_present_ones(one_seed):
     text = text_of(extended(runs.add_test(one_seed), 0.9))
-    assert "Trial 2 wins with a validation HM of 90.0" in text
+    assert "not tested yet Trial 2 has validation HM 90.0" in text
     assert "The test is out of date. It was of trial 1, after 2 trials." in text
-    assert "The test for papers, of an earlier winner" in text
+    assert "the whole test, of an earlier winner" in text
 
 
 def test_an_extension_that_keeps_the_winner_keeps_the_test_and_says_so(one_seed):
     text = text_of(extended(runs.add_test(one_seed), 0.1))
-    assert "Trial 1 wins with a test HM of 78.0" in text
+    assert "Trial 1 wins For a paper test HM 78.0" in text
     assert "extended after its test, by 1 trial" in text
 
 
@@ -150,7 +149,7 @@ def test_any_state_of_a_search_has_a_report(tmp_path, seed):
         for number in range(rng.randint(0, 6))
     ]
     best = winner(run := runs.store(tmp_path, trials, space))
-    assert (f"Trial {best.trial.number} " if best else "There is no winner") in text_of(run)
+    assert (f"Trial {best.trial.number} " if best else "No trial ") in text_of(run)
 
 
 def test_the_report_shows_a_run_that_was_tested_extended_and_tested_again(one_seed):
@@ -181,7 +180,7 @@ def test_without_usable_evidence_the_test_keeps_its_figures(one_seed, spoil, rea
     file = run.folder / "test" / "evidence.json"
     spoil(file, json.loads(file.read_text()))
     text = text_of(run)
-    assert "test HM of 78.0" in text
+    assert "test HM 78.0" in text
     assert reason in text
 
 
@@ -193,7 +192,7 @@ def test_compute_leaves_out_what_a_warm_start_brought(tmp_path):
         runs.trained(3, PRIORS, [0.2], "pruned", origin="an earlier run"),
         runs.trained(4, PRIORS, [0.5] * 9, source=0),
     ]
-    assert "3.7 min 2.2 min search, 90 s finalists" in text_of(runs.store(tmp_path, trials))
+    assert "3.7 min of compute, 90 s of it on fresh seeds" in text_of(runs.store(tmp_path, trials))
 
 
 def test_the_best_score_rises_with_each_validation_but_not_with_a_diverged_trial(tmp_path):

@@ -7,11 +7,9 @@ from search.state.verdict import compare
 def test_there_is_no_verdict_without_a_spread_over_seeds(ours, theirs):
     verdict = compare(ours, theirs)
     assert verdict.exceeds_noise is None
-    assert "luck cannot be ruled out" in verdict.sentence("test HM")
+    assert "luck cannot be ruled out" in verdict.sentence()
 
 
 def test_a_winner_that_loses_is_said_to_lose():
-    sentence = compare([0.50, 0.51, 0.52], [0.80, 0.81, 0.82]).sentence("test HM")
-    assert sentence.startswith(
-        "The winner is 30.0 points below the priors in test HM. That exceeds"
-    )
+    verdict = compare([0.50, 0.51, 0.52], [0.80, 0.81, 0.82])
+    assert verdict.sentence().startswith("That exceeds the noise between seeds (95% interval -32.3")

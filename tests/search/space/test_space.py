@@ -183,3 +183,11 @@ def test_shipped_spaces_hold_the_appendixs_ranges_and_choices(name, rates, lr, b
     }
     assert Settings.from_dict(space.priors()).batch_size == batch
     assert math.prod(len(p.values) for p in space.searched) == 60_750 * len(rates)
+
+
+def test_method_is_another_name_for_sampler(load):
+    assert load(f"{CLEAN}\nmethod: tpe").sampler == load(f"{CLEAN}\nsampler: tpe").sampler == "tpe"
+    assert load(f"{CLEAN}\nsampler: tpe", "method=random").sampler == "random"
+    assert load(f"{CLEAN}\nmethod: tpe", "sampler=random").sampler == "random"
+    with pytest.raises(InputError, match="another name for sampler"):
+        load(f"{CLEAN}\nmethod: tpe\nsampler: tpe")

@@ -16,7 +16,7 @@ from search.space import load_space
 from search.state import journal
 from search.state.cost import cost
 from search.state.ranking import baseline, leaderboard, outstanding, winner
-from search.state.records import Evaluation, Launch, Run, Trial
+from search.state.records import Evaluation, Launch, Trial
 from search.state.store import open_store, trial_files
 from search.state.summary import summarize
 from search.state.warnings import search_warnings
@@ -24,24 +24,10 @@ from search.strategy.promotion import Ladder, Move
 from search.strategy.quotas import Final, plan_final, plan_quotas
 from search.workflows import resume
 from search.workflows.warm_start import read_source, warm_start
-from tests.search.commands import SPACE, results
+from tests.search.commands import results
 from tests.search.engine.test_coordinator import SILENT, drive, work
 
 SCORES = {"hm": 0.5, "auc_exact": 0.5}
-BUDGETED = "\n".join(
-    line for line in SPACE.splitlines() if not line.startswith(("run_cap", "finalists"))
-)
-
-
-@pytest.fixture
-def plan(tmp_path):
-    (tmp_path / "space.yaml").write_text(BUDGETED)
-
-    def make(name, budget, *overrides):
-        space = load_space(tmp_path / "space.yaml", overrides, budget=budget)
-        return Run(tmp_path / name, name, space, "made up", "fingerprint", (1.0, 2.0, 4.0))
-
-    return make
 
 
 def watched(wanted, look):

@@ -12,12 +12,12 @@ import pytest
 from optuna.trial import TrialState
 
 from search.space import Space
-from search.space.sections import METHODS
+from search.space.sections import SAMPLERS
 from search.state.records import Evaluation, Run, Trial
-from search.strategy.sampling.export import build_study, importances
+from search.strategy.sampling.export import build_study
 from search.strategy.sampling.proposer import Proposer
 
-QUICK_METHODS = [method for method in METHODS if method != "gp"]
+QUICK_SAMPLERS = [method for method in SAMPLERS if method != "gp"]
 RUNGS = (1.0, 3.0)
 MIXED = {
     "epochs": {"value": 9},
@@ -81,7 +81,7 @@ EVERY_STATE = ("complete", "pruned", "pruned", "diverged", "complete", "running"
 EVERY_STATE += ("pruned", "failed", "complete", "pruned", "pending", "pruned")
 
 
-@pytest.mark.parametrize("method", METHODS)
+@pytest.mark.parametrize("method", SAMPLERS)
 def test_priors_come_first_and_then_new_configurations_inside_the_space(method):
     space = make_space(method)
     configurations = [t.params for t in search(space, 15 if method == "gp" else 60, EVERY_STATE)]
@@ -93,20 +93,20 @@ def test_priors_come_first_and_then_new_configurations_inside_the_space(method):
         assert type(params["prototype_dim"]) is int
 
 
-@pytest.mark.parametrize("method", QUICK_METHODS)
+@pytest.mark.parametrize("method", QUICK_SAMPLERS)
 @pytest.mark.parametrize("states", [("complete",), ("pending",), ("diverged",), ("failed",)])
 def test_a_conditional_space_is_covered_exactly_and_then_ends(method, states):
     trials = search(make_space(method, FIFTEEN), 99, states)
     assert len(trials) == len({frozenset(trial.params.items()) for trial in trials}) == 15
 
 
-@pytest.mark.parametrize("method", METHODS)
+@pytest.mark.parametrize("method", SAMPLERS)
 @pytest.mark.parametrize("parameters", [{}, {"lr": {"value": 1e-3}}])
 def test_a_space_with_nothing_to_search_has_one_trial(method, parameters):
     assert len(search(make_space(method, parameters), 2, ("pending",))) == 1
 
 
-@pytest.mark.parametrize("method", METHODS)
+@pytest.mark.parametrize("method", SAMPLERS)
 def test_a_resumed_and_extended_search_suggests_the_same(method):
     trials = search(make_space(method), 15 if method == "gp" else 40, EVERY_STATE)
     extended = make_space(method, run_cap=500, max_hours=3)
@@ -115,7 +115,7 @@ def test_a_resumed_and_extended_search_suggests_the_same(method):
         assert propose(extended, renumbered) == trials[count].params
 
 
-@pytest.mark.parametrize("method", QUICK_METHODS)
+@pytest.mark.parametrize("method", QUICK_SAMPLERS)
 def test_earlier_calls_do_not_change_the_answer(method):
     space, rng = make_space(method), random.Random(0)
     proposer, trials = Proposer(space, RUNGS), search(space, 30, EVERY_STATE)
@@ -127,7 +127,7 @@ def test_earlier_calls_do_not_change_the_answer(method):
         assert proposer.propose(some).params == propose(space, copy.deepcopy(some))
 
 
-@pytest.mark.parametrize("method", METHODS)
+@pytest.mark.parametrize("method", SAMPLERS)
 def test_another_seed_gives_another_search(method):
     first, second = (search(make_space(method, seed=seed), 4) for seed in (0, 1))
     assert [trial.params for trial in first] != [trial.params for trial in second]
@@ -200,18 +200,3 @@ def test_an_exported_study_reopens_with_states_values_and_curves(tmp_path):
         evaluation.val["hm"] for evaluation in trials[0].evaluations
     ]
     assert exported[1].params | {"epochs": 9} == trials[1].params
-
-
-def test_importances_find_what_matters_although_most_trials_were_stopped(tmp_path):
-    space = make_space("random")
-    trials = search(space, 40, ("complete", "pruned", "pruned", "pruned"))
-    shares = importances(run_of(space, trials, tmp_path))
-    assert shares.keys() == {parameter.name for parameter in space.searched}
-    assert next(iter(shares)) == "lr" and shares["lr"] > 0.8
-    assert sum(shares.values()) == pytest.approx(1)
-
-
-def test_importances_are_empty_without_evidence(tmp_path):
-    space, flat = make_space("random"), make_space("random", FIFTEEN)
-    assert importances(run_of(space, search(space, 5), tmp_path)) == {}
-    assert importances(run_of(flat, search(flat, 15), tmp_path)) == {}

@@ -1,7 +1,12 @@
 """Searches written through the real journal, and what MLflow holds of them."""
 
+import subprocess
+import sys
 import time
 import uuid
+from contextlib import contextmanager
+
+import psutil
 
 from search.space import Space
 from search.state.journal import Journal
@@ -92,3 +97,15 @@ def wait_until(condition):
     while not condition():
         assert time.monotonic() < deadline
         time.sleep(0.05)
+
+
+@contextmanager
+def serving(port):
+    """A real server on ./mlflow.db."""
+    command = [sys.executable, "-m", "mlflow", "server", "--workers=1", f"--port={port}"]
+    with psutil.Popen(command, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL) as server:
+        try:
+            yield
+        finally:
+            for process in (*server.children(recursive=True), server):
+                process.kill()

@@ -42,7 +42,7 @@ def test_a_search_is_a_parent_run_with_a_child_a_trial(client, journal, capfd):
     assert statuses(client, journal.run) == [*["FINISHED"] * 3, "FAILED", "FAILED", "FINISHED"]
     assert [child.data.tags["kind"] for child in found] == [*["search"] * 4, "finalist"]
     assert found[3].data.tags["error"] == "out of memory"
-    assert found[4].info.run_name == "trial 0 (seed 7)"
+    assert found[4].info.run_name == f"trial 0 (seed 7) of run #{journal.run.id[:4]}"
     assert (notices, *capfd.readouterr()) == ([], "", "")
 
 
@@ -114,6 +114,7 @@ def test_mlflow_never_holds_what_the_journal_does_not(client, journal):
 def test_the_parent_follows_the_winner_through_a_test_and_an_extension(client, journal):
     train(journal, [0.6], params={"lr": 0.1, "graph_hidden_dim": 64})
     details = {"seeds": [{"trial": 0}], "made_from": made_from(journal.run)}
+    details |= {"world": "closed", "topk": 1}
     journal.add_test(TestUse(time.time(), 1, 0, {"hm": 0.55}, details))
     sync(journal.run, print)
     (parent,) = parents(client, journal.run)
@@ -156,7 +157,7 @@ def test_the_page_opens_a_saved_view_that_ranks_the_search_trials(client, journa
     view = json.loads(saved["state"])
     order = [f"{view['orderByKey']} {'ASC' if view['orderByAsc'] else 'DESC'}"]
     shown = client.search_runs([experiment], view["searchFilter"], order_by=order)
-    assert [child.info.run_name for child in shown] == ["trial 1", "trial 2", "trial 0"]
+    assert [child.data.tags["trial"] for child in shown] == ["1", "2", "0"]
     # The finalists, not the order, decide the winner.
     assert "tags.`winner`" in view["selectedColumns"]
     assert [child.data.tags.get("winner") for child in shown] == ["yes", None, None]

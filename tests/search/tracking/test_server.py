@@ -1,16 +1,20 @@
 """A tracking server that is absent, hangs or comes back."""
 
 import socket
-import subprocess
-import sys
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack
 
-import psutil
 import pytest
 from mlflow import MlflowClient
 
 from search.tracking import Tracker, sync, tracker
-from tests.search.tracking.searches import assert_mirrored, launched, parents, train, wait_until
+from tests.search.tracking.searches import (
+    assert_mirrored,
+    launched,
+    parents,
+    serving,
+    train,
+    wait_until,
+)
 
 
 @pytest.fixture
@@ -21,18 +25,6 @@ def silent(client, monkeypatch):
         port = held.getsockname()[1]
         monkeypatch.setenv("MLFLOW_TRACKING_URI", f"http://me:hunter2@127.0.0.1:{port}")
         yield held
-
-
-@contextmanager
-def serving(port):
-    """A real server on ./mlflow.db."""
-    command = [sys.executable, "-m", "mlflow", "server", "--workers=1", f"--port={port}"]
-    with psutil.Popen(command, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL) as server:
-        try:
-            yield
-        finally:
-            for process in (*server.children(recursive=True), server):
-                process.kill()
 
 
 def test_a_search_goes_on_without_its_server_and_says_so_once(silent, journal, capfd):
