@@ -102,11 +102,13 @@ def estimate_effects(run: Run, among: Sequence[Params] = ()) -> Effects | None:
     if len(trials) < FEWEST_TRIALS or not varied or len({curve[-1] for curve in curves}) == 1:
         return None
 
+    # Until a trial is complete, the furthest rung that any has reached stands for the end.
+    epochs = [*run.rungs, run.space.largest("epochs")][: max(map(len, curves))]
     reference = [axes.encode(params) for params in among or _random_configurations(axes)]
     grids = [_grid(axis) for axis in varied]
     factors = [_factor(a, g, tried, reference) for a, g in zip(varied, grids, strict=True)]
     with threadpool_limits(1):  # the same sums on any number of cores
-        model = LearningCurveModel(factors, curves, [*run.rungs, run.space.largest("epochs")])
+        model = LearningCurveModel(factors, curves, epochs)
         draws = model.draw_effects(_DRAWS)
     variances = np.column_stack([d**2 @ f.weights for d, f in zip(draws, factors, strict=True)])
     shares = variances / variances.sum(axis=1, keepdims=True)

@@ -28,6 +28,8 @@ _RUNG_PRIORS = [
 ]
 _GROWTH = 0.0, 0.5  # of the differences between trials, from each rung to the next
 _INTERACTIONS = np.log(3), 1.0
+# A tight prior on a rung's mean would credit the promoted trials' settings with what all learn.
+_MEAN_VARIANCE = 100.0
 _JITTER = 1e-3
 _ITERATIONS = 25
 _FINITE_STEP = 1e-5
@@ -70,13 +72,16 @@ class LearningCurveModel:
         self._trial = np.repeat(np.arange(len(curves)), [len(curve) for curve in curves])
         self._rung = np.concatenate([np.arange(len(curve)) for curve in curves])
         scores = np.concatenate([np.asarray(curve) for curve in curves])
-        self._offset, self._scale = scores.mean(), scores.std()
-        self._scores = (scores - self._offset) / self._scale
+        rung_means = np.bincount(self._rung, scores) / np.bincount(self._rung)
+        centred = scores - rung_means[self._rung]
+        self._offset, self._scale = rung_means[-1], centred.std() or 1.0
+        self._scores = centred / self._scale
         log_epochs = np.log(np.asarray(epochs) / epochs[-1])
         self._progress = log_epochs / (-log_epochs[0] or 1)  # from -1 to 0
         self._main_effects = np.array([f.covariance(f.tried, f.tried) for f in factors])
         self._same_trial = self._trial[:, None] == self._trial
-        self._means = 1 + (self._rung[:, None] == self._rung) + _JITTER * np.eye(len(scores))
+        same_rung = self._rung[:, None] == self._rung
+        self._means = _MEAN_VARIANCE * same_rung + _JITTER * np.eye(len(scores))
         self._logs = self._most_probable_hyperparameters()
         self._factorised = cho_factor(self._covariance(self._logs), lower=True)
         self._weights = cho_solve(self._factorised, self._scores)
@@ -91,17 +96,17 @@ class LearningCurveModel:
 
     def full_length_mean(self) -> float:
         """Return the expected score of a whole training, averaged over the space."""
-        cross = 1 + (self._rung == len(self._progress) - 1)
+        cross = _MEAN_VARIANCE * (self._rung == self._rung.max())
         return float(self._offset + self._scale * cross @ self._weights)
 
     def draw_effects(self, count: int) -> list[Array]:
         """Return posterior draws of each setting's main effect, with shape (count, grid values)."""
         variances = np.exp(self._logs[: len(self._factors)])
-        to_end = self._between_rungs(self._logs)[0][-1, self._rung]
+        to_end = self._between_rungs(self._logs)[0][-1]
         scaled = list(zip(variances, self._factors, strict=True))
         cross = np.vstack([v * f.covariance(f.grid, f.tried) for v, f in scaled])
-        cross = cross[:, self._trial] * to_end
-        prior = block_diag(*(v * f.covariance(f.grid, f.grid) for v, f in scaled))
+        cross = cross[:, self._trial] * to_end[self._rung]
+        prior = to_end[-1] * block_diag(*(v * f.covariance(f.grid, f.grid) for v, f in scaled))
         draws = np.random.default_rng(0).multivariate_normal(
             cross @ self._weights,
             prior - cross @ cho_solve(self._factorised, cross.T),
@@ -172,8 +177,7 @@ class LearningCurveModel:
     def _between_rungs(self, logs: Array) -> tuple[Array, Array]:
         """Return the covariance between rungs of the settings' part, and of a trial's own."""
         shared_rate, own_rate, own_variance, *growths, _ = logs[len(self._factors) :]
-        grown = np.cumsum([0, *growths])
-        amplitude = np.exp(grown - grown[-1])
+        amplitude = np.exp(np.cumsum([0, *growths]))
         scale = np.outer(amplitude, amplitude)
         apart = np.abs(self._progress[:, None] - self._progress)
         shared = scale * np.exp(-apart * np.exp(shared_rate))

@@ -2,7 +2,6 @@
 
 import json
 import shutil
-import signal
 
 import numpy as np
 import pytest
@@ -94,7 +93,7 @@ def test_a_sweep_opens_no_test_image_and_goes_on_after_a_kill(workspace):
     (gate := gates.Gate(workspace.folder)).close_after(2)
     process = workspace.start("sweep", workspace.run, *flags)
     workspace.wait_until(process, lambda _: gate.held())
-    process.send_signal(signal.SIGKILL)
+    process.kill()
     process.communicate()
     gate.open()
     folder = workspace.run / "sweeps" / "lambda_hsic"
