@@ -19,8 +19,8 @@ from search.api.tuning import StrPath, as_request
 from search.errors import explained
 from search.report.comparison.entries import Comparison
 from search.report.comparison.page import DATA_FILE, FILE, write_comparison
-from search.space.document import as_text
-from search.state.verdict import current_test
+from search.space.overrides import as_overrides
+from search.state.result import SearchResult
 from search.strategy.quotas import plan_final
 from search.terminal.console import say
 from search.workflows import resume
@@ -161,7 +161,7 @@ def make_comparison(
 def _of_runs(runs: list[SearchRun], shared: Request, against: str | None, out: Path) -> Comparison:
     cells = line_up([run.read() for run in runs])
     against = _reference(against, [cell.model for cell in cells])
-    due = [run for run in runs if shared.test and not current_test(run.read())]
+    due = [run for run in runs if shared.test and not SearchResult(run.read()).test]
     for run in due:
         run.require_trust()
     with locked(out):
@@ -211,5 +211,4 @@ def plan_grid(
 
 
 def _changed(request: Request, changes: dict[str, object]) -> Request:
-    added = (f"{key}={as_text(value)}" for key, value in changes.items())
-    return replace(request, overrides=[*request.overrides, *added])
+    return replace(request, overrides=[*request.overrides, *as_overrides(changes)])

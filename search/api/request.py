@@ -8,8 +8,11 @@ from typing import Any
 
 from search import cluster
 from search.cluster.demands import naming_files
+from search.report.text import assignments
 from search.space import Params, Space, load_space
-from search.space.changes import read_changes, with_changes
+from search.space.changes import with_changes
+from search.space.overrides import Override
+from search.state.invocation import Invocation
 from search.state.records import Run
 from search.terminal import plan
 from search.terminal.console import say
@@ -30,19 +33,19 @@ from search.workflows.warm_start import read_source
 
 @dataclass(frozen=True)
 class Request:
-    """command: what the run records, and offers as the way to resume it.
+    """invocation: what the run records, and offers as the way to resume it.
 
     like: a run that it is compared with, whose split and defaults a new search takes.
     started: when it was made, in Unix seconds. A budget in wall time counts from there.
-    tries: configurations to add, each as `--try` has it. experiment: a new run's, in MLflow.
+    tries: configurations to add, as changes to the default. experiment: a new run's, in MLflow.
     """
 
-    command: str
+    invocation: Invocation
     space: str | Path | Mapping[str, Any] | Space
     data: str | None = None
     out: Path | None = None
     trials: int | None = None
-    overrides: Sequence[str] = ()
+    overrides: Sequence[Override] = ()
     address: str | None = None
     test: bool = False
     warm_start: Path | None = None
@@ -51,7 +54,7 @@ class Request:
     budget: float | str | None = None
     like: Path | None = None
     started: float | None = None
-    tries: Sequence[str] = ()
+    tries: Sequence[Params] = ()
     experiment: str | None = None
 
 
@@ -97,7 +100,7 @@ def carry_out(request: Request, terminal: type[Terminal] = Terminal) -> Path:
     from search.workflows.search import Options, search
 
     options = Options(
-        request.command,
+        request.invocation,
         started,
         request.address,
         request.test,
@@ -111,12 +114,11 @@ def carry_out(request: Request, terminal: type[Terminal] = Terminal) -> Path:
     return folder
 
 
-def _requested(space: Space, tries: Sequence[str]) -> list[Params]:
+def _requested(space: Space, tries: Sequence[Params]) -> list[Params]:
     """Return the default configuration with each `--try`'s changes, without repeats."""
     requested: list[Params] = []
-    for text in tries:
-        place = f"--try {text!r}"
-        changes = read_changes(text, space.known, place)
+    for changes in tries:
+        place = f"--try {assignments(changes, ' ')!r}"
         params = with_changes(space, space.priors(), changes, place)
         if params not in requested:
             requested.append(params)

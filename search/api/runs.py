@@ -23,6 +23,7 @@ from search.api.follow_up import (
 from search.space import Value
 from search.space.document import as_text
 from search.state import journal
+from search.state.invocation import POSITIONAL, Invocation
 from search.state.ranking import Contender, winner
 from search.state.records import Run
 from search.state.summary import summarize
@@ -150,8 +151,10 @@ class SearchRun:
 
         listed = None if values is None else json.loads(as_text(values))
         moved = None if data is None else fspath(data)
-        command = f"{self!r}.sweep({param!r}, {listed!r}, seeds={seeds!r})"
-        request = SweepRequest(command, param, listed, seeds, moved, address)
+        flags = {POSITIONAL: self.folder, "param": param, "values": listed and as_text(listed)}
+        flags |= {"seeds": seeds, "data": moved, "address": address}
+        invocation = Invocation.of("sweep", {flag: value for flag, value in flags.items() if value})
+        request = SweepRequest(invocation, param, listed, seeds, moved, address)
         self.require_trust(trust_code)
         return in_subprocess(partial(run_sweep, self.folder, request)).records()
 

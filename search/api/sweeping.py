@@ -10,15 +10,16 @@ from search.errors import SearchError, explained
 from search.report.sweep import Sweep
 from search.space import Value
 from search.state import journal
+from search.state.invocation import Invocation
 from search.terminal.live import SweepProgress
 from search.workflows.sweep import plan_sweep, train_sweep
 
 
 @dataclass(frozen=True)
 class SweepRequest:
-    """What `sweep` was asked; see `SearchRun.sweep`. `command` is what its journal records."""
+    """What `sweep` was asked; see `SearchRun.sweep`. Its journal records `invocation`."""
 
-    command: str
+    invocation: Invocation
     param: str
     values: Sequence[Value] | None
     seeds: int
@@ -48,7 +49,7 @@ def run_sweep(folder: Path, request: SweepRequest) -> Sweep:
             request.param,
             configurations,
             request.seeds,
-            command=request.command,
+            invocation=request.invocation,
             data=request.data,
             address=request.address or cluster_with_gpus(run),
             display=SweepProgress(request.param),

@@ -1,8 +1,7 @@
 """`search.tune`: the `search` command as a function."""
 
-import shlex
+import json
 from collections.abc import Mapping, Sequence
-from dataclasses import replace
 from os import PathLike, fspath
 from pathlib import Path
 from typing import Any
@@ -11,6 +10,8 @@ from search.api.driver_process import run_apart
 from search.api.request import Request
 from search.api.runs import SearchRun
 from search.space.document import as_text, from_mapping
+from search.space.overrides import as_overrides
+from search.state.invocation import Invocation
 
 StrPath = str | PathLike[str]
 
@@ -43,14 +44,10 @@ def tune(
     """
     flags: dict[str, Any] = {"data": data, "out": out, "budget": budget, "trials": trials}
     flags |= {"address": address, "warm_start": warm_start, "test": test}
-    request = replace(as_request("tune", space, set, flags), retry_failed=retry_failed)
-    request = replace(request, tries=[_as_try(changes) for changes in tries])
+    flags |= {"retry_failed": retry_failed, "tries": json.loads(as_text(tries))}
+    request = as_request("tune", space, set, flags)
     # Any code in the run is what the caller's own space has just named.
     return SearchRun(run_apart(request, progress), trust_code=True)
-
-
-def _as_try(changes: Mapping[str, Any]) -> str:
-    return shlex.join(f"{name}={as_text(value)}" for name, value in changes.items())
 
 
 def as_request(
@@ -58,24 +55,33 @@ def as_request(
     space: StrPath | Mapping[str, Any],
     changes: Mapping[str, Any] | Sequence[str],
     flags: dict[str, Any],
-    **shown: object,
+    **others: object,
 ) -> Request:
-    """A call's arguments. flags: the request's fields. shown: others, for the recorded command."""
-    if isinstance(changes, Mapping):
-        changes = [f"{key}={as_text(value)}" for key, value in changes.items()]
-    overrides = [changes] if isinstance(changes, str) else list(changes)
+    """Turn the arguments of a Python call into a request.
+
+    Args:
+        function: The name of the call, such as "tune".
+        space: Its `space`.
+        changes: Its `set`.
+        flags: Those of its arguments that are fields of the request.
+        **others: Its remaining arguments, which are only recorded.
+
+    Returns:
+        The request, with the call as the way to resume it.
+    """
+    overrides = as_overrides(changes)
     source = from_mapping(space).values if isinstance(space, Mapping) else fspath(space)
-    flags = {key: fspath(v) if isinstance(v, PathLike) else v for key, v in flags.items()}
-    given = {key: v for key, v in ({"space": source} | shown | flags).items() if v}
-    if function == "tune" and isinstance(source, str):  # `status` can offer it in any directory
-        words = ["protoprop", "search"]
-        for key, value in [*given.items(), *(("set", override) for override in overrides)]:
-            words += [f"--{key.replace('_', '-')}", *[str(value)] * (value is not True)]
-        command = shlex.join(words)
+    flags = {name: fspath(v) if isinstance(v, PathLike) else v for name, v in flags.items()}
+    texts = [override.source.removeprefix("--set ") for override in overrides]
+    arguments = {"space": source, **others, **flags, "set": texts}
+    given = {name: value for name, value in arguments.items() if value}
+    if function == "tune" and isinstance(source, str) and "tries" not in given:
+        # As a command, `status` can offer it in any directory.
+        as_flags = {name.replace("_", "-"): value for name, value in given.items()}
+        invocation = Invocation.of("search", as_flags)
     else:
-        given |= {"set": overrides} if overrides else {}
-        command = f"search.{function}({', '.join(f'{k}={v!r}' for k, v in given.items())})"
-    flags |= {
-        k: Path(flags[k]).expanduser() for k in ("out", "warm_start") if flags.get(k) is not None
-    }
-    return Request(command, source, overrides=overrides, **flags)
+        invocation = Invocation.of(function, given, is_python=True)
+    for name in "out", "warm_start":
+        if flags.get(name) is not None:
+            flags[name] = Path(flags[name]).expanduser()
+    return Request(invocation, source, overrides=overrides, **flags)

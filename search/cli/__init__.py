@@ -33,12 +33,10 @@ def main(arguments: Sequence[str] | None = None) -> None:
     silence_telemetry()
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # a label may not fit the locale
-    if arguments is not None:
-        sys.argv[1:] = arguments  # a run records its command line
     try:
         refuse_windows()
         with interruptible(), explained():
-            app(prog_name="protoprop")
+            app(arguments, prog_name="protoprop")
     except InputError as error:
         _leave(f"Error: {error}", 2)
     except SearchError as error:

@@ -15,8 +15,8 @@ from search.cli.options import (
     Overrides,
     Separator,
     TrustCode,
-    command_line,
-    with_data_keys,
+    invocation_of,
+    read_overrides,
 )
 from search.errors import SearchError
 
@@ -32,6 +32,7 @@ Winner = Annotated[
 
 
 def compare(
+    context: typer.Context,
     out: Annotated[Path, typer.Option(metavar="DIR", help="For the table, and new searches.")],
     runs: Annotated[
         list[Path] | None, typer.Argument(metavar="[RUN]...", help="Searches that exist.")
@@ -90,11 +91,22 @@ def compare(
     from search.terminal.console import say
     from search.workflows.lineup import listed
 
-    overrides = with_data_keys(
+    changes = read_overrides(
         overrides, column, separator=separator, encoding=encoding, missing=missing
     )
-    flags = address, test, None, retry_failed, dry_run, budget
-    shared = Request(command_line(), space or "", data, out, trials, overrides, *flags)
+    shared = Request(
+        invocation_of(context),
+        space or "",
+        data=data,
+        out=out,
+        trials=trials,
+        overrides=changes,
+        address=address,
+        test=test,
+        retry_failed=retry_failed,
+        dry_run=dry_run,
+        budget=budget,
+    )
     grid = listed(models or ()), listed(splits or ())
     result = make_comparison(shared, runs or (), *grid, against, parallel, trust_code)
     if not dry_run:
@@ -116,6 +128,7 @@ def compare(
 
 
 def ablate(
+    context: typer.Context,
     source: BaseSpace = None,
     data: Data = None,
     out: Out = None,
@@ -141,14 +154,17 @@ def ablate(
     from search.api import ablation
     from search.api.request import Request
 
-    overrides = with_data_keys(
+    changes = read_overrides(
         overrides, column, separator=separator, encoding=encoding, missing=missing
     )
-    request = Request(command_line(), source or "", data, out, overrides=overrides, address=address)
+    request = Request(
+        invocation_of(context), source or "", data, out, overrides=changes, address=address
+    )
     ablation.ablate(ablation.Study(request, seeds, winner_of, trust_code), table or (), row or ())
 
 
 def splits(
+    context: typer.Context,
     source: BaseSpace = None,
     data: Data = None,
     out: Out = None,
@@ -170,8 +186,10 @@ def splits(
     from search.api import ablation
     from search.api.request import Request
 
-    overrides = with_data_keys(
+    changes = read_overrides(
         overrides, column, separator=separator, encoding=encoding, missing=missing
     )
-    request = Request(command_line(), source or "", data, out, overrides=overrides, address=address)
+    request = Request(
+        invocation_of(context), source or "", data, out, overrides=changes, address=address
+    )
     ablation.splits(ablation.Study(request, seeds, winner_of, trust_code), ratio or ())

@@ -26,7 +26,7 @@ from search.cli.options import (
     World,
     chosen_model,
     column_roles,
-    with_data_keys,
+    read_overrides,
 )
 from search.report.tables import percent
 
@@ -65,7 +65,7 @@ def train(
 
     recipe = workflow.read_recipe(
         config,
-        with_data_keys(overrides, column, separator=separator, encoding=encoding, missing=missing),
+        read_overrides(overrides, column, separator=separator, encoding=encoding, missing=missing),
         data,
         trust_code,
     )

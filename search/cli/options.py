@@ -1,14 +1,15 @@
 """The flags that several commands share."""
 
-import json
-import shlex
-import sys
 from pathlib import Path
-from typing import Annotated, Literal
+from typing import TYPE_CHECKING, Annotated, Literal
 
 import typer
 
 from protoprop.support.errors import FieldError
+
+if TYPE_CHECKING:
+    from search.space.overrides import Override
+    from search.state.invocation import Invocation
 
 SpaceFile = Annotated[
     str,
@@ -101,12 +102,13 @@ TrustCode = Annotated[
 ]
 
 
-def with_data_keys(overrides: list[str] | None, column: Column, **flags: str | None) -> list[str]:
-    """Each flag that was given, such as `--encoding`, as one more `--set data.KEY`."""
-    keys = {key: value for key, value in flags.items() if value}
-    keys |= {f"columns.{role}": name for role, name in column_roles(column).items()}
-    added = (f"data.{key}={json.dumps(value, ensure_ascii=False)}" for key, value in keys.items())
-    return [*(overrides or ()), *added]
+def read_overrides(texts: Overrides, column: Column, **data_flags: str | None) -> list["Override"]:
+    """Parse `--set`, and add each data flag that was given, such as `--encoding`, as `data.KEY`."""
+    from search.space.overrides import as_overrides
+
+    keys = {f"data.{key}": value for key, value in data_flags.items() if value}
+    keys |= {f"data.columns.{role}": name for role, name in column_roles(column).items()}
+    return [*as_overrides(texts or ()), *as_overrides(keys)]
 
 
 def column_roles(mappings: Column) -> dict[str, str]:
@@ -120,8 +122,18 @@ def column_roles(mappings: Column) -> dict[str, str]:
     return columns
 
 
-def command_line() -> str:
-    return shlex.join(["protoprop", *sys.argv[1:]])
+def invocation_of(context: typer.Context) -> "Invocation":
+    """Return the running command with the arguments that it was given."""
+    from search.state.invocation import POSITIONAL, Invocation
+
+    arguments = {}
+    for parameter in context.command.params:
+        name, flag = str(parameter.name), parameter.opts[0]
+        source = context.get_parameter_source(name)
+        if source and source.name == "COMMANDLINE":
+            key = flag.removeprefix("--") if flag.startswith("--") else POSITIONAL
+            arguments[key] = context.params[name]
+    return Invocation.of(str(context.info_name), arguments)
 
 
 def chosen_model(model: Path, trial: int | None, trust_code: bool) -> Path:

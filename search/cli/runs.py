@@ -26,12 +26,13 @@ from search.cli.options import (
     SpaceFile,
     TrialNumber,
     TrustCode,
-    command_line,
-    with_data_keys,
+    invocation_of,
+    read_overrides,
 )
 
 
 def search(
+    context: typer.Context,
     source: SpaceFile,
     data: Data = None,
     out: Out = None,
@@ -74,32 +75,36 @@ def search(
     """Search a space. The same command again resumes; a higher --budget extends."""
     started = time.time()  # before the imports, which take seconds
     from search.api.request import Request, carry_out
+    from search.space.changes import read_changes
+    from search.space.overrides import as_overrides
 
-    overrides = with_data_keys(
+    changes = read_overrides(
         overrides, column, separator=separator, encoding=encoding, missing=missing
     )
-    flags = address, test, warm_start, retry_failed, dry_run, budget
-    limits = {"latency_ms": max_latency_ms, "size_mb": max_size_mb}
-    overrides += [f"limits.{key}={value}" for key, value in limits.items() if value is not None]
-    carry_out(
-        Request(
-            command_line(),
-            source,
-            data,
-            out,
-            trials,
-            overrides,
-            *flags,
-            started=started,
-            tries=tries or (),
-        )
+    limits = {"limits.latency_ms": max_latency_ms, "limits.size_mb": max_size_mb}
+    changes += as_overrides({key: limit for key, limit in limits.items() if limit is not None})
+    request = Request(
+        invocation_of(context),
+        source,
+        data=data,
+        out=out,
+        trials=trials,
+        overrides=changes,
+        address=address,
+        test=test,
+        warm_start=warm_start,
+        retry_failed=retry_failed,
+        dry_run=dry_run,
+        budget=budget,
+        started=started,
+        tries=[read_changes(text, f"--try {text!r}") for text in tries or ()],
     )
+    carry_out(request)
 
 
 def status(folder: RunFolder, as_json: Json = False, details: Details = False) -> None:
     """Show a search's progress and leaderboard, also while it runs."""
     from search.state import journal
-    from search.state.command import resume_command
     from search.state.ranking import outstanding
     from search.state.summary import summarize
     from search.terminal.standings import print_standings
@@ -111,7 +116,7 @@ def status(folder: RunFolder, as_json: Json = False, details: Details = False) -
     active = journal.is_active(folder)
     print_standings(run, active, details)
     if not active and run.launches and outstanding(run):
-        typer.echo(f"It was stopped. To resume it: {resume_command(run)}")
+        typer.echo(f"It was stopped. To resume it: {run.resume_command()}")
 
 
 def test(
@@ -125,6 +130,7 @@ def test(
     """Test best/, the winner's seeds and the default configuration's. Every use is recorded."""
     from search.api.runs import open_run
     from search.report.notices import cautions, demo
+    from search.state.result import SearchResult
     from search.terminal.console import say
     from search.terminal.standings import print_headline, print_test_details, print_trial_test
 
@@ -134,16 +140,17 @@ def test(
     if trial is not None:
         print_trial_test(run.trial_tests[-1])
     else:
-        print_headline(run)
+        print_headline(SearchResult(run))
         if details:
             print_test_details(run.tests[-1])
-    say(*demo(run), *cautions(run))
+    say(*demo(run), *cautions(SearchResult(run)))
     typer.echo(f"Report: {folder / 'report.html'}")
     if trial is None:
         typer.echo(f"Predictions: {folder / 'test' / 'predictions.parquet'}")
 
 
 def sweep(
+    context: typer.Context,
     folder: RunFolder,
     param: Annotated[str, typer.Option(metavar="NAME", help="The setting to vary.")],
     values: Annotated[
@@ -167,7 +174,7 @@ def sweep(
         _, listed = read_assignment(f"values=[{values.strip('[]')}]", f"--values {values}")
     with redirect_stdout(sys.stderr):
         result = run_sweep(
-            folder, SweepRequest(command_line(), param, listed, seeds, data, address)
+            folder, SweepRequest(invocation_of(context), param, listed, seeds, data, address)
         )
     if as_json:
         typer.echo(json.dumps(result.records(), indent=2))

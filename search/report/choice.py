@@ -3,8 +3,9 @@
 from protoprop.support.wording import counted
 from search.report.tables import MISSING, Table, metric_text, percent
 from search.report.text import metric_name
-from search.state.ranking import baseline, finalists, race_score, raced, score, winner
+from search.state.ranking import finalists, race_score, raced, score
 from search.state.records import Run, Trial
+from search.state.result import SearchResult
 
 
 def race_table(run: Run) -> Table:
@@ -34,9 +35,9 @@ def race_table(run: Run) -> Table:
     return Table(["Trial", f"Validation {metric_name(run.metric)}", *means, "Outcome"], rows)
 
 
-def seeds_table(run: Run) -> Table:
+def seeds_table(result: SearchResult) -> Table:
     """The seeds that measure the winner and the priors."""
-    best, priors = winner(run), baseline(run)
+    run, best, priors = result.run, result.winner, result.default
     sides = {"Winner": best, "Default": priors if best and best.trial.number else None}
 
     def listed(seeds: tuple[Trial, ...]) -> str:

@@ -1,21 +1,17 @@
 """What `best/` does on the test images: sentences, a table and two charts."""
 
-from collections.abc import Mapping
-from typing import Any
-
 from protoprop.support.wording import counted
 from search.report import plot
 from search.report.plot import Chart
 from search.report.tables import Table, metric_text, percent
+from search.state.records import DeliveredScores
 from search.state.verdict import CONFIDENCE
-
-Delivered = Mapping[str, Any]
 
 _QUOTED_CONFIDENCE = 0.8
 _MARGIN = {"l": 8, "r": 12, "t": 40, "b": 8}  # the save button would cover the surest answers
 
 
-def legend(found: Delivered) -> str:
+def legend(found: DeliveredScores) -> str:
     """Return what the columns of `table` are."""
     ends = found["hm_interval"]
     span = f"; over pairs, its {CONFIDENCE:.0%} interval is {_span(ends)}" if ends else ""
@@ -31,7 +27,7 @@ def _span(ends: tuple[float, float]) -> str:
     return f"{percent(ends[0])} to {percent(ends[1])}"
 
 
-def when_sure(found: Delivered) -> str:
+def when_sure(found: DeliveredScores) -> str:
     point = next((p for p in found["coverage"] if p["min_confidence"] >= _QUOTED_CONFIDENCE), None)
     does = "no image"
     if point:
@@ -40,7 +36,7 @@ def when_sure(found: Delivered) -> str:
     return f"With --min-confidence {_QUOTED_CONFIDENCE} it answers {does}."
 
 
-def by_protocol(found: Delivered) -> str:
+def by_protocol(found: DeliveredScores) -> str:
     """Its figures that can stand beside a paper's, in each world that it has them for."""
     own = found["protocol"]
     places = {"": "", "_open": "in the open world, ", "_closed": "in the closed world, "}
@@ -52,7 +48,7 @@ def by_protocol(found: Delivered) -> str:
     return f"By the same protocol, best/ has {'; '.join(figures)}."
 
 
-def table(found: Delivered) -> Table:
+def table(found: DeliveredScores) -> Table:
     names = {"accuracy": "Accuracy", "seen_accuracy": "Seen", "unseen_accuracy": "Unseen"}
     names |= {"attribute_accuracy": "Attribute", "object_accuracy": "Object"}
     names |= {"hm": "HM", "auc": "AUC", "ece": "ECE"}
@@ -63,7 +59,7 @@ def table(found: Delivered) -> Table:
     )
 
 
-def of_groups(found: Delivered) -> str:
+def of_groups(found: DeliveredScores) -> str:
     if "groups" not in found:
         return ""
     text = "In the row 'all', every label of an image must be right, and HM and AUC are means."
@@ -75,10 +71,11 @@ def of_groups(found: Delivered) -> str:
     return text
 
 
-def reliability_chart(found: Delivered) -> Chart:
+def reliability_chart(found: DeliveredScores) -> Chart:
     bins = found["reliability"]
     marks = [
-        (100 * b["confidence"], 100 * b["accuracy"], counted(b["images"], "image")) for b in bins
+        (100 * b["confidence"], 100 * b["accuracy"], counted(int(b["images"]), "image"))
+        for b in bins
     ]
     sizes = [5 + 25 * (b["images"] / found["images"]) ** 0.5 for b in bins]
     return plot.chart(
@@ -93,7 +90,7 @@ def reliability_chart(found: Delivered) -> Chart:
     )
 
 
-def coverage_chart(found: Delivered) -> Chart:
+def coverage_chart(found: DeliveredScores) -> Chart:
     marks = [
         (100 * p["answered"], 100 * p["accuracy"], f"--min-confidence {p['min_confidence']:g}")
         for p in found["coverage"]

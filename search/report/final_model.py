@@ -4,8 +4,8 @@ from protoprop.support.wording import counted
 from search.report import plot
 from search.report.plot import Chart
 from search.report.tables import Table, percent
-from search.state.delivery import current_model
 from search.state.records import FinalModel, Run
+from search.state.result import SearchResult
 
 
 def costs(model: FinalModel) -> str:
@@ -26,9 +26,9 @@ def trial_name(run: Run, number: int | None) -> str:
     return f"trial {number}{again}"
 
 
-def members_table(run: Run) -> Table:
+def members_table(result: SearchResult) -> Table:
     """Return a row for each member of `best/`."""
-    model = current_model(run)
+    run, model = result.run, result.final_model
     return Table.of(
         {
             "Checkpoint of": trial_name(run, member["trial"]),
@@ -44,7 +44,7 @@ def members_table(run: Run) -> Table:
 def latency_chart(run: Run, model: FinalModel) -> Chart:
     """Return the validation AUC of each candidate and of `best/`, against its time for an image."""
     chosen = {member["trial"] for member in model.members}
-    chosen |= {run.trials[number].source for number in chosen}
+    chosen |= {run.trials[number].source for number in chosen if number is not None}
 
     def marks(members: bool) -> list[tuple[float, float, str]]:
         return [

@@ -8,10 +8,10 @@ from search.report.final_model import costs
 from search.report.tables import metric_text, percent, points
 from search.report.text import duration, metric_name
 from search.state.cost import cost
-from search.state.delivery import current_model
-from search.state.ranking import Contender, baseline, outstanding, score, winner
+from search.state.ranking import Contender
 from search.state.records import Run, TestUse
-from search.state.verdict import CONFIDENCE, Verdict, compare, current_test, interval
+from search.state.result import SearchResult
+from search.state.verdict import CONFIDENCE
 
 METRICS_LEGEND = (
     "HM is the harmonic mean of the accuracies on seen and on unseen pairs, and AUC the area under "
@@ -38,16 +38,15 @@ class Headline:
     results: list[Result]
 
 
-def headline(run: Run) -> Headline:
+def headline(result: SearchResult) -> Headline:
     """Return the results of the run's test or, if it has no current one, of its validation."""
-    best = winner(run)
+    run, best, use = result.run, result.winner, result.test
     if best is None:
         is_broken = any(trial.state in ("failed", "diverged") for trial in run.trials)
         return Headline("No trial gave a score" if is_broken else "No trial has a score yet", [])
-    use = current_test(run)
-    title = f"Trial {best.trial.number} {'leads' if outstanding(run) else 'wins'}"
-    paper = _tested_winner(run, use) if use else _untested_winner(run, best)
-    return Headline(title, [paper, *_predictions(run, use), _gain(run, best, use)])
+    title = f"Trial {best.trial.number} {'wins' if result.is_finished else 'leads'}"
+    paper = _tested_winner(run, use) if use else _untested_winner(result, best)
+    return Headline(title, [paper, *_predictions(result), _gain(result, best)])
 
 
 def _tested_winner(run: Run, use: TestUse) -> Result:
@@ -66,10 +65,10 @@ def _tested_winner(run: Run, use: TestUse) -> Result:
     return Result(_PAPER, figures, notes)
 
 
-def _untested_winner(run: Run, best: Contender) -> Result:
-    seeds = len(best.seeds)
+def _untested_winner(result: SearchResult, best: Contender) -> Result:
+    run, seeds = result.run, len(best.seeds)
     spread = f"mean ± standard error over {seeds} seeds" if seeds > 1 else "one seed"
-    if ends := interval(run, best):
+    if ends := result.interval:
         spread += f"; {CONFIDENCE:.0%} interval {percent(ends[0])} to {percent(ends[1])}"
     note = (
         f"Trial {best.trial.number} has validation {metric_name(run.metric)} "
@@ -78,8 +77,8 @@ def _untested_winner(run: Run, best: Contender) -> Result:
     return Result(_PAPER, "not tested yet", [note, "Validation chose it, so do not quote that."])
 
 
-def _predictions(run: Run, use: TestUse | None) -> list[Result]:
-    model, found = current_model(run), use and use.details.get("delivered")
+def _predictions(result: SearchResult) -> list[Result]:
+    model, found = result.final_model, result.delivered
     about = [f"It uses best/: {costs(model)}."] if model else []
     if found:
         seen, unseen = percent(found["seen_accuracy"]), percent(found["unseen_accuracy"])
@@ -92,20 +91,16 @@ def _predictions(run: Run, use: TestUse | None) -> list[Result]:
     return [Result(_PREDICT, "not tested yet", about)] if model else []
 
 
-def _gain(run: Run, best: Contender, use: TestUse | None) -> Result:
+def _gain(result: SearchResult, best: Contender) -> Result:
     if best.trial.number == 0:
         return Result(_GAIN, "none", ["No trial beat the default configuration, which is trial 0."])
-    verdict = stored_verdict(use) if use else _validation_verdict(run, best)
+    run, use, verdict = result.run, result.test, result.gain
     if verdict is None:
         return Result(_GAIN, "unknown", ["The default configuration, trial 0, has no score."])
     value = (
         f"{points(verdict.difference)} {'test' if use else 'validation'} {metric_name(run.metric)}"
     )
     return Result(_GAIN, value, [f"Over the default configuration, trial 0. {verdict.sentence()}"])
-
-
-def stored_verdict(use: TestUse) -> Verdict | None:
-    return Verdict(**use.details["verdict"]) if use.details["verdict"] else None
 
 
 def states(run: Run) -> str:
@@ -123,14 +118,6 @@ def spending(run: Run) -> str:
         return f"{duration(3600 * run.hours)} of {budget} spent on {money.spent:.1f} trainings"
     left = max((money.budget or 0) - money.spent, 0)
     return f"{money.spent:.1f} of {budget:g} trainings spent, {left:.1f} left"
-
-
-def _validation_verdict(run: Run, best: Contender) -> Verdict | None:
-    priors = baseline(run)
-    if priors is None or best.trial.number == 0:
-        return None
-    ours, theirs = ([score(seed, run.metric)[0] for seed in c.seeds] for c in (best, priors))
-    return compare(ours, theirs)
 
 
 def compute_spent(run: Run) -> str:

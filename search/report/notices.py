@@ -10,9 +10,8 @@ from search.report.axes import Axis
 from search.report.headline import spending
 from search.report.text import value_text
 from search.state.cost import was_cut_short
-from search.state.ranking import outstanding, winner
 from search.state.records import Run
-from search.state.verdict import current_test
+from search.state.result import SearchResult
 from search.state.warnings import search_warnings
 
 
@@ -33,28 +32,29 @@ def demo(run: Run) -> Iterator[Notice]:
         )
 
 
-def cautions(run: Run) -> list[Notice]:
+def cautions(result: SearchResult) -> list[Notice]:
     """What a reader must know before quoting the score."""
-    return [*_unfinished(run), *_short_of_time(run), *_test_history(run)]
+    return [*_unfinished(result), *_short_of_time(result), *_test_history(result)]
 
 
-def advice(run: Run) -> list[Notice]:
-    return [*search_advice(run), *(Notice("Data warning:", text) for text in run.data_warnings)]
+def advice(result: SearchResult) -> list[Notice]:
+    about_data = (Notice("Data warning:", text) for text in result.run.data_warnings)
+    return [*search_advice(result), *about_data]
 
 
-def search_advice(run: Run) -> list[Notice]:
-    return [*(Notice("Warning:", text) for text in search_warnings(run)), *_edges(run)]
+def search_advice(result: SearchResult) -> list[Notice]:
+    return [*(Notice("Warning:", text) for text in search_warnings(result.run)), *_edges(result)]
 
 
-def _unfinished(run: Run) -> Iterator[Notice]:
-    if outstanding(run):
-        text = f"It has {spending(run)}, so the winner may change."
+def _unfinished(result: SearchResult) -> Iterator[Notice]:
+    if not result.is_finished:
+        text = f"It has {spending(result.run)}, so the winner may change."
         yield Notice("The search is unfinished.", text)
 
 
-def _short_of_time(run: Run) -> Iterator[Notice]:
-    best = winner(run)
-    if best is None or outstanding(run):
+def _short_of_time(result: SearchResult) -> Iterator[Notice]:
+    run, best = result.run, result.winner
+    if best is None or not result.is_finished:
         return
     remedy = "The same command with a higher --budget goes on from here."
     if best.trial.sample:
@@ -67,7 +67,8 @@ def _short_of_time(run: Run) -> Iterator[Notice]:
         yield Notice("The budget was too short.", f"The winner had time for {epochs}. {remedy}")
 
 
-def _test_history(run: Run) -> Iterator[Notice]:
+def _test_history(result: SearchResult) -> Iterator[Notice]:
+    run = result.run
     if run.earlier_test_uses:
         yield Notice(
             "The test set was used outside this search's own test,",
@@ -84,7 +85,7 @@ def _test_history(run: Run) -> Iterator[Notice]:
     if not run.tests:
         return
     last = run.tests[-1]
-    if current_test(run) is None:
+    if result.test is None:
         yield Notice(
             "The test is out of date.",
             f"It was of trial {last.winner}, after {counted(last.trials, 'trial')}. The search has "
@@ -114,8 +115,8 @@ def _test_history(run: Run) -> Iterator[Notice]:
         )
 
 
-def _edges(run: Run) -> Iterator[Notice]:
-    best = winner(run)
+def _edges(result: SearchResult) -> Iterator[Notice]:
+    run, best = result.run, result.winner
     if best is None or len(run.search_trials) < 2:
         return
     found = [

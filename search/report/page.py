@@ -27,11 +27,10 @@ from search.report.run_tables import protocol, result_tables, search_tables
 from search.report.tables import store
 from search.report.text import metric_name
 from search.state.audit import read_audit
-from search.state.delivery import current_model
 from search.state.evidence import UnusableEvidenceError, read_evidence, restore_test_files
-from search.state.ranking import leaderboard, winner
+from search.state.ranking import leaderboard
 from search.state.records import Run
-from search.state.verdict import current_test
+from search.state.result import SearchResult
 from search.strategy.sampling.export import build_study
 
 _PARTS = delivered, evidence_charts, final_model, mistakes, notices, search_charts, settings
@@ -42,8 +41,8 @@ def write_report(run: Run, to: Path | None = None) -> Path:
 
     It reads the run's folder and nothing else. Returns the page's path.
     """
-    folder = to or run.folder
-    tables, evidence, no_evidence = search_tables(run), None, None
+    folder, result = to or run.folder, SearchResult(run)
+    tables, evidence, no_evidence = search_tables(result), None, None
     effects = estimate_effects(run)
     tables["importances"] = settings.importance_table(effects)
     tables["effects"] = settings.effects_table(effects)
@@ -55,7 +54,7 @@ def write_report(run: Run, to: Path | None = None) -> Path:
                 tables |= mistakes.mistake_tables(own)
         except UnusableEvidenceError as error:
             no_evidence = str(error)
-    best = winner(run)
+    best = result.winner
     try:
         for name, table in tables.items():
             table.save(folder / "tables", name)
@@ -67,17 +66,18 @@ def write_report(run: Run, to: Path | None = None) -> Path:
             folder / "report.html",
             **{m.__name__.rpartition(".")[2]: m for m in _PARTS},
             run=run,
+            result=result,
             metric=metric_name(run.metric),
-            headline=headline(run),
+            headline=headline(result),
             metrics_legend=METRICS_LEGEND,
             spent=f"{spending(run)}; {compute_spent(run)}.",
             effects=effects,
             states=states(run),
             tables={name: table for name, table in tables.items() if table.rows},
-            test_is_current=current_test(run) is not None,
+            test_is_current=result.test is not None,
             protocol=run.tests and protocol(run.tests[-1]),
-            found=(use := current_test(run)) and use.details.get("delivered"),
-            model=current_model(run),
+            found=result.delivered,
+            model=result.final_model,
             audit=read_audit(run.folder),
             evidence=evidence,
             no_evidence=no_evidence,

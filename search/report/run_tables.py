@@ -2,7 +2,6 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict
-from typing import Any
 
 from protoprop import __version__
 from protoprop.evaluation.answers import nested
@@ -14,8 +13,9 @@ from search.report.headline import spending
 from search.report.tables import MISSING, Table, measures, metric_text, percent
 from search.report.text import assignments, capitalised, duration, metric_name, moment, value_text
 from search.space import Parameter, Value
-from search.state.ranking import leaderboard, winner
-from search.state.records import Launch, Run, TestUse, Trial
+from search.state.ranking import leaderboard
+from search.state.records import ConfigurationTest, Launch, Run, TestUse, Trial
+from search.state.result import SearchResult
 from search.strategy.standing import scores_by_rung
 
 _LEADERS = 10
@@ -26,8 +26,9 @@ _PROTOCOLS = {"": ""} | {f"_top{k}": f", top {k}" for k in (1, 2, 3)}
 _PROTOCOLS |= {f"_{world}": f", {world} world" for world in ("closed", "open")}
 
 
-def search_tables(run: Run) -> dict[str, Table]:
-    best, searched = winner(run), run.space.searched
+def search_tables(result: SearchResult) -> dict[str, Table]:
+    run, best = result.run, result.winner
+    searched = run.space.searched
     settings = (
         {
             "Parameter": p.name,
@@ -49,9 +50,9 @@ def search_tables(run: Run) -> dict[str, Table]:
     return {
         "settings": Table.of(settings),
         "validation-groups": group_table(best.val if best else {}, _MAIN[:4]),
-        "members": final_model.members_table(run),
+        "members": final_model.members_table(result),
         "finalists": race_table(run),
-        "seeds": seeds_table(run),
+        "seeds": seeds_table(result),
         "leaderboard": Table.of(leaders),
         "test-trials": Table.of(
             {"When": moment(use.time), "Trial": use.trial} | measures(use.test, _MAIN, "test")
@@ -192,9 +193,9 @@ def main_results(use: TestUse) -> Table:
     )
 
 
-def _sides(use: TestUse) -> dict[str, dict[str, Any]]:
+def _sides(use: TestUse) -> dict[str, ConfigurationTest]:
     name = f"Winner (trial {use.winner})" if use.winner else "Winner (the default)"
-    sides = {name: {"test": use.test, "seeds": use.details["seeds"]}}
+    sides: dict[str, ConfigurationTest] = {name: {"test": use.test, "seeds": use.details["seeds"]}}
     if use.winner and use.details["baseline"]:
         sides["Default (trial 0)"] = use.details["baseline"]
     return sides

@@ -6,6 +6,7 @@ import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from protoprop.support.files import replacing
 from protoprop.support.spreadsheets import NUMBER, as_text_cell
@@ -50,12 +51,12 @@ def points(difference: float, error: float | None = None) -> str:
     return f"{100 * difference:+.1f}{spread}".replace("-", "−")
 
 
-def metric_text(metrics: Mapping[str, float], key: str) -> str:
+def metric_text(metrics: Mapping[str, Any], key: str) -> str:
     """One metric of `ranking.mean_and_error`, in percent."""
     return percent(metrics[key], metrics.get(f"{key}_se")) if key in metrics else MISSING
 
 
-def measures(metrics: Mapping[str, float], keys: Iterable[str], side: str = "") -> dict[str, str]:
+def measures(metrics: Mapping[str, Any], keys: Iterable[str], side: str = "") -> dict[str, str]:
     """A row's cells for these metrics, by their titles. side: such as "test"."""
     return {capitalised(f"{side} {metric_name(k)}".strip()): metric_text(metrics, k) for k in keys}
 

@@ -2,7 +2,7 @@
 
 import statistics
 from dataclasses import replace
-from typing import Any
+from typing import cast
 
 import numpy as np
 
@@ -11,6 +11,7 @@ from protoprop.evaluation import answers
 from protoprop.evaluation.loop import measure
 from protoprop.evaluation.noise import hm_totals, in_mean, pair_noise
 from protoprop.model.predictor import Predictor
+from search.state.records import DeliveredScores
 from search.state.verdict import bounds
 
 _PROTOCOL = {
@@ -20,7 +21,7 @@ _PROTOCOL = {
 
 def delivered(
     model: Predictor, dataset: Dataset, marked: answers.Marked, protocol: dict[str, float]
-) -> dict[str, Any]:
+) -> DeliveredScores:
     """`summary.json`'s entry of that name; docs/delivered.md has its keys.
 
     protocol: its figures as a single model's are measured.
@@ -42,7 +43,7 @@ def delivered(
     figures = marked.figures()
     if model.vocabulary.sizes:
         figures |= marked.on_new_combinations(dataset.train.labels) | answers.flattened(groups)
-    return answers.nested(figures) | {
+    scores = answers.nested(figures) | {
         "hm": hm,
         "hm_interval": noise and bounds(hm, noise),
         "hm_at_best_bias": swept.hm_exact,
@@ -55,3 +56,4 @@ def delivered(
         "reliability": answers.reliability(*marked.staked),
         "coverage": answers.coverage(right, guesses.probability, guesses.familiar),
     }
+    return cast(DeliveredScores, scores)

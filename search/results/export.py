@@ -32,9 +32,10 @@ from protoprop.support.errors import InputError
 from search.cluster.workers import THIS_PROCESS, Work, Workers, Workplace
 from search.errors import SearchError
 from search.results.usage import Usage
-from search.state.delivery import Source, current_model, made_from, name_of_trainings, sources
+from search.state.delivery import Source, made_from, name_of_trainings, sources
 from search.state.journal import Journal
-from search.state.records import FinalModel, Run, Trial
+from search.state.records import CandidateRecord, FinalModel, MemberRecord, Run, Trial
+from search.state.result import SearchResult
 from search.state.store import DamagedFileError, open_store
 
 # Under limits, members are chosen again with what each model's measurement has shown.
@@ -53,7 +54,7 @@ def export_winner(journal: Journal, dataset: Dataset, workers: Workers = THIS_PR
     if _is_exported(run, found[0].models[0]):
         if not read_card(folder / CONFIG_FILE).result.get("lists_images"):  # before format 4
             StoredModel.read(folder).knowing(dataset).save(folder)
-        if current_model(run) is None:  # the same, or a kill came before the record
+        if SearchResult(run).final_model is None:  # the same, or a kill came before the record
             stored = StoredModel.read(folder)
             model = Predictor(stored.card, stored.weights, "cpu")
             run.final_model = _record(run, model, measure_latency(model).total_ms)
@@ -154,11 +155,11 @@ class _Assembly:
         settings = [model.member.recipe.settings for model in models]
         return Work("the assembly of best/", self._dataset, settings)
 
-    def _described(self) -> list[dict[str, Any]]:
+    def _described(self) -> list[CandidateRecord]:
         world = selection_world(self._candidates[0].models[0])
         return [
             {
-                "trial": first.member.trial,
+                "trial": first.member.trial or 0,
                 "latency_ms": self._usage.latency_ms([first]),
                 "auc": mean_auc(Candidate([first]).validation(world)),
             }
@@ -189,7 +190,7 @@ def _finish(
 def _record(run: Run, model: Predictor, latency_ms: float) -> FinalModel:
     card = model.card
     shares = card.result.get("shares") or [1 / len(card.members)] * len(card.members)
-    members = [
+    members: list[MemberRecord] = [
         {
             "trial": card.result.get("trial") if member.trial is None else member.trial,
             "backbone": member.recipe.settings.backbone,

@@ -21,7 +21,7 @@ from search.state.delivery import made_from
 from search.state.evidence import FILE, PREDICTIONS_FILE, restore_test_files
 from search.state.journal import Journal
 from search.state.ranking import Contender, baseline, outstanding, winner
-from search.state.records import Run, TestUse
+from search.state.records import ConfigurationTest, Run, TestDetails, TestUse
 from search.state.verdict import compare, mean_interval
 
 
@@ -45,13 +45,14 @@ def run_test(journal: Journal, data: str | None = None, workers: Workers = THIS_
 
     metric = run.metric.removesuffix("_exact")
     scores, by_pair = found.winner.of(run.metric), found.winner.by_pair[metric]
-    verdict = priors = None
+    verdict = None
+    priors: ConfigurationTest | None = None
     if found.priors:
         lead = mean_totals([by_pair], [found.priors.by_pair[metric]])
         verdict = asdict(compare(scores, found.priors.of(run.metric), pairs=pair_noise(lead)))
         priors = {"test": found.priors.means, "seeds": found.priors.seeds}
     settings = run.space.settings(best.params)
-    details = {
+    details: TestDetails = {
         "metric": run.metric,
         "world": settings.world,
         "topk": settings.topk,

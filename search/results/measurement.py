@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import Any
 
 from protoprop.data import Dataset, Split, cached_images
 from protoprop.evaluation.answers import Marked
@@ -18,6 +17,7 @@ from search.results import analysis
 from search.results.delivered import delivered
 from search.state.evidence import Curve, Evidence
 from search.state.ranking import mean_and_error
+from search.state.records import DeliveredScores, SeedTest
 
 _TOP_KS = (1, 2, 3)
 
@@ -32,7 +32,7 @@ class SeedScores:
         curves: For each attribute column, each seed's curve of seen against unseen accuracy.
     """
 
-    seeds: list[dict[str, Any]]
+    seeds: list[SeedTest]
     by_pair: dict[str, list[PairTotal]]
     curves: dict[str, list[Curve]]
 
@@ -60,7 +60,7 @@ class Measurements:
 
     winner: SeedScores
     priors: SeedScores | None
-    delivered: dict[str, Any]
+    delivered: DeliveredScores
     evidence: Evidence
     predictions: bytes
 
@@ -118,12 +118,13 @@ class Measuring:
         )
 
     def _score(self, models: Sequence[Trained], dataset: Dataset) -> SeedScores:
-        seeds: list[dict[str, Any]] = []
+        seeds: list[SeedTest] = []
         curves: dict[str, list[Curve]] = {}
         totals: dict[str, list[list[PairTotal]]] = {"hm": [], "auc": []}
         for model in models:
             figures, metrics = measure(for_protocol(model, dataset, self.backbones), dataset)
             member = model.member
+            assert member.trial is not None
             seeds.append({"trial": member.trial, "seed": member.recipe.seed, "test": figures})
             for name, group in metrics.groups.items():
                 curves.setdefault(name, []).append(analysis.thinned(*group.curve))

@@ -2,7 +2,7 @@
 
 import shlex
 
-from protoprop.settings import COUPLED, Settings
+from protoprop.settings import COUPLED
 from protoprop.support.errors import FieldError, InputError, did_you_mean
 from search.space.document import read_assignment
 from search.space.parameters import Params
@@ -12,23 +12,21 @@ from search.space.schema import Space
 _ONLY_AS_IN_THE_SPACE = *COUPLED, "image_size", "known_pairs", "world", "topk"
 
 
-def read_changes(text: str, known: type[Settings], place: str) -> Params:
+def read_changes(text: str, place: str) -> Params:
     """Read settings that are written as `lr=1e-3 lambda_hsic=0`.
 
     Args:
         text: The assignments, quoted as in a shell where a value has a space.
-        known: The settings that exist.
         place: What an error names as the source, such as the flag.
 
     Returns:
-        Each setting's checked value.
+        Each setting's value, which is not checked yet.
     """
     changes = {}
     try:
         for item in shlex.split(text):
             keys, value = read_assignment(item, place)
-            name = ".".join(keys)
-            changes[name] = known.check(name, value)
+            changes[".".join(keys)] = value
     except ValueError as error:
         raise InputError(f"{place}: {str(error).removeprefix(f'{place}: ')}") from None
     if not changes:

@@ -1,5 +1,6 @@
 """From a space file and the command line's overrides to a checked `Space`."""
 
+import copy
 import os
 import sys
 from collections.abc import Callable, Mapping, Sequence
@@ -11,8 +12,9 @@ from protoprop.settings import BUILTIN_ROOT, METHODS, Settings
 from protoprop.settings.own_method import Plugin
 from protoprop.support.errors import InputError, did_you_mean
 from protoprop.support.wording import raise_all
-from search.space.document import Document, Keys, from_mapping, read_assignment, read_document
-from search.space.per_model import Change, choose_section, listed_models, model_entry
+from search.space.document import Document, from_mapping, read_document
+from search.space.overrides import Override, as_overrides
+from search.space.per_model import choose_section, listed_models, model_entry
 from search.space.portfolio import portfolio_problems
 from search.space.recipe import WITHOUT_GPU, fitted, lacks_gpu, own_network, take_automatic
 from search.space.schema import Space
@@ -36,7 +38,7 @@ def _print_note(note: str) -> None:
 
 def load_space(
     source: str | Path | Mapping[str, Any],
-    overrides: Sequence[str] = (),
+    overrides: Sequence[Override | str] = (),
     *,
     data: str | None = None,
     trials: int | None = None,
@@ -57,16 +59,17 @@ def load_space(
     if document.values.get("name") is None:
         document.values["name"] = path.stem
     _rename_keys(document)
-    changes = [_parse_override(override) for override in overrides]
+    given = as_overrides(overrides)
+    changes = [_in_the_file(override) for override in given]
     if data is not None:
-        changes.append((("data", "root"), data, "--data"))
+        changes.append(Override(("data", "root"), data, "--data"))
     if trials is not None:
-        changes.append((("run_cap",), trials, "--trials"))
+        changes.append(Override(("run_cap",), trials, "--trials"))
     if budget is not None:
-        changes.append((("budget",), budget, "--budget"))
+        changes.append(Override(("budget",), budget, "--budget"))
     named = {keys for keys, _, _ in changes}
     if ("run_cap",) in named and ("budget",) not in named:  # a number of trials replaces a budget
-        changes.append((("budget",), None, "--trials"))
+        changes.append(Override(("budget",), None, "--trials"))
 
     resolved = dict(defaults or {})
     _choose_recipe(document, changes, resolved, on_cluster, notify)
@@ -97,8 +100,8 @@ def load_space(
     document.values["defaults"] = resolved
     settings = Settings.extended(document.values["plugins"])
     known = [*settings.field_names(), *_KEYS]
-    for override, (_, _, place) in zip(overrides, changes, strict=False):
-        if (key := override.partition("=")[0].strip().split(".")[0]) not in known:
+    for (key, *_), _, place in given:
+        if key not in known:
             raise InputError(f"{place}: unknown key {key!r}. {did_you_mean(key, known)}")
 
     for note in translate(document, settings):
@@ -161,7 +164,7 @@ def _leave_out(document: Document, backbones: Sequence[str]) -> None:
 
 def _choose_recipe(
     document: Document,
-    changes: Sequence[Change],
+    changes: Sequence[Override],
     defaults: dict[str, Any],
     on_cluster: bool,
     notify: Callable[[str], None],
@@ -189,15 +192,14 @@ def absolute(path: str) -> str:
     return os.path.abspath(os.path.expanduser(path))  # noqa: PTH100, PTH111
 
 
-def _parse_override(override: str) -> tuple[Keys, Any, str]:
-    """`--set KEY=VALUE` as the key's path, the value and its place."""
-    place = f"--set {override}"
-    keys, value = read_assignment(override, place)
+def _in_the_file(override: Override) -> Override:
+    """Return the override as a file would have it: `lr=1` becomes `parameters.lr={value: 1}`."""
+    keys, value = override.keys, copy.deepcopy(override.value)
     if keys[0] not in _KEYS:
         keys = ("parameters", *keys)
     if keys[0] == "parameters" and len(keys) == 2 and not isinstance(value, dict):
         value = {"values" if isinstance(value, list) else "value": value}
-    return (_OTHER_NAMES.get(keys[0], keys[0]), *keys[1:]), value, place
+    return Override((_OTHER_NAMES.get(keys[0], keys[0]), *keys[1:]), value, override.source)
 
 
 def _add_plugins(document: Document, given: Sequence[Plugin], folders: list[Path]) -> list[str]:

@@ -7,9 +7,9 @@ from typing import Any
 from protoprop.methods.plugins.loading import ENTRY_POINTS
 from protoprop.settings import METHODS, Settings
 from protoprop.support.errors import InputError, did_you_mean
-from search.space.document import Document, Keys
+from search.space.document import Document
+from search.space.overrides import Override
 
-Change = tuple[Keys, Any, str]
 _MODEL = "parameters", "model"
 
 
@@ -35,8 +35,8 @@ def _take_sections(document: Document) -> dict[str, dict[str, Any]]:
 
 
 def choose_section(
-    document: Document, changes: Sequence[Change]
-) -> tuple[str, dict[str, Any], list[Change]]:
+    document: Document, changes: Sequence[Override]
+) -> tuple[str, dict[str, Any], list[Override]]:
     """The space's model, its section, and the changes that are left to make after merging that.
 
     A section that names a model is a variant under a name of its own, which only chooses it.

@@ -9,7 +9,7 @@ from protoprop.data.images.decoding import ImageError, decoded
 from protoprop.data.labels import Labels
 from protoprop.data.readers.layouts import read_labels
 from search.space.document import Document
-from search.space.per_model import Change
+from search.space.overrides import Override
 from search.space.schema import Space
 
 WITHOUT_GPU = "without_gpu"
@@ -21,7 +21,7 @@ _STEP, _LEAST, _MOST, _SAMPLE = 28, 84, 224, 32
 _ROWS_PER_BATCH_ROW, _LEAST_BATCH, _MOST_BATCH = 64, 16, 128
 
 
-def lacks_gpu(document: Document, changes: Sequence[Change]) -> bool:
+def lacks_gpu(document: Document, changes: Sequence[Override]) -> bool:
     """Return whether a new run on this machine trains on its CPU."""
     given = {keys: value for keys, value, _ in changes}
     resources = document.values.get("resources")
@@ -33,7 +33,7 @@ def lacks_gpu(document: Document, changes: Sequence[Change]) -> bool:
     return not torch.cuda.is_available()
 
 
-def own_network(changes: Sequence[Change]) -> str | None:
+def own_network(changes: Sequence[Override]) -> str | None:
     """Return the flag, if any, that chooses a network which `without_gpu` would not suit."""
     for keys, value, place in changes:
         if keys == ("parameters", "backbone") and "/" not in str(value):

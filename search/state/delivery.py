@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 from protoprop.support.files import checksum
 from search.state.ranking import leaderboard, winner
-from search.state.records import FinalModel, Role, Run, Trial
+from search.state.records import Role, Run, Trial
 
 
 class Source(NamedTuple):
@@ -50,9 +50,3 @@ def name_of_trainings(run: Run) -> str:
         for models, folds in sources(run)
     ]
     return checksum([run.space.ensemble, run.space.limits.model_dump(), files])
-
-
-def current_model(run: Run) -> FinalModel | None:
-    """Return the record of `best/`, unless the search has gone on since."""
-    model = run.final_model
-    return model if model and model.made_from == made_from(run) else None

@@ -17,7 +17,8 @@ from filelock import FileLock, Timeout
 
 from protoprop.support.errors import InputError
 from protoprop.support.files import SCRATCH, replacing
-from search.state.migration import migrate_records, migrate_run, stored_space
+from search.state.invocation import Invocation
+from search.state.migration import migrate_records, migrate_run, parse_command, stored_space
 from search.state.records import (
     Commit,
     Decision,
@@ -303,7 +304,9 @@ def _decode(folder: Path, rows: dict[str, list[Any]], version: int) -> Run:
         run.trials[number].evaluations.append(Evaluation(**record))
     for record in records["launches"]:
         git = record.get("git") and Commit(**record["git"])
-        run.launches.append(Launch(**record | {"git": git}))
+        stored = record.get("invocation")
+        invocation = Invocation(**stored) if stored else parse_command(record["command"])
+        run.launches.append(Launch(**record | {"git": git, "invocation": invocation}))
     run.tests = [TestUse(**record) for record in records["tests"]]
     if version < FORMAT:
         migrate_run(version, run)

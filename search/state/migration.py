@@ -5,6 +5,8 @@ budget they also stopped trials for good, and chose the winner by the seeds that
 Format 3 chose the winner by a race on pair folds, and made `best/` of that race's entrants.
 """
 
+import ast
+import shlex
 import statistics
 from dataclasses import replace
 from typing import Any
@@ -16,6 +18,7 @@ from protoprop.support.files import checksum
 from search.space import Space
 from search.space.sections import EarlyTerminate, Finalists
 from search.state.delivery import made_from
+from search.state.invocation import Invocation
 from search.state.ranking import leaderboard, score, winner
 from search.state.records import Decision, Role, Run, Trial
 from search.state.verdict import compare
@@ -80,6 +83,30 @@ def migrate_run(version: int, run: Run) -> None:
         run.decision = replace(run.decision, fold_race=race)
     # So that `best/` and its test stay current until the search goes on.
     run.earlier_digests = {made_from(run): _made_from_in_format_3(run)}
+
+
+def parse_command(command: str) -> Invocation | None:
+    """Return a command that was stored as text alone; None if masking a credential cut a quote."""
+    try:
+        if command.startswith("search."):
+            call = ast.parse(command, mode="eval").body
+            assert isinstance(call, ast.Call)
+            given = [("space", value) for value in call.args]
+            given += [(str(keyword.arg), keyword.value) for keyword in call.keywords]
+            name = ast.unparse(call.func).removeprefix("search.")
+            return Invocation(name, {key: ast.literal_eval(v) for key, v in given}, is_python=True)
+        _, name, *words = shlex.split(command)
+    except (SyntaxError, ValueError):
+        return None
+    arguments: dict[str, Any] = {}
+    while words:
+        flag, has_value, value = words.pop(0).partition("=")
+        if not flag.startswith("--"):
+            return None  # no command that stored a launch took a positional argument
+        is_switch = not has_value and (not words or words[0].startswith("--"))
+        given_value = True if is_switch else value if has_value else words.pop(0)
+        arguments.setdefault(flag.removeprefix("--"), []).append(given_value)
+    return Invocation(name, {flag: v[0] if len(v) == 1 else v for flag, v in arguments.items()})
 
 
 def _fold_race(run: Run, challenger: int, chosen: int) -> dict[str, Any] | None:

@@ -4,9 +4,11 @@ import json
 from dataclasses import dataclass, field, replace
 from enum import StrEnum
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Literal, NotRequired, TypedDict
 
+from protoprop.evaluation.noise import PairTotal
 from search.space import Params, Space
+from search.state.invocation import Invocation
 
 State = Literal["pending", "running", "paused", "complete", "pruned", "diverged", "failed"]
 Score = tuple[float, float]
@@ -200,6 +202,98 @@ class Launch:
     concurrency: int = 1
     git: Commit | None = None
     directory: str | None = None  # the working directory
+    invocation: Invocation | None = None  # `command` as data, unless an old one cannot be read
+
+
+class SeedTest(TypedDict):
+    """The test metrics of one training, which has this trial number and seed."""
+
+    trial: int
+    seed: int
+    test: dict[str, float]
+
+
+class ConfigurationTest(TypedDict):
+    """The test metrics of one configuration: their means with standard errors, and each seed's."""
+
+    test: dict[str, float]
+    seeds: list[SeedTest]
+
+
+class DeliveredScores(TypedDict):
+    """What a model does on the test images as `predict` answers; docs/delivered.md has each key."""
+
+    accuracy: float
+    seen_accuracy: float
+    unseen_accuracy: float
+    attribute_accuracy: float
+    object_accuracy: float
+    ece: float
+    hm: float
+    hm_interval: tuple[float, float] | None
+    hm_at_best_bias: float
+    auc: float
+    members: int
+    world: str
+    images: int
+    unseen_images: int
+    protocol: dict[str, float]
+    reliability: list[dict[str, float]]
+    coverage: list[dict[str, float]]
+    # These are there only with several attribute columns.
+    groups: NotRequired[dict[str, dict[str, float]]]
+    new_combination_images: NotRequired[int]
+    new_combination_accuracy: NotRequired[float]
+
+
+class TestDetails(TypedDict):
+    """What a test records besides the winner's mean metrics. Earlier formats lack the last keys.
+
+    Attributes:
+        metric: The metric that the search maximised.
+        world: The pairs that the single models chose among.
+        topk: Among how many of the best answers the truth had to be.
+        seeds: The winner's trainings.
+        baseline: The default configuration's, unless that is the winner.
+        verdict: The t-test of the winner against it, as the fields of `Verdict`.
+        images: A digest of the test images.
+        interval: For the winner's metric, over pairs and seeds.
+        by_pair: For `hm` and `auc`, each pair's part in the winner's mean.
+        delivered: The figures of `best/`.
+        made_from: The digest of the trainings that `best/` was made from.
+        left_out: How many test images were not scored, by reason.
+    """
+
+    metric: str
+    world: str
+    topk: int
+    seeds: list[SeedTest]
+    baseline: ConfigurationTest | None
+    verdict: dict[str, Any] | None
+    images: NotRequired[str]
+    interval: NotRequired[tuple[float, float] | None]
+    by_pair: NotRequired[dict[str, list[PairTotal]]]
+    delivered: NotRequired[DeliveredScores]
+    made_from: NotRequired[str]
+    left_out: NotRequired[dict[str, int]]
+
+
+class MemberRecord(TypedDict):
+    """One member of the final model, with its share of the vote as `weight`."""
+
+    trial: int | None
+    backbone: str
+    image_size: int
+    method: str
+    weight: float
+
+
+class CandidateRecord(TypedDict):
+    """A trial that could have been a member, with its latency alone and its validation AUC."""
+
+    trial: int
+    latency_ms: float
+    auc: float
 
 
 @dataclass(frozen=True)
@@ -216,7 +310,7 @@ class TestUse:
     trials: int
     winner: int
     test: dict[str, float]
-    details: dict[str, Any] = field(default_factory=dict)
+    details: TestDetails
 
 
 @dataclass(frozen=True)
@@ -233,7 +327,7 @@ class TrialTest:
     time: float
     trial: int
     test: dict[str, float]
-    delivered: dict[str, Any]
+    delivered: DeliveredScores
 
 
 @dataclass(frozen=True)
@@ -274,9 +368,9 @@ class FinalModel:
     made_from: str
     size_mb: float
     latency_ms: float
-    members: list[dict[str, Any]]
+    members: list[MemberRecord]
     val: dict[str, float]
-    candidates: list[dict[str, Any]]
+    candidates: list[CandidateRecord]
 
 
 @dataclass
@@ -346,6 +440,14 @@ class Run:
     def test_uses(self) -> int:
         """How often the test set has been used, by any command."""
         return self.earlier_test_uses + len(self.tests) + len(self.trial_tests)
+
+    def resume_command(self) -> str:
+        """Return the last launch's command, as it must be typed now to resume this folder."""
+        launch = self.launches[-1]
+        if launch.invocation is None:
+            return launch.command
+        began, data = Path(launch.directory or Path.cwd()), Path(self.space.data.root)
+        return launch.invocation.resuming(self.folder.resolve(), began, data)
 
     def trial_of(self, params: Params) -> Trial | None:
         """Return the search trial that has this configuration, if there is one."""

@@ -9,22 +9,22 @@ from typing import Any
 from protoprop.evaluation.answers import nested
 from protoprop.support.files import replacing
 from search.state.cost import cost
-from search.state.delivery import current_model
-from search.state.ranking import Contender, baseline, winner
+from search.state.ranking import Contender
 from search.state.records import FinalModel, Run, Trial
-from search.state.verdict import current_test, interval
+from search.state.result import SearchResult
 from search.state.warnings import search_warnings
 
 FORMAT = 1
 
 
 def summarize(run: Run) -> dict[str, Any]:
-    test, best = current_test(run), winner(run)
+    result = SearchResult(run)
+    test = result.test
     return {
         "format": FORMAT,
         "name": run.space.name,
-        "delivered": test.details.get("delivered") if test else None,
-        "model": _describe_model(current_model(run)),
+        "delivered": result.delivered,
+        "model": _describe_model(result.final_model),
         "dataset": {"name": run.dataset_name, "fingerprint": run.fingerprint},
         "left_out": run.left_out | (test.details.get("left_out", {}) if test else {}),
         "digests": run.digests,
@@ -32,9 +32,9 @@ def summarize(run: Run) -> dict[str, Any]:
         "trials": _count_states(run.search_trials),
         "finalists": _count_states(run.finalist_trials),
         "cost": asdict(cost(run)),
-        "best": _describe(best),
-        "interval": interval(run, best),
-        "priors": _describe(baseline(run)),
+        "best": _describe(result.winner),
+        "interval": result.interval,
+        "priors": _describe(result.default),
         "selection": run.decision and run.decision.fold_race,
         "test": nested(test.test) if test else None,
         "test_interval": test.details.get("interval") if test else None,

@@ -6,9 +6,6 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from protoprop.evaluation.noise import Noise, summed
-from search.state.delivery import made_from
-from search.state.ranking import Contender, score, winner
-from search.state.records import Run, TestUse
 
 CONFIDENCE = 0.95
 
@@ -90,29 +87,3 @@ def mean_interval(scores: Sequence[float], pairs: Noise | None) -> tuple[float, 
     if len(scores) < 2:
         return None
     return bounds(statistics.fmean(scores), summed([_of_mean(scores), *filter(None, [pairs])]))
-
-
-def validation_noise(run: Run, best: Contender) -> Noise | None:
-    """Between validation's pairs. Formats 1 and 2 did not record it."""
-    known = [peak.noise for seed in best.seeds if (peak := seed.best(run.metric)) and peak.noise]
-    return Noise(*map(statistics.fmean, zip(*known, strict=True))) if known else None
-
-
-def interval(run: Run, best: Contender | None) -> tuple[float, float] | None:
-    """For the winner's validation score. None without two held-out seeds, as others inflate it."""
-    if best is None or not best.fair:
-        return None
-    scores = [score(seed, run.metric)[0] for seed in best.seeds]
-    return mean_interval(scores, validation_noise(run, best))
-
-
-def current_test(run: Run) -> TestUse | None:
-    """The last test, unless the search has gone on to another winner, seeds or `best/` since."""
-    best = winner(run)
-    if best is None or not run.tests:
-        return None
-    details = run.tests[-1].details
-    same = {seed["trial"] for seed in details["seeds"]} == {seed.number for seed in best.seeds}
-    if "made_from" not in details:  # formats 1 and 2 delivered one model
-        return run.tests[-1] if same and run.space.ensemble == 1 else None
-    return run.tests[-1] if same and details["made_from"] == made_from(run) else None

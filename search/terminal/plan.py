@@ -20,9 +20,8 @@ from search.space import Space
 from search.space.budget import MOST_TRIALS, seconds
 from search.space.grid import size
 from search.state.cost import cost
-from search.state.delivery import current_model
 from search.state.records import Run
-from search.state.verdict import current_test
+from search.state.result import SearchResult
 from search.strategy.plan import first_plan
 from search.strategy.quotas import plan_final
 from search.terminal.console import say
@@ -171,7 +170,7 @@ def _print_unspent(run: Run) -> None:
 
 def _members(run: Run) -> str:
     """Return which trials' best checkpoints the final model holds."""
-    if (model := current_model(run)) is None:
+    if (model := SearchResult(run).final_model) is None:
         return ""
     numbers = [member["trial"] for member in model.members]
     if len(numbers) == 1:
@@ -199,7 +198,7 @@ def print_ending(run: Run, page: str | None) -> None:
         allow = "MLFLOW_ALLOW_FILE_STORE=true " if uri.startswith("file:") else ""
         local = f"run {allow}mlflow ui{where}, then open http://127.0.0.1:5000"
         say(f"MLflow:   {uri if uri.startswith('http') else local}/{page}")
-    if not current_test(run):
+    if not SearchResult(run).test:
         command = shlex.join(["protoprop", "test", str(run.folder)])
         say(f"Next:     when you have finished searching, {command}")
     say(*demo(run))

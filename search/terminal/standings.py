@@ -19,11 +19,9 @@ from search.state.cost import cost
 from search.state.ranking import (
     leaderboard,
     missing_trainings,
-    outstanding,
-    winner,
 )
 from search.state.records import Run, TestUse, Trial, TrialTest
-from search.state.verdict import current_test
+from search.state.result import SearchResult
 from search.strategy.plan import seconds_to_go, trainings_to_go
 from search.terminal.console import drawn, plain_console, say, say_labelled
 
@@ -102,9 +100,11 @@ def print_standings(run: Run, active: bool, details: bool = False) -> None:
     """
     console = plain_console()
     console.print("", board(run, active, console.width), "")
-    if run.kind != "search" or (best := winner(run)) is None:
+    result = SearchResult(run)
+    best = result.winner
+    if run.kind != "search" or best is None:
         return
-    is_decided = not (active or outstanding(run))
+    is_decided = result.is_finished and not active
     read = best.params.keys() & run.space.read_by(best.params)
     shown = {p.name for p in run.space.searched} | {
         name for name, value in best.params.items() if run.trials[0].params.get(name) != value
@@ -115,20 +115,20 @@ def print_standings(run: Run, active: bool, details: bool = False) -> None:
     effects = estimate_effects(run) if is_decided or details else None
     if run.space.searched and is_decided:
         say_labelled("Settings", settings.finding(run, effects))
-    print_headline(run)
+    print_headline(result)
     if details:
         _print_table(_RACE_LEGEND, race_table(run))
         _print_table(_IMPORTANCE_LEGEND, settings.importance_table(effects))
-        if test := current_test(run):
-            print_test_details(test)
-    say(*(search_advice(run) if is_decided else ()), *cautions(run))
+        if result.test:
+            print_test_details(result.test)
+    say(*(search_advice(result) if is_decided else ()), *cautions(result))
 
 
-def print_headline(run: Run) -> None:
+def print_headline(result: SearchResult) -> None:
     """Print the result for a paper, that of `predict`, and the gain over the default."""
     say("")
-    for result in headline(run).results:
-        say(f"{result.label}: {result.value}", *(f"    {note}" for note in result.notes))
+    for line in headline(result).results:
+        say(f"{line.label}: {line.value}", *(f"    {note}" for note in line.notes))
     say(METRICS_LEGEND)
 
 

@@ -8,7 +8,7 @@ import math
 import re
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from protoprop.support.files import checksum, encodable
 from search.effects import Effects
@@ -16,9 +16,8 @@ from search.privacy.redaction import redact
 from search.report import settings
 from search.report.headline import headline
 from search.report.tables import as_markdown
-from search.state import ranking
 from search.state.records import Evaluation, Run, Trial
-from search.state.verdict import current_test
+from search.state.result import SearchResult
 
 STEPS_PER_EPOCH = 1000
 SEARCH_TAG = "protoprop.search"
@@ -120,10 +119,11 @@ def search_entry(run: Run, status: str, effects: Effects | None = None) -> Entry
     if run.launches:
         tags |= {"command": run.launches[-1].command, "hardware": run.launches[-1].hardware}
     values = {}
-    if status != "RUNNING" and run.kind == "search" and (best := ranking.winner(run)):
+    result = SearchResult(run)
+    if status != "RUNNING" and run.kind == "search" and (best := result.winner):
         chosen = {"trial": best.trial.number, **best.params}
         tags |= {WINNER_PREFIX + name: value for name, value in chosen.items()}
-        values = _headline("best_val", best.val, run.metric) | _test_values(run)
+        values = _headline("best_val", best.val, run.metric) | _test_values(result)
         for effect in effects.settings if effects else ():
             values[_legal(f"importance/{effect.name}")] = effect.importance
     times = [launch.seen for launch in run.launches] + [use.time for use in run.tests]
@@ -151,7 +151,7 @@ def rung_metric(run: Run, rung: float) -> str:
 
 def description(run: Run, effects: Effects | None) -> str:
     """Return the parent run's description in Markdown: the headline results, and a guide."""
-    top = headline(run)
+    top = headline(SearchResult(run))
     lines = [f"**{r.label}: {r.value}.** {' '.join(r.notes)}" for r in top.results]
     if top.results and run.space.searched:
         lines.append(f"**Settings:** {as_markdown(settings.finding(run, effects))}")
@@ -176,14 +176,17 @@ def history(run: Run) -> tuple[list[str], list[str]]:
     )
 
 
-def _test_values(run: Run) -> dict[str, float]:
+def _test_values(result: SearchResult) -> dict[str, float]:
     """The winner's test. A metric cannot be deleted, so an earlier winner's figures turn NaN."""
-    values = _headline("test", run.tests[-1].test, run.metric) if run.tests else {}
-    delivered = run.tests[-1].details.get("delivered", {}) if run.tests else {}
+    if not result.run.tests:
+        return {}
+    last = result.run.tests[-1]
+    values = _headline("test", last.test, result.run.metric)
+    delivered: Mapping[str, Any] = last.details.get("delivered") or {}
     values |= {f"delivered_{key}": delivered[key] for key in _DELIVERED if key in delivered}
     for name, own in delivered.get("groups", {}).items():
         values |= {_legal(f"delivered_{name}/{key}"): own[key] for key in _DELIVERED if key in own}
-    return values if current_test(run) else dict.fromkeys(values, math.nan)
+    return values if result.test else dict.fromkeys(values, math.nan)
 
 
 def _headline(prefix: str, figures: Mapping[str, float], metric: str) -> dict[str, float]:

@@ -27,7 +27,7 @@ from search.results.export import as_member, trained_model
 from search.results.final_test import run_dataset, testable
 from search.results.measurement import measure
 from search.state.journal import Journal
-from search.state.records import Role, Run, Trial, TrialTest
+from search.state.records import DeliveredScores, Role, Run, Trial, TrialTest
 from search.workflows.checks import require_same_files
 from search.workflows.refit import train_blind
 
@@ -160,7 +160,7 @@ def _build(
     return assemble([Candidate([model])], _data(workplace, sample), result, 1, backbones).stored
 
 
-def _score(stored: StoredModel, workplace: Workplace) -> tuple[dict[str, float], dict[str, Any]]:
+def _score(stored: StoredModel, workplace: Workplace) -> tuple[dict[str, float], DeliveredScores]:
     dataset, model = workplace.dataset(), Predictor(stored.card, stored.weights)
     by_protocol, _ = measure(model, dataset)
     marked = Marked(dataset.vocabulary, dataset.test.labels, model.guess(dataset.test))

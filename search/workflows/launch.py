@@ -17,6 +17,7 @@ from search.engine.coordinator import Coordinator, Observer
 from search.engine.features import cache_features
 from search.errors import SearchError, is_disk_full
 from search.privacy.redaction import redact
+from search.state.invocation import Invocation
 from search.state.journal import Journal
 from search.state.records import Commit, Launch, Run, Trial
 from search.state.store import open_store, sign_store
@@ -50,7 +51,7 @@ class _Audience:
 def launch(
     journal: Journal,
     dataset: Dataset,
-    command: str,
+    invocation: Invocation,
     started: float,
     address: str | None,
     display: Display,
@@ -62,10 +63,10 @@ def launch(
     conclude: writes the results before MLflow takes them, and is told whether the launch ran to its
     end. It is not called after a signal.
     """
-    this = Launch(started, time.time(), redact(command), _versions(), "", git=git_commit())
+    this = Launch(started, time.time(), redact(str(invocation)), _versions(), "", git=git_commit())
     for last in journal.run.launches[-1:]:  # until this one has its workers
         this.hardware, this.concurrency = last.hardware, last.concurrency
-    this.directory = str(Path.cwd())
+    this.directory, this.invocation = str(Path.cwd()), invocation
     journal.add_launch(this)
     with Tracker(journal.run, display.notify) as tracker:
         try:

@@ -9,9 +9,11 @@ from protoprop.training.named_files import file_digests
 from search.cluster.demands import naming_files
 from search.cluster.workers import open_workers
 from search.errors import SearchError
+from search.state.invocation import Invocation
 from search.state.journal import Journal
 from search.state.ranking import winner
 from search.state.records import Run
+from search.state.result import SearchResult
 from search.workflows import resume
 from search.workflows.checks import check_backbones
 from search.workflows.launch import Display, launch
@@ -19,7 +21,7 @@ from search.workflows.launch import Display, launch
 
 @dataclass(frozen=True)
 class Options:
-    command: str
+    invocation: Invocation
     started: float
     address: str | None = None
     test: bool = False
@@ -54,7 +56,7 @@ def search(
         page = launch(
             journal,
             dataset,
-            options.command,
+            options.invocation,
             options.started,
             options.address,
             display,
@@ -71,7 +73,6 @@ def _conclude(
 ) -> None:
     from search.results.export import export_winner
     from search.results.publish import publish
-    from search.state.verdict import current_test
 
     run = journal.run
     try:
@@ -79,7 +80,7 @@ def _conclude(
             export_winner(journal, dataset, workers)
             journal.touch_launch(time.time())  # the export is on the budget, and the test is not
             # Running the same command again is not another look at the test set.
-            if ended and options.test and winner(run) and not current_test(run):
+            if ended and options.test and winner(run) and not SearchResult(run).test:
                 from search.results.final_test import run_test
 
                 run_test(journal, workers=workers)

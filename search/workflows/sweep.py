@@ -17,6 +17,7 @@ from search.space import Params, Space, Value
 from search.space.changes import with_changes
 from search.space.loading import absolute
 from search.state import journal
+from search.state.invocation import Invocation
 from search.state.records import Role, Run, Trial
 from search.strategy.pricing import Pricing
 from search.workflows import resume
@@ -55,7 +56,7 @@ def train_sweep(
     configurations: dict[Value, Params],
     seeds: int,
     *,
-    command: str,
+    invocation: Invocation,
     data: str | None,
     address: str | None,
     display: Display,
@@ -67,7 +68,7 @@ def train_sweep(
         param: The setting that is varied.
         configurations: From `plan_sweep`.
         seeds: How many trainings each gets. All get the same seeds.
-        command: What the journal records as the way to resume.
+        invocation: What the journal records as the way to resume.
         data: Where the data set is now, if it has moved.
         address: A Ray cluster to train on.
         display: Is told the progress.
@@ -93,7 +94,7 @@ def train_sweep(
                 ]
                 for value, params in configurations.items()
             }
-            launch(opened, dataset, command, started, address, display, lambda _: None)
+            launch(opened, dataset, invocation, started, address, display, lambda _: None)
     winner = decided_winner(run)
     points = [SweepPoint.of(value, own, run.metric) for value, own in trials.items()]
     own_value = (run.space.unlisted | winner.params)[param]

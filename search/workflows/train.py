@@ -15,7 +15,8 @@ from protoprop.settings.own_method import require_trust
 from protoprop.settings.released import RELEASED
 from protoprop.support.errors import FieldError, InputError
 from search.errors import SearchError
-from search.space.document import read_assignment, read_document
+from search.space.document import read_document
+from search.space.overrides import Override
 from search.space.sections import MetricName
 from search.state.records import Evaluation
 from search.workflows.checks import check_texts, check_world, require_same_files
@@ -46,13 +47,15 @@ class _File(Checked):
 
 
 def read_recipe(
-    path: Path, overrides: Sequence[str] = (), data: str | None = None, trust_code: bool = False
+    path: Path,
+    overrides: Sequence[Override] = (),
+    data: str | None = None,
+    trust_code: bool = False,
 ) -> Recipe:
     if not path.is_file():
         raise InputError(f"--config {path}: no such file. Give a run's best/config.yaml.")
     document = read_document(path, _MAX_BYTES)
-    for override in overrides:
-        keys, value = read_assignment(override, place := f"--set {override}")
+    for keys, value, place in overrides:
         document.set(keys if keys[0] in _File.field_names() else ("settings", *keys), value, place)
     if data is not None:
         document.set(("data", "root"), data, "--data")

@@ -8,9 +8,8 @@ from typing import Any, Literal
 from protoprop.evaluation.noise import PairTotal
 from search.space import Params
 from search.state.cost import cost
-from search.state.ranking import outstanding, winner
-from search.state.records import Run
-from search.state.verdict import current_test
+from search.state.records import DeliveredScores, Run
+from search.state.result import SearchResult
 
 Side = Literal["val", "test"]
 # The columns of the paper's Table 1.
@@ -67,10 +66,9 @@ class Entry:
         return self.model if self.split is None else f"{self.model} on {self.split}"
 
     @property
-    def delivered(self) -> dict[str, Any] | None:
+    def delivered(self) -> DeliveredScores | None:
         """The test figures of its `best/`, as `predict` answers."""
-        use = current_test(self.run) if self.run else None
-        return use.details.get("delivered") if use else None
+        return SearchResult(self.run).delivered if self.run else None
 
     @property
     def chosen(self) -> Params:
@@ -115,16 +113,17 @@ class Comparison:
 
 def search_entry(model: str, split: str | None, run: Run) -> Entry:
     seconds = sum(trial.seconds for trial in run.trials if trial.origin is None)
-    total, best = asdict(cost(run)) | {"seconds": seconds}, winner(run)
+    result = SearchResult(run)
+    total, best = asdict(cost(run)) | {"seconds": seconds}, result.winner
     if best is None:
         errors = (trial.error for trial in reversed(run.trials) if trial.error)
         return Entry(model, split, run, total, problem=next(errors, "it has no score"))
-    problem = "its search is unfinished" if outstanding(run) else None
+    problem = None if result.is_finished else "its search is unfinished"
     settings = run.space.settings(best.params)
     protocol = settings.world, settings.topk
     seeds = {trial.seed: peak.val for trial in best.seeds if (peak := trial.best(run.metric))}
     val, test = Scores(best.val, seeds, protocol), None
-    if use := current_test(run):
+    if use := result.test:
         seeds = {seed["seed"]: seed["test"] for seed in use.details["seeds"]}
         images, by_pair = use.details.get("images"), use.details.get("by_pair", {})
         test = Scores(use.test, seeds, protocol, images, by_pair)

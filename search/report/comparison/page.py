@@ -15,7 +15,7 @@ from search.report.comparison.notices import notices
 from search.report.page import write_page
 from search.report.tables import MISSING, Table, measures, store
 from search.report.text import assignments, duration, metric_name
-from search.state.delivery import current_model
+from search.state.result import SearchResult
 from search.state.verdict import CONFIDENCE
 
 FORMAT = 1
@@ -142,7 +142,7 @@ def final_models_table(comparison: Comparison) -> Table:
     """Return what each search's `best/` does on the test images or, untested, on validation."""
     rows = []
     for entry in comparison.entries:
-        model = current_model(entry.run) if entry.run else None
+        model = SearchResult(entry.run).final_model if entry.run else None
         row = _names(entry.model, entry.split)
         if comparison.side == "test" and entry.delivered:
             row |= measures(entry.delivered, ("accuracy", "hm", "auc"), "test")

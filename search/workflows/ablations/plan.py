@@ -1,6 +1,5 @@
 """Gives each row a search of its one configuration, in a folder that may hold it already."""
 
-import json
 from contextlib import suppress
 from dataclasses import asdict, replace
 from functools import partial
@@ -12,11 +11,12 @@ from protoprop.data.identity import images_digest
 from protoprop.support.errors import FieldError, InputError
 from protoprop.training.named_files import without_unread_files
 from search.space import Params, Space
+from search.space.overrides import Override, as_overrides
 from search.state import journal
 from search.state.ranking import winner
 from search.state.records import Role, Run
+from search.state.result import SearchResult
 from search.state.store import DamagedFileError, new_name, open_store
-from search.state.verdict import current_test
 from search.workflows import resume
 from search.workflows.ablations.rows import Row
 from search.workflows.lineup import Cell, first_begun, folder_name
@@ -24,8 +24,8 @@ from search.workflows.lineup import Cell, first_begun, folder_name
 _OF_A_SEARCH = "sampler", "sampler_file", "budget", "max_hours", "portfolio", "limits"
 
 
-def winning_overrides(run: Run) -> list[str]:
-    """The `--set` flags that turn any space into the winner of the search `run`.
+def winning_overrides(run: Run) -> list[Override]:
+    """The overrides that turn any space into the winner of the search `run`.
 
     The data comes too: under another split, images that chose the winner would be test images.
     The seeds follow the search's own, on which the winner may just have been lucky.
@@ -33,9 +33,9 @@ def winning_overrides(run: Run) -> list[str]:
     if run.kind != "search" or (best := winner(run)) is None:
         raise InputError(f"--from {run.folder}: it has no winner. Give a finished search.")
     run.space.settings(best.params)  # refuses a model whose code the run names but does not hold
-    fixed = json.dumps({name: {"value": v} for name, v in best.params.items()}, ensure_ascii=False)
-    data = json.dumps(asdict(run.space.data), ensure_ascii=False)
-    return [f"parameters={fixed}", f"data={data}", f"seed={max(t.seed for t in run.trials) + 1}"]
+    fixed = {name: {"value": value} for name, value in best.params.items()}
+    seed = max(trial.seed for trial in run.trials) + 1
+    return as_overrides({"parameters": fixed, "data": asdict(run.space.data), "seed": seed})
 
 
 def keys_of(run: Run) -> dict[str, Any]:
@@ -103,7 +103,7 @@ class Plan:
         """The rows that have a result, and no test of it on today's test images."""
         images = images_digest(self.data.dataset.test)
         runs = {c: journal.read_run(c.folder) for c in self.searches if not c.entry().problem}
-        uses = {cell: current_test(run) for cell, run in runs.items()}
+        uses = {cell: SearchResult(run).test for cell, run in runs.items()}
         return [cell for cell, use in uses.items() if not use or use.details["images"] != images]
 
 

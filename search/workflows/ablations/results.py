@@ -12,7 +12,7 @@ from search.report.comparison.entries import Comparison, Entry
 from search.report.run_tables import WHOLE
 from search.report.tables import Table, metric_text, store
 from search.report.text import metric_name
-from search.state.verdict import current_test
+from search.state.result import SearchResult
 from search.workflows.ablations.plan import Plan
 
 FORMAT = 1
@@ -55,7 +55,7 @@ def write_seeds(plan: Plan) -> None:
             "test": seed["test"],
         }
         for run in runs
-        if (use := current_test(run))
+        if (use := SearchResult(run).test)
         for seed in sorted(use.details["seeds"], key=lambda seed: seed["seed"])
         if (best := (trial := run.trials[seed["trial"]]).best(run.metric))
     ]

@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
 from protoprop.settings import Settings
-from protoprop.support.errors import InputError, did_you_mean
+from protoprop.support.errors import FieldError, InputError, did_you_mean
 from search.space import Params, Space
 from search.space.changes import read_changes
 
@@ -107,9 +107,7 @@ def choose_tables(
         rows = [own if row is _BASE or row.label == own.label else row for row in TABLES[key]]
         tables[key] = rows if own in rows else [*rows, own]
     if own_rows:
-        parsed = [
-            Row(text, read_changes(text, space.known, f"--row {text!r}")) for text in own_rows
-        ]
+        parsed = [_parse_row(text, space.known) for text in own_rows]
         tables["rows"] = [Row("Base configuration"), *parsed]
     for rows in tables.values():
         for row in list(rows):
@@ -117,3 +115,12 @@ def choose_tables(
                 notify(f"Left out: {row.label}, which needs {need}.")
                 rows.remove(row)
     return tables
+
+
+def _parse_row(text: str, known: type[Settings]) -> Row:
+    place = f"--row {text!r}"
+    changes = read_changes(text, place)
+    try:
+        return Row(text, {name: known.check(name, value) for name, value in changes.items()})
+    except FieldError as error:
+        raise InputError(f"{place}: {error}") from None

@@ -24,7 +24,7 @@ from protoprop.support.errors import InputError
 from protoprop.support.files import replacing
 from search.results.publish import publish
 from search.state import journal
-from search.state.command import resume_command
+from search.state.migration import parse_command
 from tests.search.commands import finish
 from tests.search.tracking.searches import new_search, train
 
@@ -177,14 +177,15 @@ def test_the_resume_command_follows_a_moved_run_or_project(tmp_path, monkeypatch
     project = tmp_path / "it's here"
     run = stopped_search(project / "runs" / "my run")
     (project / "a b.yaml").touch()
-    run.launches[0].command = f"protoprop search{out} --space 'a b.yaml' --set 'lr=[1, 2]'"
+    command = f"protoprop search{out} --space 'a b.yaml' --set 'lr=[1, 2]'"
+    run.launches[0].invocation = parse_command(command)
     run.launches[0].directory = str(project)
     monkeypatch.chdir(tmp_path)
 
     def resumed(folder):
         """What a shell makes of it: the working directory, then the arguments."""
         script = 'protoprop() { printf "%s\\n" "$PWD" "$@"; }; '
-        script += resume_command(replace(run, folder=folder))
+        script += replace(run, folder=folder).resume_command()
         place, *words = subprocess.check_output(["sh", "-c", script], text=True).splitlines()
         assert words[:-1] == shlex.split("search --space 'a b.yaml' --set 'lr=[1, 2]' --out")
         assert tmp_path / place / words[-1] == folder
@@ -194,8 +195,8 @@ def test_the_resume_command_follows_a_moved_run_or_project(tmp_path, monkeypatch
     assert resumed(shutil.copytree(run.folder, tmp_path / "x" / "$moved")) == str(project)
     assert resumed(project.rename(tmp_path / "new") / "runs" / "my run") == str(tmp_path / "new")
 
-    run.launches[0].command = "search.tune({'name': 'a'}, out='old')"
-    assert resume_command(run) == f"search.tune({{'name': 'a'}}, out={str(run.folder)!r})"
+    run.launches[0].invocation = parse_command("search.tune({'name': 'a'}, out='old')")
+    assert run.resume_command() == f"search.tune(space={{'name': 'a'}}, out={str(run.folder)!r})"
 
 
 def test_a_run_stored_before_there_were_limits_still_opens(tmp_path):

@@ -17,6 +17,7 @@ from search.state import journal
 from search.state.cost import cost
 from search.state.ranking import baseline, leaderboard, outstanding, winner
 from search.state.records import Evaluation, Launch, Trial
+from search.state.result import SearchResult
 from search.state.store import open_store, trial_files
 from search.state.summary import summarize
 from search.state.warnings import search_warnings
@@ -314,10 +315,12 @@ def test_a_budget_in_wall_time_outlives_priors_that_diverge_at_once(plan):
 def test_too_little_time_gives_a_model_all_the_same_and_more_time_goes_on_with_it(plan):
     short = timed(plan("run", "4s"))
     assert 3600 * short.hours <= 4 and not outstanding(short) and winner(short).trial.model
-    assert "3 of 6 epochs" in str(cautions(short)[0])
+    assert "3 of 6 epochs" in str(cautions(SearchResult(short))[0])
     longer = timed(plan("run", "30s"))
     assert longer.trials[0].state == "complete" and not longer.trials[0].repeated
-    assert longer.trials[0].evaluations[:3] == short.trials[0].evaluations and not cautions(longer)
+    assert longer.trials[0].evaluations[:3] == short.trials[0].evaluations and not cautions(
+        SearchResult(longer)
+    )
 
 
 def curve(number, scores, state):

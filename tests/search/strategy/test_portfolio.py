@@ -15,6 +15,7 @@ from search.state.cost import cost
 from search.state.delivery import made_from
 from search.state.ranking import outstanding, winner
 from search.state.records import Evaluation, Launch, Run
+from search.state.result import SearchResult
 from search.state.store import new_name, open_store
 from search.strategy.pricing import Pricing
 from search.workflows import resume
@@ -154,7 +155,9 @@ def test_a_budget_in_time_holds_and_ends_with_a_model(plan, seconds, images, slo
 
 def test_where_not_all_images_fit_the_model_learns_from_a_sample_until_there_is_more_time(plan):
     run = launch(plan("2m", images=LARGE), slowness=2)
-    assert winner(run).trial.role == "probe" and "of the 23,000 training" in str(cautions(run)[0])
+    assert winner(run).trial.role == "probe" and "of the 23,000 training" in str(
+        cautions(SearchResult(run))[0]
+    )
     longer = launch(plan("2h", "run_cap=3", images=LARGE), slowness=2)
     assert longer.trials[0].state == "complete" and winner(longer).trial.competes
 

@@ -16,7 +16,7 @@ from benchmarks.replaying.stock import Asha, TpeHyperband
 from benchmarks.replaying.tables import GRID, Column, Table, read_family
 from search.state.cost import cost
 from search.state.ranking import score, winner
-from search.state.verdict import interval
+from search.state.result import SearchResult
 from tests.search.commands import ROOT
 
 
@@ -104,7 +104,7 @@ def test_the_interval_of_the_winner_covers_its_true_mean_as_often_as_it_claims()
             table.held_out[simulate(case, product).chosen],
             winner(product.run),
         )
-        low, high = interval(product.run, best)
+        low, high = SearchResult(product.run).interval
         covered.append(low <= truth <= high)
         errors.append(best.val["hm"] - truth)
         inflation.append(score(best.trial, "hm")[0] - truth)

@@ -14,6 +14,7 @@ from protoprop.support.errors import InputError
 from search.api.compare import plan_grid
 from search.api.request import Request, load
 from search.state import journal
+from search.state.invocation import Invocation
 from search.workflows.lineup import split_changes
 from tests.search.commands import ROOT, SPACE, finish, sets
 
@@ -56,7 +57,9 @@ def test_a_ratio_splits_a_table_unless_it_has_a_split_of_its_own(tmp_path):
 def test_each_model_is_planned_on_each_split(tmp_path):
     (tmp_path / "s.yaml").write_text(SPACE)
     models, splits = ["protoprop", "independent"], ["2:8", "4:6"]
-    searches = plan_grid(Request("", tmp_path / "s.yaml"), models, splits, tmp_path)
+    searches = plan_grid(
+        Request(Invocation("compare", {}), tmp_path / "s.yaml"), models, splits, tmp_path
+    )
     spaces = {cell.folder: load(request) for cell, request in searches.items()}
     assert {folder: (s.data.split, s.prior("model")) for folder, s in spaces.items()} == {
         tmp_path / split.replace(":", "-") / model: (split, model)
@@ -71,7 +74,9 @@ def test_a_model_that_joins_a_search_of_format_2_follows_it(tmp_path, monkeypatc
     monkeypatch.chdir(tmp_path)
     begun = (tmp_path / "runs" / "budgeted").rename(tmp_path / "runs" / "protoprop")
     models = ["independent", "protoprop"]
-    searches = plan_grid(Request("", "budgeted.yaml"), models, [], tmp_path / "runs")
+    searches = plan_grid(
+        Request(Invocation("compare", {}), "budgeted.yaml"), models, [], tmp_path / "runs"
+    )
     assert [request.like for request in searches.values()] == [begun, begun]
 
 
