@@ -15,7 +15,7 @@ sys.path[0] = str(Path(__file__).parents[1])
 
 from protoprop.evaluation.metrics import Metrics, evaluate
 from protoprop.evaluation.noise import mean_totals, pair_noise
-from search.state.verdict import compare, mean_interval
+from search.state.significance import mean_interval, t_test
 
 SEEDS, IMAGES_A_PAIR = 3, 20
 # Standard deviations: of a pair's log size, and of its margin by pair, configuration and seed.
@@ -51,7 +51,7 @@ def coverage(seen: int, unseen: int, draws: int) -> dict[str, float]:
             noises = pair_noise(mean_totals(first)), pair_noise(mean_totals(first, second))
             for name, (own, lead) in {"": noises, "_seeds_only": (None, None)}.items():
                 low, high = mean_interval(ours, own) or (0, 0)
-                verdict = compare(ours, theirs, pairs=lead)
+                verdict = t_test(ours, theirs, pairs=lead)
                 hits.setdefault(f"{metric}{name}", []).append(low <= truth <= high)
                 within = abs(verdict.difference - gain) <= (verdict.margin or 0)
                 hits.setdefault(f"{metric}_gain{name}", []).append(within)

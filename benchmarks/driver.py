@@ -32,7 +32,7 @@ from ray import tune
 from benchmarks import synthetic
 from protoprop import Metrics
 from search.engine.coordinator import Coordinator
-from search.engine.jobs import Job, Outcome, Status, Terms
+from search.engine.jobs import Job, Status, StepReport, WorkerConfig
 from search.space import load_space
 from search.state.records import Evaluation, Run
 from search.terminal.live import Terminal
@@ -55,8 +55,8 @@ SPACE = [
 class InstantTrainable(tune.Trainable):
     """Reports a noisy learning curve at each rung and each epoch."""
 
-    def setup(self, config: dict[str, Any], site: object, terms: Terms) -> None:  # type: ignore[override]
-        self._plan = sorted({*terms.rungs, *range(1, EPOCHS + 1)})
+    def setup(self, config: dict[str, Any], context: object, worker_config: WorkerConfig) -> None:  # type: ignore[override]
+        self._plan = sorted({*worker_config.rungs, *range(1, EPOCHS + 1)})
         self.reset_config(config)
 
     def reset_config(self, new_config: dict[str, Any]) -> bool:
@@ -71,7 +71,7 @@ class InstantTrainable(tune.Trainable):
         score = self._ceiling * epoch / (epoch + 0.5) + self._random.uniform(0, 0.05)
         evaluation = Evaluation(epoch, dict.fromkeys(METRICS, score), dict.fromkeys(LOSSES, score))
         ends: dict[float | None, Status] = {self._job.until: "paused", EPOCHS: "complete"}
-        return {"outcome": Outcome(ends.get(epoch, "running"), evaluation)}
+        return {"outcome": StepReport(ends.get(epoch, "running"), evaluation)}
 
 
 @dataclass(frozen=True)
@@ -103,7 +103,7 @@ def timed_calls() -> Iterator[tuple[list[Call], list[Call]]]:
                 suggestions.append(_call(job.trial, started))
             return job
 
-        def record(self, number: int, outcome: Outcome) -> bool:
+        def record(self, number: int, outcome: StepReport) -> bool:
             started = time.perf_counter()
             goes_on = super().record(number, outcome)
             reports.append(_call(number, started))
@@ -149,7 +149,7 @@ def measure(folder: Path, size: int, window: int, overrides: list[str]) -> dict[
         launch.launch(
             journal,
             data.dataset,
-            "benchmark",
+            Invocation("search", {}),
             time.time(),
             None,
             terminal,

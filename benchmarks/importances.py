@@ -26,8 +26,8 @@ from benchmarks.replaying.simulation import Case, simulate
 from benchmarks.replaying.tables import GRID, Table, read_family
 from search.effects import estimate_effects
 from search.space import Params, Space
+from search.strategy.curves import scores_by_rung
 from search.strategy.sampling.axes import Axes
-from search.strategy.standing import scores_by_rung
 
 # The analysis of variance cuts a setting with more values than this into so many bins.
 _BINS = 8

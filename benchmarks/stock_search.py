@@ -28,7 +28,7 @@ from protoprop.model.card import Recipe
 from protoprop.training.loop import Trainer
 from search.api.trainable import Trainable
 from search.space import Space, load_space
-from search.space.budget import seconds
+from search.space.sections import seconds
 from search.strategy.sampling.axes import Axes
 
 

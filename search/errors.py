@@ -69,7 +69,7 @@ def interruptible(at_once: bool = True) -> Iterator[Callable[[], None]]:
 
 
 @contextmanager
-def explained() -> Iterator[None]:
+def translate_os_errors() -> Iterator[None]:
     """A full disk or a forbidden file, wherever it strikes, becomes an error with a remedy."""
     try:
         yield

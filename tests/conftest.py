@@ -3,7 +3,7 @@ from pathlib import Path
 
 import pytest
 
-from search.privacy.telemetry import silence_telemetry
+from search.privacy import silence_telemetry
 
 silence_telemetry()
 

@@ -11,12 +11,12 @@ from protoprop.settings import Settings
 from protoprop.settings.own_method import OwnSetting, Plugin
 from search.space import Params, Space, Value
 from search.state.ranking import winner
-from search.state.records import Evaluation, Run, Stored, Trial
+from search.state.records import Evaluation, Run, StoredFile, Trial
 from search.strategy.actions import Add, Resume
-from search.strategy.rungs import plan_rungs
+from search.strategy.asha import plan_rungs
 from search.strategy.scheduler import Scheduler
 
-_CHECKPOINT = Stored("simulated", 0, "")
+_CHECKPOINT = StoredFile("simulated", 0, "")
 # So that the earliest rung that the product allows is one epoch of the table.
 _STEPS_PER_EPOCH = 20
 

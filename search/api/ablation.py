@@ -9,28 +9,34 @@ from protoprop.data.splits.ratio import unseen_percent
 from protoprop.settings.own_method import Plugin, require_trust
 from protoprop.support.errors import InputError
 from search import cluster
-from search.api.request import Request, load
+from search.api.request import SearchRequest, load
 from search.api.runs import SearchRun
 from search.api.search_queue import at_once, attempt, locked, run_searches
 from search.errors import SearchError
-from search.report.comparison.entries import Comparison, Entry
+from search.report.comparison.entries import Comparison, ComparisonEntry
 from search.report.comparison.page import closing_lines, write_comparison
 from search.results.publish import count_test_use
 from search.space import Space
 from search.state import journal
 from search.terminal.console import say
-from search.workflows.ablations.plan import Plan, followed, keys_of, winning_overrides
+from search.workflows.ablations.plan import AblationPlan, followed, keys_of, winning_overrides
 from search.workflows.ablations.results import RATIOS, draw_figure4, paper_table, write_seeds
-from search.workflows.ablations.rows import Row, choose_tables, model_title
+from search.workflows.ablations.rows import AblationRow, choose_tables, model_title
 from search.workflows.checks import check_backbones
-from search.workflows.lineup import Cell, folder_names, is_table, listed, split_changes
+from search.workflows.comparison_grid import (
+    ComparisonCell,
+    folder_names,
+    is_table,
+    listed,
+    split_changes,
+)
 
 
 @dataclass(frozen=True)
-class Study:
+class AblationRequest:
     """source: the search whose winner is the base, in place of the space's priors."""
 
-    request: Request
+    request: SearchRequest
     seeds: int
     source: Path | None
     trust_code: bool
@@ -51,10 +57,10 @@ class Study:
         return load(request, followed(folder, self.source), quiet=True, plugins=plugins), folder
 
 
-def ablate(study: Study, table_names: Sequence[str], own_rows: Sequence[str]) -> None:
+def ablate(study: AblationRequest, table_names: Sequence[str], own_rows: Sequence[str]) -> None:
     base, folder = study.base("ablation")
     tables = choose_tables(table_names, own_rows, base, say)
-    plan = Plan(base, study.seeds, folder, source=study.source)
+    plan = AblationPlan(base, study.seeds, folder, source=study.source)
     cells = {row.label: plan.add(row) for rows in tables.values() for row in rows}
     entries = _measure(study, [plan], folder)
     for name, rows in tables.items():
@@ -62,19 +68,19 @@ def ablate(study: Study, table_names: Sequence[str], own_rows: Sequence[str]) ->
         table.save(folder, name)
         say(f"\n{name}: percent, mean ± standard error\n\n{table.to_markdown()}")
     say(f"These tables are in {folder}, as Markdown, LaTeX and CSV.")
-    _conclude(study, list(entries.values()), plan.add(Row("Base")).model, folder)
+    _conclude(study, list(entries.values()), plan.add(AblationRow("Base")).model, folder)
 
 
-def splits(study: Study, ratios: Sequence[str]) -> None:
+def splits(study: AblationRequest, ratios: Sequence[str]) -> None:
     names = listed(ratios) or list(RATIOS)
     base, folder = study.base("splits", next(filter(is_table, names), None))
-    row = Row(model_title(base.priors()))
+    row = AblationRow(model_title(base.priors()))
     changes = {name: split_changes(base.data, name, "--ratio") for name in names}
     names.sort(key=lambda name: 0 if is_table(name) else unseen_percent(name))
     plans = []
     for name, own in folder_names(names, "--ratio").items():
         space = base.model_copy(update={"data": replace(base.data, **changes[name])})
-        plans.append(Plan(space, study.seeds, folder / own, name, study.source))
+        plans.append(AblationPlan(space, study.seeds, folder / own, name, study.source))
         plans[-1].add(row)
     entries = list(_measure(study, plans, folder).values())
     table = paper_table(entries, "Split" if any(map(is_table, names)) else "Unseen:seen")
@@ -84,7 +90,9 @@ def splits(study: Study, ratios: Sequence[str]) -> None:
     _conclude(study, entries, row.label, folder)
 
 
-def _measure(study: Study, plans: Sequence[Plan], folder: Path) -> dict[Cell, Entry]:
+def _measure(
+    study: AblationRequest, plans: Sequence[AblationPlan], folder: Path
+) -> dict[ComparisonCell, ComparisonEntry]:
     """Trains every row, and only then tests those that have not been."""
     check_backbones(next(iter(plans[0].searches.values())))
     shared = replace(study.request, retry_failed=True, experiment=folder.resolve().name)
@@ -113,7 +121,9 @@ def _record_use(source: Path, fingerprint: str) -> None:
             count_test_use(source)
 
 
-def _conclude(study: Study, entries: list[Entry], against: str, folder: Path) -> None:
+def _conclude(
+    study: AblationRequest, entries: list[ComparisonEntry], against: str, folder: Path
+) -> None:
     write_comparison(comparison := Comparison(entries, against, testing=True), folder)
     say(*closing_lines(comparison, folder))
     if short := [e.name for e in entries if not e.test or len(e.test.seeds) < study.seeds]:

@@ -12,24 +12,24 @@ from typing import TYPE_CHECKING, Any
 
 from protoprop.data import DataReport
 from protoprop.support.errors import InputError, did_you_mean
-from search.api.request import Request, load
+from search.api.request import SearchRequest, load
 from search.api.runs import SearchRun
 from search.api.search_queue import at_once, attempt, locked, run_searches
 from search.api.tuning import StrPath, as_request
-from search.errors import explained
+from search.errors import translate_os_errors
 from search.report.comparison.entries import Comparison
 from search.report.comparison.page import DATA_FILE, FILE, write_comparison
 from search.space.overrides import as_overrides
 from search.state.result import SearchResult
-from search.strategy.quotas import plan_final
+from search.strategy.allocation import plan_finalists
 from search.terminal.console import say
 from search.workflows import resume
-from search.workflows.lineup import (
-    Cell,
+from search.workflows.comparison_grid import (
+    ComparisonCell,
+    comparison_grid,
     first_begun,
     folder_names,
     is_table,
-    line_up,
     listed,
     split_changes,
 )
@@ -100,7 +100,7 @@ def compare(
     models, splits = listed(models), listed(splits)
     shared = as_request("compare", space or "", set, flags, models=models, splits=splits)
     runs = [runs] if isinstance(runs, str | PathLike) else list(runs)
-    with explained():
+    with translate_os_errors():
         result = make_comparison(
             shared, runs, models, splits, against, parallel, trust_code, progress
         )
@@ -111,7 +111,7 @@ def compare(
 
 
 def make_comparison(
-    shared: Request,
+    shared: SearchRequest,
     runs: Sequence[StrPath],
     models: list[str],
     splits: list[str],
@@ -141,9 +141,9 @@ def make_comparison(
     first = load(next(iter(searches.values())), quiet=True)
     parallel = at_once(parallel, shared.address, timed=isinstance(first.budget, str))
     budget = first.budget or math.inf
-    if progress and isinstance(budget, float) and plan_final(first, budget).winner < 2:
+    if progress and isinstance(budget, float) and plan_finalists(first, budget).winner < 2:
         say(_ONE_SEED)
-    problems: dict[Cell, str | None] = {}
+    problems: dict[ComparisonCell, str | None] = {}
 
     def table() -> Comparison:
         return Comparison([c.entry(problems.get(c)) for c in searches], against, shared.test)
@@ -158,8 +158,10 @@ def make_comparison(
     return table()
 
 
-def _of_runs(runs: list[SearchRun], shared: Request, against: str | None, out: Path) -> Comparison:
-    cells = line_up([run.read() for run in runs])
+def _of_runs(
+    runs: list[SearchRun], shared: SearchRequest, against: str | None, out: Path
+) -> Comparison:
+    cells = comparison_grid([run.read() for run in runs])
     against = _reference(against, [cell.model for cell in cells])
     due = [run for run in runs if shared.test and not SearchResult(run.read()).test]
     for run in due:
@@ -179,13 +181,14 @@ def _reference(against: str | None, models: Sequence[str]) -> str:
 
 
 def plan_grid(
-    shared: Request, models: Sequence[str], splits: Sequence[str], folder: Path
-) -> dict[Cell, Request]:
+    shared: SearchRequest, models: Sequence[str], splits: Sequence[str], folder: Path
+) -> dict[ComparisonCell, SearchRequest]:
     """Every search, checked, so that a mistake in the last is found before the first is run."""
     model_folders, searches = folder_names(models, "--models"), {}
     for split, split_folder in folder_names(splits, "--splits").items() or [("", "")]:
         cells = [
-            Cell(m, split or None, folder / split_folder / f) for m, f in model_folders.items()
+            ComparisonCell(m, split or None, folder / split_folder / f)
+            for m, f in model_folders.items()
         ]
         like = first_begun(cell.folder for cell in cells)
         # A table that is a split stands in for data that the space may not name.
@@ -210,5 +213,5 @@ def plan_grid(
     return searches
 
 
-def _changed(request: Request, changes: dict[str, object]) -> Request:
+def _changed(request: SearchRequest, changes: dict[str, object]) -> SearchRequest:
     return replace(request, overrides=[*request.overrides, *as_overrides(changes)])

@@ -22,10 +22,9 @@ from typing import Any, TypeVar
 from rich.console import Console
 
 from protoprop.support.errors import InputError
-from search.api.request import Request, carry_out
-from search.errors import Interrupted, SearchError, explained, interruptible
-from search.privacy.redaction import redact
-from search.privacy.telemetry import QUIET
+from search.api.request import SearchRequest, run_search
+from search.errors import Interrupted, SearchError, interruptible, translate_os_errors
+from search.privacy import QUIET, redact
 from search.state.records import Run
 from search.terminal.live import Terminal
 from search.terminal.standings import board
@@ -41,8 +40,8 @@ _WIDTH = 100
 Result = TypeVar("Result")
 
 
-def run_apart(
-    request: Request,
+def search_in_subprocess(
+    request: SearchRequest,
     progress: bool,
     label: str = "",
     started: Callable[["subprocess.Popen[bytes]"], None] = lambda _: None,
@@ -50,11 +49,11 @@ def run_apart(
     """label: begins each line. started: is given the driver, for another thread to terminate."""
     ipython = sys.modules.get("IPython")
     notebook = hasattr(ipython and ipython.get_ipython(), "kernel")
-    search = partial(carry_out, request, _NotebookTerminal if notebook else Terminal)
-    return call_apart(search, progress, label, started).absolute()
+    search = partial(run_search, request, _NotebookTerminal if notebook else Terminal)
+    return run_in_subprocess(search, progress, label, started).absolute()
 
 
-def call_apart(
+def run_in_subprocess(
     work: Callable[[], Result],
     progress: bool = True,
     label: str = "",
@@ -126,7 +125,7 @@ def serve() -> None:
     threading.Thread(target=_end_with_caller, daemon=True).start()
     result: object
     try:
-        with interruptible(), explained():
+        with interruptible(), translate_os_errors():
             result = work()
     except InputError as error:
         result = InputError(redact(str(error)))

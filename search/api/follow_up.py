@@ -8,9 +8,9 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from protoprop.evaluation.answers import nested
-from search.cluster import requested
+from search.cluster import uses_cluster
 from search.cluster.workers import open_workers
-from search.errors import explained
+from search.errors import translate_os_errors
 from search.state import journal
 from search.state.records import Run
 
@@ -19,7 +19,7 @@ Result = TypeVar("Result")
 Step = Callable[[Path, str | None, str | None], Result]
 
 
-def carry_out_step(step: Step[Result], run: Run, data: str | None, address: str | None) -> Result:
+def run_step(step: Step[Result], run: Run, data: str | None, address: str | None) -> Result:
     """Run one of the steps below: in this process, or from another one if it uses a cluster.
 
     With no address, a run that trained on GPUs which this machine lacks uses the Ray cluster that
@@ -27,7 +27,7 @@ def carry_out_step(step: Step[Result], run: Run, data: str | None, address: str 
     """
     address = address or cluster_with_gpus(run)
     work = partial(step, run.folder, data, address)
-    return in_subprocess(work) if requested(address) else work()
+    return in_subprocess(work) if uses_cluster(address) else work()
 
 
 def run_final_test(folder: Path, data: str | None, address: str | None) -> dict[str, Any]:
@@ -65,7 +65,7 @@ def run_trial_export(number: int, folder: Path, data: str | None, address: str |
     from search.workflows.any_trial import export_trial
 
     run = journal.read_run(folder)
-    with explained(), open_workers(run, address, _say) as workers:
+    with translate_os_errors(), open_workers(run, address, _say) as workers:
         return export_trial(run, number, data, workers, _say)
 
 
@@ -92,7 +92,7 @@ def run_audit(folder: Path, data: str | None, address: str | None) -> list[dict[
 def cluster_with_gpus(run: Run) -> str | None:
     """Return the address of a cluster with GPUs, if the run had some and this machine has none."""
     trained_on_gpus = {trial.device for trial in run.trials} - {None, "cpu"}
-    if requested(None) or not trained_on_gpus:
+    if uses_cluster(None) or not trained_on_gpus:
         return None
     from protoprop.support.devices import default_device
 
@@ -109,15 +109,15 @@ def cluster_with_gpus(run: Run) -> str | None:
 
 def in_subprocess(work: Callable[[], Result]) -> Result:
     """Keep Ray out of the caller's process, and its messages out of a command's results."""
-    from search.api.driver_process import call_apart
+    from search.api.driver_process import run_in_subprocess
 
     with redirect_stdout(sys.stderr):
-        return call_apart(work)
+        return run_in_subprocess(work)
 
 
 @contextmanager
 def _locked(folder: Path) -> Iterator[None]:
-    with explained(), journal.locked(folder):
+    with translate_os_errors(), journal.locked(folder):
         yield
 
 

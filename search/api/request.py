@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from search import cluster
-from search.cluster.demands import naming_files
+from search.cluster.requirements import variants_naming_files
 from search.report.text import assignments
 from search.space import Params, Space, load_space
 from search.space.changes import with_changes
@@ -32,7 +32,7 @@ from search.workflows.warm_start import read_source
 
 
 @dataclass(frozen=True)
-class Request:
+class SearchRequest:
     """invocation: what the run records, and offers as the way to resume it.
 
     like: a run that it is compared with, whose split and defaults a new search takes.
@@ -58,7 +58,7 @@ class Request:
     experiment: str | None = None
 
 
-def carry_out(request: Request, terminal: type[Terminal] = Terminal) -> Path:
+def run_search(request: SearchRequest, terminal: type[Terminal] = Terminal) -> Path:
     """Returns the run's folder. It needs the main thread, and a process with no Ray session."""
     started = request.started or time.time()
     space = load(request)
@@ -75,7 +75,7 @@ def carry_out(request: Request, terminal: type[Terminal] = Terminal) -> Path:
     checked = resume.checked_data(space.data, begun or source)
     check_methods(space, checked.dataset.vocabulary)
     if not begun:
-        check_texts(naming_files(space), checked.dataset.vocabulary)
+        check_texts(variants_naming_files(space), checked.dataset.vocabulary)
     check_plugins(space, checked.dataset.vocabulary)
     check_sampler(space)
     wanted = resume.new_run(folder, space, checked)
@@ -97,9 +97,9 @@ def carry_out(request: Request, terminal: type[Terminal] = Terminal) -> Path:
     if request.dry_run:
         return folder
 
-    from search.workflows.search import Options, search
+    from search.workflows.search import LaunchOptions, search
 
-    options = Options(
+    options = LaunchOptions(
         request.invocation,
         started,
         request.address,
@@ -125,17 +125,19 @@ def _requested(space: Space, tries: Sequence[Params]) -> list[Params]:
     return requested
 
 
-def _split_like(source: Run, request: Request, space: Space) -> Space:
+def _split_like(source: Run, request: SearchRequest, space: Space) -> Space:
     """Under another default split, images that chose the old leaders would be test images."""
     theirs = {key: source.space.defaults["data"][key] for key in ("unseen_pairs", "split_method")}
     return _with_defaults(request, space.defaults | {"data": space.defaults["data"] | theirs})
 
 
-def _with_defaults(request: Request, defaults: dict[str, Any]) -> Space:
+def _with_defaults(request: SearchRequest, defaults: dict[str, Any]) -> Space:
     return load(request, quiet=True, defaults=defaults)
 
 
-def load(request: Request, like: Run | None = None, quiet: bool = False, **options: Any) -> Space:
+def load(
+    request: SearchRequest, like: Run | None = None, quiet: bool = False, **options: Any
+) -> Space:
     """like: the run whose defaults it takes. quiet: its notes were given, or will be."""
     if isinstance(request.space, Space):
         return request.space
@@ -149,6 +151,6 @@ def load(request: Request, like: Run | None = None, quiet: bool = False, **optio
         data=request.data,
         trials=request.trials,
         budget=request.budget,
-        on_cluster=cluster.requested(request.address),
+        on_cluster=cluster.uses_cluster(request.address),
         **options,
     )

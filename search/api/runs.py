@@ -12,11 +12,11 @@ from protoprop.support.errors import InputError
 from search.api.follow_up import (
     Result,
     Step,
-    carry_out_step,
     in_subprocess,
     run_audit,
     run_final_test,
     run_refit,
+    run_step,
     run_trial_export,
     run_trial_test,
 )
@@ -24,7 +24,7 @@ from search.space import Value
 from search.space.document import as_text
 from search.state import journal
 from search.state.invocation import POSITIONAL, Invocation
-from search.state.ranking import Contender, winner
+from search.state.ranking import ScoredConfiguration, winner
 from search.state.records import Run
 from search.state.summary import summarize
 
@@ -90,7 +90,7 @@ class SearchRun:
         return self._frame("finalist_curves")
 
     @property
-    def best(self) -> Contender:
+    def best(self) -> ScoredConfiguration:
         """The winner, or the leader so far. It has `params`, and `val` with means and errors."""
         if (best := winner(self.read())) is None:
             raise InputError(f"{self.folder}: no trial has a score yet.")
@@ -252,7 +252,7 @@ class SearchRun:
         address: str | None,
     ) -> Result:
         self.require_trust(trust_code)
-        return carry_out_step(step, self.read(), None if data is None else fspath(data), address)
+        return run_step(step, self.read(), None if data is None else fspath(data), address)
 
     def _frame(self, name: str) -> "pd.DataFrame":
         from search.results.publish import tables

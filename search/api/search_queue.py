@@ -13,12 +13,12 @@ from filelock import FileLock, Timeout
 
 from protoprop.support.errors import InputError
 from search import cluster
-from search.api.driver_process import run_apart
-from search.api.request import Request
+from search.api.driver_process import search_in_subprocess
+from search.api.request import SearchRequest
 from search.errors import SearchError
 from search.state import journal
 from search.terminal.console import say
-from search.workflows.lineup import Cell
+from search.workflows.comparison_grid import ComparisonCell
 
 # Each driver holds torch, Ray and MLflow, about a gigabyte, on the node that runs the command.
 _AT_ONCE_ON_A_CLUSTER = 3
@@ -26,7 +26,7 @@ _AT_ONCE_ON_A_CLUSTER = 3
 
 def at_once(asked: int | None, address: str | None, timed: bool = False) -> int:
     """How many searches run side by side. timed: whether their budget is in hours."""
-    on_cluster = cluster.requested(address)
+    on_cluster = cluster.uses_cluster(address)
     if asked is None:
         return _AT_ONCE_ON_A_CLUSTER if on_cluster and not timed else 1
     if asked < 1:
@@ -72,8 +72,8 @@ def attempt(work: Callable[..., object], *arguments: Any) -> str | None:
 
 
 def run_searches(
-    requests: dict[Cell, Request], parallel: int, progress: bool
-) -> Generator[tuple[Cell, str | None], None, None]:
+    requests: dict[ComparisonCell, SearchRequest], parallel: int, progress: bool
+) -> Generator[tuple[ComparisonCell, str | None], None, None]:
     """Each search as it ends, with why it failed. Closing it stops the rest."""
     drivers: list[subprocess.Popen[bytes]] = []
     stopping = threading.Event()
@@ -83,7 +83,7 @@ def run_searches(
         if stopping.is_set():
             driver.terminate()
 
-    def search(cell: Cell) -> str | None:
+    def search(cell: ComparisonCell) -> str | None:
         label = f"[{' '.join(filter(None, (cell.model, cell.split)))}] "
         # The search of a comparison that was just killed takes a moment to stop.
         if progress and journal.is_active(cell.folder):
@@ -91,7 +91,7 @@ def run_searches(
         while journal.is_active(cell.folder) and not stopping.wait(0.5):
             pass
         request = replace(requests[cell], out=cell.folder)
-        problem = attempt(run_apart, request, progress, label, started)
+        problem = attempt(search_in_subprocess, request, progress, label, started)
         if progress and problem and not stopping.is_set():
             say(f"{label}Error: {problem}")
         return problem

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from protoprop.support.errors import InputError
 from search.api.follow_up import cluster_with_gpus
-from search.errors import SearchError, explained
+from search.errors import SearchError, translate_os_errors
 from search.report.sweep import Sweep
 from search.space import Value
 from search.state import journal
@@ -43,7 +43,7 @@ def run_sweep(folder: Path, request: SweepRequest) -> Sweep:
         raise InputError(f"--seeds {request.seeds}: it must be at least 1.")
     run = journal.read_run(folder)
     configurations = plan_sweep(run, request.param, request.values)
-    with explained():
+    with translate_os_errors():
         sweep = train_sweep(
             run,
             request.param,

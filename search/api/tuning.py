@@ -6,8 +6,8 @@ from os import PathLike, fspath
 from pathlib import Path
 from typing import Any
 
-from search.api.driver_process import run_apart
-from search.api.request import Request
+from search.api.driver_process import search_in_subprocess
+from search.api.request import SearchRequest
 from search.api.runs import SearchRun
 from search.space.document import as_text, from_mapping
 from search.space.overrides import as_overrides
@@ -47,7 +47,7 @@ def tune(
     flags |= {"retry_failed": retry_failed, "tries": json.loads(as_text(tries))}
     request = as_request("tune", space, set, flags)
     # Any code in the run is what the caller's own space has just named.
-    return SearchRun(run_apart(request, progress), trust_code=True)
+    return SearchRun(search_in_subprocess(request, progress), trust_code=True)
 
 
 def as_request(
@@ -56,7 +56,7 @@ def as_request(
     changes: Mapping[str, Any] | Sequence[str],
     flags: dict[str, Any],
     **others: object,
-) -> Request:
+) -> SearchRequest:
     """Turn the arguments of a Python call into a request.
 
     Args:
@@ -84,4 +84,4 @@ def as_request(
     for name in "out", "warm_start":
         if flags.get(name) is not None:
             flags[name] = Path(flags[name]).expanduser()
-    return Request(invocation, source, overrides=overrides, **flags)
+    return SearchRequest(invocation, source, overrides=overrides, **flags)

@@ -9,10 +9,15 @@ import typer
 
 from protoprop.support.errors import InputError
 from search.cli import compare, data, model, predict, runs
-from search.cli.shortening import shortened
-from search.errors import Interrupted, SearchError, explained, interruptible, refuse_windows
-from search.privacy.redaction import redact
-from search.privacy.telemetry import silence_telemetry
+from search.cli.long_errors import shortened
+from search.errors import (
+    Interrupted,
+    SearchError,
+    interruptible,
+    refuse_windows,
+    translate_os_errors,
+)
+from search.privacy import redact, silence_telemetry
 
 app = typer.Typer(
     help="Find the best compositional zero-shot model for your data, and test it.",
@@ -35,7 +40,7 @@ def main(arguments: Sequence[str] | None = None) -> None:
         sys.stdout.reconfigure(errors="backslashreplace")  # a label may not fit the locale
     try:
         refuse_windows()
-        with interruptible(), explained():
+        with interruptible(), translate_os_errors():
             app(arguments, prog_name="protoprop")
     except InputError as error:
         _leave(f"Error: {error}", 2)

@@ -79,7 +79,7 @@ def compare(
 ) -> None:
     """Search several models at one budget, and write their table. The same command resumes."""
     from search.api.compare import make_comparison
-    from search.api.request import Request
+    from search.api.request import SearchRequest
     from search.report.comparison.page import (
         FINAL_MODELS_LEGEND,
         closing_lines,
@@ -89,12 +89,12 @@ def compare(
         open_table,
     )
     from search.terminal.console import say
-    from search.workflows.lineup import listed
+    from search.workflows.comparison_grid import listed
 
     changes = read_overrides(
         overrides, column, separator=separator, encoding=encoding, missing=missing
     )
-    shared = Request(
+    shared = SearchRequest(
         invocation_of(context),
         space or "",
         data=data,
@@ -152,15 +152,17 @@ def ablate(
 ) -> None:
     """Train and test the paper's ablations over seeds. The same command again resumes."""
     from search.api import ablation
-    from search.api.request import Request
+    from search.api.request import SearchRequest
 
     changes = read_overrides(
         overrides, column, separator=separator, encoding=encoding, missing=missing
     )
-    request = Request(
+    request = SearchRequest(
         invocation_of(context), source or "", data, out, overrides=changes, address=address
     )
-    ablation.ablate(ablation.Study(request, seeds, winner_of, trust_code), table or (), row or ())
+    ablation.ablate(
+        ablation.AblationRequest(request, seeds, winner_of, trust_code), table or (), row or ()
+    )
 
 
 def splits(
@@ -184,12 +186,12 @@ def splits(
 ) -> None:
     """Train and test one configuration on several splits, and draw the paper's Figure 4."""
     from search.api import ablation
-    from search.api.request import Request
+    from search.api.request import SearchRequest
 
     changes = read_overrides(
         overrides, column, separator=separator, encoding=encoding, missing=missing
     )
-    request = Request(
+    request = SearchRequest(
         invocation_of(context), source or "", data, out, overrides=changes, address=address
     )
-    ablation.splits(ablation.Study(request, seeds, winner_of, trust_code), ratio or ())
+    ablation.splits(ablation.AblationRequest(request, seeds, winner_of, trust_code), ratio or ())

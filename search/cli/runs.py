@@ -74,7 +74,7 @@ def search(
 ) -> None:
     """Search a space. The same command again resumes; a higher --budget extends."""
     started = time.time()  # before the imports, which take seconds
-    from search.api.request import Request, carry_out
+    from search.api.request import SearchRequest, run_search
     from search.space.changes import read_changes
     from search.space.overrides import as_overrides
 
@@ -83,7 +83,7 @@ def search(
     )
     limits = {"limits.latency_ms": max_latency_ms, "limits.size_mb": max_size_mb}
     changes += as_overrides({key: limit for key, limit in limits.items() if limit is not None})
-    request = Request(
+    request = SearchRequest(
         invocation_of(context),
         source,
         data=data,
@@ -99,13 +99,13 @@ def search(
         started=started,
         tries=[read_changes(text, f"--try {text!r}") for text in tries or ()],
     )
-    carry_out(request)
+    run_search(request)
 
 
 def status(folder: RunFolder, as_json: Json = False, details: Details = False) -> None:
     """Show a search's progress and leaderboard, also while it runs."""
     from search.state import journal
-    from search.state.ranking import outstanding
+    from search.state.ranking import unfinished_count
     from search.state.summary import summarize
     from search.terminal.standings import print_standings
 
@@ -115,7 +115,7 @@ def status(folder: RunFolder, as_json: Json = False, details: Details = False) -
         return
     active = journal.is_active(folder)
     print_standings(run, active, details)
-    if not active and run.launches and outstanding(run):
+    if not active and run.launches and unfinished_count(run):
         typer.echo(f"It was stopped. To resume it: {run.resume_command()}")
 
 

@@ -1,22 +1,34 @@
 """Where trials run: a private Ray on this machine, or a cluster. docs/clusters.md is the manual.
 
-A launch enters `connect`, calls `prepare` once, and hands the placement's `site` to each trial.
+A launch enters `connect`, calls `prepare` once, and hands the placement's `context` to each trial.
 Importing this package loads neither Ray nor torch.
 """
 
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-from search.cluster.target import default_runs_folder, requested
+from search.cluster.target import default_runs_folder, uses_cluster
 
 if TYPE_CHECKING:
     from search.cluster.connection import connect
     from search.cluster.placement import Placement, prepare
-    from search.cluster.sites import Site
+    from search.cluster.worker_context import WorkerContext
 
-__all__ = ["Placement", "Site", "connect", "default_runs_folder", "prepare", "requested"]
+__all__ = [
+    "Placement",
+    "WorkerContext",
+    "connect",
+    "default_runs_folder",
+    "prepare",
+    "uses_cluster",
+]
 
-_LAZY = {"connect": "connection", "Placement": "placement", "prepare": "placement", "Site": "sites"}
+_LAZY = {
+    "connect": "connection",
+    "Placement": "placement",
+    "prepare": "placement",
+    "WorkerContext": "worker_context",
+}
 
 
 def __getattr__(name: str) -> Any:

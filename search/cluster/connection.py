@@ -17,7 +17,7 @@ from ray.exceptions import AuthenticationError
 from protoprop.support.errors import InputError
 from search.cluster import local, ray_internals
 from search.cluster.target import CODE, WORKER_VARIABLES, cluster_address, job_environment
-from search.privacy.redaction import redact
+from search.privacy import redact
 
 _PACKAGES = ("protoprop", "search")
 _CONNECT_SECONDS = 5

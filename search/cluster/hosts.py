@@ -12,7 +12,7 @@ from protoprop.support.errors import InputError
 from search.cluster.connection import connect
 from search.cluster.nodes import Node, Pool, live_nodes, may_surprise, worker_pools
 from search.cluster.ray_internals import cluster_age, is_private
-from search.cluster.sizing import Request, Shape, amounts
+from search.cluster.sizing import NodeShape, ResourceRequest, amounts
 from search.errors import interruptible
 from search.space.sections import Resources
 
@@ -21,18 +21,20 @@ _FORMING_MINUTES = 3
 _POLL_SECONDS = 0.25
 
 
-def least_request(wanted: Resources, nodes: Sequence[Node], pools: Sequence[Pool] = ()) -> Request:
+def least_request(
+    wanted: Resources, nodes: Sequence[Node], pools: Sequence[Pool] = ()
+) -> ResourceRequest:
     """Return what a node must have to be of use. With `auto`, that is a GPU if any has one."""
     cpus = 1 if wanted.cpus_per_trial == "auto" else wanted.cpus_per_trial
     if wanted.gpus_per_trial != "auto":
-        return Request(cpus, wanted.gpus_per_trial)
+        return ResourceRequest(cpus, wanted.gpus_per_trial)
     offers = _offers(nodes, pools).values()
-    return Request(cpus, 1 if any(shape.cpus and shape.gpus for shape in offers) else 0)
+    return ResourceRequest(cpus, 1 if any(shape.cpus and shape.gpus for shape in offers) else 0)
 
 
 def await_hosts(
     wanted: Resources, pools: Sequence[Pool], notify: Callable[[str], None]
-) -> tuple[Request, list[Node]]:
+) -> tuple[ResourceRequest, list[Node]]:
     """Wait until some node can run a trial. Ctrl-C and SIGTERM end the wait.
 
     Args:
@@ -81,7 +83,7 @@ def is_node_of_gpu_cluster(logs: Path) -> bool:
     return False
 
 
-def _offers(nodes: Sequence[Node], pools: Sequence[Pool]) -> dict[str, Shape]:
+def _offers(nodes: Sequence[Node], pools: Sequence[Pool]) -> dict[str, NodeShape]:
     running = {f"node {node.name}": node.shape for node in nodes}
     return running | {f"node type {pool.name}": pool.shape for pool in pools if pool.shape}
 
@@ -95,16 +97,18 @@ def _is_forming(nodes: Sequence[Node]) -> bool:
     return _is_head_alone(nodes) and 0 <= cluster_age() < 60 * _FORMING_MINUTES
 
 
-def _expects_gpus(wanted: Resources, least: Request, nodes: Sequence[Node]) -> bool:
+def _expects_gpus(wanted: Resources, least: ResourceRequest, nodes: Sequence[Node]) -> bool:
     return wanted.gpus_per_trial == "auto" and not least.gpus and _is_forming(nodes)
 
 
-def _ask_autoscaler_for(least: Request) -> ray.ObjectRef:
+def _ask_autoscaler_for(least: ResourceRequest) -> ray.ObjectRef:
     """Submit an empty task, since an autoscaler starts nodes only for work that is waiting."""
     return ray.remote(num_cpus=least.cpus, num_gpus=least.gpus)(lambda: None).remote()
 
 
-def _refuse_impossible(least: Request, nodes: Sequence[Node], pools: Sequence[Pool]) -> None:
+def _refuse_impossible(
+    least: ResourceRequest, nodes: Sequence[Node], pools: Sequence[Pool]
+) -> None:
     """Refuse a request for which Ray would wait for ever."""
     offers = _offers(nodes, pools)
     if any(map(least.slots, offers.values())) or may_surprise(nodes, pools):

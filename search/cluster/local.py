@@ -10,12 +10,11 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from protoprop.support.files import cache_dir
-from search.cluster import janitor, ray_internals
+from search.cluster import ray_internals, reaper
 from search.cluster.machine import usable_cpus, usable_memory
 from search.cluster.target import CODE, WORKER_VARIABLES
 from search.errors import SearchError, is_disk_full
-from search.privacy.environment import temporary_variables
-from search.privacy.redaction import redact
+from search.privacy import redact, temporary_variables
 
 # Checkpoints and images go through files here, so the store carries only small results.
 _OBJECT_STORE_BYTES = 100 * 2**20
@@ -33,7 +32,7 @@ def session_folder(logs: Path) -> Iterator[Path]:
     with _explained(f"Set RAY_TMPDIR to a folder that you can write to, in place of {parent}."):
         parent.mkdir(parents=True, exist_ok=True)
         folder = Path(tempfile.mkdtemp(prefix="ray-", dir=parent))
-    with janitor.watching(folder):
+    with reaper.watching(folder):
         try:
             yield folder
         finally:
@@ -43,7 +42,7 @@ def session_folder(logs: Path) -> Iterator[Path]:
 def start(folder: Path, logs: Path) -> None:
     variables = {
         **WORKER_VARIABLES,
-        **janitor.marks(folder),
+        **reaper.marks(folder),
         **ray_internals.LOOPBACK_ONLY,
         # Keeps other users of this machine out, and leaves no token in the home folder.
         "RAY_AUTH_TOKEN": secrets.token_hex(32),

@@ -14,7 +14,7 @@ from ray.exceptions import RayTaskError
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 from ruamel.yaml import YAML
 
-from search.cluster.sizing import Request, Shape
+from search.cluster.sizing import NodeShape, ResourceRequest
 from search.errors import interruptible
 
 _KUBERAY = "RAY_USAGE_STATS_KUBERAY_IN_USE"
@@ -25,7 +25,7 @@ _PATIENCE_SECONDS, _POLL_SECONDS = 20, 0.25
 class Node:
     id: str
     name: str
-    shape: Shape
+    shape: NodeShape
     head: bool = False
 
 
@@ -34,7 +34,7 @@ class Pool:
     """Workers that an autoscaler may start. shape: None where only a running one would tell."""
 
     name: str
-    shape: Shape | None
+    shape: NodeShape | None
     most: float
 
 
@@ -43,7 +43,7 @@ def live_nodes() -> list[Node]:
         Node(
             node["NodeID"],
             f"{node['NodeManagerHostname']} ({node['NodeManagerAddress']})",
-            _usable(Shape.of(node["Resources"])),
+            _usable(NodeShape.of(node["Resources"])),
             head="node:__internal_head__" in node["Resources"],
         )
         for node in ray.nodes()
@@ -51,7 +51,7 @@ def live_nodes() -> list[Node]:
     ]
 
 
-def _usable(shape: Shape) -> Shape:
+def _usable(shape: NodeShape) -> NodeShape:
     """Leave out Apple silicon's GPU, which Ray counts and which we do not train on."""
     return replace(shape, gpus=0) if platform.system() == "Darwin" else shape
 
@@ -103,11 +103,11 @@ def worker_pools() -> list[Pool]:
         resources = kind.get("resources") or {}
         most = min(kind.get("max_workers", math.inf), config.get("max_workers", math.inf))
         if most > 0:
-            pools.append(Pool(name, Shape.of(resources) if "CPU" in resources else None, most))
+            pools.append(Pool(name, NodeShape.of(resources) if "CPU" in resources else None, most))
     return pools
 
 
-def capacity(request: Request, nodes: Sequence[Node], pools: Sequence[Pool]) -> int:
+def capacity(request: ResourceRequest, nodes: Sequence[Node], pools: Sequence[Pool]) -> int:
     """The trials that fit now, plus those that should wait so that an autoscaler adds nodes.
 
     No more wait than run, because a configuration that is drawn early learns from fewer results.

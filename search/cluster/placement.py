@@ -15,15 +15,15 @@ from protoprop.data.splits.folds import image_sample
 from protoprop.settings import Settings
 from protoprop.support.errors import InputError
 from protoprop.training.probe import probe
-from search.cluster import demands, sizing
+from search.cluster import requirements, sizing
 from search.cluster.hosts import await_hosts
 from search.cluster.nodes import Node, Pool, awaited, capacity, live_nodes, worker_pools
 from search.cluster.preflight import Inventory, Notify, check_nodes
 from search.cluster.ray_internals import is_private
-from search.cluster.remote_site import reach_out
-from search.cluster.sites import Site, local_site
-from search.cluster.sizing import GIB, GpuPart, Request, counted
-from search.privacy.redaction import redact
+from search.cluster.remote_context import share_with_nodes
+from search.cluster.sizing import GIB, GpuPart, ResourceRequest, counted
+from search.cluster.worker_context import WorkerContext, local_context
+from search.privacy import redact
 from search.space import Space
 from search.state.store import Store
 
@@ -38,20 +38,20 @@ class Placement:
     Args:
         request: Its cores and its share of a GPU.
         gpu: Its part of a GPU's memory.
-        site: Its data and files.
+        context: Its data and files.
         hardware: A line for the report.
         pools: The workers that an autoscaler may start.
         limit: The space's own concurrency, if it has one.
         preferred: What a node with a GPU needs, if trials are on CPUs only as there is none yet.
     """
 
-    request: Request
+    request: ResourceRequest
     gpu: GpuPart
-    site: Site
+    context: WorkerContext
     hardware: str
     pools: Sequence[Pool] = ()
     limit: int | None = None
-    preferred: Request | None = None
+    preferred: ResourceRequest | None = None
 
     @property
     def resources(self) -> dict[str, float]:
@@ -88,25 +88,25 @@ def prepare(
     queued: configurations that wait to be trained; an ablation's lie outside its space.
     """
     pools = [] if is_private() else worker_pools()
-    site = local_site(space, dataset, fingerprint, store, queued)
+    context = local_context(space, dataset, fingerprint, store, queued)
     modules: list[str] = []
     if not is_private():
-        needs = demands.code([*demands.naming_files(space), *queued])
-        site, modules = reach_out(site, space, needs.loose, notify), [*needs.installed]
+        needs = requirements.code([*requirements.variants_naming_files(space), *queued])
+        context, modules = share_with_nodes(context, space, needs.loose, notify), [*needs.installed]
 
     least, hosts = await_hosts(space.resources, pools, notify)
     storage = store if space.checkpoints.storage else None
-    found = check_nodes(hosts, site, modules, bool(least.gpus), storage, notify)
+    found = check_nodes(hosts, context, modules, bool(least.gpus), storage, notify)
 
-    gpu = gpu_part(space, site, found, notify) if least.gpus else GpuPart(0)
-    memory = demands.main_memory(space, on_gpu=bool(gpu.share))
+    gpu = gpu_part(space, context, found, notify) if least.gpus else GpuPart(0)
+    memory = requirements.main_memory(space, on_gpu=bool(gpu.share))
     request = sizing.request(space.resources, [node.shape for node in hosts], gpu.share, memory)
     limit = None if space.resources.concurrency == "auto" else space.resources.concurrency
     preferred = None
     if not is_private() and not least.gpus and space.resources.gpus_per_trial == "auto":
-        preferred = Request(least.cpus, gpus=1)
+        preferred = ResourceRequest(least.cpus, gpus=1)
         notify("No node has a GPU, so trials train on CPUs. They move to a GPU when one joins.")
-    placement = Placement(request, gpu, site, _describe(found), pools, limit, preferred)
+    placement = Placement(request, gpu, context, _describe(found), pools, limit, preferred)
     if limit and not pools and (room := placement.concurrency()) < limit:
         notify(f"resources.concurrency is {limit}, but with {request} a trial only {room} can run.")
     return placement
@@ -121,7 +121,9 @@ def _describe(found: dict[Node, Inventory]) -> str:
     return ", ".join(parts + [f"{count} × {name}" for name, count in cards.items()])
 
 
-def gpu_part(space: Space, site: Site, found: dict[Node, Inventory], notify: Notify) -> GpuPart:
+def gpu_part(
+    space: Space, context: WorkerContext, found: dict[Node, Inventory], notify: Notify
+) -> GpuPart:
     """Return a trial's part of a GPU, given the nodes that have GPUs by Ray's count."""
     hollow = [node for node, inventory in found.items() if not inventory.gpus]
     for node in hollow:
@@ -140,7 +142,7 @@ def gpu_part(space: Space, site: Site, found: dict[Node, Inventory], notify: Not
 
     if share(fitting=2) == 1:
         return GpuPart(1)
-    peak = _measure_peak(space, site, notify)
+    peak = _measure_peak(space, context, notify)
     if peak is None:
         return GpuPart(1)
     # Ray gives every trial the same share, on whichever GPU.
@@ -154,13 +156,13 @@ def gpu_part(space: Space, site: Site, found: dict[Node, Inventory], notify: Not
     return sizing.measured_part(share(fitting), peak, least_free)
 
 
-def _peak_bytes(site: Site, configurations: list[Settings]) -> int:
+def _peak_bytes(context: WorkerContext, configurations: list[Settings]) -> int:
     limit_resident_rows(gpu_share=0)  # images get only the memory that training leaves
     peak = 0
     for settings in configurations:
         # A few batches show the peak, and all the images would cost each backbone's features.
-        sample = image_sample(site.dataset(), max(2 * settings.batch_size, _PROBED_IMAGES))
-        peak = max(peak, probe(site.localise(settings), sample, site.data).peak_bytes)
+        sample = image_sample(context.dataset(), max(2 * settings.batch_size, _PROBED_IMAGES))
+        peak = max(peak, probe(context.localise(settings), sample, context.data).peak_bytes)
         gc.collect()
         torch.cuda.empty_cache()
     return peak
@@ -168,7 +170,7 @@ def _peak_bytes(site: Site, configurations: list[Settings]) -> int:
 
 def _largest(space: Space) -> list[Settings]:
     """Return the configurations to measure. Of many, those are each method's largest network."""
-    configurations = [replace(each, head_epochs=0) for each in demands.most_demanding(space)]
+    configurations = [replace(each, head_epochs=0) for each in requirements.most_demanding(space)]
     if len(configurations) <= _MOST_PROBED:
         return configurations
     networks = {settings.backbone: settings for settings in configurations}
@@ -181,10 +183,10 @@ def _largest(space: Space) -> list[Settings]:
     return list({each.model: each for each in sorted(configurations, key=demand)}.values())
 
 
-def _measure_peak(space: Space, site: Site, notify: Notify) -> int | None:
+def _measure_peak(space: Space, context: WorkerContext, notify: Notify) -> int | None:
     """Return the GPU memory that the largest configuration takes, or None if it fails."""
     measure = ray.remote(num_gpus=1, max_calls=1)(_peak_bytes)
-    call = measure.remote(site, _largest(space))
+    call = measure.remote(context, _largest(space))
     try:
         return awaited(call, "a trial's GPU memory to be measured", notify)
     except InputError:

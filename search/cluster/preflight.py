@@ -17,11 +17,11 @@ from protoprop.support.devices import gpu_problem
 from protoprop.support.errors import InputError
 from search.cluster.nodes import Node, awaited, pinned_to
 from search.cluster.ray_internals import is_private
-from search.cluster.sites import Site
 from search.cluster.staging import is_copy
 from search.cluster.target import HIDE_GPUS
-from search.privacy.redaction import redact
-from search.state.records import Stored
+from search.cluster.worker_context import WorkerContext
+from search.privacy import redact
+from search.state.records import StoredFile
 from search.state.store import DamagedFileError, Store
 
 Notify = Callable[[str], None]
@@ -41,7 +41,7 @@ class Inventory:
 
 def check_nodes(
     nodes: Sequence[Node],
-    site: Site,
+    context: WorkerContext,
     modules: Sequence[str],
     with_gpus: bool,
     storage: Store | None,
@@ -56,7 +56,7 @@ def check_nodes(
         # The worker exits after the call, and so gives back its CUDA context.
         task = ray.remote(max_calls=1, runtime_env=variables)(_inspect)
         calls = {
-            node: task.options(**pinned_to(node.id)).remote(site, modules, with_gpus, marker)
+            node: task.options(**pinned_to(node.id)).remote(context, modules, with_gpus, marker)
             for node in nodes
         }
         found = {node: _answer(node, call, notify) for node, call in calls.items()}
@@ -64,7 +64,7 @@ def check_nodes(
 
 
 @contextmanager
-def _marker_in(store: Store) -> Iterator[Stored]:
+def _marker_in(store: Store) -> Iterator[StoredFile]:
     name = f"preflight-{uuid.uuid4().hex}"
     with store.checking():
         marker = store.put(name, name.encode())
@@ -94,24 +94,24 @@ def _answer(node: Node, call: ray.ObjectRef, notify: Notify) -> Inventory | None
 
 
 def _inspect(
-    site: Site, modules: Sequence[str], with_gpus: bool, marker: Stored | None
+    context: WorkerContext, modules: Sequence[str], with_gpus: bool, marker: StoredFile | None
 ) -> Inventory:
     """Runs on the node. An error's message follows the node's name."""
     if missing := [name for name in modules if not find_spec(name)]:
         raise InputError(f"lacks {', '.join(missing)}. {_INSTALL}")
     try:
         if marker:  # reading comes first: a write would make a folder where a mount is missing
-            site.store.put(marker.name, site.store.get(marker))
+            context.store.put(marker.name, context.store.get(marker))
     except (OSError, DamagedFileError, InputError) as error:
         raise InputError(
             f"cannot use checkpoints.storage: {error}. Mount it or give credentials there, or "
             "remove the key to go through the head."
         ) from None
     try:
-        root = site.dataset().train.root
+        root = context.dataset().train.root
     except (OSError, DamagedFileError, InputError) as error:
         raise InputError(
-            f"cannot find or copy the data ({site.data.root}): {str(error).rstrip('.')}. Put the "
+            f"cannot find or copy the data ({context.data.root}): {str(error).rstrip('.')}. Put the "
             "data at that path, or point PROTOPROP_CACHE there at a folder with room."
         ) from None
     gpus = tuple(_gpus()) if with_gpus else ()

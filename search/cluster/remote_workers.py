@@ -13,15 +13,15 @@ from protoprop.data import fingerprint
 from protoprop.data.identity import images_digest
 from protoprop.data.images.batches import limit_resident_rows
 from protoprop.training.named_files import fetch_files
-from search.cluster import demands, sizing
+from search.cluster import requirements, sizing
 from search.cluster.connection import connect
 from search.cluster.hosts import await_hosts
 from search.cluster.nodes import result, wait_for, worker_pools
-from search.cluster.remote_site import reach_out
-from search.cluster.sites import Site
-from search.cluster.workers import Result, Work, Workers, Workplace
+from search.cluster.remote_context import share_with_nodes
+from search.cluster.worker_context import WorkerContext
+from search.cluster.workers import Result, TaskContext, TaskNeeds, Workers
 from search.errors import SearchError
-from search.privacy.redaction import redact
+from search.privacy import redact
 from search.state.records import Run
 from search.state.store import DamagedFileError, open_store
 
@@ -33,15 +33,17 @@ class RemoteWorkers(Workers, ExitStack):
         super().__init__()
         self._run, self._address, self._notify = run, address, notify
 
-    def map(self, work: Work, tasks: Sequence[Callable[[Workplace], Result]]) -> Iterator[Result]:
+    def map(
+        self, work: TaskNeeds, tasks: Sequence[Callable[[TaskContext], Result]]
+    ) -> Iterator[Result]:
         """Deal the tasks out to as many processes as fit, and yield their results in order."""
         if not ray.is_initialized():
             self.enter_context(connect(self._address, self._run.folder / "logs"))
         request, processes = self._size(len(tasks))
-        site = self._site(work)
+        context = self._context(work)
         self._notify(f"Running {work.title} on the cluster, once a node has {request} free.")
         remote: Any = ray.remote(num_cpus=request.cpus, num_gpus=request.gpus)(_run_tasks)
-        streams = [remote.remote(tasks[n::processes], site, request) for n in range(processes)]
+        streams = [remote.remote(tasks[n::processes], context, request) for n in range(processes)]
         for stream in itertools.islice(itertools.cycle(streams), len(tasks)):
             try:
                 wait_for(stream)
@@ -53,19 +55,19 @@ class RemoteWorkers(Workers, ExitStack):
                     "or use this machine with --address local."
                 ) from None
 
-    def _size(self, tasks: int) -> tuple[sizing.Request, int]:
+    def _size(self, tasks: int) -> tuple[sizing.ResourceRequest, int]:
         """Return what a task gets, which is what a trial does, and how many run at once."""
         space, wanted = self._run.space, self._run.space.resources
         least, hosts = await_hosts(wanted, worker_pools(), self._notify)
-        memory = demands.main_memory(space, on_gpu=bool(least.gpus))
+        memory = requirements.main_memory(space, on_gpu=bool(least.gpus))
         shapes = [node.shape for node in hosts]
         request = sizing.request(wanted, shapes, least.gpus, memory)
         limit = tasks if wanted.concurrency == "auto" else min(tasks, wanted.concurrency)
         return request, min(limit, sum(map(request.slots, shapes)))
 
-    def _site(self, work: Work) -> Site:
+    def _context(self, work: TaskNeeds) -> WorkerContext:
         dataset, space = work.dataset, self._run.space
-        site = Site(
+        context = WorkerContext(
             **vars(fetch_files(work.settings if work.trains else (), dataset.vocabulary)),
             store=open_store(self._run),
             data=space.data,
@@ -73,14 +75,18 @@ class RemoteWorkers(Workers, ExitStack):
             fingerprint=fingerprint(dataset),
             test_digest=images_digest(dataset.test) if work.tests else None,
         )
-        return reach_out(site, space, demands.code(work.settings).loose, self._notify)
+        return share_with_nodes(
+            context, space, requirements.code(work.settings).loose, self._notify
+        )
 
 
 def _run_tasks(
-    tasks: Sequence[Callable[[Workplace], Result]], site: Site, request: sizing.Request
+    tasks: Sequence[Callable[[TaskContext], Result]],
+    context: WorkerContext,
+    request: sizing.ResourceRequest,
 ) -> Iterator[Result]:
     torch.set_num_threads(request.cpus)
     limit_resident_rows(request.gpus)
-    site.dataset()  # which also puts the modules that a user's method imports on the path
+    context.dataset()  # which also puts the modules that a user's method imports on the path
     for task in tasks:
-        yield task(site)
+        yield task(context)

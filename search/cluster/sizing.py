@@ -18,7 +18,7 @@ _MOST_THREADS_WITH_A_GPU = 4
 
 
 @dataclass(frozen=True)
-class Shape:
+class NodeShape:
     """What a node offers. memory: bytes; 0 where it is not known."""
 
     cpus: float
@@ -31,7 +31,7 @@ class Shape:
 
 
 @dataclass(frozen=True)
-class Request:
+class ResourceRequest:
     """What one trial is given."""
 
     cpus: int
@@ -41,7 +41,7 @@ class Request:
     def resources(self) -> dict[str, float]:
         return {"CPU": self.cpus, "GPU": self.gpus}
 
-    def slots(self, node: Shape) -> int:
+    def slots(self, node: NodeShape) -> int:
         """How many such trials fit on a node. A share cannot span two GPUs."""
         by_cpus = _whole(node.cpus / self.cpus)
         return min(by_cpus, int(node.gpus) * _whole(1 / self.gpus)) if self.gpus else by_cpus
@@ -85,7 +85,7 @@ def _needed_bytes(peak_bytes: int) -> float:
     return peak_bytes * _HEADROOM + _CUDA_CONTEXT
 
 
-def gpu_share(wanted: Resources, nodes: Sequence[Shape], fitting: int, trials: int) -> float:
+def gpu_share(wanted: Resources, nodes: Sequence[NodeShape], fitting: int, trials: int) -> float:
     """A trial's share of a GPU that holds `fitting` of them, in a search of `trials`."""
     cpus = 1 if wanted.cpus_per_trial == "auto" else wanted.cpus_per_trial
     at_once = trials if wanted.concurrency == "auto" else min(trials, wanted.concurrency)
@@ -96,10 +96,12 @@ def gpu_share(wanted: Resources, nodes: Sequence[Shape], fitting: int, trials: i
     return 10_000 // max(1, min(fitting, needed, fed)) / 10_000
 
 
-def request(wanted: Resources, nodes: Sequence[Shape], gpus: float, memory: int) -> Request:
+def request(
+    wanted: Resources, nodes: Sequence[NodeShape], gpus: float, memory: int
+) -> ResourceRequest:
     """The cores for a trial that has `gpus` and needs `memory` bytes, on the nodes given."""
     if wanted.cpus_per_trial != "auto":
-        return Request(wanted.cpus_per_trial, gpus)
+        return ResourceRequest(wanted.cpus_per_trial, gpus)
     cores = 1
     if gpus:
         spare = min(node.cpus / (node.gpus * _whole(1 / gpus)) for node in nodes)
@@ -108,18 +110,18 @@ def request(wanted: Resources, nodes: Sequence[Shape], gpus: float, memory: int)
         cores = max(cores, *(_cores_for(memory, node) for node in nodes))
     elif not gpus:
         cores = _most_cores_for(wanted.concurrency, nodes)
-    return Request(cores, gpus)
+    return ResourceRequest(cores, gpus)
 
 
-def _cores_for(memory: int, node: Shape) -> int:
+def _cores_for(memory: int, node: NodeShape) -> int:
     """The fewest cores a trial that keep the node's trials within its memory."""
     trials = max(1, node.memory // memory) if node.memory else node.cpus
     return _whole(node.cpus / (trials + 1)) + 1
 
 
-def _most_cores_for(concurrency: int, nodes: Sequence[Shape]) -> int:
+def _most_cores_for(concurrency: int, nodes: Sequence[NodeShape]) -> int:
     options = range(_whole(max(node.cpus for node in nodes)), 0, -1)
-    return next((n for n in options if sum(map(Request(n).slots, nodes)) >= concurrency), 1)
+    return next((n for n in options if sum(map(ResourceRequest(n).slots, nodes)) >= concurrency), 1)
 
 
 def _whole(number: float) -> int:

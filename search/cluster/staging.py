@@ -17,7 +17,7 @@ from filelock import FileLock
 from protoprop.data import Dataset, Split, fingerprint
 from protoprop.data.identity import images_digest
 from protoprop.support.files import cache_dir, replacing
-from search.state.records import Stored
+from search.state.records import StoredFile
 from search.state.store import DamagedFileError, Store
 
 FORMAT = "staged-v1"
@@ -50,13 +50,13 @@ def pack(shard: Shard) -> bytes:
     return buffer.getvalue()
 
 
-def upload(dataset: Dataset, store: Store) -> Iterator[Stored]:
+def upload(dataset: Dataset, store: Store) -> Iterator[StoredFile]:
     """Puts each shard in `store` under its hash, unless an earlier launch has."""
     present = set(store.names())
     for data in map(pack, plan_shards([dataset.train, dataset.val])):
         digest = hashlib.sha256(data).hexdigest()
         name = f"{digest}.zip"
-        yield Stored(name, len(data), digest) if name in present else store.put(name, data)
+        yield StoredFile(name, len(data), digest) if name in present else store.put(name, data)
 
 
 def staged(dataset: Dataset, expected: str, shards: Shards) -> Dataset:

@@ -5,7 +5,7 @@ import os
 from pathlib import Path
 from typing import Any
 
-from search.privacy.telemetry import QUIET
+from search.privacy import QUIET
 
 CODE = Path(__file__).resolve().parents[2]
 HIDE_GPUS = "RAY_ACCEL_ENV_VAR_OVERRIDE_ON_ZERO"
@@ -22,7 +22,7 @@ def cluster_address(address: str | None) -> str | None:
     return None if chosen == "local" else chosen
 
 
-def requested(address: str | None) -> bool:
+def uses_cluster(address: str | None) -> bool:
     """Whether a cluster is named: by `address`, by RAY_ADDRESS, or by this being a Ray job."""
     return cluster_address(address) is not None
 

@@ -1,6 +1,6 @@
 """Where the work around a search runs: assembling `best/`, the test, `refit` and the audit.
 
-Such work is a list of tasks. A task is a function of its `Workplace` that reads no file of the
+Such work is a list of tasks. A task is a function of its `TaskContext` that reads no file of the
 run and returns a value, so it gives the same in this process as on a cluster's worker.
 """
 
@@ -11,13 +11,13 @@ from typing import Protocol, TypeVar
 
 from protoprop.data.dataset import Dataset
 from protoprop.settings import Settings
-from search.cluster.target import requested
+from search.cluster.target import uses_cluster
 from search.state.records import Run
 
 Result = TypeVar("Result")
 
 
-class Workplace(Protocol):
+class TaskContext(Protocol):
     """The data and files, as the machine that runs a task has them."""
 
     def dataset(self) -> Dataset:
@@ -28,7 +28,7 @@ class Workplace(Protocol):
 
 
 @dataclass(frozen=True)
-class Work:
+class TaskNeeds:
     """What a list of tasks needs on the machine that runs them.
 
     Args:
@@ -49,7 +49,9 @@ class Work:
 class Workers:
     """Runs tasks in this process, one after another."""
 
-    def map(self, work: Work, tasks: Sequence[Callable[[Workplace], Result]]) -> Iterator[Result]:
+    def map(
+        self, work: TaskNeeds, tasks: Sequence[Callable[[TaskContext], Result]]
+    ) -> Iterator[Result]:
         """Yield each task's result, in order. A task's error is raised here."""
         here = _ThisMachine(work.dataset)
         return (task(here) for task in tasks)
@@ -75,7 +77,7 @@ def open_workers(run: Run, address: str | None, notify: Callable[[str], None]) -
 
     The cluster is joined only when there is a task for it.
     """
-    if not requested(address):
+    if not uses_cluster(address):
         yield THIS_PROCESS
         return
     from search.cluster.remote_workers import RemoteWorkers

@@ -12,11 +12,11 @@ from threadpoolctl import threadpool_limits
 from search.effects.model import Factor, LearningCurveModel
 from search.space import Parameter, Params, Value
 from search.state.records import Run, Trial
-from search.state.verdict import CONFIDENCE
+from search.state.significance import CONFIDENCE
+from search.strategy.curves import best_score_until, scores_by_rung
 from search.strategy.sampling.axes import Axes, Axis
-from search.strategy.sampling.cube import Cube
+from search.strategy.sampling.cube import UnitCube
 from search.strategy.sampling.gaussian_process import Array
-from search.strategy.standing import scores_by_rung, standing
 
 FEWEST_TRIALS = 8
 # The fit takes the cube of the number of scores, so a larger search is sampled.
@@ -126,19 +126,19 @@ def estimate_effects(run: Run, among: Sequence[Params] = ()) -> Effects | None:
 def _curve(run: Run, trial: Trial) -> tuple[float, ...]:
     """Return its score at each rung that it reached. One that diverged gets no better."""
     if trial.state == "diverged":
-        return (standing(trial, run.metric),) * (len(run.rungs) + 1)
+        return (best_score_until(trial, run.metric),) * (len(run.rungs) + 1)
     return () if trial.state == "failed" else scores_by_rung(trial, run.metric, run.rungs)
 
 
 def _random_configurations(axes: Axes) -> list[Params]:
-    cube = Cube(axes.distributions)
+    cube = UnitCube(axes.distributions)
     units = np.random.default_rng(0).random((_REFERENCE_CONFIGURATIONS, cube.dimensions))
     return [axes.decode(cube.point(unit)) for unit in units]
 
 
 def _grid(axis: Axis) -> list[Any]:
     """Return all of an axis's values, or so many spread over its range, as Optuna has them."""
-    cube = Cube({axis.name: axis.distribution})
+    cube = UnitCube({axis.name: axis.distribution})
     count = len(axis.parameter.values)
     units = (np.arange(count) + 0.5) / count if count else np.linspace(0, 1, _GRID_VALUES)
     return list(dict.fromkeys(cube.point(unit[None])[axis.name] for unit in units))
@@ -147,7 +147,7 @@ def _grid(axis: Axis) -> list[Any]:
 def _factor(
     axis: Axis, grid: list[Any], tried: list[dict[str, Any]], reference: list[dict[str, Any]]
 ) -> Factor:
-    cube = Cube({axis.name: axis.distribution})
+    cube = UnitCube({axis.name: axis.distribution})
 
     def located(points: list[dict[str, Any]]) -> Array:
         return cube.features(cube.locate(points))

@@ -9,11 +9,11 @@ from dataclasses import replace
 from typing import Protocol
 
 from protoprop.settings import Settings
-from search.engine.jobs import Job, Outcome, Terms
+from search.engine.jobs import Job, StepReport, WorkerConfig
 from search.errors import SearchError
 from search.state.journal import Journal
 from search.state.ranking import NO_SCORE, leaderboard, score
-from search.state.records import Evaluation, Role, State, Stored, Trial
+from search.state.records import Evaluation, Role, State, StoredFile, Trial
 from search.state.store import Store, trial_files
 from search.strategy.actions import Action, Decide
 from search.strategy.budget import TimeBudget
@@ -50,7 +50,7 @@ class Coordinator:
         self._failures = 0
         self._slowest_epoch = 0.0
         for action in self._scheduler.first_actions():
-            self._carry_out(action)
+            self._apply(action)
         self._retain_leaders()
         self.remove_orphans()
 
@@ -59,7 +59,7 @@ class Coordinator:
         while not (self._queue or self._has_asked):
             actions = self._scheduler.next_actions()
             for action in actions:
-                self._carry_out(action)
+                self._apply(action)
             self._has_asked = not actions
         return bool(self._queue)
 
@@ -82,10 +82,10 @@ class Coordinator:
         self._has_asked = False
         self.has_work()
 
-    def terms(self, threads: int) -> Terms:
+    def worker_config(self, threads: int) -> WorkerConfig:
         run, space = self.run, self.run.space
         every = space.checkpoints.every_seconds
-        return Terms(run.metric, run.rungs, threads, every, space.plugins, space.unlisted)
+        return WorkerConfig(run.metric, run.rungs, threads, every, space.plugins, space.unlisted)
 
     def queued(self) -> list[Settings]:
         return [self.run.space.settings(t.params) for t in self.run.trials if not t.finished]
@@ -101,21 +101,21 @@ class Coordinator:
             return None
         trial = self._queue.popleft()
         metric, full = self.run.metric, len(self._leaders) == self.run.space.checkpoints.keep
-        bar = (
+        save_threshold = (
             score(self._leaders[-1], metric) if full and not self._always_kept(trial) else NO_SCORE
         )
         if not trial.competes and not self._always_kept(trial):
-            bar = math.inf, math.inf
+            save_threshold = math.inf, math.inf
         progress = trial.checkpoint, len(trial.evaluations), score(trial, metric)
         part = trial.until, trial.fold, trial.sample
-        return Job(trial.number, trial.params, trial.seed, *progress, bar, *part)
+        return Job(trial.number, trial.params, trial.seed, *progress, save_threshold, *part)
 
     def started(self, number: int) -> None:
         trial = self.run.trials[number]
         trial.state, trial.started = "running", trial.started or time.time()
         self._commit(trial)
 
-    def record(self, number: int, outcome: Outcome) -> bool:
+    def record(self, number: int, outcome: StepReport) -> bool:
         """Returns whether the trial goes on."""
         trial = self.run.trials[number]
         if outcome.state == "unstored":
@@ -203,7 +203,7 @@ class Coordinator:
             for name in trial_files(self.store.names()) - kept:
                 self.store.delete(name)
 
-    def _carry_out(self, action: Action) -> None:
+    def _apply(self, action: Action) -> None:
         budget = self._scheduler.budget
         if isinstance(action, Decide):
             action.apply(self.run)
@@ -220,7 +220,7 @@ class Coordinator:
             self._journal.save_run()
 
     def _commit(
-        self, trial: Trial, new: Evaluation | None = None, files: Sequence[Stored] = ()
+        self, trial: Trial, new: Evaluation | None = None, files: Sequence[StoredFile] = ()
     ) -> None:
         """Journals the trial, and only then deletes those of `files` that it has let go of."""
         self._journal.save_trial(trial, new)

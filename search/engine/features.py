@@ -16,7 +16,7 @@ def shares_features(settings: Settings) -> bool:
     return settings.weights != "none" and (settings.freeze != "none" or settings.tunes_part)
 
 
-class Filled(NamedTuple):
+class CacheFill(NamedTuple):
     """What filling the cache took.
 
     Args:
@@ -30,7 +30,7 @@ class Filled(NamedTuple):
     advice: str | None
 
 
-def fill_cache(settings: Settings, dataset: Dataset, data: DataConfig, device: str) -> Filled:
+def fill_cache(settings: Settings, dataset: Dataset, data: DataConfig, device: str) -> CacheFill:
     """Compute the features on the device that will train."""
     from protoprop.backbones.deferred import training_backbone
     from protoprop.training.inputs import training_inputs
@@ -38,7 +38,7 @@ def fill_cache(settings: Settings, dataset: Dataset, data: DataConfig, device: s
     backbone = training_backbone(settings, data.sized_for(settings).image_size).to(device)
     started = time.monotonic()
     inputs, _ = training_inputs(backbone, dataset, data)
-    return Filled(time.monotonic() - started, backbone.images_cached, inputs.advice)
+    return CacheFill(time.monotonic() - started, backbone.images_cached, inputs.advice)
 
 
 def cache_features(space: Space, dataset: Dataset, advise: Callable[[str | None], None]) -> None:

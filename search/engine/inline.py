@@ -9,9 +9,9 @@ from contextlib import closing
 import torch
 
 from protoprop.data import Dataset
-from search.cluster.sites import local_site
-from search.engine.attempt import Attempt
+from search.cluster.worker_context import local_context
 from search.engine.coordinator import Coordinator
+from search.engine.trial_runner import TrialRunner
 
 
 def execute(
@@ -19,13 +19,15 @@ def execute(
 ) -> None:
     run = coordinator.run
     cpus = run.space.resources.cpus_per_trial
-    terms = coordinator.terms(torch.get_num_threads() if cpus == "auto" else cpus)
-    site = local_site(run.space, dataset, run.fingerprint, coordinator.store, coordinator.queued())
-    torch.set_num_threads(terms.threads)
+    worker_config = coordinator.worker_config(torch.get_num_threads() if cpus == "auto" else cpus)
+    context = local_context(
+        run.space, dataset, run.fingerprint, coordinator.store, coordinator.queued()
+    )
+    torch.set_num_threads(worker_config.threads)
     coordinator.placed("this process", 1)
     while not coordinator.is_out_of_time() and (job := coordinator.next_job()):
         coordinator.started(job.trial)
-        with closing(Attempt(job, site, terms)) as attempt:
+        with closing(TrialRunner(job, context, worker_config)) as attempt:
             while coordinator.record(job.trial, attempt.step()):
                 tick()
                 if coordinator.is_out_of_time():

@@ -5,11 +5,11 @@ from typing import Literal
 
 from protoprop.settings.own_method import Plugin
 from search.space import Params
-from search.state.records import Evaluation, Score, Stored
+from search.state.records import Evaluation, Score, StoredFile
 
 Status = Literal["caching", "running", "paused", "complete", "diverged", "failed", "unstored"]
 
-# The keys under which a `Job` travels in a Tune trial's config, and an `Outcome` in its results.
+# The keys under which a `Job` travels in a Tune trial's config, and an `StepReport` in its results.
 JOB, OUTCOME = "_job", "_outcome"
 
 OUT_OF_MEMORY = (
@@ -19,7 +19,7 @@ OUT_OF_MEMORY = (
 
 
 @dataclass(frozen=True)
-class Terms:
+class WorkerConfig:
     """What all jobs of a launch share. unlisted: the settings that their `params` leave out."""
 
     metric: str
@@ -37,24 +37,24 @@ class Job:
     checkpoint: where to resume; None starts from the beginning.
     recorded: how many evaluations the journal has. Training passes those without validating.
     best: the best score among them.
-    bar: weights that score below this cannot be among the leaders', and are not stored.
+    save_threshold: weights that score below this cannot be among the leaders', and are not stored.
     until: the rung at which to pause, with a checkpoint. fold, sample: as in `Trial`.
     """
 
     trial: int
     params: Params = field(repr=False)  # Tune shows them by name
     seed: int
-    checkpoint: Stored | None
+    checkpoint: StoredFile | None
     recorded: int
     best: Score
-    bar: Score
+    save_threshold: Score
     until: float | None = None
     fold: int | None = None
     sample: int | None = None
 
 
 @dataclass(frozen=True)
-class Outcome:
+class StepReport:
     """One step of a job: a validation, or the fault that came first.
 
     state: `unstored` means that the fault is the disk's or the store's, and not the trial's.
@@ -67,14 +67,14 @@ class Outcome:
 
     state: Status
     evaluation: Evaluation | None = None
-    checkpoint: Stored | None = None
-    model: Stored | None = None
+    checkpoint: StoredFile | None = None
+    model: StoredFile | None = None
     message: str | None = None
     trace: str | None = None
     node: str | None = None
     device: str | None = None
     threads: int | None = None
     advice: str | None = None
-    scores: Stored | None = None
+    scores: StoredFile | None = None
     feature_seconds: float = 0.0
     feature_images: int = 0

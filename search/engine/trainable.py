@@ -8,10 +8,10 @@ import torch
 from ray import tune
 
 from protoprop.data.images.batches import limit_resident_rows
-from search.cluster import Site
+from search.cluster import WorkerContext
 from search.cluster.sizing import GpuPart
-from search.engine.attempt import Attempt
-from search.engine.jobs import JOB, OUTCOME, Terms
+from search.engine.jobs import JOB, OUTCOME, WorkerConfig
+from search.engine.trial_runner import TrialRunner
 
 
 class TrialTrainable(tune.Trainable):
@@ -21,10 +21,14 @@ class TrialTrainable(tune.Trainable):
     """
 
     def setup(  # type: ignore[override]
-        self, config: dict[str, Any], site: Site, terms: Terms, gpu: GpuPart
+        self,
+        config: dict[str, Any],
+        context: WorkerContext,
+        worker_config: WorkerConfig,
+        gpu: GpuPart,
     ) -> None:
-        self._site, self._terms = site, terms
-        torch.set_num_threads(terms.threads)
+        self._context, self._worker_config = context, worker_config
+        torch.set_num_threads(worker_config.threads)
         limit_resident_rows(gpu.share, gpu.spare_bytes)
         self._begin(config)
 
@@ -34,7 +38,7 @@ class TrialTrainable(tune.Trainable):
         return True
 
     def _begin(self, config: dict[str, Any]) -> None:
-        self._attempt: Attempt = Attempt(config[JOB], self._site, self._terms)
+        self._attempt: TrialRunner = TrialRunner(config[JOB], self._context, self._worker_config)
         self._ended: float | None = None
         if torch.cuda.is_initialized():
             gc.collect()

@@ -27,7 +27,7 @@ from search.cluster.ray_internals import actor_of
 from search.engine.coordinator import Coordinator
 from search.engine.jobs import JOB, OUT_OF_MEMORY, OUTCOME
 from search.errors import interruptible
-from search.privacy.redaction import redact
+from search.privacy import redact
 
 _TICK_SECONDS = 1.0
 # Tune ends a worker that has no trial, and a new one takes seconds to import torch. So one that
@@ -250,9 +250,9 @@ def execute(
 def _fit(coordinator: Coordinator, placement: Placement, tick: Callable[[], None]) -> None:
     from search.engine.trainable import TrialTrainable
 
-    key, terms = uuid.uuid4().hex, coordinator.terms(placement.threads)
+    key, worker_config = uuid.uuid4().hex, coordinator.worker_config(placement.threads)
     trainable = tune.with_parameters(
-        TrialTrainable, site=placement.site, terms=terms, gpu=placement.gpu
+        TrialTrainable, context=placement.context, worker_config=worker_config, gpu=placement.gpu
     )
     try:
         with (

@@ -14,7 +14,7 @@ _EDGE = 0.05
 
 
 @dataclass(frozen=True)
-class Axis:
+class ChartAxis:
     """Listed values are evenly spaced, numbers in rising order. A range keeps its scale."""
 
     parameter: Parameter

@@ -5,7 +5,7 @@ from search.report import plot
 from search.report.plot import Chart
 from search.report.tables import Table, metric_text, percent
 from search.state.records import DeliveredScores
-from search.state.verdict import CONFIDENCE
+from search.state.significance import CONFIDENCE
 
 _QUOTED_CONFIDENCE = 0.8
 _MARGIN = {"l": 8, "r": 12, "t": 40, "b": 8}  # the save button would cover the surest answers

@@ -13,7 +13,7 @@ from PIL import Image, ImageColor
 from search.report import plot
 from search.report.mistakes import MOST_CLASSES, Confusion, PairScore, pair_scores
 from search.report.plot import Chart, Trace
-from search.state.evidence import Curve, Evidence, Grid, Point
+from search.state.evidence import Evidence, Grid, PatchPoint, SeenUnseenCurve
 
 _SYMBOLS = [
     *("circle", "square", "triangle-up", "diamond", "cross"),
@@ -24,7 +24,7 @@ _MOST_WITH_FIGURES = 10
 
 
 def seen_unseen_chart(evidence: Evidence) -> Chart:
-    def trace(curves: list[Curve], name: str, colour: str) -> Trace:
+    def trace(curves: list[SeenUnseenCurve], name: str, colour: str) -> Trace:
         paths = (
             [(100 * x, 100 * y) for x, y in zip(curve.unseen, curve.seen, strict=True)]
             for curve in curves
@@ -73,7 +73,7 @@ def pair_chart(evidence: Evidence) -> Chart:
     return _heat_map(cells, evidence.attributes, evidence.objects, titles, shapes=outlines)
 
 
-def patch_chart(evidence: Evidence, points: list[Point], side: int) -> Chart:
+def patch_chart(evidence: Evidence, points: list[PatchPoint], side: int) -> Chart:
     """Coloured by the head's own label and shaped by the other, as in the paper's Figure 5."""
     names = (evidence.attributes, evidence.objects)[side]
     labels = sorted({point.truth[side] for point in points})

@@ -8,10 +8,10 @@ from search.report.final_model import costs
 from search.report.tables import metric_text, percent, points
 from search.report.text import duration, metric_name
 from search.state.cost import cost
-from search.state.ranking import Contender
+from search.state.ranking import ScoredConfiguration
 from search.state.records import Run, TestUse
 from search.state.result import SearchResult
-from search.state.verdict import CONFIDENCE
+from search.state.significance import CONFIDENCE
 
 METRICS_LEGEND = (
     "HM is the harmonic mean of the accuracies on seen and on unseen pairs, and AUC the area under "
@@ -22,7 +22,7 @@ _WORLDS = {"open": "every attribute × object", "closed": "the pairs that the da
 
 
 @dataclass(frozen=True)
-class Result:
+class HeadlineResult:
     """One labelled result, with the sentences that say what it is."""
 
     label: str
@@ -35,7 +35,7 @@ class Headline:
     """Who won, and the three results: for a paper, of `predict`, and the gain over the default."""
 
     title: str
-    results: list[Result]
+    results: list[HeadlineResult]
 
 
 def headline(result: SearchResult) -> Headline:
@@ -49,7 +49,7 @@ def headline(result: SearchResult) -> Headline:
     return Headline(title, [paper, *_predictions(result), _gain(result, best)])
 
 
-def _tested_winner(run: Run, use: TestUse) -> Result:
+def _tested_winner(run: Run, use: TestUse) -> HeadlineResult:
     seeds = len(use.details["seeds"])
     spread = f"mean ± standard error over {seeds} seeds" if seeds > 1 else "one seed"
     notes = [
@@ -62,10 +62,10 @@ def _tested_winner(run: Run, use: TestUse) -> Result:
             f"is {percent(ends[0])} to {percent(ends[1])}."
         )
     figures = f"test HM {metric_text(use.test, 'hm')}, AUC {metric_text(use.test, 'auc')}"
-    return Result(_PAPER, figures, notes)
+    return HeadlineResult(_PAPER, figures, notes)
 
 
-def _untested_winner(result: SearchResult, best: Contender) -> Result:
+def _untested_winner(result: SearchResult, best: ScoredConfiguration) -> HeadlineResult:
     run, seeds = result.run, len(best.seeds)
     spread = f"mean ± standard error over {seeds} seeds" if seeds > 1 else "one seed"
     if ends := result.interval:
@@ -74,10 +74,12 @@ def _untested_winner(result: SearchResult, best: Contender) -> Result:
         f"Trial {best.trial.number} has validation {metric_name(run.metric)} "
         f"{metric_text(best.val, run.metric)} ({spread})."
     )
-    return Result(_PAPER, "not tested yet", [note, "Validation chose it, so do not quote that."])
+    return HeadlineResult(
+        _PAPER, "not tested yet", [note, "Validation chose it, so do not quote that."]
+    )
 
 
-def _predictions(result: SearchResult) -> list[Result]:
+def _predictions(result: SearchResult) -> list[HeadlineResult]:
     model, found = result.final_model, result.delivered
     about = [f"It uses best/: {costs(model)}."] if model else []
     if found:
@@ -87,20 +89,26 @@ def _predictions(result: SearchResult) -> list[Result]:
             f"{_WORLDS[found['world']]}."
         )
         value = f"{percent(found['accuracy'])}% of test images right"
-        return [Result(_PREDICT, value, [note, *about])]
-    return [Result(_PREDICT, "not tested yet", about)] if model else []
+        return [HeadlineResult(_PREDICT, value, [note, *about])]
+    return [HeadlineResult(_PREDICT, "not tested yet", about)] if model else []
 
 
-def _gain(result: SearchResult, best: Contender) -> Result:
+def _gain(result: SearchResult, best: ScoredConfiguration) -> HeadlineResult:
     if best.trial.number == 0:
-        return Result(_GAIN, "none", ["No trial beat the default configuration, which is trial 0."])
+        return HeadlineResult(
+            _GAIN, "none", ["No trial beat the default configuration, which is trial 0."]
+        )
     run, use, verdict = result.run, result.test, result.gain
     if verdict is None:
-        return Result(_GAIN, "unknown", ["The default configuration, trial 0, has no score."])
+        return HeadlineResult(
+            _GAIN, "unknown", ["The default configuration, trial 0, has no score."]
+        )
     value = (
         f"{points(verdict.difference)} {'test' if use else 'validation'} {metric_name(run.metric)}"
     )
-    return Result(_GAIN, value, [f"Over the default configuration, trial 0. {verdict.sentence()}"])
+    return HeadlineResult(
+        _GAIN, value, [f"Over the default configuration, trial 0. {verdict.sentence()}"]
+    )
 
 
 def states(run: Run) -> str:

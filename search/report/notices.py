@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from protoprop.settings import BUILTIN_ROOT
 from protoprop.support.wording import counted, some
-from search.report.axes import Axis
+from search.report.axes import ChartAxis
 from search.report.headline import spending
 from search.report.text import value_text
 from search.state.cost import was_cut_short
@@ -123,7 +123,7 @@ def _edges(result: SearchResult) -> Iterator[Notice]:
         f"{parameter.name} = {value_text(best.params[parameter.name])} ({end} end)"
         for parameter in run.space.searched
         if parameter.name in best.params
-        and (end := Axis(parameter, run.space.known).edge(best.params[parameter.name]))
+        and (end := ChartAxis(parameter, run.space.known).edge(best.params[parameter.name]))
     ]
     if found:
         yield Notice(

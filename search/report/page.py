@@ -81,7 +81,7 @@ def write_report(run: Run, to: Path | None = None) -> Path:
             audit=read_audit(run.folder),
             evidence=evidence,
             no_evidence=no_evidence,
-            marks=best and leaderboard(run) and search_charts.Marks(run, best.trial),
+            marks=best and leaderboard(run) and search_charts.TrialMarkers(run, best.trial),
             plotly=(files("plotly") / "package_data" / "plotly.min.js").read_text("utf-8"),
         )
     except OSError as error:

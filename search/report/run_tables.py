@@ -8,15 +8,20 @@ from protoprop.evaluation.answers import nested
 from protoprop.settings import DataConfig
 from protoprop.support.wording import counted, some
 from search.report import delivered, final_model
-from search.report.choice import race_table, seeds_table
 from search.report.headline import spending
 from search.report.tables import MISSING, Table, measures, metric_text, percent
 from search.report.text import assignments, capitalised, duration, metric_name, moment, value_text
 from search.space import Parameter, Value
-from search.state.ranking import leaderboard
+from search.state.ranking import (
+    leaderboard,
+    score,
+    selection_candidates,
+    selection_score,
+    selection_seeds,
+)
 from search.state.records import ConfigurationTest, Launch, Run, TestUse, Trial
 from search.state.result import SearchResult
-from search.strategy.standing import scores_by_rung
+from search.strategy.curves import scores_by_rung
 
 _LEADERS = 10
 _MAIN = ("hm", "auc", "best_seen", "best_unseen", "hm_at_val_bias")
@@ -51,7 +56,7 @@ def search_tables(result: SearchResult) -> dict[str, Table]:
         "settings": Table.of(settings),
         "validation-groups": group_table(best.val if best else {}, _MAIN[:4]),
         "members": final_model.members_table(result),
-        "finalists": race_table(run),
+        "finalists": selection_table(run),
         "seeds": seeds_table(result),
         "leaderboard": Table.of(leaders),
         "test-trials": Table.of(
@@ -199,3 +204,50 @@ def _sides(use: TestUse) -> dict[str, ConfigurationTest]:
     if use.winner and use.details["baseline"]:
         sides["Default (trial 0)"] = use.details["baseline"]
     return sides
+
+
+def selection_table(run: Run) -> Table:
+    """A column for each round, so that the figures in one column can be compared."""
+    entrants = {
+        trial.number: own
+        for trial in selection_candidates(run)
+        if (own := selection_seeds(run, trial))
+    }
+    counts, chosen = sorted(set(map(len, entrants.values()))), run.decision and run.decision.winner
+
+    def mean(number: int, count: int) -> str:
+        own = entrants[number][:count]
+        ended = len(own) == count and all(training.finished for training in own)
+        return percent(selection_score(run, run.trials[number], count)) if ended else MISSING
+
+    def outcome(number: int) -> str:
+        if run.decision is None:
+            return MISSING
+        if number == chosen:
+            return "wins"
+        return "loses" if len(entrants[number]) == counts[-1] else "dropped"
+
+    rows = [
+        [f"{number}{' (default)' * (number == 0)}", mean(number, 0)]
+        + [mean(number, count) for count in counts]
+        + [outcome(number)]
+        for number in sorted(entrants, key=lambda number: number != chosen)
+    ]
+    means = (f"Mean with {counted(count, 'seed')}" for count in counts)
+    return Table(["Trial", f"Validation {metric_name(run.metric)}", *means, "Outcome"], rows)
+
+
+def seeds_table(result: SearchResult) -> Table:
+    """The seeds that measure the winner and the priors."""
+    run, best, priors = result.run, result.winner, result.default
+    sides = {"Winner": best, "Default": priors if best and best.trial.number else None}
+
+    def listed(seeds: tuple[Trial, ...]) -> str:
+        return ", ".join(percent(score(seed, run.metric)[0]) for seed in seeds)
+
+    return Table.of(
+        {"Settings": f"{name} (trial {side.trial.number})", "Each seed": listed(side.seeds)}
+        | {f"Validation {metric_name(run.metric)}": metric_text(side.val, run.metric)}
+        for name, side in sides.items()
+        if side and best and best.reseeded
+    )

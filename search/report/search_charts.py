@@ -14,7 +14,7 @@ from search.state.records import Run, Trial
 _MOST_LINES = 300
 
 
-class Kind(NamedTuple):
+class MarkerStyle(NamedTuple):
     name: str
     colour: str
     size: int = 6
@@ -22,13 +22,13 @@ class Kind(NamedTuple):
     prominent: bool = False
 
 
-_STOPPED = Kind("Stopped", plot.STOPPED)
-_COMPLETE = Kind("Complete", plot.COMPLETE)
-_PRIORS = Kind("Default", plot.PRIORS, 10, 2.5, prominent=True)
-_WINNER = Kind("Winner", plot.WINNER, 11, 2.5, prominent=True)
+_STOPPED = MarkerStyle("Stopped", plot.STOPPED)
+_COMPLETE = MarkerStyle("Complete", plot.COMPLETE)
+_PRIORS = MarkerStyle("Default", plot.PRIORS, 10, 2.5, prominent=True)
+_WINNER = MarkerStyle("Winner", plot.WINNER, 11, 2.5, prominent=True)
 
 
-class Marks:
+class TrialMarkers:
     """ranked: the leaderboard. scores: trial number -> its best validation, in percent."""
 
     def __init__(self, run: Run, winner: Trial) -> None:
@@ -37,9 +37,14 @@ class Marks:
         self.sampled = len(self.ranked) > _MOST_LINES
         self.scores = {trial.number: 100 * score(trial, run.metric)[0] for trial in self.ranked}
 
-    def by_kind(self, trials: Iterable[Trial]) -> dict[Kind, list[Trial]]:
+    def by_kind(self, trials: Iterable[Trial]) -> dict[MarkerStyle, list[Trial]]:
         """In the order of drawing, so that the winner is on top."""
-        groups: dict[Kind, list[Trial]] = {_STOPPED: [], _COMPLETE: [], _PRIORS: [], _WINNER: []}
+        groups: dict[MarkerStyle, list[Trial]] = {
+            _STOPPED: [],
+            _COMPLETE: [],
+            _PRIORS: [],
+            _WINNER: [],
+        }
         special = {0: _PRIORS, self.winner.number: _WINNER}
         for trial in trials:
             ordinary = _COMPLETE if trial.state == "complete" else _STOPPED
@@ -66,7 +71,7 @@ class Marks:
         return f"Trial {trial.number}: {self.scores[trial.number]:.1f}"
 
 
-def progress_chart(marks: Marks) -> Chart:
+def progress_chart(marks: TrialMarkers) -> Chart:
     """The search's validations in the order that they came in, by the compute spent until then."""
     trials = marks.run.search_trials
     unit, length = time_unit(sum(trial.seconds for trial in trials if trial.origin is None))
@@ -92,7 +97,7 @@ def progress_chart(marks: Marks) -> Chart:
     )
 
 
-def learning_curves(marks: Marks) -> Chart:
+def learning_curves(marks: TrialMarkers) -> Chart:
     def curve(trial: Trial) -> list[tuple[float, float]]:
         return [(e.epoch, 100 * e.val[marks.run.metric]) for e in trial.evaluations]
 

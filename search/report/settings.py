@@ -6,9 +6,9 @@ import random
 from search.effects import Effect, Effects
 from search.effects.estimation import FEWEST_TRIALS
 from search.report import plot
-from search.report.axes import Axis
+from search.report.axes import ChartAxis
 from search.report.plot import Chart
-from search.report.search_charts import Marks
+from search.report.search_charts import TrialMarkers
 from search.report.tables import Table, percent
 from search.report.text import value_text
 from search.state.records import Run, Trial
@@ -76,9 +76,9 @@ def effects_table(effects: Effects | None) -> Table:
     )
 
 
-def effect_chart(marks: Marks, effects: Effects, effect: Effect) -> Chart:
+def effect_chart(marks: TrialMarkers, effects: Effects, effect: Effect) -> Chart:
     """Return one setting's effect with its interval, over each trial's score at full length."""
-    axis = Axis(effect.parameter)
+    axis = ChartAxis(effect.parameter)
     places = [axis.position(value) or 0.0 for value in effect.values]
 
     def path(scores: list[float]) -> list[tuple[float, float]]:
@@ -116,12 +116,12 @@ def effect_chart(marks: Marks, effects: Effects, effect: Effect) -> Chart:
     )
 
 
-def parallel_chart(marks: Marks, scores: dict[int, float], score_name: str) -> Chart:
+def parallel_chart(marks: TrialMarkers, scores: dict[int, float], score_name: str) -> Chart:
     """Return the trials' settings and these scores as parallel coordinates.
 
     They are drawn as lines, because plotly's own parallel coordinates need WebGL.
     """
-    axes = [Axis(parameter) for parameter in marks.run.space.searched]
+    axes = [ChartAxis(parameter) for parameter in marks.run.space.searched]
     high = math.ceil(100 * max(scores.values()))
     low = min(math.floor(100 * min(scores.values())), high - 1)
 
@@ -155,7 +155,7 @@ def parallel_chart(marks: Marks, scores: dict[int, float], score_name: str) -> C
     )
 
 
-def _place(axis: Axis, trial: Trial, spread: float) -> float | None:
+def _place(axis: ChartAxis, trial: Trial, spread: float) -> float | None:
     """Trials that share a listed value are spread by a share of the step between values."""
     name = axis.parameter.name
     position = axis.position(trial.params[name]) if name in trial.params else None

@@ -12,7 +12,7 @@ from search.report.tables import MISSING, Table, percent, points, store
 from search.report.text import metric_name, value_text
 from search.space import Value
 from search.state.records import Trial
-from search.state.verdict import CONFIDENCE, compare, mean_interval
+from search.state.significance import CONFIDENCE, mean_interval, t_test
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -132,7 +132,7 @@ class Sweep:
         if point is reference or not seeds:
             return MISSING
         own, theirs = ([each.scores[seed] for seed in seeds] for each in (point, reference))
-        gap = compare(own, theirs, paired=True)
+        gap = t_test(own, theirs, paired=True)
         if gap.margin is None:
             return points(gap.difference)
         low, high = gap.difference - gap.margin, gap.difference + gap.margin

@@ -29,11 +29,16 @@ from protoprop.model.latency import measure_latency
 from protoprop.model.predictor import Predictor
 from protoprop.model.stored import CONFIG_FILE, IMAGES_FILE, WEIGHTS_FILE, StoredModel
 from protoprop.support.errors import InputError
-from search.cluster.workers import THIS_PROCESS, Work, Workers, Workplace
+from search.cluster.workers import THIS_PROCESS, TaskContext, TaskNeeds, Workers
 from search.errors import SearchError
-from search.results.usage import Usage
-from search.state.delivery import Source, made_from, name_of_trainings, sources
+from search.results.limits import LimitChecker
 from search.state.journal import Journal
+from search.state.model_sources import (
+    ConfigurationTrials,
+    final_model_sources,
+    made_from,
+    trainings_digest,
+)
 from search.state.records import CandidateRecord, FinalModel, MemberRecord, Run, Trial
 from search.state.result import SearchResult
 from search.state.store import DamagedFileError, open_store
@@ -49,7 +54,7 @@ def export_winner(journal: Journal, dataset: Dataset, workers: Workers = THIS_PR
         InputError: No training keeps the space's limits. An earlier `best/` then stays.
     """
     run, folder = journal.run, journal.run.folder / "best"
-    if not (found := sources(run)):
+    if not (found := final_model_sources(run)):
         return
     if _is_exported(run, found[0].models[0]):
         if not read_card(folder / CONFIG_FILE).result.get("lists_images"):  # before format 4
@@ -63,7 +68,7 @@ def export_winner(journal: Journal, dataset: Dataset, workers: Workers = THIS_PR
     assembly = _Assembly(run, dataset, workers, found)
     model, record = assembly.within_limits()
     if earlier := _same_model(folder, model.card):  # so its test stays current
-        run.earlier_digests = {name_of_trainings(run): earlier}
+        run.earlier_digests = {trainings_digest(run): earlier}
         record = replace(record, made_from=earlier)
         model.card.result["made_from"] = earlier
     model.stored.knowing(dataset).save(folder)
@@ -86,9 +91,11 @@ def _same_model(folder: Path, card: Card) -> str | None:
 class _Assembly:
     """Chooses the members on the driver, and builds the model on the workers."""
 
-    def __init__(self, run: Run, dataset: Dataset, workers: Workers, found: list[Source]) -> None:
+    def __init__(
+        self, run: Run, dataset: Dataset, workers: Workers, found: list[ConfigurationTrials]
+    ) -> None:
         self._run, self._dataset, self._workers = run, dataset, workers
-        self._usage, self._sample = Usage(run), found[0].models[0].sample
+        self._usage, self._sample = LimitChecker(run), found[0].models[0].sample
         trained_model(run, found[0].models[0])  # any other file may be lost
         every = (_candidate(run, source) for source in found)
         self._candidates = self._scored([each for each in every if each.models])
@@ -151,9 +158,9 @@ class _Assembly:
     def _backbones(self, models: Sequence[Trained]) -> Backbones:
         return published_backbones(models, self._run.folder / "best" / WEIGHTS_FILE)
 
-    def _work(self, models: Sequence[Trained]) -> Work:
+    def _work(self, models: Sequence[Trained]) -> TaskNeeds:
         settings = [model.member.recipe.settings for model in models]
-        return Work("the assembly of best/", self._dataset, settings)
+        return TaskNeeds("the assembly of best/", self._dataset, settings)
 
     def _described(self) -> list[CandidateRecord]:
         world = selection_world(self._candidates[0].models[0])
@@ -167,12 +174,12 @@ class _Assembly:
         ]
 
 
-def _data(workplace: Workplace, sample: int | None) -> Dataset:
+def _data(workplace: TaskContext, sample: int | None) -> Dataset:
     return image_sample(workplace.dataset(), sample) if sample else workplace.dataset()
 
 
 def _score(
-    models: Sequence[Trained], backbones: Backbones, sample: int | None, workplace: Workplace
+    models: Sequence[Trained], backbones: Backbones, sample: int | None, workplace: TaskContext
 ) -> list[Scores | None]:
     return [with_scores(model, _data(workplace, sample), backbones).scores for model in models]
 
@@ -182,7 +189,7 @@ def _finish(
     models: Sequence[Trained],
     backbones: Backbones,
     sample: int | None,
-    workplace: Workplace,
+    workplace: TaskContext,
 ) -> Predictor:
     return finish(card, models, _data(workplace, sample), backbones)
 
@@ -204,7 +211,7 @@ def _record(run: Run, model: Predictor, latency_ms: float) -> FinalModel:
     return FinalModel(made_from(run), size_mb, latency_ms, members, card.result.get("val", {}), [])
 
 
-def _candidate(run: Run, source: Source) -> Candidate:
+def _candidate(run: Run, source: ConfigurationTrials) -> Candidate:
     models = []
     for trial in source.models:
         with suppress(SearchError):

@@ -13,16 +13,21 @@ from protoprop.model.assembly import published_backbones
 from protoprop.model.stored import WEIGHTS_FILE, StoredModel
 from protoprop.settings import BUILTIN_ROOT
 from protoprop.support.errors import InputError
-from search.cluster.workers import THIS_PROCESS, Work, Workers
+from search.cluster.workers import THIS_PROCESS, TaskNeeds, Workers
 from search.results.export import export_winner, trained_model
-from search.results.measurement import Measurements, Measuring
+from search.results.measurement import FinalTestTask, Measurements
 from search.space.loading import absolute
-from search.state.delivery import made_from
 from search.state.evidence import FILE, PREDICTIONS_FILE, restore_test_files
 from search.state.journal import Journal
-from search.state.ranking import Contender, baseline, outstanding, winner
+from search.state.model_sources import made_from
+from search.state.ranking import (
+    ScoredConfiguration,
+    default_configuration,
+    unfinished_count,
+    winner,
+)
 from search.state.records import ConfigurationTest, Run, TestDetails, TestUse
-from search.state.verdict import compare, mean_interval
+from search.state.significance import mean_interval, t_test
 
 
 def run_test(journal: Journal, data: str | None = None, workers: Workers = THIS_PROCESS) -> TestUse:
@@ -49,7 +54,7 @@ def run_test(journal: Journal, data: str | None = None, workers: Workers = THIS_
     priors: ConfigurationTest | None = None
     if found.priors:
         lead = mean_totals([by_pair], [found.priors.by_pair[metric]])
-        verdict = asdict(compare(scores, found.priors.of(run.metric), pairs=pair_noise(lead)))
+        verdict = asdict(t_test(scores, found.priors.of(run.metric), pairs=pair_noise(lead)))
         priors = {"test": found.priors.means, "seeds": found.priors.seeds}
     settings = run.space.settings(best.params)
     details: TestDetails = {
@@ -74,12 +79,14 @@ def run_test(journal: Journal, data: str | None = None, workers: Workers = THIS_
     return use
 
 
-def _measure(run: Run, best: Contender, dataset: Dataset, workers: Workers) -> Measurements:
-    priors = baseline(run) if best.trial.number else None
+def _measure(
+    run: Run, best: ScoredConfiguration, dataset: Dataset, workers: Workers
+) -> Measurements:
+    priors = default_configuration(run) if best.trial.number else None
     winners_models = [trained_model(run, trial) for trial in best.seeds]
     priors_models = [trained_model(run, trial) for trial in priors.seeds] if priors else []
     single_models, folder = [*winners_models, *priors_models], run.folder / "best"
-    task = Measuring(
+    task = FinalTestTask(
         StoredModel.read(folder),
         winners_models,
         priors_models,
@@ -88,12 +95,12 @@ def _measure(run: Run, best: Contender, dataset: Dataset, workers: Workers) -> M
         time.time(),
     )
     settings = [model.member.recipe.settings for model in single_models]
-    (found,) = workers.map(Work("the test", dataset, settings, tests=True), [task])
+    (found,) = workers.map(TaskNeeds("the test", dataset, settings, tests=True), [task])
     return found
 
 
-def decided_winner(run: Run) -> Contender:
-    if unfinished := outstanding(run):
+def decided_winner(run: Run) -> ScoredConfiguration:
+    if unfinished := unfinished_count(run):
         raise InputError(
             f"{run.folder}: {unfinished} of its trials have not ended, so the winner may change. "
             "Run the same search command again to finish them."

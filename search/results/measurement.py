@@ -1,25 +1,34 @@
 """What the final test computes. It needs the data and the models, but not the run's folder."""
 
+import statistics
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from typing import cast
+
+import numpy as np
 
 from protoprop.data import Dataset, Split, cached_images
+from protoprop.evaluation import answers
 from protoprop.evaluation.answers import Marked
+from protoprop.evaluation.loop import measure
 from protoprop.evaluation.metrics import Metrics
-from protoprop.evaluation.noise import PairTotal, mean_totals
+from protoprop.evaluation.noise import PairTotal, hm_totals, in_mean, mean_totals, pair_noise
 from protoprop.model.assembly import Trained, for_protocol
 from protoprop.model.file import Backbones
 from protoprop.model.predictor import Predictor
 from protoprop.model.stored import StoredModel
 from protoprop.settings import World
-from search.cluster.workers import Workplace
-from search.results import analysis
-from search.results.delivered import delivered
-from search.state.evidence import Curve, Evidence
+from search.cluster.workers import TaskContext
+from search.results import error_analysis
+from search.state.evidence import Evidence, SeenUnseenCurve
 from search.state.ranking import mean_and_error
 from search.state.records import DeliveredScores, SeedTest
+from search.state.significance import score_interval
 
 _TOP_KS = (1, 2, 3)
+_PROTOCOL = {
+    key + world for key in ("hm", "auc", "hm_at_val_bias") for world in ("", "_open", "_closed")
+}
 
 
 @dataclass(frozen=True)
@@ -34,7 +43,7 @@ class SeedScores:
 
     seeds: list[SeedTest]
     by_pair: dict[str, list[PairTotal]]
-    curves: dict[str, list[Curve]]
+    curves: dict[str, list[SeenUnseenCurve]]
 
     @property
     def means(self) -> dict[str, float]:
@@ -66,7 +75,7 @@ class Measurements:
 
 
 @dataclass(frozen=True)
-class Measuring:
+class FinalTestTask:
     """The task that scores a run's models on the test images.
 
     Args:
@@ -85,7 +94,7 @@ class Measuring:
     test: Split
     time: float
 
-    def __call__(self, workplace: Workplace) -> Measurements:
+    def __call__(self, workplace: TaskContext) -> Measurements:
         """Score every model on the workplace's test images."""
         dataset = workplace.dataset()
         winner = self._score(self.winner, dataset)
@@ -99,42 +108,48 @@ class Measuring:
                 objects=list(dataset.vocabulary.objects),
                 winner_curves=winner.curves.get(column.group.name, []),
                 baseline_curves=priors.curves.get(column.group.name, []) if priors else [],
-                outcomes=analysis.outcomes(column),
-                groups=analysis.groups(column, dataset.test),
-                attribute_points=analysis.patch_points(model, column, side=0),
-                object_points=[] if column.place else analysis.patch_points(model, column, side=1),
-                examples=analysis.examples(model, column),
+                outcomes=error_analysis.outcomes(column),
+                groups=error_analysis.groups(column, dataset.test),
+                attribute_points=error_analysis.patch_points(model, column, side=0),
+                object_points=[]
+                if column.place
+                else error_analysis.patch_points(model, column, side=1),
+                examples=error_analysis.examples(model, column),
                 column=column.group.name,
             )
-            for column in analysis.by_group(marked, cached_images(dataset.test, model.view).pixels)
+            for column in error_analysis.by_group(
+                marked, cached_images(dataset.test, model.view).pixels
+            )
         )
         separator, trial = model.card.recipe.data.separator, winner.seeds[0]["trial"]
         return Measurements(
             winner,
             priors,
-            delivered(model, dataset, marked, measure(model, dataset)[0]),
+            delivered(model, dataset, marked, protocol_metrics(model, dataset)[0]),
             replace(first, others=others),
-            analysis.to_parquet(marked, self.test, separator, trial, model.world),
+            error_analysis.to_parquet(marked, self.test, separator, trial, model.world),
         )
 
     def _score(self, models: Sequence[Trained], dataset: Dataset) -> SeedScores:
         seeds: list[SeedTest] = []
-        curves: dict[str, list[Curve]] = {}
+        curves: dict[str, list[SeenUnseenCurve]] = {}
         totals: dict[str, list[list[PairTotal]]] = {"hm": [], "auc": []}
         for model in models:
-            figures, metrics = measure(for_protocol(model, dataset, self.backbones), dataset)
+            figures, metrics = protocol_metrics(
+                for_protocol(model, dataset, self.backbones), dataset
+            )
             member = model.member
             assert member.trial is not None
             seeds.append({"trial": member.trial, "seed": member.recipe.seed, "test": figures})
             for name, group in metrics.groups.items():
-                curves.setdefault(name, []).append(analysis.thinned(*group.curve))
+                curves.setdefault(name, []).append(error_analysis.thinned(*group.curve))
             for metric, each in totals.items():
                 each.append(metrics.by_pair(metric))
         by_pair = {metric: mean_totals(each) for metric, each in totals.items()}
         return SeedScores(seeds, by_pair, curves)
 
 
-def measure(model: Predictor, dataset: Dataset) -> tuple[dict[str, float], Metrics]:
+def protocol_metrics(model: Predictor, dataset: Dataset) -> tuple[dict[str, float], Metrics]:
     """The search's own protocol under plain keys, and the others under suffixed ones."""
     settings = model.card.recipe.settings
     world, topk = settings.world, settings.topk
@@ -154,3 +169,43 @@ def measure(model: Predictor, dataset: Dataset) -> tuple[dict[str, float], Metri
             protocols[f"_top{k}"] = model.evaluate(dataset.test, world, k).as_dict()
     flat = {key + suffix: value for suffix, m in protocols.items() for key, value in m.items()}
     return flat, own
+
+
+def delivered(
+    model: Predictor, dataset: Dataset, marked: answers.Marked, protocol: dict[str, float]
+) -> DeliveredScores:
+    """`summary.json`'s entry of that name; docs/delivered.md has its keys.
+
+    protocol: its figures as a single model's are measured.
+    """
+    test, right, guesses, world = dataset.test, marked.right, marked.guesses, model.world
+    # The field's closed world leaves out validation's unseen pairs, and `predict` cannot.
+    every = replace(test, candidate=np.ones_like(test.candidate))
+    swept = measure(model.scores(test, world), model.vocabulary, every, world, 1)
+    groups, totals = {}, []
+    for place, cells in enumerate(marked.groups):
+        if own := swept.groups.get(cells.group.name):
+            hits = marked.pair_right(place)
+            seen, unseen = float(hits[cells.seen].mean()), float(hits[cells.unseen].mean())
+            hm = 2 * seen * unseen / (seen + unseen or 1)
+            groups[cells.group.name] = {"hm": hm, "hm_at_best_bias": own.hm_exact, "auc": own.auc}
+            kept = cells.sided
+            totals.append(hm_totals(hits[kept], cells.pairs[kept, 0], cells.seen[kept]))
+    hm, noise = statistics.fmean(own["hm"] for own in groups.values()), pair_noise(in_mean(totals))
+    figures = marked.figures()
+    if model.vocabulary.sizes:
+        figures |= marked.on_new_combinations(dataset.train.labels) | answers.flattened(groups)
+    scores = answers.nested(figures) | {
+        "hm": hm,
+        "hm_interval": noise and score_interval(hm, noise),
+        "hm_at_best_bias": swept.hm_exact,
+        "auc": swept.auc,
+        "members": len(model.card.members),
+        "world": world,
+        "images": len(test),
+        "unseen_images": int(marked.unseen.sum()),
+        "protocol": {key: figure for key, figure in protocol.items() if key in _PROTOCOL},
+        "reliability": answers.reliability(*marked.staked),
+        "coverage": answers.coverage(right, guesses.probability, guesses.familiar),
+    }
+    return cast(DeliveredScores, scores)

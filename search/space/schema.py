@@ -20,9 +20,10 @@ from pydantic import (
 from protoprop.settings import COUPLED, DataConfig, Settings
 from protoprop.settings.own_method import Plugin
 from protoprop.support.errors import FieldError
-from search.space.budget import MOST_TRIALS, TRIALS_WITHOUT_BUDGET, parse_budget
 from search.space.parameters import Parameter, Params, Value, parse_parameters
 from search.space.sections import (
+    MOST_TRIALS,
+    TRIALS_WITHOUT_BUDGET,
     Checkpoints,
     Count,
     EarlyTerminate,
@@ -34,7 +35,8 @@ from search.space.sections import (
     Resources,
     Sampler,
     Section,
-    Validation,
+    ValidationSection,
+    parse_budget,
 )
 
 
@@ -58,7 +60,7 @@ class Space(Section):
     seed: Annotated[int, Field(ge=0, lt=2**31)] = 0
     early_terminate: EarlyTerminate = EarlyTerminate()
     finalists: Finalists = Finalists()
-    validation: Validation = Validation()
+    validation: ValidationSection = ValidationSection()
     ensemble: Count | Literal["auto"] = "auto"
     limits: Limits = Limits()
     portfolio: list[dict[str, Any]] = Field(default_factory=list)

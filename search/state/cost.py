@@ -9,11 +9,11 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from search.space import Space
-from search.space.budget import seconds
+from search.space.sections import seconds
 from search.state.records import Run, Trial
 
 # Shares of a training: for starting or resuming a trial, and for what it did before it diverged.
-START, _UNRECORDED = 0.0025, 0.02
+START_COST, _UNRECORDED = 0.0025, 0.02
 
 
 @dataclass(frozen=True)
@@ -25,10 +25,10 @@ class Cost:
 
 
 def cost(run: Run) -> Cost:
-    return Cost(allowance(run), spent(run.trials, run.space))
+    return Cost(total_budget(run), spent(run.trials, run.space))
 
 
-def allowance(run: Run) -> float | None:
+def total_budget(run: Run) -> float | None:
     budget = run.space.budget
     return run.allowance if isinstance(budget, str) else budget
 
@@ -37,19 +37,19 @@ def full_epochs(space: Space) -> float:
     return space.prior("epochs")
 
 
-def goal(trial: Trial, space: Space) -> float:
+def goal_epoch(trial: Trial, space: Space) -> float:
     """The epoch at which it pauses or ends."""
     return min(trial.until or math.inf, space.epochs(trial.params))
 
 
 def was_cut_short(trial: Trial, space: Space) -> bool:
     """Return whether the time ran out before it reached its goal, or before it could begin."""
-    return trial.state == "pruned" and not trial.origin and trial.epochs < goal(trial, space)
+    return trial.state == "pruned" and not trial.origin and trial.epochs < goal_epoch(trial, space)
 
 
 def price(trial: Trial, space: Space) -> float:
     """Of training its configuration whole, on another seed."""
-    return trial.rate * space.epochs(trial.params) / full_epochs(space) + START
+    return trial.rate * space.epochs(trial.params) / full_epochs(space) + START_COST
 
 
 def spent(trials: Sequence[Trial], space: Space) -> float:
@@ -59,16 +59,16 @@ def spent(trials: Sequence[Trial], space: Space) -> float:
     def charge(trial: Trial) -> float:
         epochs = trial.epochs
         if trial.state == "diverged":
-            epochs = min(epochs + _UNRECORDED * full, goal(trial, space))
+            epochs = min(epochs + _UNRECORDED * full, goal_epoch(trial, space))
         features = trial.features if trial.starts else 0
-        return trial.rate * (epochs + trial.repeated) / full + START * trial.starts + features
+        return trial.rate * (epochs + trial.repeated) / full + START_COST * trial.starts + features
 
     return sum((charge(trial) for trial in trials if not trial.origin), 0.0)
 
 
 def committed(trials: Sequence[Trial], space: Space) -> float:
     """What they will have cost once those under way have reached their goals."""
-    ahead = sum(t.rate * (goal(t, space) - t.epochs) for t in trials if t.active)
+    ahead = sum(t.rate * (goal_epoch(t, space) - t.epochs) for t in trials if t.active)
     return spent(trials, space) + ahead / full_epochs(space)
 
 

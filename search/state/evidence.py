@@ -20,7 +20,7 @@ Pair = tuple[int, int]
 Grid = list[list[float]]
 
 
-class Outcome(NamedTuple):
+class PairCount(NamedTuple):
     """How many images of one pair were given another, or the same. Pairs index the names."""
 
     truth: Pair
@@ -29,7 +29,7 @@ class Outcome(NamedTuple):
     images: int
 
 
-class Group(NamedTuple):
+class LabelErrors(NamedTuple):
     """The images that share a value in an extra label column."""
 
     column: str
@@ -38,7 +38,7 @@ class Group(NamedTuple):
     errors: int
 
 
-class Point(NamedTuple):
+class PatchPoint(NamedTuple):
     """One image's pooled patch, placed by t-SNE."""
 
     x: float
@@ -47,7 +47,7 @@ class Point(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Curve:
+class SeenUnseenCurve:
     """Accuracies as the bias rises."""
 
     seen: list[float]
@@ -78,12 +78,12 @@ class Evidence:
     time: float
     attributes: list[str]
     objects: list[str]
-    winner_curves: list[Curve]
-    baseline_curves: list[Curve]
-    outcomes: list[Outcome]
-    groups: list[Group]
-    attribute_points: list[Point]
-    object_points: list[Point]
+    winner_curves: list[SeenUnseenCurve]
+    baseline_curves: list[SeenUnseenCurve]
+    outcomes: list[PairCount]
+    groups: list[LabelErrors]
+    attribute_points: list[PatchPoint]
+    object_points: list[PatchPoint]
     examples: list[Example]
     column: str = ATTRIBUTE
     others: list["Evidence"] = field(default_factory=list)

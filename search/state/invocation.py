@@ -7,7 +7,7 @@ from os import PathLike, fspath
 from pathlib import Path
 from typing import Any, Self
 
-from search.privacy.redaction import redact
+from search.privacy import redact
 
 # The key of the arguments that no flag names.
 POSITIONAL = ""

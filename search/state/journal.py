@@ -17,8 +17,8 @@ from filelock import FileLock, Timeout
 
 from protoprop.support.errors import InputError
 from protoprop.support.files import SCRATCH, replacing
+from search.state.compat import migrate_records, migrate_run, parse_command, stored_space
 from search.state.invocation import Invocation
-from search.state.migration import migrate_records, migrate_run, parse_command, stored_space
 from search.state.records import (
     Commit,
     Decision,
@@ -27,7 +27,7 @@ from search.state.records import (
     Launch,
     Role,
     Run,
-    Stored,
+    StoredFile,
     TestUse,
     Trial,
     TrialTest,
@@ -298,7 +298,7 @@ def _decode(folder: Path, rows: dict[str, list[Any]], version: int) -> Run:
     head["trial_tests"] = [TrialTest(**use) for use in head.get("trial_tests", ())]
     run = Run(folder, **head)
     for record in records["trials"]:
-        files = {k: Stored(**record[k]) for k in ("checkpoint", "model", "scores") if record[k]}
+        files = {k: StoredFile(**record[k]) for k in ("checkpoint", "model", "scores") if record[k]}
         run.trials.append(Trial(**record | files | {"role": Role(record["role"])}))
     for (_, number, _), record in zip(rows["evaluations"], records["evaluations"], strict=True):
         run.trials[number].evaluations.append(Evaluation(**record))

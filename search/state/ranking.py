@@ -12,18 +12,18 @@ NO_SCORE: Score = (-math.inf, -math.inf)
 
 
 @dataclass(frozen=True)
-class Contender:
+class ScoredConfiguration:
     """A configuration and the trainings that it is judged by.
 
     trial: the search trial that proposed it. seeds: those trainings, best first.
     val: the mean over `seeds` of each one's best validation; see `mean_and_error`.
-    fair: no choice has looked at these seeds, so none inflates `val`.
+    is_unbiased: no choice has looked at these seeds, so none inflates `val`.
     """
 
     trial: Trial
     seeds: tuple[Trial, ...]
     val: dict[str, float]
-    fair: bool = False
+    is_unbiased: bool = False
 
     @property
     def params(self) -> Params:
@@ -62,22 +62,24 @@ def leaderboard(run: Run) -> list[Trial]:
     return sorted(probes, key=lambda t: (t.sample, score(t, run.metric)), reverse=True)[:1]
 
 
-def raced(run: Run, source: Trial) -> list[Trial]:
+def selection_seeds(run: Run, source: Trial) -> list[Trial]:
     """Return that search trial's trainings in the final selection."""
     return run.repeats(source.number, Role.SELECTION)
 
 
-def race_score(run: Run, trial: Trial, count: int | None = None) -> float:
+def selection_score(run: Run, trial: Trial, count: int | None = None) -> float:
     """The mean over its own validation and its first trainings in the race. No score is 0."""
-    trainings = trial, *raced(run, trial)[:count]
+    trainings = trial, *selection_seeds(run, trial)[:count]
     return statistics.fmean(max(score(each, run.metric)[0], 0) for each in trainings)
 
 
-def finalists(run: Run) -> list[Trial]:
+def selection_candidates(run: Run) -> list[Trial]:
     """Return the search trials that entered the race; those that stayed longest first."""
     numbers = {trial.source for trial in run.trials if trial.role == Role.SELECTION}
     entered = [trial for trial in run.trials if trial.number in numbers]
-    return sorted(entered, key=lambda t: (len(raced(run, t)), race_score(run, t)), reverse=True)
+    return sorted(
+        entered, key=lambda t: (len(selection_seeds(run, t)), selection_score(run, t)), reverse=True
+    )
 
 
 def next_seed(run: Run, source: int) -> int:
@@ -102,7 +104,7 @@ def missing_trainings(run: Run) -> list[tuple[Trial, Role]]:
     ]
 
 
-def outstanding(run: Run) -> int:
+def unfinished_count(run: Run) -> int:
     """How many trainings must still end before the winner is decided; at least so many."""
     known = sum(not trial.finished for trial in run.trials) + len(missing_trainings(run))
     undecided = run.kind == "search" and run.decision is None and bool(leaderboard(run))
@@ -117,7 +119,7 @@ def has_open_request(run: Run) -> bool:
     return any(trial is None or trial.state == "pruned" or not trial.finished for trial in trials)
 
 
-def winner(run: Run) -> Contender | None:
+def winner(run: Run) -> ScoredConfiguration | None:
     """The race's, once its seeds have ended. Until then, the leading search trial.
 
     A seed that diverged counts with its best score before that, as a user would keep that model.
@@ -125,26 +127,28 @@ def winner(run: Run) -> Contender | None:
     if (decision := run.decision) and not missing_trainings(run):
         trial = run.trials[decision.winner]
         if not (trial.active or any(t.active for t in run.finalist_trials)):
-            fair = [trial] * decision.unopposed + _seeds(run, trial, Role.EVALUATION)
+            seeds = [trial] * decision.unopposed + _seeds(run, trial, Role.EVALUATION)
             # The race stands even if no held-out seed gave a score.
             old = _seeds(run, trial, Role.SELECTION)
-            found = _judged(run, trial, fair, fair=True) or _judged(run, trial, old or [trial])
+            found = _judged(run, trial, seeds, is_unbiased=True) or _judged(
+                run, trial, old or [trial]
+            )
             if found:
                 return found
     leaders = leaderboard(run)
     return _judged(run, leaders[0], leaders[:1]) if leaders else None
 
 
-def baseline(run: Run) -> Contender | None:
+def default_configuration(run: Run) -> ScoredConfiguration | None:
     """Trial 0, the priors, judged in the same way as the winner."""
     best = winner(run)
     if best is None or best.trial.number == 0:
         return best
     first = run.trials[0]
-    if best.reseeded and not best.fair and (old := _seeds(run, first, Role.SELECTION)):
+    if best.reseeded and not best.is_unbiased and (old := _seeds(run, first, Role.SELECTION)):
         return _judged(run, first, old)
     # No choice favoured its first seed.
-    return _judged(run, first, [first, *_seeds(run, first, Role.EVALUATION)], fair=True)
+    return _judged(run, first, [first, *_seeds(run, first, Role.EVALUATION)], is_unbiased=True)
 
 
 def _seeds(run: Run, source: Trial, role: Role) -> list[Trial]:
@@ -153,8 +157,14 @@ def _seeds(run: Run, source: Trial, role: Role) -> list[Trial]:
     return [seed for seed in ended if role == Role.EVALUATION or seed.model]
 
 
-def _judged(run: Run, trial: Trial, seeds: list[Trial], fair: bool = False) -> Contender | None:
+def _judged(
+    run: Run, trial: Trial, seeds: list[Trial], is_unbiased: bool = False
+) -> ScoredConfiguration | None:
     scored = [seed for seed in seeds if seed.evaluations and seed.state != "failed"]
     scored.sort(key=lambda seed: score(seed, run.metric), reverse=True)
     vals = [best.val for seed in scored if (best := seed.best(run.metric))]
-    return Contender(trial, tuple(scored), mean_and_error(vals), fair) if vals else None
+    return (
+        ScoredConfiguration(trial, tuple(scored), mean_and_error(vals), is_unbiased)
+        if vals
+        else None
+    )

@@ -28,7 +28,7 @@ class Role(StrEnum):
 
 
 @dataclass(frozen=True)
-class Stored:
+class StoredFile:
     """A file in the run's checkpoint store."""
 
     name: str
@@ -101,8 +101,8 @@ class Trial:
     error: str | None = None
     started: float | None = None
     ended: float | None = None
-    checkpoint: Stored | None = None
-    model: Stored | None = None
+    checkpoint: StoredFile | None = None
+    model: StoredFile | None = None
     workers_lost: int = 0
     node: str | None = None
     device: str | None = None
@@ -113,7 +113,7 @@ class Trial:
     role: Role = Role.SEARCH
     fold: int | None = None
     notes: dict[str, Any] = field(default_factory=dict)
-    scores: Stored | None = None
+    scores: StoredFile | None = None
     sample: int | None = None
     entry: int | None = None
     rate: float = 1.0
@@ -132,7 +132,7 @@ class Trial:
         return self.role in (Role.SELECTION, Role.EVALUATION, Role.FOLD)
 
     @property
-    def files(self) -> list[Stored]:
+    def files(self) -> list[StoredFile]:
         """Those that it holds in the store."""
         return [file for file in (self.checkpoint, self.model, self.scores) if file]
 

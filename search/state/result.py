@@ -4,10 +4,10 @@ import statistics
 from functools import cached_property
 
 from protoprop.evaluation.noise import Noise
-from search.state import delivery, ranking
-from search.state.ranking import Contender
+from search.state import model_sources, ranking
+from search.state.ranking import ScoredConfiguration
 from search.state.records import DeliveredScores, FinalModel, Run, TestUse
-from search.state.verdict import Verdict, compare, mean_interval
+from search.state.significance import TTestResult, mean_interval, t_test
 
 
 class SearchResult:
@@ -23,24 +23,24 @@ class SearchResult:
         self.run = run
 
     @cached_property
-    def winner(self) -> Contender | None:
+    def winner(self) -> ScoredConfiguration | None:
         """The winning configuration or, until there is one, the leader."""
         return ranking.winner(self.run)
 
     @cached_property
-    def default(self) -> Contender | None:
+    def default(self) -> ScoredConfiguration | None:
         """The default configuration, measured in the same way as the winner."""
-        return ranking.baseline(self.run)
+        return ranking.default_configuration(self.run)
 
     @cached_property
     def is_finished(self) -> bool:
         """Whether every training has ended, so that the winner is final."""
-        return not ranking.outstanding(self.run)
+        return not ranking.unfinished_count(self.run)
 
     @cached_property
     def made_from(self) -> str:
         """The digest of the trainings that `best/` must be made from to be up to date."""
-        return delivery.made_from(self.run)
+        return model_sources.made_from(self.run)
 
     @cached_property
     def final_model(self) -> FinalModel | None:
@@ -72,7 +72,7 @@ class SearchResult:
 
         It is None without two evaluation seeds, as a seed that was chosen has an inflated score.
         """
-        if self.winner is None or not self.winner.fair:
+        if self.winner is None or not self.winner.is_unbiased:
             return None
         peaks = (seed.best(self.run.metric) for seed in self.winner.seeds)
         known = [peak.noise for peak in peaks if peak and peak.noise]  # not in formats 1 and 2
@@ -80,14 +80,14 @@ class SearchResult:
         return mean_interval(self._scores(self.winner), between_pairs)
 
     @cached_property
-    def gain(self) -> Verdict | None:
+    def gain(self) -> TTestResult | None:
         """The winner's gain over the default configuration: on the test, or else on validation."""
         if self.test:
             stored = self.test.details["verdict"]
-            return Verdict(**stored) if stored else None
+            return TTestResult(**stored) if stored else None
         if self.winner is None or self.default is None or self.winner.trial.number == 0:
             return None
-        return compare(self._scores(self.winner), self._scores(self.default))
+        return t_test(self._scores(self.winner), self._scores(self.default))
 
-    def _scores(self, configuration: Contender) -> list[float]:
+    def _scores(self, configuration: ScoredConfiguration) -> list[float]:
         return [ranking.score(seed, self.run.metric)[0] for seed in configuration.seeds]

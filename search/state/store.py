@@ -16,8 +16,8 @@ from pyarrow import fs
 
 from protoprop.support.errors import InputError
 from protoprop.support.files import replacing
-from search.privacy.redaction import redact
-from search.state.records import Launch, Run, Stored
+from search.privacy import redact
+from search.state.records import Launch, Run, StoredFile
 
 LAUNCH_MARK = "launch-"
 _OURS = re.compile(r"\.?trial-\d+-[0-9a-f]{8}\.")  # with the dot, one that was left half written
@@ -40,9 +40,9 @@ class DamagedFileError(Exception):
 class Transport(Protocol):
     """What a worker needs of a store."""
 
-    def put(self, name: str, data: bytes) -> Stored: ...
+    def put(self, name: str, data: bytes) -> StoredFile: ...
 
-    def get(self, stored: Stored) -> bytes: ...
+    def get(self, stored: StoredFile) -> bytes: ...
 
 
 class Store:
@@ -66,7 +66,7 @@ class Store:
     def __reduce__(self) -> tuple[type, tuple[str]]:
         return Store, (self.location,)
 
-    def put(self, name: str, data: bytes) -> Stored:
+    def put(self, name: str, data: bytes) -> StoredFile:
         path = f"{self._base}/{name}"
         if isinstance(self._fs, fs.LocalFileSystem):
             with replacing(Path(path)) as scratch:
@@ -74,9 +74,9 @@ class Store:
         else:
             with self._fs.open_output_stream(path, compression=None) as stream:
                 stream.write(data)
-        return Stored(name, len(data), hashlib.sha256(data).hexdigest())
+        return StoredFile(name, len(data), hashlib.sha256(data).hexdigest())
 
-    def get(self, stored: Stored) -> bytes:
+    def get(self, stored: StoredFile) -> bytes:
         path = f"{self._base}/{stored.name}"
         try:
             with self._fs.open_input_stream(path, compression=None) as stream:
@@ -87,7 +87,7 @@ class Store:
             raise DamagedFileError(f"{path} is damaged")
         return data
 
-    def is_intact(self, stored: Stored) -> bool:
+    def is_intact(self, stored: StoredFile) -> bool:
         try:
             self.get(stored)
         except DamagedFileError:

@@ -9,7 +9,7 @@ from typing import Any
 from protoprop.evaluation.answers import nested
 from protoprop.support.files import replacing
 from search.state.cost import cost
-from search.state.ranking import Contender
+from search.state.ranking import ScoredConfiguration
 from search.state.records import FinalModel, Run, Trial
 from search.state.result import SearchResult
 from search.state.warnings import search_warnings
@@ -60,7 +60,7 @@ def _count_states(trials: Iterable[Trial]) -> dict[str, int]:
     return {s: counts[s] for s in ("complete", "pruned", "diverged", "failed", "running")}
 
 
-def _describe(contender: Contender | None) -> dict[str, Any] | None:
+def _describe(contender: ScoredConfiguration | None) -> dict[str, Any] | None:
     if contender is None:
         return None
     seeds = [seed.seed for seed in contender.seeds]

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from search.state.ranking import Contender, winner
+from search.state.ranking import ScoredConfiguration, winner
 from search.state.records import Run, Trial
 
 # The luckiest of many blind models, with its bias tuned, gets about this multiple of chance.
@@ -29,7 +29,7 @@ def _cut_at_chance(run: Run) -> Iterator[str]:
             return
 
 
-def _still_improving(run: Run, best: Contender) -> Iterator[str]:
+def _still_improving(run: Run, best: ScoredConfiguration) -> Iterator[str]:
     if 2 * sum(_improves(seed, run.metric) for seed in best.seeds) > len(best.seeds):
         yield (
             f"The winner was still improving at its last epoch, {best.seeds[0].epochs:g}. "

@@ -4,11 +4,11 @@ import math
 from collections import defaultdict
 from collections.abc import Callable
 
-from search.state.cost import START, committed, full_epochs, goal, seconds_left
+from search.state.cost import START_COST, committed, full_epochs, goal_epoch, seconds_left
 from search.state.ranking import has_open_request, leaderboard
 from search.state.records import Run, Trial
-from search.strategy.pricing import Pricing, Work
-from search.strategy.quotas import FINAL_SHARE, Final, plan_final
+from search.strategy.allocation import FINAL_SHARE, FinalistPlan, plan_finalists
+from search.strategy.pricing import Pricing, WorkKind
 
 # The last rung and the final leave most workers idle for about this many trainings' time, which is
 # planned for up to a share of what is left.
@@ -51,16 +51,16 @@ class Budget:
         if self.is_unlimited or not run.out_of_hours:
             return whole
         spent = committed(run.search_trials, run.space)
-        is_cut = whole - spent - plan_final(run.space, whole).total * (1 + START) >= 1
+        is_cut = whole - spent - plan_finalists(run.space, whole).total * (1 + START_COST) >= 1
         return min(whole, spent / (1 - FINAL_SHARE)) if is_cut else whole
 
     def left(self) -> float:
         """Return the trainings that remain once the trials under way have reached their goals."""
         return self.total() - committed(self._run.trials, self._run.space)
 
-    def final(self) -> Final:
+    def final(self) -> FinalistPlan:
         """Return the trainings that follow the search."""
-        return plan_final(self._run.space, self.total())
+        return plan_finalists(self._run.space, self.total())
 
     def rates(self) -> Callable[[Trial], float]:
         """Return what gives the cost of a trial's epoch, relative to the default's."""
@@ -69,12 +69,12 @@ class Budget:
     def price(self, trial: Trial) -> float:
         """Return the trainings that its configuration takes whole, on another seed."""
         space = self._run.space
-        return self.rates()(trial) * space.epochs(trial.params) / full_epochs(space) + START
+        return self.rates()(trial) * space.epochs(trial.params) / full_epochs(space) + START_COST
 
     def cost(self, trial: Trial) -> float:
         """Return the trainings that it takes to bring a priced trial to its goal."""
         training = trial.rate * self._epochs_ahead(trial) / full_epochs(self._run.space)
-        return training + START + (0 if trial.evaluations else trial.features)
+        return training + START_COST + (0 if trial.evaluations else trial.features)
 
     def affords(self, trial: Trial, reserve: float = 0) -> bool:
         """Return whether `cost` leaves so many trainings in reserve."""
@@ -90,7 +90,7 @@ class Budget:
 
     def _epochs_ahead(self, trial: Trial, epoch: float = math.inf) -> float:
         start = trial.epochs if trial.checkpoint or trial.active else 0
-        return min(epoch, goal(trial, self._run.space)) - start
+        return min(epoch, goal_epoch(trial, self._run.space)) - start
 
 
 class TimeBudget(Budget):
@@ -133,7 +133,7 @@ class TimeBudget(Budget):
     def cost(self, trial: Trial) -> float:
         """Return the time that it should take, in trainings."""
         paces = self._paces()
-        return sum(self._seconds(trial, paces)) / self._unit_seconds(paces) + START
+        return sum(self._seconds(trial, paces)) / self._unit_seconds(paces) + START_COST
 
     def affords(self, trial: Trial, reserve: float = 0) -> bool:
         """Return whether it would end before the export, and the workers have the time."""
@@ -166,7 +166,7 @@ class TimeBudget(Budget):
         return committed(run.trials, run.space) + trainings - idle
 
     def _seconds(
-        self, trial: Trial, paces: dict[Work, float], epoch: float = math.inf
+        self, trial: Trial, paces: dict[WorkKind, float], epoch: float = math.inf
     ) -> tuple[float, float]:
         """Return its time for features that no trial has begun, and its time for training."""
         estimate = self._pricing.of(trial)
@@ -174,13 +174,13 @@ class TimeBudget(Budget):
         training = estimate.epoch_seconds * self._epochs_ahead(trial, epoch)
         return features * paces["features"], training * paces[estimate.work]
 
-    def _unit_seconds(self, paces: dict[Work, float]) -> float:
+    def _unit_seconds(self, paces: dict[WorkKind, float]) -> float:
         return self._pricing.unit_seconds * paces[self._pricing.unit_work]
 
-    def _paces(self) -> dict[Work, float]:
+    def _paces(self) -> dict[WorkKind, float]:
         """Return for each kind of work how many times as long as estimated it has taken."""
-        taken: defaultdict[Work, float] = defaultdict(float)
-        expected: defaultdict[Work, float] = defaultdict(float)
+        taken: defaultdict[WorkKind, float] = defaultdict(float)
+        expected: defaultdict[WorkKind, float] = defaultdict(float)
         for trial in self._run.trials:
             if trial.origin:
                 continue
@@ -192,7 +192,7 @@ class TimeBudget(Budget):
                 expected["features"] += trial.feature_images * estimate.latency_ms / 1000
         seen = {work: taken[work] / own for work, own in expected.items() if own and taken[work]}
         features = seen.get("features", seen.get("backbone", 1.0))
-        assumed: dict[Work, float] = {"features": features, "head": 1.0, "backbone": features}
+        assumed: dict[WorkKind, float] = {"features": features, "head": 1.0, "backbone": features}
         return assumed | seen
 
     def _export_seconds(self) -> float:

@@ -24,11 +24,11 @@ _LATENCY_DOUBT = 2.0
 COSTLY = *CACHING, "head_epochs"
 
 # The kinds of work, whose speeds differ from one machine to another in their own ways.
-Work = Literal["features", "head", "backbone"]
+WorkKind = Literal["features", "head", "backbone"]
 
 
 @dataclass(frozen=True)
-class Estimate:
+class CostEstimate:
     """What one configuration costs on some images.
 
     Args:
@@ -40,7 +40,7 @@ class Estimate:
         size_mb: Of its backbone.
     """
 
-    work: Work
+    work: WorkKind
     epoch_seconds: float
     feature_seconds: float
     feature_set: object
@@ -53,20 +53,20 @@ class Pricing:
 
     def __init__(self, run: Run) -> None:
         self._run = run
-        self._estimates: dict[object, Estimate] = {}
-        self._by_number: dict[int, Estimate] = {}
+        self._estimates: dict[object, CostEstimate] = {}
+        self._by_number: dict[int, CostEstimate] = {}
         self._default = self.estimate(run.space.priors())
         self.unit_work = self._default.work
         self.unit_seconds = self._default.epoch_seconds * run.space.prior("epochs")
 
-    def estimate(self, params: Params, sample: int | None = None) -> Estimate:
+    def estimate(self, params: Params, sample: int | None = None) -> CostEstimate:
         """Return the cost on all the images, or on a sample with that many for training."""
         key = *params.items(), sample
         if key not in self._estimates:
             self._estimates[key] = self._estimate(self._run.space.settings(params), sample)
         return self._estimates[key]
 
-    def of(self, trial: Trial) -> Estimate:
+    def of(self, trial: Trial) -> CostEstimate:
         """Return the cost of a trial, which need not be one of the run's yet."""
         trials, number = self._run.trials, trial.number
         if number >= len(trials) or trials[number] is not trial:
@@ -75,7 +75,7 @@ class Pricing:
             self._by_number[number] = self.estimate(trial.params, trial.sample)
         return self._by_number[number]
 
-    def is_paid_for(self, estimate: Estimate) -> bool:
+    def is_paid_for(self, estimate: CostEstimate) -> bool:
         """Return whether its features need no computing beyond what a trial has begun."""
         return estimate.feature_set is None or any(
             self.of(trial).feature_set == estimate.feature_set
@@ -97,7 +97,7 @@ class Pricing:
         slow = limits.latency_ms and estimate.latency_ms > _LATENCY_DOUBT * limits.latency_ms
         return not (slow or (limits.size_mb and estimate.size_mb > 1.1 * limits.size_mb))
 
-    def _estimate(self, settings: Settings, sample: int | None) -> Estimate:
+    def _estimate(self, settings: Settings, sample: int | None) -> CostEstimate:
         train, val = self._run.images
         if sample:
             train, val = min(sample, train), min(sample // 2, val)
@@ -113,7 +113,7 @@ class Pricing:
             frozen = settings.with_frozen_backbone()
             shape = [getattr(frozen, name) for name in CACHING if name != "image_size"]
             name = *shape, side, settings.augmentation, sample
-            return Estimate("head", train * head, images * one_pass, name, *usage)
+            return CostEstimate("head", train * head, images * one_pass, name, *usage)
         passes = _PART_STEP if settings.tunes_part or settings.freeze != "none" else _WHOLE_STEP
         passes = 1 if settings.frozen_backbone else passes
-        return Estimate("backbone", train * (head + passes * one_pass), 0, None, *usage)
+        return CostEstimate("backbone", train * (head + passes * one_pass), 0, None, *usage)

@@ -5,7 +5,7 @@ from rich import box, table
 from rich.console import Console
 from rich.text import Text
 
-from search.privacy.redaction import redact
+from search.privacy import redact
 from search.report.tables import Table
 
 

@@ -8,7 +8,7 @@ from typing import Self
 
 from rich.live import Live
 
-from search.privacy.redaction import redact
+from search.privacy import redact
 from search.report.tables import percent
 from search.report.text import assignments, metric_name, value_text
 from search.state.ranking import leaderboard

@@ -10,20 +10,20 @@ from protoprop.data import Dataset
 from protoprop.data.check import cost_of_hiding
 from protoprop.support.wording import counted
 from search.cluster import default_runs_folder
-from search.privacy.redaction import redact
+from search.privacy import redact
 from search.report.final_model import trial_name
 from search.report.headline import spending
 from search.report.notices import demo
 from search.report.run_tables import domain
 from search.report.text import assignments, duration, metric_name, value_text
 from search.space import Space
-from search.space.budget import MOST_TRIALS, seconds
 from search.space.grid import size
+from search.space.sections import MOST_TRIALS, seconds
 from search.state.cost import cost
 from search.state.records import Run
 from search.state.result import SearchResult
+from search.strategy.allocation import plan_finalists
 from search.strategy.plan import first_plan
-from search.strategy.quotas import plan_final
 from search.terminal.console import say
 
 _SAMPLERS = {
@@ -160,7 +160,9 @@ def _print_unspent(run: Run) -> None:
     if space.budget is None and trials < space.run_cap:
         say(f"\nThe search ended after {counted(trials, 'trial')}: {reason}.")
     if isinstance(space.budget, float) and space.budget - cost(run).spent >= 1:
-        won = run.decision and run.decision.winner == 0 and plan_final(space, space.budget).priors
+        won = (
+            run.decision and run.decision.winner == 0 and plan_finalists(space, space.budget).priors
+        )
         if trials >= space.run_cap:
             reason = f"run_cap allows {space.run_cap} trials"
         elif won and not run.out_of_hours:

@@ -9,10 +9,9 @@ from rich.text import Text
 
 from search.effects import estimate_effects
 from search.report import delivered, settings
-from search.report.choice import race_table
 from search.report.headline import METRICS_LEGEND, headline, spending
 from search.report.notices import cautions, search_advice
-from search.report.run_tables import group_table, main_results, protocol
+from search.report.run_tables import group_table, main_results, protocol, selection_table
 from search.report.tables import MISSING, Table, metric_text, percent
 from search.report.text import assignments, duration, value_text
 from search.state.cost import cost
@@ -117,7 +116,7 @@ def print_standings(run: Run, active: bool, details: bool = False) -> None:
         say_labelled("Settings", settings.finding(run, effects))
     print_headline(result)
     if details:
-        _print_table(_RACE_LEGEND, race_table(run))
+        _print_table(_RACE_LEGEND, selection_table(run))
         _print_table(_IMPORTANCE_LEGEND, settings.importance_table(effects))
         if result.test:
             print_test_details(result.test)

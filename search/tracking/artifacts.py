@@ -18,11 +18,11 @@ import protoprop
 from protoprop.methods.plugins.modules import imports_in, needs_of
 from protoprop.model.card import read_card
 from search.state import ranking
-from search.state.records import Run, Stored
+from search.state.records import Run, StoredFile
 from search.state.store import DamagedFileError, open_store
 from search.tracking import pyfunc, store
 from search.tracking.entries import WINNER_PREFIX
-from search.tracking.mirror import Mirror, Remote
+from search.tracking.mirror import Mirror, RemoteRun
 
 _TABLES = "trials.parquet", "finalists.parquet", "curves.parquet", "finalist_curves.parquet"
 _RESULTS = "summary.json", *_TABLES, "best/config.yaml", "report.html", "tables/importances.csv"
@@ -35,7 +35,7 @@ _NOT_FOR_PREDICTING = {"pytest", "onnxscript"}
 def upload(mirror: Mirror, run: Run, progress: Callable[[], None]) -> None:
     """Brings the artifacts up to date, the small ones first. progress: called before each."""
 
-    def once(remote: Remote, name: str, digest: str, send: Callable[[], None]) -> None:
+    def once(remote: RemoteRun, name: str, digest: str, send: Callable[[], None]) -> None:
         progress()
         if remote.tags.get(_DIGEST_TAG + name) != digest:
             mirror.tag(remote, _DIGEST_TAG + name, "incomplete")  # what a kill leaves is found
@@ -127,7 +127,7 @@ def _as_logged_model(mirror: Mirror, folder: str, digest: str) -> str:
     return model.model_uri
 
 
-def _log_weights(mirror: Mirror, child: Remote, run: Run, weights: Stored) -> None:
+def _log_weights(mirror: Mirror, child: RemoteRun, run: Run, weights: StoredFile) -> None:
     with tempfile.TemporaryDirectory(prefix="protoprop-mlflow-") as folder:
         (Path(folder) / _WEIGHTS).write_bytes(open_store(run).get(weights))
         mirror.client.log_artifacts(child.id, folder)

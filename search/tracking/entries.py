@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 
 from protoprop.support.files import checksum, encodable
 from search.effects import Effects
-from search.privacy.redaction import redact
+from search.privacy import redact
 from search.report import settings
 from search.report.headline import headline
 from search.report.tables import as_markdown
@@ -48,7 +48,7 @@ GUIDE = (
 )
 
 
-class Point(NamedTuple):
+class MetricPoint(NamedTuple):
     key: str
     value: float
     timestamp: int
@@ -56,7 +56,7 @@ class Point(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Entry:
+class RunRecord:
     """An MLflow run. Its params can never change, so whatever can is a tag. Times are in ms."""
 
     name: str
@@ -65,10 +65,10 @@ class Entry:
     ended: int | None
     params: dict[str, str]
     tags: dict[str, str]
-    points: list[Point]
+    points: list[MetricPoint]
 
 
-def trial_entry(run: Run, trial: Trial, known: int, live: bool) -> Entry:
+def trial_entry(run: Run, trial: Trial, known: int, live: bool) -> RunRecord:
     """known: how many of its evaluations MLflow has. live: whether the launch is still going."""
     finalist = trial.is_finalist
     name = f"trial {trial.source} ({trial.variation})" if finalist else f"trial {trial.number}"
@@ -87,7 +87,7 @@ def trial_entry(run: Run, trial: Trial, known: int, live: bool) -> Entry:
         ATTEMPT_TAG: attempt(trial),
         EVALUATIONS_TAG: len(trial.evaluations),
     }
-    return Entry(
+    return RunRecord(
         name=f"{name} of {label(run)}",
         status=_STATUS[trial.state] if live or trial.finished else "KILLED",
         started=_milliseconds(trial.started),
@@ -98,7 +98,7 @@ def trial_entry(run: Run, trial: Trial, known: int, live: bool) -> Entry:
     )
 
 
-def search_entry(run: Run, status: str, effects: Effects | None = None) -> Entry:
+def search_entry(run: Run, status: str, effects: Effects | None = None) -> RunRecord:
     space = run.space
     params = {
         "dataset": run.dataset_name,
@@ -127,7 +127,7 @@ def search_entry(run: Run, status: str, effects: Effects | None = None) -> Entry
         for effect in effects.settings if effects else ():
             values[_legal(f"importance/{effect.name}")] = effect.importance
     times = [launch.seen for launch in run.launches] + [use.time for use in run.tests]
-    return Entry(
+    return RunRecord(
         name=label(run),
         status=status,
         started=_milliseconds(run.launches[0].started if run.launches else None),
@@ -195,7 +195,7 @@ def _headline(prefix: str, figures: Mapping[str, float], metric: str) -> dict[st
     return {f"{prefix}_{k}": v for k, v in figures.items() if k.removesuffix("_se") in shown}
 
 
-def _trial_points(run: Run, trial: Trial, known: int) -> Iterator[Point]:
+def _trial_points(run: Run, trial: Trial, known: int) -> Iterator[MetricPoint]:
     best: Evaluation | None = None
     metric, seconds = run.metric, 0.0
     for index, evaluation in enumerate(trial.evaluations):
@@ -226,10 +226,10 @@ def _legal(name: str) -> str:
     return f"{plain[:_LONGEST_NAME]}-{checksum(name)[:4]}"
 
 
-def _points(values: Mapping[str, float], time: float, step: int) -> Iterator[Point]:
+def _points(values: Mapping[str, float], time: float, step: int) -> Iterator[MetricPoint]:
     # MLflow stores an infinity as 1.8e308, which flattens every chart that it is in.
     kept = {key: value for key, value in values.items() if not math.isinf(value)}
-    return (Point(key, value, round(time * 1000), step) for key, value in kept.items())
+    return (MetricPoint(key, value, round(time * 1000), step) for key, value in kept.items())
 
 
 def _texts(values: Mapping[str, object]) -> dict[str, str]:

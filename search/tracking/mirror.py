@@ -15,7 +15,7 @@ from search.cluster.machine import system_metrics
 from search.effects import Effects, estimate_effects
 from search.state.records import Run, Trial
 from search.tracking import entries, moving, store, view
-from search.tracking.entries import EVALUATIONS_TAG, HISTORY_TAG, SEARCH_TAG, TRIAL_TAG, Entry
+from search.tracking.entries import EVALUATIONS_TAG, HISTORY_TAG, SEARCH_TAG, TRIAL_TAG, RunRecord
 
 _PARENT_TAG = "mlflow.parentRunId"
 _DESCRIPTION_TAG = "mlflow.note.content"
@@ -28,7 +28,7 @@ class SupersededError(Exception):
 
 
 @dataclass
-class Remote:
+class RemoteRun:
     """An MLflow run as it was last read or written."""
 
     id: str
@@ -132,15 +132,15 @@ class Mirror:
         if continued or found.info.lifecycle_stage != "active":
             raise SupersededError
 
-    def tag(self, remote: Remote, key: str, value: str) -> None:
+    def tag(self, remote: RemoteRun, key: str, value: str) -> None:
         self.client.set_tag(remote.id, key, value, synchronous=True)
         remote.tags[key] = value
 
-    def untag(self, remote: Remote, key: str) -> None:
+    def untag(self, remote: RemoteRun, key: str) -> None:
         self.client.delete_tag(remote.id, key)
         del remote.tags[key]
 
-    def _write(self, remote: Remote, entry: Entry) -> None:
+    def _write(self, remote: RemoteRun, entry: RunRecord) -> None:
         points = [entities.Metric(*point) for point in entry.points]
         while len(points) > _POINTS_PER_REQUEST:
             self.client.log_batch(remote.id, points[:_POINTS_PER_REQUEST], synchronous=True)
@@ -159,15 +159,17 @@ class Mirror:
                 self.client.set_terminated(remote.id, entry.status, entry.ended)
             remote.status = entry.status
 
-    def _create_parent(self, run: Run) -> Remote:
+    def _create_parent(self, run: Run) -> RemoteRun:
         if run.kind == "search":
             self.client.set_experiment_tag(self.experiment, view.TAG, view.leaderboard(run))
         entry = entries.search_entry(run, "RUNNING")
         guide = {_DESCRIPTION_TAG: entries.GUIDE, _OUR_DESCRIPTION_TAG: checksum(entries.GUIDE)}
         return self._create(entry, entry.tags | guide)
 
-    def _create(self, entry: Entry, tags: dict[str, str]) -> Remote:
-        return Remote.of(self.client.create_run(self.experiment, entry.started, tags, entry.name))
+    def _create(self, entry: RunRecord, tags: dict[str, str]) -> RemoteRun:
+        return RemoteRun.of(
+            self.client.create_run(self.experiment, entry.started, tags, entry.name)
+        )
 
     def _open_experiment(self, run: Run) -> str:
         own = run.experiment or run.space.name
@@ -194,7 +196,7 @@ class Mirror:
                 return found
             raise
 
-    def _find(self, run: Run) -> tuple[Remote, dict[int, Remote]] | None:
+    def _find(self, run: Run) -> tuple[RemoteRun, dict[int, RemoteRun]] | None:
         """The parent and children that hold nothing but what this journal has too.
 
         Copies of a folder share an id. The first to go on continues the runs; when another goes
@@ -210,8 +212,8 @@ class Mirror:
                 return parent, children
         return None
 
-    def _children(self, parent: Remote) -> dict[int, Remote]:
-        children: dict[int, Remote] = {}
+    def _children(self, parent: RemoteRun) -> dict[int, RemoteRun]:
+        children: dict[int, RemoteRun] = {}
         for child in self._search(_PARENT_TAG, parent.id):
             if EVALUATIONS_TAG not in child.tags:  # a run that a user nested here
                 continue
@@ -220,13 +222,13 @@ class Mirror:
                 self.client.delete_run(child.id)
         return children
 
-    def _search(self, tag: str, value: str) -> Iterator[Remote]:
+    def _search(self, tag: str, value: str) -> Iterator[RemoteRun]:
         token = None
         while True:
             self._progress()
             page = self.client.search_runs(
                 [self.experiment], f"tags.`{tag}` = '{value}'", max_results=250, page_token=token
             )
-            yield from map(Remote.of, page)
+            yield from map(RemoteRun.of, page)
             if not (token := page.token):
                 return

@@ -13,8 +13,7 @@ from typing import TYPE_CHECKING
 from urllib.parse import quote, unquote, urlparse
 
 from search.cluster import default_runs_folder
-from search.privacy.environment import temporary_variables
-from search.privacy.telemetry import QUIET, silence_telemetry
+from search.privacy import QUIET, silence_telemetry, temporary_variables
 
 if TYPE_CHECKING:
     from mlflow import MlflowClient

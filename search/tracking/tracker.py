@@ -11,7 +11,7 @@ from dataclasses import replace
 from typing import TYPE_CHECKING, Self
 
 from search.cluster.machine import system_metrics
-from search.privacy.redaction import redact
+from search.privacy import redact
 from search.state.journal import read_run
 from search.state.records import Run, Trial
 from search.tracking import store, view

@@ -4,7 +4,7 @@ import json
 
 from search.effects import Effects
 from search.state.records import Run
-from search.strategy.standing import common_rung
+from search.strategy.curves import common_rung
 from search.tracking.entries import LABEL_TAG, rung_metric
 
 _KEY = "leaderboard"

@@ -20,12 +20,11 @@ from protoprop.model.predictor import Predictor
 from protoprop.model.stored import WEIGHTS_FILE, StoredModel
 from protoprop.support.errors import InputError
 from protoprop.support.files import checksum
-from search.cluster.workers import Work, Workers, Workplace
+from search.cluster.workers import TaskContext, TaskNeeds, Workers
 from search.errors import SearchError
-from search.results.delivered import delivered
 from search.results.export import as_member, trained_model
 from search.results.final_test import run_dataset, testable
-from search.results.measurement import measure
+from search.results.measurement import delivered, protocol_metrics
 from search.state.journal import Journal
 from search.state.records import DeliveredScores, Role, Run, Trial, TrialTest
 from search.workflows.checks import require_same_files
@@ -75,7 +74,7 @@ def export_trial(
                 f"{member.epoch:g}."
             )
             require_same_files(run.digests, settings, dataset.vocabulary)
-            work = Work(f"trial {number}", dataset, settings, trains=True)
+            work = TaskNeeds(f"trial {number}", dataset, settings, trains=True)
             (model,) = workers.map(work, [partial(_train_again, member, trial.sample)])
         result = {
             "dataset": run.dataset_name,
@@ -87,7 +86,9 @@ def export_trial(
         }
         backbones = published_backbones([model], run.folder / "best" / WEIGHTS_FILE)
         task = partial(_build, model, result, backbones, trial.sample)
-        (stored,) = workers.map(Work(f"the model of trial {number}", dataset, settings), [task])
+        (stored,) = workers.map(
+            TaskNeeds(f"the model of trial {number}", dataset, settings), [task]
+        )
         stored.knowing(dataset).save(folder)
     return folder
 
@@ -107,7 +108,7 @@ def test_trial(
     run = journal.run
     model = StoredModel.read(export_trial(run, number, data, workers, notify))
     dataset = testable(run_dataset(run, data), data or run.space.data.root)
-    work = Work("the test", dataset, [model.card.recipe.settings], tests=True)
+    work = TaskNeeds("the test", dataset, [model.card.recipe.settings], tests=True)
     ((by_protocol, as_predicted),) = workers.map(work, [partial(_score, model)])
     use = TrialTest(time.time(), number, by_protocol, as_predicted)
     run.trial_tests.append(use)
@@ -137,11 +138,11 @@ def _made_from(run: Run, trial: Trial) -> str:
     return checksum([run.id, trial.number, trial.params, trial.seed, best and best.time])
 
 
-def _data(workplace: Workplace, sample: int | None) -> Dataset:
+def _data(workplace: TaskContext, sample: int | None) -> Dataset:
     return image_sample(workplace.dataset(), sample) if sample else workplace.dataset()
 
 
-def _train_again(member: Member, sample: int | None, workplace: Workplace) -> Trained:
+def _train_again(member: Member, sample: int | None, workplace: TaskContext) -> Trained:
     threads = torch.get_num_threads()
     torch.set_num_threads(member.recipe.threads or threads)  # another number rounds otherwise
     try:
@@ -155,13 +156,13 @@ def _build(
     result: dict[str, Any],
     backbones: Backbones,
     sample: int | None,
-    workplace: Workplace,
+    workplace: TaskContext,
 ) -> StoredModel:
     return assemble([Candidate([model])], _data(workplace, sample), result, 1, backbones).stored
 
 
-def _score(stored: StoredModel, workplace: Workplace) -> tuple[dict[str, float], DeliveredScores]:
+def _score(stored: StoredModel, workplace: TaskContext) -> tuple[dict[str, float], DeliveredScores]:
     dataset, model = workplace.dataset(), Predictor(stored.card, stored.weights)
-    by_protocol, _ = measure(model, dataset)
+    by_protocol, _ = protocol_metrics(model, dataset)
     marked = Marked(dataset.vocabulary, dataset.test.labels, model.guess(dataset.test))
     return by_protocol, delivered(model, dataset, marked, by_protocol)

@@ -20,9 +20,9 @@ from protoprop.evaluation.calibration import sharpness
 from protoprop.evaluation.held_out import HeldOut
 from protoprop.model.card import Card, Member
 from protoprop.support.files import checksum, encodable
-from search.cluster.workers import Work, Workers, Workplace
+from search.cluster.workers import TaskContext, TaskNeeds, Workers
 from search.report.page import write_report
-from search.results.analysis import thumbnail
+from search.results.error_analysis import thumbnail
 from search.results.final_test import run_dataset
 from search.state.audit import Audit, read_audit
 from search.state.records import Run
@@ -67,7 +67,7 @@ def audit(run: Run, data: str | None, workers: Workers, notify: Callable[[str], 
     require_same_files(run.digests, [m.recipe.settings for m in card.members], card.vocabulary)
     dataset = without_validation(searched)
     folds = range(len(image_folds(dataset, _FOLDS)))
-    work = Work("the audit", searched, [first.recipe.settings], trains=True)
+    work = TaskNeeds("the audit", searched, [first.recipe.settings], trains=True)
     each_fold = workers.map(work, [partial(_doubts_in_fold, first, fold) for fold in folds])
     doubts: list[_Doubt] = []
     for fold in folds:
@@ -79,7 +79,7 @@ def audit(run: Run, data: str | None, workers: Workers, notify: Callable[[str], 
     return found
 
 
-def _doubts_in_fold(member: Member, number: int, workplace: Workplace) -> list[_Doubt]:
+def _doubts_in_fold(member: Member, number: int, workplace: TaskContext) -> list[_Doubt]:
     """Train without one fold of the images, and judge that fold's labels."""
     fold = image_folds(without_validation(workplace.dataset()), _FOLDS)[number]
     assert fold.val.within

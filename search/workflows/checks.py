@@ -8,7 +8,7 @@ from protoprop.backbones.sources import DownloadError, fetch_weights
 from protoprop.data import Vocabulary
 from protoprop.settings import COUPLED, Settings
 from protoprop.support.errors import InputError
-from search.cluster.demands import naming_files
+from search.cluster.requirements import variants_naming_files
 from search.space import Space
 from search.state.records import Evaluation, Trial
 
@@ -58,7 +58,7 @@ def backbone_sizes(space: Space, downloaded: bool = True) -> dict[str, int]:
 
 def check_methods(space: Space, vocabulary: Vocabulary) -> None:
     """Whether each can learn these labels, and has the text tower that it needs."""
-    for settings in naming_files(space):
+    for settings in variants_naming_files(space):
         if vocabulary.sizes or settings.uses_text:
             from protoprop.methods import registry, text_features
 

@@ -12,11 +12,11 @@ from protoprop.settings import CACHEABLE
 from protoprop.support.devices import default_device, device_name
 from protoprop.training.loop import validation_epochs
 from protoprop.training.probe import probe
-from search.cluster import demands, sizing
+from search.cluster import requirements, sizing
 from search.cluster.machine import usable_cpus, usable_memory
 from search.space import Space
-from search.space.budget import seconds
 from search.space.grid import size
+from search.space.sections import seconds
 from search.state.cost import price
 from search.state.records import Run, Trial
 from search.strategy.plan import first_plan
@@ -28,7 +28,7 @@ _CHECKPOINT_TO_WEIGHTS = 3  # Adam keeps two more numbers for each weight
 
 
 @dataclass(frozen=True)
-class Estimate:
+class TimeEstimate:
     """training_hours: of one trial. The search's and the finalists' are on all of `device`.
 
     at_once: how many trials that runs at a time. On a GPU it is taken to be one.
@@ -48,7 +48,7 @@ class Estimate:
     portfolio: list[tuple[Trial, float]]
 
 
-def estimate(run: Run, dataset: Dataset) -> Estimate:
+def estimate(run: Run, dataset: Dataset) -> TimeEstimate:
     space = run.space
     device = torch.device("cpu") if space.resources.gpus_per_trial == 0 else default_device()
     threads, at_once = _share(space, on_gpu=device.type == "cuda")
@@ -106,7 +106,7 @@ def estimate(run: Run, dataset: Dataset) -> Estimate:
     features = train * cost.feature_bytes[0] + val * cost.feature_bytes[1]
     features *= 1 + sum(bool(trial.features) for trial in plan.portfolio)
     cores = f"{sizing.counted(at_once, 'trial')} at a time with {sizing.counted(threads, 'thread')}"
-    return Estimate(
+    return TimeEstimate(
         device_name(device) if device.type == "cuda" else f"this CPU, {cores} each",
         trial_hours,
         (train + val + len(dataset.test)) * cost.feature_seconds / at_once / 3600,
@@ -122,8 +122,8 @@ def estimate(run: Run, dataset: Dataset) -> Estimate:
 
 def _share(space: Space, on_gpu: bool) -> tuple[int, int]:
     """A trial's threads on this machine, as a launch would size it, and how many run at once."""
-    machine = sizing.Shape(usable_cpus(), on_gpu, usable_memory())
-    memory = demands.main_memory(space, on_gpu)
+    machine = sizing.NodeShape(usable_cpus(), on_gpu, usable_memory())
+    memory = requirements.main_memory(space, on_gpu)
     request = sizing.request(space.resources, [machine], on_gpu, memory)
     room, limit = max(1, request.slots(machine)), space.resources.concurrency
     return min(request.cpus, usable_cpus()), room if limit == "auto" else min(room, limit)

@@ -16,7 +16,7 @@ from search import cluster
 from search.engine.coordinator import Coordinator, Observer
 from search.engine.features import cache_features
 from search.errors import SearchError, is_disk_full
-from search.privacy.redaction import redact
+from search.privacy import redact
 from search.state.invocation import Invocation
 from search.state.journal import Journal
 from search.state.records import Commit, Launch, Run, Trial
@@ -94,7 +94,7 @@ def _train(
         return
 
     sign_store(run)
-    if not cluster.requested(address):
+    if not cluster.uses_cluster(address):
         cache_features(run.space, dataset, coordinator.advise)
     saved = 0.0
 
@@ -106,7 +106,7 @@ def _train(
             _leave_note(journal)
         display.refresh(run)
 
-    inline = os.environ.get("PROTOPROP_EXECUTOR") == "inline" and not cluster.requested(address)
+    inline = os.environ.get("PROTOPROP_EXECUTOR") == "inline" and not cluster.uses_cluster(address)
     executor = import_module(f"search.engine.{'inline' if inline else 'tune'}")
     executor.execute(coordinator, dataset, address, tick)
     if coordinator.is_out_of_time():

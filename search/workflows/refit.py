@@ -16,7 +16,7 @@ from protoprop.settings import BUILTIN_ROOT
 from protoprop.support.errors import InputError
 from protoprop.support.wording import counted
 from protoprop.training.loop import DivergedError, Trainer
-from search.cluster.workers import Work, Workers, Workplace
+from search.cluster.workers import TaskContext, TaskNeeds, Workers
 from search.errors import SearchError
 from search.results.final_test import decided_winner
 from search.space.loading import absolute
@@ -46,7 +46,9 @@ def refit(run: Run, data: str | None, workers: Workers, notify: Callable[[str], 
     words, count = dataset.vocabulary, len(card.members)
     notify(f"{counted(len(dataset.train), 'image')} of {counted(int(words.seen.sum()), 'pair')}.")
     members = [replace(m, recipe=replace(m.recipe, data=config)) for m in card.members]
-    work = Work("the refit", dataset, [member.recipe.settings for member in members], trains=True)
+    work = TaskNeeds(
+        "the refit", dataset, [member.recipe.settings for member in members], trains=True
+    )
     trained = workers.map(work, [partial(_train_member, member) for member in members])
     models = []
     for number, member in enumerate(members, 1):
@@ -76,12 +78,12 @@ def refit(run: Run, data: str | None, workers: Workers, notify: Callable[[str], 
     return folder
 
 
-def _train_member(member: Member, workplace: Workplace) -> Trained:
+def _train_member(member: Member, workplace: TaskContext) -> Trained:
     return Trained(member, train_blind(member, workplace.dataset(), workplace).weights())
 
 
 def _finish(
-    card: Card, models: Sequence[Trained], backbones: Backbones, workplace: Workplace
+    card: Card, models: Sequence[Trained], backbones: Backbones, workplace: TaskContext
 ) -> StoredModel:
     return finish(card, models, workplace.dataset(), backbones).stored
 
@@ -93,7 +95,7 @@ def delivered_card(run: Run) -> Card:
     return read_card(path)
 
 
-def train_blind(member: Member, dataset: Dataset, workplace: Workplace) -> Trainer:
+def train_blind(member: Member, dataset: Dataset, workplace: TaskContext) -> Trainer:
     """Train a member to the epoch at which it was best, with no look at validation."""
     recipe = member.recipe
     trainer = Trainer(workplace.localise(recipe.settings), dataset, recipe.data, recipe.seed)

@@ -26,12 +26,12 @@ from protoprop.support.files import checksum, encodable
 from protoprop.training.named_files import changed_files
 from search.errors import SearchError
 from search.space import Space
-from search.space.sections import Validation
+from search.space.sections import ValidationSection
 from search.state import journal
-from search.state.ranking import baseline, winner
+from search.state.ranking import default_configuration, winner
 from search.state.records import Run, Trial
 from search.state.store import LAUNCH_MARK, launch_mark, open_store, trial_files
-from search.strategy.rungs import plan_rungs
+from search.strategy.asha import plan_rungs
 
 # Budgets and logistics: changing them alters no result that the journal holds.
 _FREE_KEYS = (
@@ -84,7 +84,7 @@ def new_run(folder: Path, space: Space, data: DataReport) -> Run:
         cause = "training has no pair and no images to spare for a fold"
         if space.validation.folds != "auto":
             raise InputError(f"validation.folds: in {name}, {cause}. Give 0, or add pairs.")
-        space = space.model_copy(update={"validation": Validation(folds=0)})
+        space = space.model_copy(update={"validation": ValidationSection(folds=0)})
         warnings += (f"The model's bias rests on validation's few pairs, as {cause}.",)
     run = Run(folder, uuid.uuid4().hex, space, name, data.fingerprint, rungs, warnings)
     run.chance, run.rows = _chance(data.dataset), split_rows(data.dataset)
@@ -209,7 +209,13 @@ def reopen(opened: journal.Journal, trials: Iterable[Trial]) -> None:
 def retrain_lost_models(opened: journal.Journal, notify: Callable[[str], None]) -> bool:
     """Queues the seeds of the winner and the priors that lack their weights, if there are any."""
     run, store = opened.run, open_store(opened.run)
-    seeds = {t.number: t for c in (winner(run), baseline(run)) if c for t in c.seeds if t.finished}
+    seeds = {
+        t.number: t
+        for c in (winner(run), default_configuration(run))
+        if c
+        for t in c.seeds
+        if t.finished
+    }
     lost = [trial for trial in seeds.values() if not (trial.model and store.is_intact(trial.model))]
     for trial in lost:
         notify(f"The weights of trial {trial.number} are lost, so it is trained again.")

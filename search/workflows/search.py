@@ -6,7 +6,7 @@ from pathlib import Path
 
 from protoprop.data import Dataset
 from protoprop.training.named_files import file_digests
-from search.cluster.demands import naming_files
+from search.cluster.requirements import variants_naming_files
 from search.cluster.workers import open_workers
 from search.errors import SearchError
 from search.state.invocation import Invocation
@@ -20,7 +20,7 @@ from search.workflows.launch import Display, launch
 
 
 @dataclass(frozen=True)
-class Options:
+class LaunchOptions:
     invocation: Invocation
     started: float
     address: str | None = None
@@ -30,11 +30,11 @@ class Options:
 
 
 def search(
-    wanted: Run, dataset: Dataset, options: Options, display: Display
+    wanted: Run, dataset: Dataset, options: LaunchOptions, display: Display
 ) -> tuple[Run, str | None]:
     """Starts, resumes or extends the search. Returns it, and its page in MLflow."""
     check_backbones(wanted.space)
-    wanted.digests = file_digests(naming_files(wanted.space), dataset.vocabulary)
+    wanted.digests = file_digests(variants_naming_files(wanted.space), dataset.vocabulary)
 
     def prefill(run: Run) -> None:
         from search.workflows.warm_start import read_source, warm_start
@@ -69,7 +69,7 @@ def search(
 
 
 def _conclude(
-    journal: Journal, dataset: Dataset, options: Options, display: Display, ended: bool
+    journal: Journal, dataset: Dataset, options: LaunchOptions, display: Display, ended: bool
 ) -> None:
     from search.results.export import export_winner
     from search.results.publish import publish

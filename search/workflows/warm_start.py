@@ -15,7 +15,7 @@ from search.space import Params
 from search.state.cost import was_cut_short
 from search.state.journal import read_run
 from search.state.ranking import leaderboard, score
-from search.state.records import Role, Run, Stored, Trial
+from search.state.records import Role, Run, StoredFile, Trial
 from search.state.store import DamagedFileError, open_store
 from search.strategy.pricing import Pricing
 
@@ -84,7 +84,7 @@ def _training(run: Run, params: Params) -> Settings:
     return replace(settings, feasibility=settings.defaults()["feasibility"])
 
 
-def _copied(model: Stored | None, run: Run, old: Run) -> Stored | None:
+def _copied(model: StoredFile | None, run: Run, old: Run) -> StoredFile | None:
     try:
         return model and open_store(run).put(model.name, open_store(old).get(model))
     except DamagedFileError:

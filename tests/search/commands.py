@@ -47,7 +47,9 @@ _IN_ONE_PROCESS = """
 import pickle, sys
 from search.api import request, search_queue
 from search.cli import main
-search_queue.run_apart = lambda asked, *_: request.carry_out(pickle.loads(pickle.dumps(asked)))
+search_queue.search_in_subprocess = lambda asked, *_: request.run_search(
+    pickle.loads(pickle.dumps(asked))
+)
 sys.argv[0] = "protoprop"
 main()
 """

@@ -10,7 +10,7 @@ from protoprop import ProtoProp
 class Gated(ProtoProp):
     def before_step(self, step, steps):
         super().before_step(step, steps)
-        if "search.engine.attempt" not in sys.modules:
+        if "search.engine.trial_runner" not in sys.modules:
             return  # this is the driver's check of the method
         try:
             gate = float(Path({folder!r}, "gate").read_text())

@@ -10,10 +10,10 @@ import pytest
 
 from search.cli.options import with_data_keys
 from search.space import load_space
-from search.space.budget import parse_budget, seconds
 from search.space.document import as_text
+from search.space.sections import parse_budget, seconds
 from search.state.records import Evaluation, Trial
-from search.strategy.standing import has_collapsed, is_flat
+from search.strategy.curves import has_collapsed, is_flat
 from tests.search.commands import finish
 
 USES_A_RUN = """

@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 from search.cli import main
-from search.cli.shortening import shortened
+from search.cli.long_errors import shortened
 from tests.protoprop.data import builders
 
 

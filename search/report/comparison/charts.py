@@ -14,7 +14,7 @@ from matplotlib.figure import Figure
 from protoprop.support.files import replacing
 from search.report import plot
 from search.report.comparison.differences import differences
-from search.report.comparison.entries import DIFFERENCED, MEASURES, Comparison, Scores
+from search.report.comparison.entries import DIFFERENCED, MEASURES, Comparison, EntryScores
 from search.report.text import capitalised, metric_name
 
 # A name -> a measure -> a split -> a score in percent.
@@ -120,7 +120,7 @@ def _rows(labels: list[str], panels: int) -> tuple[Figure, Any]:
     return figure, axes
 
 
-def _points(scores: Sequence[Scores | None], key: str) -> list[list[float]]:
+def _points(scores: Sequence[EntryScores | None], key: str) -> list[list[float]]:
     """Means and standard errors in percent, with gaps where there are none."""
     return [
         [100 * s.mean.get(name, math.nan) if s else math.nan for s in scores]

@@ -4,8 +4,8 @@ from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 from protoprop.evaluation.noise import Noise, mean_totals, pair_noise
-from search.report.comparison.entries import Comparison, Scores
-from search.state.verdict import compare
+from search.report.comparison.entries import Comparison, EntryScores
+from search.state.significance import t_test
 
 ALL_SPLITS = "all"
 
@@ -27,7 +27,7 @@ def difference(
     """A paired t-test where both have the same units, seeds or splits; else Welch's."""
     paired = ours.keys() == theirs.keys()
     second = [theirs[unit] for unit in (ours if paired else theirs)]
-    test = compare(list(ours.values()), second, paired, family, pairs)
+    test = t_test(list(ours.values()), second, paired, family, pairs)
     if test.margin is None:
         return Difference(test.difference, paired)
     # Scores are fractions, so no difference lies beyond ±1.
@@ -35,7 +35,7 @@ def difference(
     return Difference(test.difference, paired, bool(test.exceeds_noise), low, high, test.p_value)
 
 
-def _on_one_split(ours: Scores, theirs: Scores, key: str, family: int) -> Difference:
+def _on_one_split(ours: EntryScores, theirs: EntryScores, key: str, family: int) -> Difference:
     """With the noise between pairs, if both tests recorded it."""
     known = key in ours.by_pair and key in theirs.by_pair and ours.comparable(theirs)
     pairs = pair_noise(mean_totals([ours.by_pair[key]], [theirs.by_pair[key]])) if known else None

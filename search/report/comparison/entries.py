@@ -19,7 +19,7 @@ DIFFERENCED = "auc", "hm"
 
 
 @dataclass(frozen=True)
-class Scores:
+class EntryScores:
     """mean: the figures to report, with standard errors. seeds: each training's own.
 
     protocol: the world and top k that they were scored by. images: a digest of the test's.
@@ -35,13 +35,13 @@ class Scores:
     def by_seed(self, key: str) -> dict[int, float]:
         return {seed: metrics[key] for seed, metrics in self.seeds.items()}
 
-    def comparable(self, other: "Scores") -> bool:
+    def comparable(self, other: "EntryScores") -> bool:
         """If not, a gap between the two says nothing about their models."""
         return self.protocol == other.protocol and len({self.images, other.images} - {None}) < 2
 
 
 @dataclass(frozen=True)
-class Entry:
+class ComparisonEntry:
     """split: None for the data as it is. run: None until its search has begun.
 
     cost: `budget` and `spent`, in full trainings of the priors, and the workers' `seconds`.
@@ -55,8 +55,8 @@ class Entry:
     run: Run | None = None
     cost: dict[str, Any] | None = None
     params: Params = field(default_factory=dict)
-    val: Scores | None = None
-    test: Scores | None = None
+    val: EntryScores | None = None
+    test: EntryScores | None = None
     fresh: bool = True
     problem: str | None = None
     failed: bool = False
@@ -80,7 +80,7 @@ class Entry:
 class Comparison:
     """against: the model that differences are taken from. testing: whether --test was given."""
 
-    entries: Sequence[Entry]
+    entries: Sequence[ComparisonEntry]
     against: str
     testing: bool = False
 
@@ -102,30 +102,30 @@ class Comparison:
         tested = [entry.test is not None for entry in self.entries if entry.val]
         return "test" if any(tested) and (self.testing or all(tested)) else "val"
 
-    def scores(self, entry: Entry) -> Scores | None:
+    def scores(self, entry: ComparisonEntry) -> EntryScores | None:
         return entry.test if self.side == "test" else entry.val
 
-    def settled(self, split: str | None) -> dict[str, Scores]:
+    def settled(self, split: str | None) -> dict[str, EntryScores]:
         """By model, the scores on `split` that will not change."""
         sound = (e for e in self.entries if e.split == split and not e.problem)
         return {entry.model: scores for entry in sound if (scores := self.scores(entry))}
 
 
-def search_entry(model: str, split: str | None, run: Run) -> Entry:
+def search_entry(model: str, split: str | None, run: Run) -> ComparisonEntry:
     seconds = sum(trial.seconds for trial in run.trials if trial.origin is None)
     result = SearchResult(run)
     total, best = asdict(cost(run)) | {"seconds": seconds}, result.winner
     if best is None:
         errors = (trial.error for trial in reversed(run.trials) if trial.error)
-        return Entry(model, split, run, total, problem=next(errors, "it has no score"))
+        return ComparisonEntry(model, split, run, total, problem=next(errors, "it has no score"))
     problem = None if result.is_finished else "its search is unfinished"
     settings = run.space.settings(best.params)
     protocol = settings.world, settings.topk
     seeds = {trial.seed: peak.val for trial in best.seeds if (peak := trial.best(run.metric))}
-    val, test = Scores(best.val, seeds, protocol), None
+    val, test = EntryScores(best.val, seeds, protocol), None
     if use := result.test:
         seeds = {seed["seed"]: seed["test"] for seed in use.details["seeds"]}
         images, by_pair = use.details.get("images"), use.details.get("by_pair", {})
-        test = Scores(use.test, seeds, protocol, images, by_pair)
-    fresh = best.fair or len(run.search_trials) == 1
-    return Entry(model, split, run, total, best.params, val, test, fresh, problem)
+        test = EntryScores(use.test, seeds, protocol, images, by_pair)
+    fresh = best.is_unbiased or len(run.search_trials) == 1
+    return ComparisonEntry(model, split, run, total, best.params, val, test, fresh, problem)

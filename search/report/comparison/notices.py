@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Iterator
 from itertools import combinations
 
-from search.report.comparison.entries import Comparison, Entry
+from search.report.comparison.entries import Comparison, ComparisonEntry
 from search.report.notices import Notice, demo
 from search.report.text import value_text
 from search.state.records import Run
@@ -35,14 +35,14 @@ def _of_each(comparison: Comparison) -> Iterator[Notice]:
             yield Notice("Some splits are the very same data:", f"{_listed(sorted(names))}.")
 
 
-def _unequal_cost(entries: list[Entry]) -> Iterator[Notice]:
+def _unequal_cost(entries: list[ComparisonEntry]) -> Iterator[Notice]:
     costs = sorted((e.cost["spent"], e.name) for e in entries if e.cost and not e.problem)
     if costs and costs[-1][0] > _EQUAL_COST * costs[0][0]:
         low, high = (f"{spent:.1f} for {name}" for spent, name in (costs[0], costs[-1]))
         yield Notice("The costs are unequal.", f"Full trainings spent range from {low} to {high}.")
 
 
-def _unequal_terms(entries: list[Entry]) -> Iterator[Notice]:
+def _unequal_terms(entries: list[ComparisonEntry]) -> Iterator[Notice]:
     terms: dict[str, dict[str, list[str]]] = {}
     for entry in entries:
         for name, value in _terms(entry.run, entry).items() if entry.run else ():
@@ -53,7 +53,7 @@ def _unequal_terms(entries: list[Entry]) -> Iterator[Notice]:
             yield Notice(f"The models differ in {name}.", f"{'; '.join(groups)}.")
 
 
-def _terms(run: Run, entry: Entry) -> dict[str, str]:
+def _terms(run: Run, entry: ComparisonEntry) -> dict[str, str]:
     settings = run.space.settings(entry.params)
     values = {name: getattr(settings, name) for name in _CONDITIONS}
     values["image_size"] = run.space.data.sized_for(settings).image_size
@@ -71,7 +71,7 @@ def _noise(comparison: Comparison) -> Iterator[Notice]:
         )
 
 
-def _testing(comparison: Comparison, searches: list[Entry]) -> Iterator[Notice]:
+def _testing(comparison: Comparison, searches: list[ComparisonEntry]) -> Iterator[Notice]:
     for split in comparison.splits:
         pairs = combinations(comparison.settled(split).items(), 2)
         if apart := [m for (a, x), (b, y) in pairs if not x.comparable(y) for m in (a, b)]:

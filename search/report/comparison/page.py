@@ -10,13 +10,13 @@ from protoprop.evaluation.answers import nested
 from protoprop.support.wording import counted
 from search.report.comparison import charts
 from search.report.comparison.differences import Difference, clear_leader, differences, family_size
-from search.report.comparison.entries import DIFFERENCED, MEASURES, Comparison, Entry
+from search.report.comparison.entries import DIFFERENCED, MEASURES, Comparison, ComparisonEntry
 from search.report.comparison.notices import notices
 from search.report.page import write_page
 from search.report.tables import MISSING, Table, measures, store
 from search.report.text import assignments, duration, metric_name
 from search.state.result import SearchResult
-from search.state.verdict import CONFIDENCE
+from search.state.significance import CONFIDENCE
 
 FORMAT = 1
 FILE = "comparison.html"
@@ -90,7 +90,7 @@ def as_dict(comparison: Comparison) -> dict[str, Any]:
     }
 
 
-def _row(entry: Entry) -> dict[str, Any]:
+def _row(entry: ComparisonEntry) -> dict[str, Any]:
     run = entry.run
     return {
         "model": entry.model,

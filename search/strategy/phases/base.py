@@ -1,12 +1,12 @@
 """What every phase has."""
 
-from search.state.cost import START, committed, full_epochs
+from search.state.cost import START_COST, committed, full_epochs
 from search.state.ranking import leaderboard, next_seed
 from search.state.records import Role, Run, Trial
 from search.strategy.actions import Action
+from search.strategy.allocation import FinalistPlan, candidate_count
 from search.strategy.budget import Budget
 from search.strategy.pricing import Pricing
-from search.strategy.quotas import Final, entrants
 
 
 class Phase:
@@ -34,7 +34,7 @@ class Phase:
             trial.fold = min(set(range(len(taken) + 1)) - taken)
         return self.pricing.priced(trial)
 
-    def field(self) -> list[Trial]:
+    def candidates(self) -> list[Trial]:
         """Return the leaderboard, less those that the limits rule out, if any others are left."""
         leaders = leaderboard(self.run)
         if not (self.space.limits.latency_ms or self.space.limits.size_mb):
@@ -45,27 +45,27 @@ class Phase:
         """Return the price of a fresh seed of the dearest likely winner."""
         run, space = self.run, self.space
         if any(trial.rate != 1 for trial in run.trials):
-            likely = self.field()[:1]
+            likely = self.candidates()[:1]
         else:
             lengths = {space.epochs(trial.params) for trial in run.trials}
             likely = [trial for trial in run.trials if trial.state == "complete"]
             likely += leaderboard(run)[:1] if lengths != {full_epochs(space)} else []
         longest = max(likely, key=lambda trial: space.epochs(trial.params), default=None)
-        return self.budget.price(longest) if longest else 1 + START
+        return self.budget.price(longest) if longest else 1 + START_COST
 
-    def evaluation_price(self, final: Final) -> float:
+    def evaluation_price(self, final: FinalistPlan) -> float:
         """Return what the seeds and folds after the choice of the winner will cost.
 
         The winner may be a new one, but the default configuration keeps its seeds in an extension.
         """
         default_seeds = max(final.priors - len(self.run.repeats(0, Role.EVALUATION)), 0)
-        return (final.winner + final.folds) * self.seed_price() + default_seeds * (1 + START)
+        return (final.winner + final.folds) * self.seed_price() + default_seeds * (1 + START_COST)
 
     def final_price(self) -> float:
         """Return what must be left for the trainings that follow the search."""
         final, leaders = self.budget.final(), []
         if self.run.finalist_trials:
-            leaders = self.field()[: entrants(self.space, final.race)]
+            leaders = self.candidates()[: candidate_count(self.space, final.race)]
         race = max(final.race * self.seed_price() - self.spent_on_race(leaders), 0)
         return race + self.evaluation_price(final)
 

@@ -3,14 +3,14 @@
 import math
 from collections.abc import Callable
 
-from search.state.cost import START
-from search.state.ranking import missing_trainings, race_score, raced
+from search.state.cost import START_COST
+from search.state.ranking import missing_trainings, selection_score, selection_seeds
 from search.state.records import Decision, Role, Run, Trial
 from search.strategy.actions import Action, Add, Decide, Prune
+from search.strategy.allocation import FinalistPlan, candidate_count, rounds
 from search.strategy.budget import Budget
 from search.strategy.phases.base import Phase
 from search.strategy.pricing import Pricing
-from search.strategy.quotas import Final, entrants, rounds
 
 # A method that is solved gives the same model on each seed. Two seeds are what an interval needs.
 _SEEDS_OF_A_SOLVED_METHOD = 2
@@ -47,38 +47,38 @@ class SelectionPhase(Phase):
             return self._meanwhile(final)
         return [Decide(self._decision(left[0], final))] if left else []
 
-    def _race(self, final: Final) -> tuple[list[Trial], list[Trial]]:
+    def _race(self, final: FinalistPlan) -> tuple[list[Trial], list[Trial]]:
         """Return the survivors, best first, and those that need another training in this round."""
-        run, money = self.run, self.budget.left() - self.evaluation_price(final)
-        size = self._race_size(final, money)
-        left = self.field()[: entrants(self.space, size)]
+        run, remaining = self.run, self.budget.left() - self.evaluation_price(final)
+        size = self._race_size(final, remaining)
+        left = self.candidates()[: candidate_count(self.space, size)]
         for count, kept in rounds(len(left), size):
-            own = [(trial, raced(run, trial)[:count]) for trial in left]
+            own = [(trial, selection_seeds(run, trial)[:count]) for trial in left]
             missing = [trial for trial, have in own for _ in range(count - len(have))]
-            if missing and sum(map(self.budget.price, missing)) > money + 1e-9:
+            if missing and sum(map(self.budget.price, missing)) > remaining + 1e-9:
                 break
             if missing or any(training.active for _, have in own for training in have):
                 return left, missing
             if any(training.state == "pruned" for _, have in own for training in have):
                 break  # the time ran out in this round
-            left = sorted(left, key=lambda t: race_score(run, t, count), reverse=True)[:kept]
+            left = sorted(left, key=lambda t: selection_score(run, t, count), reverse=True)[:kept]
         return left, []
 
-    def _race_size(self, final: Final, money: float) -> int:
+    def _race_size(self, final: FinalistPlan, remaining: float) -> int:
         """Return the race's number of trainings, which with a budget is what is left for it."""
         if not final.winner:
             return 0
         if self.budget.is_unlimited:
             return final.race
-        each, leaders = self.seed_price(), self.field()
-        for size in range(int((money + self.spent_on_race(leaders)) / each + 1e-9), 0, -1):
+        each, leaders = self.seed_price(), self.candidates()
+        for size in range(int((remaining + self.spent_on_race(leaders)) / each + 1e-9), 0, -1):
             # After an extension, the seeds of those who have left the field buy nothing.
-            reused = self.spent_on_race(leaders[: entrants(self.space, size)])
-            if size * each <= money + reused + 1e-9:
+            reused = self.spent_on_race(leaders[: candidate_count(self.space, size)])
+            if size * each <= remaining + reused + 1e-9:
                 return size
         return 0
 
-    def _meanwhile(self, final: Final) -> list[Action]:
+    def _meanwhile(self, final: FinalistPlan) -> list[Action]:
         """Give a worker that would wait a seed of the default, which is needed whoever wins."""
         first = self.run.trials[0]
         if first.state != "complete" or len(self.run.repeats(0, Role.EVALUATION)) >= final.priors:
@@ -86,7 +86,7 @@ class SelectionPhase(Phase):
         seed = self.repeat_of(first, Role.EVALUATION)
         return [Add(seed)] if self.budget.affords(seed) else []
 
-    def _decision(self, winner: Trial, final: Final) -> Decision:
+    def _decision(self, winner: Trial, final: FinalistPlan) -> Decision:
         """Buy the winner's seeds, its folds and the default's seeds. The rest goes to the first."""
         run, first = self.run, self.run.trials[0]
         left = 0 if winner.role == Role.PROBE or self.budget.is_over else self.budget.left() + 1e-9
@@ -105,7 +105,7 @@ class SelectionPhase(Phase):
         folds = buy(len(run.repeats(winner.number, Role.FOLD)), final.folds, each)
         priors = len(run.repeats(0, Role.EVALUATION))
         if winner.number and first.state not in ("failed", "pruned"):
-            priors = buy(priors, final.priors, 1 + START)
+            priors = buy(priors, final.priors, 1 + START_COST)
         if final.winner and self.space.finalists.seeds == "auto" and not self.budget.is_unlimited:
             seeds = buy(seeds, min(2 * final.winner + 1, most), each)
         return Decision(

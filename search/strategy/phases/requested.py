@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from search.state.ranking import race_score, raced
+from search.state.ranking import selection_score, selection_seeds
 from search.state.records import Decision, Role, Trial
 from search.strategy.actions import Action, Add, Decide, Resume
 from search.strategy.phases.base import Phase
@@ -36,18 +36,18 @@ class RequestedPhase(Phase):
             run.trials[decision.winner],
         )
         assert challenger is not None
-        if challenger.active or any(seed.active for seed in raced(run, challenger)):
+        if challenger.active or any(seed.active for seed in selection_seeds(run, challenger)):
             return []
         settled = replace(decision, requests=decision.requests + 1)
-        if challenger is winner or not any(challenger is trial for trial in self.field()):
+        if challenger is winner or not any(challenger is trial for trial in self.candidates()):
             return [Decide(settled)]
 
-        seeds = len(raced(run, winner))
+        seeds = len(selection_seeds(run, winner))
         # A probe has learned from a sample of the images, so any whole training replaces it.
-        to_beat = -1 if winner.role == Role.PROBE else race_score(run, winner)
-        if race_score(run, challenger, seeds) <= to_beat:
+        to_beat = -1 if winner.role == Role.PROBE else selection_score(run, winner)
+        if selection_score(run, challenger, seeds) <= to_beat:
             return [Decide(settled)]
-        if len(raced(run, challenger)) < seeds:
+        if len(selection_seeds(run, challenger)) < seeds:
             return [Add(self.repeat_of(challenger, Role.SELECTION))]
         overturned = replace(
             settled,

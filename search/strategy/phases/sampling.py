@@ -5,14 +5,14 @@ from functools import partial
 
 from search.space import Params
 from search.space.grid import size
-from search.state.cost import START, full_epochs
+from search.state.cost import START_COST, full_epochs
 from search.state.ranking import leaderboard
 from search.state.records import Role, Run, Trial
 from search.strategy.actions import Action, Add, Prune, Resume
+from search.strategy.asha import PromotionAsha
 from search.strategy.budget import Budget
 from search.strategy.phases.base import Phase
 from search.strategy.pricing import COSTLY, Pricing
-from search.strategy.promotion import Ladder
 from search.strategy.sampling.proposer import Proposer
 
 # A proposal's backbone may add this share of what the search has left to the price of a training.
@@ -31,7 +31,7 @@ class SamplingPhase(Phase):
         self, run: Run, budget: Budget, pricing: Pricing, among: Sequence[Params] = ()
     ) -> None:
         super().__init__(run, budget, pricing)
-        self._proposer, self._ladder = Proposer(run.space, run.rungs, among), Ladder(run)
+        self._proposer, self._asha = Proposer(run.space, run.rungs, among), PromotionAsha(run)
         self._size = len(among) or size(run.space, run.space.run_cap + len(run.trials))
         self._costs_vary = any(parameter.name in COSTLY for parameter in run.space.searched)
 
@@ -52,24 +52,24 @@ class SamplingPhase(Phase):
         if not budget.is_known:
             cheap = run.rungs or not any(trial.active for trial in run.trials)
             return self._propose(min(run.rungs, default=None), 0) if cheap and self.room() else []
-        money = budget.left() - self.final_price()
-        outlook = self._ladder.look(money, self.room(), budget.rates())
+        remaining = budget.left() - self.final_price()
+        outlook = self._asha.look(remaining, self.room(), budget.rates())
         move = outlook.move
         ended: list[Action] = [Prune(t) for t in outlook.idle if not (move and move.trial is t)]
         if move is None:
             return ended
         if move.trial:
             return [*ended, Resume(move.trial, move.until)]
-        proposal = self._propose(move.until, money)
+        proposal = self._propose(move.until, remaining)
         if proposal or ended:
             return ended + proposal
-        move = self._ladder.look(
-            money, 0, budget.rates()
+        move = self._asha.look(
+            remaining, 0, budget.rates()
         ).move  # what is left may still promote a trial
         return [Resume(move.trial, move.until)] if move and move.trial else []
 
-    def _propose(self, until: float | None, money: float) -> list[Action]:
-        within_means = partial(self._within_means, money) if self._costs_vary else dict
+    def _propose(self, until: float | None, remaining: float) -> list[Action]:
+        within_means = partial(self._within_means, remaining) if self._costs_vary else dict
         # A sampler's model cannot place a requested configuration that lies beyond the space.
         known = [
             trial
@@ -82,12 +82,14 @@ class SamplingPhase(Phase):
             self.pricing.priced(trial)
             # The rungs plan by typical trials, so one that costs more may not fit what is left.
             is_usual = trial.rate == 1 and not trial.features and trial.until == until
-            fits = is_usual or not self.budget.is_known or self.budget.cost(trial) <= money + 1e-9
+            fits = (
+                is_usual or not self.budget.is_known or self.budget.cost(trial) <= remaining + 1e-9
+            )
             return [Add(trial)] if fits else []
         self._size = 0
         return []
 
-    def _within_means(self, money: float, params: Params) -> Params:
+    def _within_means(self, remaining: float, params: Params) -> Params:
         """Return the proposal or, if its backbone costs too much, the same head on a cheaper one.
 
         That is the backbone of the best trial that will do, preferably of the same network.
@@ -101,9 +103,9 @@ class SamplingPhase(Phase):
         )
         for backbone in dict.fromkeys(backbones):
             candidate = self.space.complete(head | dict(backbone))
-            usual = self.space.epochs(candidate) / full_epochs(self.space) + START
+            usual = self.space.epochs(candidate) / full_epochs(self.space) + START_COST
             extra = self.budget.cost(self.pricing.priced(Trial(0, candidate))) - usual
-            if extra <= _MOST_EXTRA_SHARE * money + 1e-9 and self.pricing.could_be_delivered(
+            if extra <= _MOST_EXTRA_SHARE * remaining + 1e-9 and self.pricing.could_be_delivered(
                 candidate
             ):
                 return candidate

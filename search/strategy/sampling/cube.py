@@ -17,7 +17,7 @@ from search.strategy.sampling.gaussian_process import Array
 Point = Mapping[str, Any]
 
 
-class Cube:
+class UnitCube:
     """groups: the axis of each column of `features`."""
 
     def __init__(self, space: Mapping[str, BaseDistribution]) -> None:

@@ -21,7 +21,7 @@ from search.space import Params, Space
 from search.space.grid import grid, size
 from search.state.records import Trial
 from search.strategy.sampling.axes import Axes
-from search.strategy.sampling.study import Studies, quiet_optuna
+from search.strategy.sampling.study import StudyBuilder, quiet_optuna
 from search.strategy.sampling.surrogate import DRAWS, SurrogateSampler
 
 # A sampler that repeats a configuration is asked again, with its answers left in the study.
@@ -50,7 +50,7 @@ class Proposer:
 
     def __init__(self, space: Space, rungs: Sequence[float], among: Sequence[Params] = ()) -> None:
         self._space, self._axes = space, Axes(space, dense=space.sampler in _DENSE)
-        self._studies = Studies(self._axes, rungs)
+        self._studies = StudyBuilder(self._axes, rungs)
         self._among = among
         self._lasting: BaseSampler | None = None
 

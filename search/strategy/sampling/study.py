@@ -13,8 +13,8 @@ from optuna.storages import InMemoryStorage
 from optuna.trial import FrozenTrial, TrialState
 
 from search.state.records import Trial
+from search.strategy.curves import best_score_until, has_collapsed, scores_by_rung
 from search.strategy.sampling.axes import Axes
-from search.strategy.standing import has_collapsed, scores_by_rung, standing
 
 # Every metric is a fraction.
 _WORST = 0.0
@@ -47,7 +47,7 @@ class _Shared(FrozenTrial):
         return twin
 
 
-class Studies:
+class StudyBuilder:
     """A trial's value is its best score so far, and step k its best score up to rung k.
 
     One that is paused, was stopped or has diverged is PRUNED, the last with no score.
@@ -110,4 +110,4 @@ class Studies:
         if not scores or state == TrialState.RUNNING:
             return state, None
         collapsed = has_collapsed(trial, space.metric.key)
-        return state, _WORST if collapsed else standing(trial, space.metric.key)
+        return state, _WORST if collapsed else best_score_until(trial, space.metric.key)

@@ -17,7 +17,7 @@ from scipy.spatial.distance import cdist
 from scipy.special import ndtri
 from threadpoolctl import ThreadpoolController
 
-from search.strategy.sampling.cube import Cube, Point
+from search.strategy.sampling.cube import Point, UnitCube
 from search.strategy.sampling.gaussian_process import Array, Kernel, Posterior
 
 _STARTUP = 8
@@ -79,7 +79,7 @@ class SurrogateSampler(BaseSampler):
     ) -> Any:
         self._raise_error_if_multi_objective(study)
         rng = np.random.default_rng([self._seed, trial.number, zlib.crc32(param_name.encode())])
-        return Cube({param_name: param_distribution}).point(rng.random(1))[param_name]
+        return UnitCube({param_name: param_distribution}).point(rng.random(1))[param_name]
 
     def sample_relative(
         self, study: Study, trial: FrozenTrial, search_space: dict[str, BaseDistribution]
@@ -138,7 +138,7 @@ class SurrogateSampler(BaseSampler):
             points = self._points(cube, drawn[best_first(drawn)])
         return [points[index] for index in best_first(cube.locate(points))]
 
-    def _points(self, cube: Cube, units: Array) -> list[Point]:
+    def _points(self, cube: UnitCube, units: Array) -> list[Point]:
         return [self._canonical(cube.point(unit)) for unit in units]
 
     def _kernel(self, past: "_Past") -> Kernel:
@@ -159,7 +159,7 @@ class _Past:
     """The study's trials in the space. scores: those of `scored`, where higher is better."""
 
     def __init__(self, study: Study, space: Mapping[str, BaseDistribution]) -> None:
-        self.cube, self._key = Cube(space), itemgetter(*space)
+        self.cube, self._key = UnitCube(space), itemgetter(*space)
         self._sign = 1 if study.direction == StudyDirection.MAXIMIZE else -1
         trials = [
             trial

@@ -1,25 +1,23 @@
 """Gives each row a search of its one configuration, in a folder that may hold it already."""
 
-from contextlib import suppress
-from dataclasses import asdict, replace
+from dataclasses import asdict
 from functools import partial
 from itertools import count
 from pathlib import Path
 from typing import Any
 
 from protoprop.data.identity import images_digest
-from protoprop.support.errors import FieldError, InputError
-from protoprop.training.named_files import without_unread_files
+from protoprop.support.errors import InputError
 from search.space import Params, Space
 from search.space.overrides import Override, as_overrides
 from search.state import journal
 from search.state.ranking import winner
-from search.state.records import Role, Run
+from search.state.records import Run
 from search.state.result import SearchResult
-from search.state.store import DamagedFileError, new_name, open_store
 from search.workflows import resume
-from search.workflows.ablations.rows import Row
-from search.workflows.lineup import Cell, first_begun, folder_name
+from search.workflows.ablations.compat import adopt_seeds
+from search.workflows.ablations.rows import AblationRow, training_identity
+from search.workflows.comparison_grid import ComparisonCell, first_begun, folder_name
 
 _OF_A_SEARCH = "sampler", "sampler_file", "budget", "max_hours", "portfolio", "limits"
 
@@ -49,7 +47,7 @@ def followed(folder: Path, source: Path | None) -> Run | None:
     return first_begun([*held, *filter(None, [source])])
 
 
-class Plan:
+class AblationPlan:
     """The searches of the rows on one split, each in a folder of its own below `folder`."""
 
     def __init__(
@@ -58,7 +56,7 @@ class Plan:
         self.base, self.seeds, self.folder, self.split = base, seeds, folder, split
         self.like = followed(folder, source)
         self.data = resume.checked_data(base.data, self.like)
-        self.searches: dict[Cell, Space] = {}
+        self.searches: dict[ComparisonCell, Space] = {}
         self._held = {run.folder: run.space for run in self.runs()}
         # Journals of formats 1 and 2 hold all the rows of an ablation in one run.
         self._whole = old = journal.read_run(folder) if journal.exists(folder) else None
@@ -72,11 +70,11 @@ class Plan:
         paths = sorted(self.folder.glob(f"*/{journal.FILE}"))
         return [journal.read_run(path.parent) for path in paths]
 
-    def add(self, row: Row) -> Cell:
+    def add(self, row: AblationRow) -> ComparisonCell:
         """Rows of one configuration share the search of the first."""
         params, held = row.params(self.base.priors()), self._held
-        wanted = _identity(self.base, params, self.base.seed)
-        same = (p for p, s in held.items() if _identity(s, s.priors(), s.seed) == wanted)
+        wanted = training_identity(self.base, params, self.base.seed)
+        same = (p for p, s in held.items() if training_identity(s, s.priors(), s.seed) == wanted)
         if place := next(same, None):
             params = held[place].priors()  # it may spell them otherwise
         else:
@@ -85,7 +83,7 @@ class Plan:
             place = next(p for p in places if p not in held)
         cell = next((c for c in self.searches if c.folder == place), None)
         if cell is None:
-            cell = Cell(row.label, self.split or None, place)
+            cell = ComparisonCell(row.label, self.split or None, place)
             name = f"{self.base.name}-{place.name}" + f"-{self.folder.name}" * bool(self.split)
             self.searches[cell] = held[place] = _fixed(self.base, params, self.seeds, name)
             cell.check(held[place], self.data)
@@ -96,38 +94,15 @@ class Plan:
         for cell, space in self.searches.items():
             if (old := self._whole) and not journal.exists(cell.folder):
                 wanted = resume.new_run(cell.folder, space, self.data)
-                with resume.open_run(wanted, partial(_adopt, old)):
+                with resume.open_run(wanted, partial(adopt_seeds, old)):
                     pass
 
-    def untested(self) -> list[Cell]:
+    def untested(self) -> list[ComparisonCell]:
         """The rows that have a result, and no test of it on today's test images."""
         images = images_digest(self.data.dataset.test)
         runs = {c: journal.read_run(c.folder) for c in self.searches if not c.entry().problem}
         uses = {cell: SearchResult(run).test for cell, run in runs.items()}
         return [cell for cell, use in uses.items() if not use or use.details["images"] != images]
-
-
-def _adopt(old: Run, run: Run) -> None:
-    space, params = run.space, run.space.priors()
-    ended = [t for t in old.trials if t.model and t.state in ("complete", "diverged")]
-    with suppress(DamagedFileError):  # that seed and those after it are trained again
-        for number in range(int(space.finalists.seeds)):
-            wanted = _identity(space, params, space.seed + number)
-            same = (t for t in ended if _identity(old.space, t.params, t.seed) == wanted)
-            if (trial := next(same, None)) is None or trial.model is None:
-                return
-            weights = open_store(old).get(trial.model)
-            model = open_store(run).put(new_name(number, "safetensors"), weights)
-            again: dict[str, Any] = {"source": 0, "role": Role.EVALUATION} if number else {}
-            run.trials.append(replace(trial, number=number, params=params, model=model, **again))
-            run.earlier_test_uses = old.earlier_test_uses
-
-
-def _identity(space: Space, params: Params, seed: int) -> tuple[int, dict[str, Any]]:
-    try:
-        return seed, asdict(without_unread_files(space.settings(params)))
-    except FieldError as error:
-        raise InputError(f"--row: {error}") from None
 
 
 def _fixed(base: Space, params: Params, seeds: int, name: str) -> Space:

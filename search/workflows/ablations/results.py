@@ -8,12 +8,12 @@ from pathlib import Path
 
 from protoprop.data.splits.ratio import unseen_percent
 from search.report.comparison import charts
-from search.report.comparison.entries import Comparison, Entry
+from search.report.comparison.entries import Comparison, ComparisonEntry
 from search.report.run_tables import WHOLE
 from search.report.tables import Table, metric_text, store
 from search.report.text import metric_name
 from search.state.result import SearchResult
-from search.workflows.ablations.plan import Plan
+from search.workflows.ablations.plan import AblationPlan
 
 FORMAT = 1
 _TITLES = {
@@ -26,7 +26,7 @@ _TITLES = {
 }
 
 
-def paper_table(entries: Sequence[Entry], first: str = "Configuration") -> Table:
+def paper_table(entries: Sequence[ComparisonEntry], first: str = "Configuration") -> Table:
     tested = [entry.test.mean for entry in entries if entry.test]
     whole = (key for key in WHOLE if any(key in own for own in tested))
     titles = _TITLES | {key: f"Test {metric_name(key)}" for key in whole}
@@ -39,7 +39,7 @@ def paper_table(entries: Sequence[Entry], first: str = "Configuration") -> Table
     return Table([first, "Seeds", "Val HM", *titles.values()], rows)
 
 
-def write_seeds(plan: Plan) -> None:
+def write_seeds(plan: AblationPlan) -> None:
     """ablation.json, with every row that the folder holds on this data."""
     path, fingerprint = plan.folder / "ablation.json", plan.data.fingerprint
     runs = [run for run in plan.runs() if run.fingerprint == fingerprint]
@@ -96,7 +96,7 @@ PUBLISHED = {
 }
 
 
-def draw_figure4(entries: Sequence[Entry], folder: Path, beside_published: bool) -> None:
+def draw_figure4(entries: Sequence[ComparisonEntry], folder: Path, beside_published: bool) -> None:
     """figure4.png, .svg and .pdf. entries: one model's, on each split."""
     names = [entry.run.dataset_name.split() for entry in entries if entry.run]
     shared = " ".join(w for first in names[:1] for w in first if all(w in name for name in names))

@@ -1,16 +1,18 @@
 """The rows of each table, as changes to a base configuration."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import asdict, dataclass, field
+from typing import Any
 
 from protoprop.settings import Settings
 from protoprop.support.errors import FieldError, InputError, did_you_mean
+from protoprop.training.named_files import without_unread_files
 from search.space import Params, Space
 from search.space.changes import read_changes
 
 
 @dataclass(frozen=True)
-class Row:
+class AblationRow:
     """needs: a setting, and the number that the base must exceed for the change to act."""
 
     label: str
@@ -49,11 +51,11 @@ def model_title(params: Params) -> str:
     return next((row.label for row in _MODELS if row.changes["model"] == model), model)
 
 
-_BASE = Row("ProtoProp")  # `choose_tables` names it for the base's model
+_BASE = AblationRow("ProtoProp")  # `choose_tables` names it for the base's model
 _MODELS = [
-    Row("Independent classifiers", {"model": "independent"}),
-    Row("CGE", {"model": "cge"}),
-    Row("ProtoProp", {"model": "protoprop"}),
+    AblationRow("Independent classifiers", {"model": "independent"}),
+    AblationRow("CGE", {"model": "cge"}),
+    AblationRow("ProtoProp", {"model": "protoprop"}),
 ]
 _AUTHORS: Params = {
     "class_score": "pooled",
@@ -68,27 +70,29 @@ _EQUATIONS: Params = {
     "graph_bias": False,
 }
 
-TABLES: dict[str, list[Row]] = {
+TABLES: dict[str, list[AblationRow]] = {
     "table2": [
-        Row("No independence loss", {"lambda_hsic": 0.0}, needs=("lambda_hsic", 0)),
-        Row("Frozen backbone", {"freeze": "all"}),
+        AblationRow("No independence loss", {"lambda_hsic": 0.0}, needs=("lambda_hsic", 0)),
+        AblationRow("Frozen backbone", {"freeze": "all"}),
         _BASE,
-        Row("Semantic nodes, no prototypes", {"node_features": "words", "prototype_losses": False}),
-        Row("Semantic nodes, with prototypes", {"node_features": "words"}),
+        AblationRow(
+            "Semantic nodes, no prototypes", {"node_features": "words", "prototype_losses": False}
+        ),
+        AblationRow("Semantic nodes, with prototypes", {"node_features": "words"}),
     ],
     "table3": [
-        Row("Linear kernel", {"hsic_kernel": "linear"}, needs=("lambda_hsic", 0)),
-        Row("Cosine similarity", {"similarity": "cosine"}),
-        Row("Non-linear GCN", {"graph_activation": "relu"}, needs=("graph_layers", 1)),
+        AblationRow("Linear kernel", {"hsic_kernel": "linear"}, needs=("lambda_hsic", 0)),
+        AblationRow("Cosine similarity", {"similarity": "cosine"}),
+        AblationRow("Non-linear GCN", {"graph_activation": "relu"}, needs=("graph_layers", 1)),
         _BASE,
     ],
     "baselines": _MODELS,
     "variants": [
-        Row("L2 similarity", {"similarity": "l2"}),
-        Row("Multi-scale", {"scales": 3}),
-        Row("Attribute-object edges", {"graph_primitive_edges": True}),
-        Row("As the authors' code", _AUTHORS),
-        Row("As the paper's equations", _EQUATIONS),
+        AblationRow("L2 similarity", {"similarity": "l2"}),
+        AblationRow("Multi-scale", {"scales": 3}),
+        AblationRow("Attribute-object edges", {"graph_primitive_edges": True}),
+        AblationRow("As the authors' code", _AUTHORS),
+        AblationRow("As the paper's equations", _EQUATIONS),
         _BASE,
     ],
 }
@@ -96,10 +100,10 @@ TABLES: dict[str, list[Row]] = {
 
 def choose_tables(
     names: Sequence[str], own_rows: Sequence[str], space: Space, notify: Callable[[str], None]
-) -> dict[str, list[Row]]:
+) -> dict[str, list[AblationRow]]:
     """The tables for `--table` and `--row`; with neither, the paper's two. Each has the base."""
     tables, base = {}, space.priors()
-    own = Row(model_title(base))
+    own = AblationRow(model_title(base))
     for name in names or ([] if own_rows else ["table2", "table3"]):
         key = f"table{name}" if name.isdigit() else name
         if key not in TABLES:
@@ -108,7 +112,7 @@ def choose_tables(
         tables[key] = rows if own in rows else [*rows, own]
     if own_rows:
         parsed = [_parse_row(text, space.known) for text in own_rows]
-        tables["rows"] = [Row("Base configuration"), *parsed]
+        tables["rows"] = [AblationRow("Base configuration"), *parsed]
     for rows in tables.values():
         for row in list(rows):
             if need := row.lacks(base, space.known):
@@ -117,10 +121,19 @@ def choose_tables(
     return tables
 
 
-def _parse_row(text: str, known: type[Settings]) -> Row:
+def _parse_row(text: str, known: type[Settings]) -> AblationRow:
     place = f"--row {text!r}"
     changes = read_changes(text, place)
     try:
-        return Row(text, {name: known.check(name, value) for name, value in changes.items()})
+        return AblationRow(
+            text, {name: known.check(name, value) for name, value in changes.items()}
+        )
     except FieldError as error:
         raise InputError(f"{place}: {error}") from None
+
+
+def training_identity(space: Space, params: Params, seed: int) -> tuple[int, dict[str, Any]]:
+    try:
+        return seed, asdict(without_unread_files(space.settings(params)))
+    except FieldError as error:
+        raise InputError(f"--row: {error}") from None

@@ -11,7 +11,7 @@ import sys
 import time
 from pathlib import Path
 
-from search.privacy.telemetry import QUIET
+from search.privacy import QUIET
 
 CHECKOUT = Path(__file__).resolve().parents[3]
 HOME = "/tmp/home"

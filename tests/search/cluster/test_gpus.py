@@ -16,11 +16,11 @@ from protoprop.support.errors import InputError
 from search.cluster import placement, preflight, sizing
 from search.cluster.hosts import least_request
 from search.cluster.nodes import Node, live_nodes
-from search.cluster.sizing import GIB, Shape
+from search.cluster.sizing import GIB, NodeShape
 from tests.search.cluster.spaces import space
 
 CUDA_13 = ["sm_75", "sm_80", "sm_86", "sm_90", "sm_100", "sm_120", "compute_120"]
-NODE = Node("id", "one", Shape(16, 2))
+NODE = Node("id", "one", NodeShape(16, 2))
 
 
 @pytest.mark.parametrize(

@@ -8,7 +8,7 @@ from ray.autoscaler._private.util import prepare_config, validate_config
 from ruamel.yaml import YAML
 
 from search.cluster.nodes import Pool, worker_pools
-from search.cluster.sizing import Shape
+from search.cluster.sizing import NodeShape
 from tests.search.cluster.lab import CHECKOUT
 
 FILES = CHECKOUT / "cluster"
@@ -18,8 +18,8 @@ FILES = CHECKOUT / "cluster"
     ("name", "pool"),
     [
         ("own-machines", Pool("local.cluster.node", None, 2)),
-        ("aws", Pool("gpu", Shape(8, 1), 8)),
-        ("gcp", Pool("gpu", Shape(8, 1), 8)),
+        ("aws", Pool("gpu", NodeShape(8, 1), 8)),
+        ("gcp", Pool("gpu", NodeShape(8, 1), 8)),
     ],
 )
 def test_ray_accepts_the_file_and_a_search_sees_its_workers(name, pool, tmp_path, monkeypatch):

@@ -1,6 +1,6 @@
 import re
 
-from search.privacy.telemetry import QUIET
+from search.privacy import QUIET
 from search.state import journal
 from tests.search.cluster.conftest import IN_A_LAB, need
 from tests.search.cluster.lab import CHECKOUT

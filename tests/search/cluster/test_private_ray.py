@@ -15,9 +15,9 @@ from protoprop.data import fingerprint, open_dataset
 from protoprop.support.errors import InputError
 from search import cluster
 from search.cluster.machine import usable_cpus
-from search.cluster.remote_site import reach_out
+from search.cluster.remote_context import share_with_nodes
 from search.errors import SearchError
-from search.state.records import Stored
+from search.state.records import StoredFile
 from search.state.store import DamagedFileError, Store
 from tests.search.cluster.lab import CHECKOUT, wait_for
 from tests.search.cluster.spaces import space
@@ -72,10 +72,13 @@ class TestWhileConnected:
         assert placement.resources == {"CPU": placement.threads, "GPU": 0}
         assert placement.concurrency() == usable_cpus() // placement.threads
 
-        def look(site):
-            return fingerprint(site.dataset()), os.environ["CUDA_VISIBLE_DEVICES"]
+        def look(context):
+            return fingerprint(context.dataset()), os.environ["CUDA_VISIBLE_DEVICES"]
 
-        assert ray.get(ray.remote(look).remote(placement.site)) == (placement.site.fingerprint, "")
+        assert ray.get(ray.remote(look).remote(placement.context)) == (
+            placement.context.fingerprint,
+            "",
+        )
 
     def test_workers_import_from_the_drivers_path(self):
         assert ray.get(ray.remote(lambda: __import__("lab_layers").WIDTH).remote()) == 16
@@ -90,18 +93,18 @@ class TestWhileConnected:
             prepare(tmp_path, cpus_per_trial=999)
 
     def test_the_depot_carries_data_checkpoints_and_the_stores_own_errors(self, tmp_path):
-        local = prepare(tmp_path, gpus_per_trial=0).site
+        local = prepare(tmp_path, gpus_per_trial=0).context
         bucket = space(resources={"data_storage": str(tmp_path / "bucket")})
-        site = reach_out(local, bucket, [], print)
-        depot = site.store
-        from_the_head = depot.shards([local.source.train, local.source.val])
-        assert list(site.shards()) == list(from_the_head) and any(tmp_path.rglob("*.zip"))
-        stored = depot.put("a", b"x" * 2**20)
-        assert depot.get(stored) == (tmp_path / "a").read_bytes() == b"x" * 2**20
+        context = share_with_nodes(local, bucket, [], print)
+        file_server = context.store
+        from_the_head = file_server.shards([local.source.train, local.source.val])
+        assert list(context.shards()) == list(from_the_head) and any(tmp_path.rglob("*.zip"))
+        stored = file_server.put("a", b"x" * 2**20)
+        assert file_server.get(stored) == (tmp_path / "a").read_bytes() == b"x" * 2**20
         with pytest.raises(DamagedFileError, match=r"^\S+ is damaged$"):
-            depot.get(Stored("a", 1, "another hash"))
+            file_server.get(StoredFile("a", 1, "another hash"))
         with pytest.raises(OSError) as failure:
-            depot.put("a" * 300, b"")
+            file_server.put("a" * 300, b"")
         assert failure.value.errno == errno.ENAMETOOLONG
 
 

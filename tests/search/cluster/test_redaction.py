@@ -5,7 +5,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from protoprop.support.errors import InputError
-from search.privacy.redaction import redact
+from search.privacy import redact
 from search.space import load_space
 
 

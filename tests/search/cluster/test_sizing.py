@@ -4,10 +4,10 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from search.cluster import demands, sizing
+from search.cluster import requirements, sizing
 from search.cluster.machine import usable_cpus, usable_memory
 from search.cluster.nodes import Node, Pool, capacity
-from search.cluster.sizing import GIB, Request, Shape
+from search.cluster.sizing import GIB, NodeShape, ResourceRequest
 from search.space.sections import Resources
 from tests.search.cluster.spaces import space
 
@@ -15,12 +15,12 @@ from tests.search.cluster.spaces import space
 @pytest.mark.parametrize(
     ("wanted", "node", "threads", "trials"),
     [
-        ({}, Shape(16, 0, 64 * GIB), 1, 16),
-        ({}, Shape(16, 0, 9 * GIB), 4, 4),
-        ({}, Shape(16, 0, GIB), 9, 1),
-        ({"concurrency": 3}, Shape(16, 0, GIB), 5, 3),
-        ({"concurrency": 40}, Shape(16, 0, 64 * GIB), 1, 16),
-        ({"cpus_per_trial": 8}, Shape(16, 0, 64 * GIB), 8, 2),
+        ({}, NodeShape(16, 0, 64 * GIB), 1, 16),
+        ({}, NodeShape(16, 0, 9 * GIB), 4, 4),
+        ({}, NodeShape(16, 0, GIB), 9, 1),
+        ({"concurrency": 3}, NodeShape(16, 0, GIB), 5, 3),
+        ({"concurrency": 40}, NodeShape(16, 0, 64 * GIB), 1, 16),
+        ({"cpus_per_trial": 8}, NodeShape(16, 0, 64 * GIB), 8, 2),
     ],
 )
 def test_cores_are_shared_out_within_memory(wanted, node, threads, trials):
@@ -31,12 +31,12 @@ def test_cores_are_shared_out_within_memory(wanted, node, threads, trials):
 @pytest.mark.parametrize(
     ("wanted", "node", "peak", "trials", "on_a_gpu"),
     [
-        ({}, Shape(16, 1), 4, 64, 4),
-        ({}, Shape(16, 1), 30, 64, 1),
-        ({}, Shape(2, 1), 4, 64, 2),
-        ({}, Shape(64, 8), 4, 8, 1),
-        ({"concurrency": 4}, Shape(32, 2), 4, 64, 2),
-        ({"cpus_per_trial": 8}, Shape(16, 1), 4, 64, 2),
+        ({}, NodeShape(16, 1), 4, 64, 4),
+        ({}, NodeShape(16, 1), 30, 64, 1),
+        ({}, NodeShape(2, 1), 4, 64, 2),
+        ({}, NodeShape(64, 8), 4, 8, 1),
+        ({"concurrency": 4}, NodeShape(32, 2), 4, 64, 2),
+        ({"cpus_per_trial": 8}, NodeShape(16, 1), 4, 64, 2),
     ],
 )
 def test_a_gpu_is_packed_only_as_far_as_fits_and_helps(wanted, node, peak, trials, on_a_gpu):
@@ -47,7 +47,7 @@ def test_a_gpu_is_packed_only_as_far_as_fits_and_helps(wanted, node, peak, trial
 @settings(max_examples=100, derandomize=True, deadline=None)
 @given(
     st.lists(
-        st.builds(Shape, st.integers(1, 96), st.integers(1, 8), st.integers(GIB, 500 * GIB)),
+        st.builds(NodeShape, st.integers(1, 96), st.integers(1, 8), st.integers(GIB, 500 * GIB)),
         min_size=1,
         max_size=3,
     ),
@@ -61,9 +61,9 @@ def test_an_automatic_request_runs_somewhere_and_never_overfills_a_gpu(nodes, pe
 
 
 def test_concurrency_leads_an_autoscaler_up_to_its_limit():
-    worker, request = Shape(8, 1), Request(4, 0.5)
-    pools = [Pool("gpu", worker, most=3), Pool("cpu", Shape(8), most=10)]
-    head = Node("", "", Shape(0), head=True)
+    worker, request = NodeShape(8, 1), ResourceRequest(4, 0.5)
+    pools = [Pool("gpu", worker, most=3), Pool("cpu", NodeShape(8), most=10)]
+    head = Node("", "", NodeShape(0), head=True)
     clusters = [[head] + [Node("", "", worker)] * workers for workers in range(4)]
     assert [capacity(request, nodes, pools) for nodes in clusters] == [1, 4, 6, 6]
     assert [capacity(request, nodes, []) for nodes in clusters] == [0, 2, 4, 6]
@@ -78,7 +78,7 @@ def test_the_most_demanding_configuration_of_each_backbone_is_measured():
         "graph_layers": {"values": [3, 1], "prior": 1},
         "graph_hidden_dim": {"values": [64, 4096], "when": {"graph_layers": [3]}},
     }
-    found = [s for s in demands.most_demanding(space(parameters)) if s.graph_layers == 3]
+    found = [s for s in requirements.most_demanding(space(parameters)) if s.graph_layers == 3]
     assert [(s.backbone, s.batch_size, s.freeze, s.graph_hidden_dim) for s in found] == [
         ("small", 96, "stage2", 4096),
         ("resnet18", 96, "stage2", 4096),
@@ -92,19 +92,19 @@ def test_adapters_are_measured_with_their_largest_rank():
         "adapter": {"values": ["none", "lora"]},
         "adapter_rank": {"values": [4, 64], "prior": 4, "when": {"adapter": ["lora"]}},
     }
-    found = demands.most_demanding(space(parameters))
+    found = requirements.most_demanding(space(parameters))
     assert [s.adapter_rank for s in found if s.has_adapters] == [64]
 
 
 def test_each_value_of_a_methods_own_choice_is_measured():
     choices = {"softmax_pairs": {"values": ["seen", "all"]}, "batch_size": {"values": [8, 32]}}
-    found = demands.most_demanding(space(choices))
+    found = requirements.most_demanding(space(choices))
     assert {(s.softmax_pairs, s.batch_size) for s in found} == {("seen", 32), ("all", 32)}
 
 
 def test_a_frozen_backbone_is_not_charged_for_a_backward_pass():
     def estimate(**parameters):
-        return demands.main_memory(space({"batch_size": 4096} | parameters), on_gpu=False)
+        return requirements.main_memory(space({"batch_size": 4096} | parameters), on_gpu=False)
 
     cached = estimate(freeze="all", augmentation="flip")
     computed = estimate(freeze="all", augmentation={"values": ["flip", "crop"]})

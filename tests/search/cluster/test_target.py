@@ -17,22 +17,22 @@ def no_cluster(monkeypatch):
 
 
 def test_a_cluster_is_used_only_when_named(monkeypatch):
-    assert not cluster.requested(None)
-    assert cluster.requested("auto")
+    assert not cluster.uses_cluster(None)
+    assert cluster.uses_cluster("auto")
     monkeypatch.setenv("RAY_ADDRESS", "head:6379")
-    assert cluster.requested(None)
-    assert not cluster.requested("local")
+    assert cluster.uses_cluster(None)
+    assert not cluster.uses_cluster("local")
 
 
 def test_a_jobs_runs_outlive_its_working_directory(monkeypatch):
     assert cluster.default_runs_folder() == Path("runs")
     monkeypatch.setenv("RAY_JOB_CONFIG_JSON_ENV_VAR", "{}")
-    assert cluster.requested(None)
+    assert cluster.uses_cluster(None)
     assert cluster.default_runs_folder().is_relative_to(Path.home())
 
 
 def test_asking_about_the_cluster_needs_only_the_standard_library():
-    code = "import search.cluster, search.privacy.telemetry, search.privacy.redaction"
+    code = "import search.cluster, search.privacy, search.privacy"
     assert not subprocess.run([sys.executable, "-S", "-c", code], cwd=CHECKOUT).returncode
 
 

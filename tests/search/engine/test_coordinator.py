@@ -11,11 +11,11 @@ import pytest
 
 from protoprop.support.errors import InputError
 from search.engine.coordinator import Coordinator
-from search.engine.jobs import Outcome
+from search.engine.jobs import StepReport
 from search.errors import SearchError
 from search.space import load_space
 from search.state import journal
-from search.state.ranking import leaderboard, outstanding, winner
+from search.state.ranking import leaderboard, unfinished_count, winner
 from search.state.records import Evaluation, Launch, Run, TestUse
 from search.state.store import new_name, open_store, sign_store
 from search.strategy.plan import seconds_to_go
@@ -48,15 +48,15 @@ def work(job, store):
             best = evaluation.score("hm")
             model = (
                 store.put(new_name(job.trial, "model"), str(best).encode())
-                if best >= job.bar
+                if best >= job.save_threshold
                 else None
             )
         checkpoint = store.put(new_name(job.trial, "checkpoint"), b"")
         state = {job.until: "paused", 6: "complete"}.get(epoch, "running")
         if job.fold is None:
-            yield Outcome(state, evaluation, checkpoint, model)
+            yield StepReport(state, evaluation, checkpoint, model)
         else:
-            yield Outcome(state, evaluation, checkpoint, scores=model)
+            yield StepReport(state, evaluation, checkpoint, scores=model)
 
 
 def drive(wanted, reports=None, workers=1, seed=0, prefill=None):
@@ -134,9 +134,9 @@ def test_computing_features_is_not_timed_as_a_hang(plan):
     with resume.open_run(plan("run", "faults.timeout_minutes=1")) as opened:
         coordinator = Coordinator(opened, open_store(opened.run), SILENT)
         coordinator.started(coordinator.next_job().trial)
-        assert coordinator.record(0, Outcome("caching"))
+        assert coordinator.record(0, StepReport("caching"))
         assert coordinator.allowed_silence(0) >= 12 * 3600
-        assert coordinator.record(0, Outcome("running"))
+        assert coordinator.record(0, StepReport("running"))
         assert coordinator.allowed_silence(0) == 60
 
 
@@ -234,7 +234,7 @@ def test_a_retried_trial_gets_its_best_weights_back(plan):
 def test_a_search_is_undecided_until_its_finalists_have_run(plan):
     run = drive(plan("run", "run_cap=2", *FINALISTS), reports=12)
     assert all(trial.finished for trial in run.trials)
-    assert outstanding(run) and not winner(run).fair
+    assert unfinished_count(run) and not winner(run).is_unbiased
 
 
 def test_a_warm_start_keeps_the_test_record_and_distrusts_other_rungs(plan):

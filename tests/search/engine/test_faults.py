@@ -27,7 +27,7 @@ class Greedy(MyMethod):
 
     def build(self):
         super().build()
-        if "search.engine.attempt" in sys.modules:
+        if "search.engine.trial_runner" in sys.modules:
             torch.empty(self.settings.width, 16)
 """
 

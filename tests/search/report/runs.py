@@ -12,12 +12,20 @@ from dataclasses import asdict
 from PIL import Image
 
 from search.space import Space
-from search.state.delivery import made_from
-from search.state.evidence import FILE, Curve, Evidence, Example, Group, Outcome, Point
+from search.state.evidence import (
+    FILE,
+    Evidence,
+    Example,
+    LabelErrors,
+    PairCount,
+    PatchPoint,
+    SeenUnseenCurve,
+)
 from search.state.journal import Journal, read_run
-from search.state.ranking import baseline, leaderboard, mean_and_error, winner
+from search.state.model_sources import made_from
+from search.state.ranking import default_configuration, leaderboard, mean_and_error, winner
 from search.state.records import Decision, Evaluation, Launch, Role, Run, TestUse, Trial
-from search.state.verdict import compare
+from search.state.significance import t_test
 
 START = 1_750_000_000.0
 PARAMETERS = {
@@ -117,8 +125,8 @@ def add_test(run, attributes=("red", "green", "blue"), objects=("boot", "clog"),
         return {"test": mean_and_error([seed["test"] for seed in seeds]), "seeds": seeds}
 
     best = winner(run)
-    ours, theirs = side(best), side(baseline(run))
-    verdict = compare(*([seed["test"]["hm"] for seed in s["seeds"]] for s in (ours, theirs)))
+    ours, theirs = side(best), side(default_configuration(run))
+    verdict = t_test(*([seed["test"]["hm"] for seed in s["seeds"]] for s in (ours, theirs)))
     details = {"metric": "hm", "world": "closed", "topk": 1, "seeds": ours["seeds"]}
     details |= {"baseline": theirs, "verdict": asdict(verdict), "made_from": made_from(run)}
     time = START + 3600 * (len(run.tests) + 1)
@@ -140,16 +148,19 @@ def evidence(time, attributes, objects, images):
 
     truths = [pair() for _ in range(images)]
     answers = Counter((truth, truth if rng.random() < 0.7 else pair()) for truth in truths)
-    points = [Point(rng.random(), rng.random(), truth) for truth in truths if max(truth) < 10]
+    points = [PatchPoint(rng.random(), rng.random(), truth) for truth in truths if max(truth) < 10]
     grid = [[0.0, 1.0], [0.5, 0.2]]
     return Evidence(
         time,
         list(attributes),
         list(objects),
-        [Curve([0.9, 0.8, 0.0], [0.0, 0.8, 0.9])],
-        [Curve([0.9, 0.7, 0.0], [0.0, 0.7, 0.8])],
-        [Outcome(truth, given, sum(truth) % 3 > 0, n) for (truth, given), n in answers.items()],
-        [Group("size", attributes[0], 100, 40), Group("size", "large", images - 100, 20)],
+        [SeenUnseenCurve([0.9, 0.8, 0.0], [0.0, 0.8, 0.9])],
+        [SeenUnseenCurve([0.9, 0.7, 0.0], [0.0, 0.7, 0.8])],
+        [PairCount(truth, given, sum(truth) % 3 > 0, n) for (truth, given), n in answers.items()],
+        [
+            LabelErrors("size", attributes[0], 100, 40),
+            LabelErrors("size", "large", images - 100, 20),
+        ],
         points[:500],
         points[:500],
         [Example(base64.b64encode(jpeg.getvalue()).decode(), (0, 0), (1, 1), True, grid, grid)],

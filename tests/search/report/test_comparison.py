@@ -13,7 +13,7 @@ import search
 from protoprop.support.errors import InputError
 from search.cli import main
 from search.report.comparison.differences import clear_leader, difference, differences
-from search.report.comparison.entries import Comparison, Entry, Scores
+from search.report.comparison.entries import Comparison, ComparisonEntry, EntryScores
 from search.report.comparison.notices import notices
 from search.state.records import Run
 from tests.search.report import runs
@@ -35,7 +35,9 @@ def made(folder, model, scores, split="4:6", fingerprint="f00dfeed", trials=1, *
 
 def entry(model, scores, **terms):
     seeds = {n: {"hm": hm} for n, hm in enumerate(scores)}
-    return Entry(model, None, val=Scores({"hm": statistics.fmean(scores)}, seeds, **terms))
+    return ComparisonEntry(
+        model, None, val=EntryScores({"hm": statistics.fmean(scores)}, seeds, **terms)
+    )
 
 
 def test_the_table_has_every_format_and_bolds_only_a_clear_leader(tmp_path):

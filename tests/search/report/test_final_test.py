@@ -22,7 +22,7 @@ from search.cli import main
 from search.errors import SearchError
 from search.report.notices import cautions
 from search.report.page import write_report
-from search.results.analysis import thinned
+from search.results.error_analysis import thinned
 from search.results.export import export_winner, trained_model
 from search.results.final_test import run_test
 from search.state.evidence import read_evidence

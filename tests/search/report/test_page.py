@@ -18,11 +18,11 @@ from PIL import Image
 
 from protoprop.settings import BUILTIN_ROOT
 from protoprop.support.errors import InputError
-from search.report.axes import Axis
+from search.report.axes import ChartAxis
 from search.report.evidence_charts import veil
 from search.report.mistakes import MOST_CLASSES, confusion, pair_scores
 from search.report.page import write_report
-from search.report.search_charts import Marks, progress_chart
+from search.report.search_charts import TrialMarkers, progress_chart
 from search.report.text import value_text
 from search.state.journal import Journal, read_run
 from search.state.ranking import winner
@@ -202,7 +202,7 @@ def test_the_best_score_rises_with_each_validation_but_not_with_a_diverged_trial
         runs.trained(2, PRIORS, [0.7, 0.2]),
     ]
     run = runs.store(tmp_path, trials)
-    line, priors, best = progress_chart(Marks(run, run.trials[2]))["data"]
+    line, priors, best = progress_chart(TrialMarkers(run, run.trials[2]))["data"]
     assert (line["x"][:-1], line["y"][:-1]) == ([10, 20, 50, 60], [10, 60, 70, 70])
     assert (priors["x"], best["x"]) == ([20], [50])
 
@@ -236,7 +236,7 @@ def test_a_heat_map_is_clearest_where_its_patch_is_centred(backbone, centre):
 )
 def test_an_edge_is_named_only_where_the_range_could_be_widened(name, entry, value, edge):
     (parameter,) = runs.make_space(parameters={name: entry}).searched
-    assert Axis(parameter).edge(value) == edge
+    assert ChartAxis(parameter).edge(value) == edge
 
 
 def test_settings_are_spelt_as_in_a_space_file():

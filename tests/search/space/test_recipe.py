@@ -3,7 +3,7 @@
 import pytest
 
 from search.space import Space, load_space
-from search.state.migration import stored_space
+from search.state.compat import stored_space
 from tests.protoprop.data import builders
 
 NO_GPU = "resources.gpus_per_trial=0"

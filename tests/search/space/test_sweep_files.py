@@ -8,7 +8,7 @@ import pytest
 from protoprop.settings import BUILTIN_ROOT
 from protoprop.support.errors import InputError
 from search.space import Space, load_space
-from search.strategy.rungs import plan_rungs
+from search.strategy.asha import plan_rungs
 
 SWEEP = """\
 program: train.py

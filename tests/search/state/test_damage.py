@@ -24,7 +24,7 @@ from protoprop.support.errors import InputError
 from protoprop.support.files import replacing
 from search.results.publish import publish
 from search.state import journal
-from search.state.migration import parse_command
+from search.state.compat import parse_command
 from tests.search.commands import finish
 from tests.search.tracking.searches import new_search, train
 

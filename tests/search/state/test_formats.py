@@ -21,7 +21,7 @@ import pytest
 
 import protoprop
 from search.state import journal
-from search.state.ranking import outstanding, winner
+from search.state.ranking import unfinished_count, winner
 from tests.search.commands import finish, results, sets
 
 FIXTURES = Path(__file__).parents[2] / "fixtures"
@@ -120,11 +120,11 @@ def test_it_predicts_what_it_did_and_extends_under_its_own_defaults(old):
         assert first["probability"] == pytest.approx(row["probability"], abs=1e-3)
 
     after = old.read()
-    assert "trained again" not in output and not outstanding(after)
+    assert "trained again" not in output and not unfinished_count(after)
     for was, now in zip(before.trials, after.trials, strict=False):
         assert now.evaluations[: len(was.evaluations)] == was.evaluations
         assert now.epochs > was.epochs or was.state != "running"
-    assert winner(after).fair and after.tests[-1].winner == winner(after).trial.number
+    assert winner(after).is_unbiased and after.tests[-1].winner == winner(after).trial.number
     assert (after.space.seed, after.space.data.crop) == (0, "whole")
     assert after.space.settings(after.trials[-1].params).lambda_sep == 0.01
     with closing(sqlite3.connect(old.run / journal.FILE)) as db:

@@ -10,19 +10,19 @@ import pytest
 
 from protoprop.support.errors import InputError
 from search.engine.coordinator import Coordinator
-from search.engine.jobs import Outcome
+from search.engine.jobs import StepReport
 from search.report.notices import cautions
 from search.space import load_space
 from search.state import journal
 from search.state.cost import cost
-from search.state.ranking import baseline, leaderboard, outstanding, winner
+from search.state.ranking import default_configuration, leaderboard, unfinished_count, winner
 from search.state.records import Evaluation, Launch, Trial
 from search.state.result import SearchResult
 from search.state.store import open_store, trial_files
 from search.state.summary import summarize
 from search.state.warnings import search_warnings
-from search.strategy.promotion import Ladder, Move
-from search.strategy.quotas import Final, plan_final, plan_quotas
+from search.strategy.allocation import FinalistPlan, plan_finalists, plan_rung_sizes
+from search.strategy.asha import AshaMove, PromotionAsha
 from search.workflows import resume
 from search.workflows.warm_start import read_source, warm_start
 from tests.search.commands import results
@@ -71,10 +71,10 @@ def test_a_budget_that_cannot_work_is_refused(plan, budget, message):
 def test_trials_replace_the_budget_of_a_shipped_space(name):
     assert load_space(name, data="builtin:shapes").budget
     space = load_space(name, data="builtin:shapes", trials=4)
-    assert (space.budget, space.run_cap, plan_final(space, math.inf)) == (
+    assert (space.budget, space.run_cap, plan_finalists(space, math.inf)) == (
         None,
         4,
-        Final(0 if name == "custom" else 3, 5, 4, 3),
+        FinalistPlan(0 if name == "custom" else 3, 5, 4, 3),
     )
 
 
@@ -85,7 +85,7 @@ def test_quotas_fit_the_money_and_never_take_back():
         prices = sorted(rng.uniform(0.02, 0.7) for _ in range(levels))
         have = sorted((rng.randint(0, min(most, 9)) for _ in range(levels)), reverse=True)
         money = rng.uniform(-1, 30)
-        quotas = plan_quotas(money, prices, [3.0**-k for k in range(levels)], have, most)
+        quotas = plan_rung_sizes(money, prices, [3.0**-k for k in range(levels)], have, most)
         price = sum((q - h) * p for q, h, p in zip(quotas, have, prices, strict=True))
         assert quotas == sorted(quotas, reverse=True) and quotas[0] <= most
         assert all(q >= h for q, h in zip(quotas, have, strict=True))
@@ -96,8 +96,8 @@ def test_quotas_fit_the_money_and_never_take_back():
 def test_the_final_never_takes_more_than_half(plan):
     for keys in [(), ("finalists.top=5", "finalists.seeds=9")]:
         space = plan("run", 20, *keys).space
-        assert all(plan_final(space, n).total <= n / 2 for n in range(1, 200))
-    assert plan_final(plan("run", 20, "finalists.top=0").space, 50).total == 0
+        assert all(plan_finalists(space, n).total <= n / 2 for n in range(1, 200))
+    assert plan_finalists(plan("run", 20, "finalists.top=0").space, 50).total == 0
 
 
 @pytest.mark.parametrize(("budget", "workers"), [(1, 1), (4, 1), (7.5, 3), (12, 1), (21, 4)])
@@ -105,16 +105,16 @@ def test_a_search_spends_its_budget_and_no_more(plan, budget, workers):
     run = drive(plan("run", budget), workers=workers)
     assert 0.95 * budget <= cost(run).spent <= budget + 1e-9
     assert summarize(run)["cost"] == {"budget": budget, "spent": cost(run).spent}
-    assert not outstanding(run) and run.trials[0].state == "complete"
+    assert not unfinished_count(run) and run.trials[0].state == "complete"
     assert not any(trial.checkpoint for trial in run.trials)
-    assert all(seed.model for seed in (*winner(run).seeds, *baseline(run).seeds))
+    assert all(seed.model for seed in (*winner(run).seeds, *default_configuration(run).seeds))
 
 
 def test_a_search_stopped_at_random_moments_equals_an_uninterrupted_one(plan):
     keys = "finalists.top=2", "finalists.seeds=1", "checkpoints.paused=2"
     whole, rng = drive(plan("whole", 12, *keys)), random.Random(0)
     run = drive(plan("parts", 12, *keys), reports=1)
-    while outstanding(run):
+    while unfinished_count(run):
         run = drive(plan("parts", 12, *keys), reports=rng.randint(1, 6))
     assert results(run) == results(whole)
     assert (run.decision, cost(run)) == (whole.decision, cost(whole))
@@ -168,7 +168,7 @@ def test_a_trial_retried_after_the_race_ends_and_leaves_no_checkpoint(plan):
         resume.reopen(opened, [opened.run.trials[2]])
     run = drive(plan("run", 6))
     assert run.trials[2].state == "pruned" and not run.trials[2].checkpoint
-    assert not outstanding(run)
+    assert not unfinished_count(run)
 
 
 def test_the_race_stands_when_no_held_out_seed_scores(plan):
@@ -232,15 +232,15 @@ def test_without_a_budget_the_winner_is_measured_on_seeds_that_no_choice_saw(pla
     run = drive(plan("run", None, "run_cap=12"))
     best, raced = winner(run), [t for t in run.trials if t.role == "selection"]
     assert [trial.source for trial in raced] == [trial.number for trial in leaderboard(run)[:3]]
-    assert len(best.seeds) == len(baseline(run).seeds) == 5
-    assert best.fair and all(seed.role == "evaluation" for seed in best.seeds)
+    assert len(best.seeds) == len(default_configuration(run).seeds) == 5
+    assert best.is_unbiased and all(seed.role == "evaluation" for seed in best.seeds)
 
 
 def test_a_worker_that_would_wait_trains_the_priors_seeds(plan):
     run = drive(plan("run", None, "run_cap=12"), workers=4)
     raced = [t.number for t in run.trials if t.role == "selection"]
     early = [t.source for t in run.trials[: max(raced)] if t.role == "evaluation"]
-    assert set(early) == {0} and len(baseline(run).seeds) == 5
+    assert set(early) == {0} and len(default_configuration(run).seeds) == 5
 
 
 def test_without_a_budget_a_survivor_runs_to_the_end_though_most_trials_diverge(plan):
@@ -289,7 +289,7 @@ def timed(wanted, fault=lambda trial: None):
         coordinator = Coordinator(opened, store, SILENT)
         while job := coordinator.next_job():
             if state := fault(opened.run.trials[job.trial]):
-                coordinator.record(job.trial, Outcome(state, message="made up"))
+                coordinator.record(job.trial, StepReport(state, message="made up"))
                 continue
             for outcome in work(job, store):
                 opened.touch_launch(opened.run.launches[-1].seen + outcome.evaluation.seconds)
@@ -314,7 +314,7 @@ def test_a_budget_in_wall_time_outlives_priors_that_diverge_at_once(plan):
 
 def test_too_little_time_gives_a_model_all_the_same_and_more_time_goes_on_with_it(plan):
     short = timed(plan("run", "4s"))
-    assert 3600 * short.hours <= 4 and not outstanding(short) and winner(short).trial.model
+    assert 3600 * short.hours <= 4 and not unfinished_count(short) and winner(short).trial.model
     assert "3 of 6 epochs" in str(cautions(SearchResult(short))[0])
     longer = timed(plan("run", "30s"))
     assert longer.trials[0].state == "complete" and not longer.trials[0].repeated
@@ -332,11 +332,11 @@ def test_a_score_that_stands_still_is_promoted_last(plan):
     flat, moving = curve(1, [0.5] * 4, "pruned"), curve(2, [0.4, 0.41, 0.39, 0.42], "pruned")
     flat.until = moving.until = 4.0
     run = replace(plan("run", 5), trials=[curve(0, [0.1] * 6, "complete"), flat, moving])
-    assert Ladder(run).look(money=1.1, room=0).move == Move(moving, None)
+    assert PromotionAsha(run).look(money=1.1, room=0).move == AshaMove(moving, None)
 
 
 def test_a_large_budget_does_without_the_first_pause(plan):
-    ladder = Ladder(plan("run", 5))
+    ladder = PromotionAsha(plan("run", 5))
     (few, some), (many, all_of_them) = (ladder.quotas(money, 2000) for money in (10, 80))
     assert some < few[1] < few[0] and all_of_them == many[1] >= many[0] - 2
 
@@ -345,7 +345,7 @@ def test_a_slow_starter_gets_a_second_chance(plan):
     ahead, rising = curve(1, [0.5, 0.5], "paused"), curve(2, [0.2, 0.45], "pruned")
     ahead.until = rising.until = 2.0
     run = replace(plan("run", 5), trials=[curve(0, [0.1] * 6, "complete"), ahead, rising])
-    assert Ladder(run).look(money=1.1, room=0).move == Move(rising, 4.0)
+    assert PromotionAsha(run).look(money=1.1, room=0).move == AshaMove(rising, 4.0)
 
 
 @pytest.mark.parametrize(

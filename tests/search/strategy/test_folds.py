@@ -4,7 +4,7 @@ import pytest
 
 from search.space import load_space
 from search.state.cost import cost
-from search.state.ranking import outstanding, winner
+from search.state.ranking import unfinished_count, winner
 from search.state.records import Run
 from search.workflows.warm_start import read_source, warm_start
 from tests.search.commands import results
@@ -31,7 +31,7 @@ def folds(run):
 @pytest.mark.parametrize(("budget", "workers", "count"), [(8, 1, 0), (12, 2, 2), (45, 4, 3)])
 def test_only_the_winner_gets_folds_and_within_the_budget(plan, budget, workers, count):
     run = drive(plan("run", budget), workers=workers)
-    assert cost(run).spent <= budget and not outstanding(run)
+    assert cost(run).spent <= budget and not unfinished_count(run)
     assert folds(run) == [(winner(run).trial.number, fold) for fold in range(count)]
     assert all(seed.fold is None and seed.model for seed in winner(run).seeds)
 
@@ -47,7 +47,7 @@ def test_the_only_configuration_gets_folds_for_its_calibration(plan):
 
 def test_folds_resume_to_the_same_result_and_can_be_carried_over(plan):
     whole = drive(plan("whole", 14))
-    while outstanding(run := drive(plan("cut", 14), reports=17)):
+    while unfinished_count(run := drive(plan("cut", 14), reports=17)):
         pass
     assert results(run) == results(whole) and run.decision == whole.decision
     warm_start(new := plan("new", 14), read_source(run.folder))

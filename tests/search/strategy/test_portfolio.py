@@ -7,13 +7,13 @@ import random
 import pytest
 
 from search.engine.coordinator import Coordinator
-from search.engine.jobs import Outcome
+from search.engine.jobs import StepReport
 from search.report.notices import cautions
 from search.space import load_space
 from search.state import journal
 from search.state.cost import cost
-from search.state.delivery import made_from
-from search.state.ranking import outstanding, winner
+from search.state.model_sources import made_from
+from search.state.ranking import unfinished_count, winner
 from search.state.records import Evaluation, Launch, Run
 from search.state.result import SearchResult
 from search.state.store import new_name, open_store
@@ -54,7 +54,7 @@ def steps(job, run, store, slowness, cached):
         seconds = slowness * estimate.feature_seconds
         images = round(1000 * estimate.feature_seconds / estimate.latency_ms)
         cached.add(estimate.feature_set)
-        yield seconds, Outcome("running", feature_seconds=seconds, feature_images=images)
+        yield seconds, StepReport("running", feature_seconds=seconds, feature_images=images)
     last = job.params["epochs"]
     epochs = [*range(5, int(last), 5), last] if run.space.takes_steps(job.params) else [last]
     for before, epoch in list(itertools.pairwise([0.0, *epochs]))[job.recorded :]:
@@ -66,7 +66,7 @@ def steps(job, run, store, slowness, cached):
             "complete" if epoch == last else "paused" if epoch >= (job.until or last) else "running"
         )
         checkpoint, model = (store.put(new_name(job.trial, kind), b"") for kind in "cm")
-        yield seconds, Outcome(state, evaluation, checkpoint, model)
+        yield seconds, StepReport(state, evaluation, checkpoint, model)
 
 
 def launch(wanted, workers=1, slowness=1.0, reports=-1):
@@ -106,7 +106,7 @@ def backbones(run, role="portfolio"):
 
 def test_features_are_charged_once_and_a_dear_backbone_only_where_it_fits(plan):
     run = launch(plan(16))
-    assert 0.9 * 16 <= cost(run).spent <= 16 and not outstanding(run)
+    assert 0.9 * 16 <= cost(run).spent <= 16 and not unfinished_count(run)
     assert BASE not in backbones(run) and SIGLIP not in backbones(run)
     charges = [trial.features for trial in run.trials[:5]]
     assert charges[3] > 3 and charges[:3] + charges[4:] == [0] * 4
@@ -115,7 +115,7 @@ def test_features_are_charged_once_and_a_dear_backbone_only_where_it_fits(plan):
 
 def test_a_search_with_a_portfolio_resumes_to_the_same_result(plan):
     whole, rng = launch(plan(14, name="whole")), random.Random(0)
-    while outstanding(run := launch(plan(14), reports=rng.randint(3, 12))):
+    while unfinished_count(run := launch(plan(14), reports=rng.randint(3, 12))):
         pass
     assert results(run) == results(whole) and cost(run) == cost(whole)
 
@@ -149,7 +149,7 @@ def test_dear_backbones_are_probed_on_a_sample_and_the_best_is_paid_for(plan):
 @pytest.mark.parametrize(("seconds", "images"), [(90, SMALL), (300, SMALL), (120, LARGE)])
 def test_a_budget_in_time_holds_and_ends_with_a_model(plan, seconds, images, slowness):
     run = launch(plan(f"{seconds}s", "run_cap=30", images=images), workers=2, slowness=slowness)
-    assert 3600 * run.hours <= seconds - 5 and not outstanding(run)
+    assert 3600 * run.hours <= seconds - 5 and not unfinished_count(run)
     assert all(seed.model for seed in winner(run).seeds)
 
 
@@ -165,7 +165,7 @@ def test_where_not_all_images_fit_the_model_learns_from_a_sample_until_there_is_
 @pytest.mark.parametrize("workers", [1, 2, 8])
 def test_a_training_that_is_longer_than_the_budget_gets_the_time_that_there_is(plan, workers):
     run = launch(plan("30m", "tuned_blocks=3", "model=crm", images=(2500, 500)), workers, 1.2)
-    assert 3600 * run.hours > 1000 and winner(run).trial.competes and not outstanding(run)
+    assert 3600 * run.hours > 1000 and winner(run).trial.competes and not unfinished_count(run)
 
 
 def test_a_search_that_the_deadline_cut_is_the_same_when_it_is_run_again(plan):

@@ -7,7 +7,7 @@ import pytest
 from protoprop.support.errors import InputError
 from search.space.changes import with_changes
 from search.state.cost import cost
-from search.state.ranking import leaderboard, outstanding, raced, winner
+from search.state.ranking import leaderboard, selection_seeds, unfinished_count, winner
 from search.state.records import Role
 from tests.search.commands import results
 from tests.search.engine import test_coordinator
@@ -34,7 +34,7 @@ def test_a_new_search_trains_it_whole_within_its_budget_although_it_lies_beyond_
     run = drive(trying(plan("run", 20), lr=1e-6, lambda_hsic=3))
     (own,) = (trial for trial in run.trials if trial.role == Role.REQUESTED)
     assert (own.params["lr"], own.state, own.epochs) == (1e-6, "complete", 6)
-    assert cost(run).spent <= 20 and not outstanding(run)
+    assert cost(run).spent <= 20 and not unfinished_count(run)
 
 
 def test_a_poor_one_leaves_a_finished_search_as_it_was_and_is_added_once(plan, monkeypatch):
@@ -42,7 +42,7 @@ def test_a_poor_one_leaves_a_finished_search_as_it_was_and_is_added_once(plan, m
     score_from_now_on(monkeypatch, 0)
     after = drive(trying(plan("run", 20), lr=1e-6))
     assert results(after)[:-1] == results(before)
-    assert winner(after).trial.number == winner(before).trial.number and not outstanding(after)
+    assert winner(after).trial.number == winner(before).trial.number and not unfinished_count(after)
     assert results(drive(trying(plan("run", 20), lr=1e-6))) == results(after)
     assert results(drive(plan("run", 20))) == results(after)
 
@@ -57,12 +57,16 @@ def test_a_pruned_trial_that_is_asked_for_goes_on_to_its_end(plan):
 
 def test_a_better_one_must_beat_the_winner_on_as_many_seeds_and_is_then_measured(plan, monkeypatch):
     before = winner(run := drive(plan("run", 40)))
-    seeds = len(raced(run, before.trial))
+    seeds = len(selection_seeds(run, before.trial))
     score_from_now_on(monkeypatch, 2)
     run = drive(trying(plan("run", 40), lr=0.05))
     best = winner(run)
-    assert best.trial.role == Role.REQUESTED and best.fair and not outstanding(run)
-    assert seeds and len(raced(run, best.trial)) == seeds and len(best.seeds) == len(before.seeds)
+    assert best.trial.role == Role.REQUESTED and best.is_unbiased and not unfinished_count(run)
+    assert (
+        seeds
+        and len(selection_seeds(run, best.trial)) == seeds
+        and len(best.seeds) == len(before.seeds)
+    )
 
 
 @pytest.mark.parametrize(

@@ -1,7 +1,7 @@
 import random
 
 from search.space import Space
-from search.strategy.rungs import plan_rungs
+from search.strategy.asha import plan_rungs
 
 
 def make_space(parameters=None, **stopping):

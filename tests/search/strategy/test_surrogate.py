@@ -7,7 +7,7 @@ from scipy.optimize import approx_fprime
 
 from search.state.records import Evaluation, Trial
 from search.strategy.sampling.axes import Axes
-from search.strategy.sampling.cube import Cube
+from search.strategy.sampling.cube import UnitCube
 from search.strategy.sampling.gaussian_process import Kernel, Posterior
 from search.strategy.sampling.proposer import Proposer
 from tests.search.strategy.test_sampling import MIXED, RUNGS, bowl, make_space, search, trained
@@ -35,7 +35,7 @@ def test_the_model_learns_which_parameter_matters_and_where_it_has_not_looked():
 
 def test_a_configuration_comes_back_from_the_cube():
     for dense in True, False:
-        cube = Cube(Axes(make_space("surrogate"), dense).distributions)
+        cube = UnitCube(Axes(make_space("surrogate"), dense).distributions)
         for unit in np.random.default_rng(0).random((100, cube.dimensions)):
             point = cube.point(unit)
             assert cube.point(cube.locate([point])[0]) == pytest.approx(point)

@@ -10,7 +10,7 @@ from pathlib import Path
 import mlflow
 import pytest
 
-from search.state.delivery import made_from
+from search.state.model_sources import made_from
 from search.state.records import Decision, Evaluation, TestUse
 from search.tracking import Tracker, sync
 from tests.search.tracking.searches import (

@@ -8,13 +8,13 @@ import pytest
 
 from protoprop.data import split_rows
 from protoprop.support.errors import InputError
-from search.report.comparison.entries import Entry, Scores
+from search.report.comparison.entries import ComparisonEntry, EntryScores
 from search.space import Space, load_space
 from search.state import journal
 from search.state.ranking import winner
-from search.workflows.ablations.plan import Plan, winning_overrides
+from search.workflows.ablations.plan import AblationPlan, winning_overrides
 from search.workflows.ablations.results import draw_figure4
-from search.workflows.ablations.rows import TABLES, Row, choose_tables
+from search.workflows.ablations.rows import TABLES, AblationRow, choose_tables
 from search.workflows.resume import checked_data
 from tests.search.commands import ROOT, sets
 
@@ -69,9 +69,14 @@ def test_another_model_is_never_called_protoprop():
 
 
 def test_rows_share_a_folder_only_if_they_are_one_configuration(tmp_path):
-    plan = Plan(fixing(lambda_hsic=10), 2, tmp_path)
-    base, spelt = plan.add(Row("Base")), plan.add(Row("Unread", {"word_vectors": "words"}))
-    up, down = (plan.add(Row(label, {"lr": lr})) for label, lr in (("lr/x", 0.1), ("LR x", 0.2)))
+    plan = AblationPlan(fixing(lambda_hsic=10), 2, tmp_path)
+    base, spelt = (
+        plan.add(AblationRow("Base")),
+        plan.add(AblationRow("Unread", {"word_vectors": "words"})),
+    )
+    up, down = (
+        plan.add(AblationRow(label, {"lr": lr})) for label, lr in (("lr/x", 0.1), ("LR x", 0.2))
+    )
     assert base == spelt
     assert [cell.folder.name for cell in (base, up, down)] == ["base", "lr-x", "lr-x-2"]
 
@@ -100,7 +105,7 @@ def test_an_ablation_of_format_2_opens_whole_and_gains_a_seed(workspace):
     assert [t.best("hm").val for t in old.trials] == [base["val"], other["val"]]
     assert "2 complete" in workspace.command("status", study)
     with pytest.raises(InputError, match="holds an ablation on other data"):
-        Plan(load_space(workspace.folder / "space.yaml", ["data.split=2:8"]), 1, study)
+        AblationPlan(load_space(workspace.folder / "space.yaml", ["data.split=2:8"]), 1, study)
 
     # A row that is the base, so that the stored row without the independence loss is not asked for.
     workspace.command("ablate", "--space", "space.yaml", "--row", "epochs=1", "--seeds", 2)
@@ -152,7 +157,7 @@ def test_splits_draws_figure_4(workspace):
 
 
 def test_no_published_curve_is_drawn_beside_splits_of_other_data(tmp_path):
-    scores = Scores(dict.fromkeys(("hm", "hm_seen", "hm_unseen"), 0.5), {})
-    draw_figure4([Entry("ProtoProp", "1:3", val=scores, test=scores)], tmp_path, False)
+    scores = EntryScores(dict.fromkeys(("hm", "hm_seen", "hm_unseen"), 0.5), {})
+    draw_figure4([ComparisonEntry("ProtoProp", "1:3", val=scores, test=scores)], tmp_path, False)
     drawn = (tmp_path / "figure4.svg").read_text(encoding="utf-8")
     assert "1:3" in drawn and "published" not in drawn

@@ -12,10 +12,10 @@ from protoprop.data.readers.layouts import read_labels
 from protoprop.settings import DataConfig
 from protoprop.support.errors import InputError
 from search.api.compare import plan_grid
-from search.api.request import Request, load
+from search.api.request import SearchRequest, load
 from search.state import journal
 from search.state.invocation import Invocation
-from search.workflows.lineup import split_changes
+from search.workflows.comparison_grid import split_changes
 from tests.search.commands import ROOT, SPACE, finish, sets
 
 PLUGIN = "own_method.py:MyMethod"
@@ -58,7 +58,7 @@ def test_each_model_is_planned_on_each_split(tmp_path):
     (tmp_path / "s.yaml").write_text(SPACE)
     models, splits = ["protoprop", "independent"], ["2:8", "4:6"]
     searches = plan_grid(
-        Request(Invocation("compare", {}), tmp_path / "s.yaml"), models, splits, tmp_path
+        SearchRequest(Invocation("compare", {}), tmp_path / "s.yaml"), models, splits, tmp_path
     )
     spaces = {cell.folder: load(request) for cell, request in searches.items()}
     assert {folder: (s.data.split, s.prior("model")) for folder, s in spaces.items()} == {
@@ -75,7 +75,7 @@ def test_a_model_that_joins_a_search_of_format_2_follows_it(tmp_path, monkeypatc
     begun = (tmp_path / "runs" / "budgeted").rename(tmp_path / "runs" / "protoprop")
     models = ["independent", "protoprop"]
     searches = plan_grid(
-        Request(Invocation("compare", {}), "budgeted.yaml"), models, [], tmp_path / "runs"
+        SearchRequest(Invocation("compare", {}), "budgeted.yaml"), models, [], tmp_path / "runs"
     )
     assert [request.like for request in searches.values()] == [begun, begun]
 

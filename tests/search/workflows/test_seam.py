@@ -10,7 +10,7 @@ from protoprop.data import open_dataset
 from protoprop.settings import METHOD_SETTINGS, DataConfig, Settings
 from protoprop.settings.own_method import Plugin
 from protoprop.training.named_files import fetch_files
-from search.cluster.demands import code
+from search.cluster.requirements import code
 from search.space import Space
 from search.state.records import Evaluation, Run, Trial
 from search.strategy.sampling.proposer import Proposer

@@ -11,7 +11,7 @@ CONFIDENCE = 0.95
 
 
 @dataclass(frozen=True)
-class Verdict:
+class TTestResult:
     """The difference of two means over seeds, by a two-sided t-test: Welch's, or a paired one.
 
     error: its standard error. margin: half the width of its confidence interval.
@@ -39,13 +39,13 @@ class Verdict:
         )
 
 
-def compare(
+def t_test(
     ours: Sequence[float],
     theirs: Sequence[float],
     paired: bool = False,
     family: int = 1,
     pairs: Noise | None = None,
-) -> Verdict:
+) -> TTestResult:
     """`ours` minus `theirs`, each a score per seed.
 
     family: how many comparisons this is one of, for Bonferroni's correction.
@@ -54,17 +54,17 @@ def compare(
     difference = statistics.fmean(ours) - statistics.fmean(theirs)
     sides = [[a - b for a, b in zip(ours, theirs, strict=True)]] if paired else [ours, theirs]
     if min(map(len, sides)) < 2:
-        return Verdict(difference)
+        return TTestResult(difference)
     noise = summed([*map(_of_mean, sides), *filter(None, [pairs])])
     if (error := math.sqrt(noise.variance)) < 1e-9:  # equal gaps still differ by rounding
-        return Verdict(difference)
+        return TTestResult(difference)
 
     # scipy.stats has the whole test, but takes four times as long to import.
     from scipy.special import stdtr
 
     margin = _margin(noise, family)
     p_value = min(2 * family * float(stdtr(noise.freedom, -abs(difference) / error)), 1.0)
-    return Verdict(difference, error, margin, p_value, abs(difference) > margin, bool(pairs))
+    return TTestResult(difference, error, margin, p_value, abs(difference) > margin, bool(pairs))
 
 
 def _of_mean(scores: Sequence[float]) -> Noise:
@@ -77,7 +77,7 @@ def _margin(noise: Noise, family: int = 1) -> float:
     return noise.variance**0.5 * float(stdtrit(noise.freedom, 1 - (1 - CONFIDENCE) / 2 / family))
 
 
-def bounds(mean: float, noise: Noise) -> tuple[float, float]:
+def score_interval(mean: float, noise: Noise) -> tuple[float, float]:
     """Student's interval for a score."""
     return max(mean - _margin(noise), 0.0), min(mean + _margin(noise), 1.0)
 
@@ -86,4 +86,6 @@ def mean_interval(scores: Sequence[float], pairs: Noise | None) -> tuple[float, 
     """For the mean over training seeds and, given their noise, over other pairs too."""
     if len(scores) < 2:
         return None
-    return bounds(statistics.fmean(scores), summed([_of_mean(scores), *filter(None, [pairs])]))
+    return score_interval(
+        statistics.fmean(scores), summed([_of_mean(scores), *filter(None, [pairs])])
+    )

@@ -13,7 +13,7 @@ from protoprop.data.readers.layouts import read_labels
 from protoprop.data.splits.ratio import unseen_percent
 from protoprop.settings import DataConfig
 from protoprop.support.errors import FieldError, InputError
-from search.report.comparison.entries import Entry, search_entry
+from search.report.comparison.entries import ComparisonEntry, search_entry
 from search.space import Space
 from search.space.loading import absolute
 from search.state import journal
@@ -29,7 +29,7 @@ _SPLIT_KEYS = (
 
 
 @dataclass(frozen=True)
-class Cell:
+class ComparisonCell:
     """One model on one split, and the folder of its search."""
 
     model: str
@@ -46,8 +46,8 @@ class Cell:
                 f"{error}\nTo start {self.model} anew and keep the others, move that folder."
             ) from None
 
-    def entry(self, error: str | None = None) -> Entry:
-        entry = Entry(self.model, self.split, problem="its search has not begun")
+    def entry(self, error: str | None = None) -> ComparisonEntry:
+        entry = ComparisonEntry(self.model, self.split, problem="its search has not begun")
         if journal.exists(self.folder):
             entry = search_entry(self.model, self.split, journal.read_run(self.folder))
         return replace(entry, problem=error, failed=True) if error else entry
@@ -58,7 +58,7 @@ def first_begun(folders: Iterable[Path]) -> Run | None:
     return next(filter(None, map(resume.begun, folders)), None)
 
 
-def line_up(runs: Sequence[Run]) -> list[Cell]:
+def comparison_grid(runs: Sequence[Run]) -> list[ComparisonCell]:
     """Runs on the same data; or on several splits of it, each with the same models."""
     places = [run.folder.resolve() for run in runs]
     if twice := [run.folder for run in runs if places.count(run.folder.resolve()) > 1]:
@@ -77,7 +77,7 @@ def line_up(runs: Sequence[Run]) -> list[Cell]:
             f"{''.join(lines)}Give runs with one fingerprint, or the same models on each split."
         )
     return [
-        Cell(name, split, run.folder)
+        ComparisonCell(name, split, run.folder)
         for group, names, split in zip(groups.values(), models, splits, strict=True)
         for run, name in zip(group, names, strict=True)
     ]

@@ -7,13 +7,13 @@ from protoprop.data import Dataset, fingerprint
 from protoprop.settings import DataConfig, Settings
 from protoprop.support.errors import InputError
 from protoprop.training.named_files import NamedFiles, fetch_files
-from search.cluster.demands import naming_files
+from search.cluster.requirements import variants_naming_files
 from search.space import Space
 from search.state.store import Transport
 
 
 @dataclass(frozen=True, kw_only=True)
-class Site(NamedFiles):
+class WorkerContext(NamedFiles):
     """The driver's machine, with the files that the space's settings name.
 
     Args:
@@ -49,11 +49,11 @@ class Site(NamedFiles):
 _opened: dict[tuple[str, str, str | None], Dataset] = {}
 
 
-def local_site(
+def local_context(
     space: Space, dataset: Dataset, fingerprint: str, store: Transport, queued: Sequence[Settings]
-) -> Site:
+) -> WorkerContext:
     """Fetches the files that the space and the `queued` configurations name. It needs no Ray."""
-    files = fetch_files([*naming_files(space), *queued], dataset.vocabulary)
-    return Site(
+    files = fetch_files([*variants_naming_files(space), *queued], dataset.vocabulary)
+    return WorkerContext(
         **vars(files), store=store, data=space.data, source=dataset, fingerprint=fingerprint
     )

@@ -22,7 +22,7 @@ _TOP, _SEEDS = 3, 5
 
 
 @dataclass(frozen=True)
-class Final:
+class FinalistPlan:
     """Trainings for the race, then on fresh seeds of its winner and the priors, and on folds."""
 
     race: int
@@ -35,7 +35,7 @@ class Final:
         return self.race + self.winner + self.priors + self.folds
 
 
-def plan_final(space: Space, budget: float) -> Final:
+def plan_finalists(space: Space, budget: float) -> FinalistPlan:
     """Return what `finalists` asks for, within half of the budget, or with folds two thirds."""
     final, folds = _plan_seeds(space, budget), space.validation.folds
     if not final.winner:
@@ -45,7 +45,7 @@ def plan_final(space: Space, budget: float) -> Final:
     return replace(final, folds=int(max(min(folds, budget * 2 / 3 - final.total), 0)))
 
 
-def entrants(space: Space, size: int) -> int:
+def candidate_count(space: Space, size: int) -> int:
     """Return how many leaders enter a race of that many trainings."""
     top = space.finalists.top
     if top == "auto":  # a large race keeps about half of its trainings for later rounds
@@ -65,13 +65,13 @@ def rounds(entered: int, size: int) -> Iterator[tuple[int, int]]:
         yield count, entered
 
 
-def _plan_seeds(space: Space, budget: float) -> Final:
+def _plan_seeds(space: Space, budget: float) -> FinalistPlan:
     top, seeds = space.finalists.top, space.finalists.seeds
     if top == 0:
-        return Final(0, 0, 0)
+        return FinalistPlan(0, 0, 0)
     if budget == math.inf:
         top, seeds = _TOP if top == "auto" else top, _SEEDS if seeds == "auto" else seeds
-        return Final(top if top > 1 else 0, seeds, seeds - 1)
+        return FinalistPlan(top if top > 1 else 0, seeds, seeds - 1)
     room = int(budget / 2)
     if seeds == "auto":
         winner = min(int(budget / _PER_SEED + 0.5), _MOST_SEEDS)
@@ -81,23 +81,29 @@ def _plan_seeds(space: Space, budget: float) -> Final:
         priors = max(0, min(winner - 1, room - winner))
     race = int(budget * FINAL_SHARE) - winner - priors if budget >= _RACE_FROM else 0
     race = min(race, _LARGEST_RACE) if top == "auto" else min(top, room - winner - priors)
-    return Final(race if race > 1 else 0, winner, priors)
+    return FinalistPlan(race if race > 1 else 0, winner, priors)
 
 
-def plan_quotas(
-    money: float, prices: Sequence[float], shares: Sequence[float], have: Sequence[int], most: int
+def plan_rung_sizes(
+    remaining: float,
+    prices: Sequence[float],
+    shares: Sequence[float],
+    have: Sequence[int],
+    most: int,
 ) -> list[int]:
     """How many trials reach each level, in about the proportions of `shares`.
 
-    money: what is left. prices: of taking a trial to a level from the one below.
+    remaining: what is left. prices: of taking a trial to a level from the one below.
     have: how many have been granted each level. most: how many trials there can be.
     """
-    if money == math.inf:  # so the number of trials sets the scale
+    if remaining == math.inf:  # so the number of trials sets the scale
         return [max(round(most * s), min(most, 1), n) for s, n in zip(shares, have, strict=True)]
     # Nothing but the priors can win unless one trial goes all the way.
     levels_held = list(zip(prices, have, strict=True))
-    least = int(money >= sum(p for p, count in levels_held if not count))
-    if len(prices) > 1 and money + sum(p * count for p, count in levels_held) < 1.2 * sum(prices):
+    least = int(remaining >= sum(p for p, count in levels_held if not count))
+    if len(prices) > 1 and remaining + sum(p * count for p, count in levels_held) < 1.2 * sum(
+        prices
+    ):
         least = 0  # it would be one blind pick
 
     def counts(scale: float, levels: int) -> list[int]:
@@ -113,9 +119,9 @@ def plan_quotas(
         low, high = 0.0, math.log((most + 1) / shares[levels - 1] + 1)
         for _ in range(_BISECTIONS):
             middle = (low + high) / 2
-            fits = price(counts(math.expm1(middle), levels)) <= money + 1e-9
+            fits = price(counts(math.expm1(middle), levels)) <= remaining + 1e-9
             low, high = (middle, high) if fits else (low, middle)
         least = counts(math.expm1(low), levels)[-1]
-        money -= (least - have[levels - 1]) * prices[levels - 1]
+        remaining -= (least - have[levels - 1]) * prices[levels - 1]
         quotas.insert(0, least)
     return quotas

@@ -20,7 +20,7 @@ from protoprop.evaluation.answers import Marked
 from protoprop.model.predictor import Predictor
 from protoprop.settings import World
 from protoprop.support.files import encodable
-from search.state.evidence import Curve, Example, Group, Outcome, Pair, Point
+from search.state.evidence import Example, LabelErrors, Pair, PairCount, PatchPoint, SeenUnseenCurve
 
 FORMAT = 1
 _CURVE_POINTS = 200
@@ -37,7 +37,7 @@ _BATCH = 32
 
 
 @dataclass(frozen=True, eq=False)
-class Predictions:
+class ColumnPredictions:
     """In one group of attributes, for the test images that have a value there.
 
     place: the group's, among all. rows: those images, in `pixels` and in the split.
@@ -58,13 +58,13 @@ class Predictions:
         return (self.predicted == self.truth).all(axis=1)
 
 
-def by_group(marked: Marked, pixels: NDArray[np.uint8]) -> Iterator[Predictions]:
+def by_group(marked: Marked, pixels: NDArray[np.uint8]) -> Iterator[ColumnPredictions]:
     for place, (group, pairs, known, _, _) in enumerate(marked.groups):
         rows, words = np.flatnonzero(known), group.vocabulary
         predicted = marked.guesses.labels[rows][:, [place, -1]] - [group.attributes.start, 0]
         true = pairs[rows, (words.pairs[pairs[rows], 0] == predicted[:, :1]).argmax(axis=1)]
         if len(rows):
-            yield Predictions(
+            yield ColumnPredictions(
                 group, place, rows, pixels, words.pairs[true], predicted, words.seen[true]
             )
 
@@ -93,33 +93,33 @@ def to_parquet(
     return file.getvalue().to_pybytes()
 
 
-def thinned(seen: NDArray[np.floating], unseen: NDArray[np.floating]) -> Curve:
+def thinned(seen: NDArray[np.floating], unseen: NDArray[np.floating]) -> SeenUnseenCurve:
     """Points evenly spaced along the curve, with both its ends."""
     length = np.abs(seen - seen[0]) + np.abs(unseen - unseen[0])
     inner = np.searchsorted(length, np.linspace(0, length[-1], _CURVE_POINTS - 1)[:-1])
     kept = np.unique([*inner, len(seen) - 1])
-    return Curve(_rounded(seen[kept]), _rounded(unseen[kept]))
+    return SeenUnseenCurve(_rounded(seen[kept]), _rounded(unseen[kept]))
 
 
-def outcomes(predictions: Predictions) -> list[Outcome]:
+def outcomes(predictions: ColumnPredictions) -> list[PairCount]:
     truths, answers = map(_pair, predictions.truth), map(_pair, predictions.predicted)
     tally = Counter(zip(truths, answers, predictions.seen.tolist(), strict=True))
-    return [Outcome(*key, images) for key, images in sorted(tally.items())]
+    return [PairCount(*key, images) for key, images in sorted(tally.items())]
 
 
-def groups(predictions: Predictions, split: Split) -> list[Group]:
+def groups(predictions: ColumnPredictions, split: Split) -> list[LabelErrors]:
     found, correct = [], predictions.correct
     for column, every in split.extras.items():
         images = Counter(values := [every[row] for row in predictions.rows])
         errors = Counter(value for value, right in zip(values, correct, strict=True) if not right)
         if 1 < len(images) <= _MOST_LABEL_VALUES:
             found += [
-                Group(column, value, images[value], errors[value]) for value in sorted(images)
+                LabelErrors(column, value, images[value], errors[value]) for value in sorted(images)
             ]
     return found
 
 
-def patch_points(model: Predictor, predictions: Predictions, side: int) -> list[Point]:
+def patch_points(model: Predictor, predictions: ColumnPredictions, side: int) -> list[PatchPoint]:
     """A t-SNE of the attribute (side 0) or object (1) head's pooled patches, as in Figure 5."""
     truth = predictions.truth
     commonest = np.argsort(-np.bincount(truth[:, side]), kind="stable")[:_EMBEDDED_CLASSES]
@@ -136,10 +136,10 @@ def patch_points(model: Predictor, predictions: Predictions, side: int) -> list[
     # A random start, because PCA's needs two dimensions and patches that differ.
     tsne = TSNE(perplexity=min(30, (len(rows) - 1) / 3), init="random", random_state=0)
     places = _rounded(tsne.fit_transform(np.concatenate(batches)))
-    return [Point(x, y, _pair(truth[row])) for (x, y), row in zip(places, rows, strict=True)]
+    return [PatchPoint(x, y, _pair(truth[row])) for (x, y), row in zip(places, rows, strict=True)]
 
 
-def examples(model: Predictor, predictions: Predictions) -> list[Example]:
+def examples(model: Predictor, predictions: ColumnPredictions) -> list[Example]:
     """A few each of unseen and seen pairs' images that were answered rightly, and of errors."""
     truth, seen, correct = predictions.truth, predictions.seen, predictions.correct
     kinds = correct & ~seen, correct & seen, ~correct

@@ -13,7 +13,7 @@ _FLAT = 0.001
 _LEARNED = 0.6
 
 
-def standing(trial: Trial, metric: str, epoch: float = math.inf) -> float:
+def best_score_until(trial: Trial, metric: str, epoch: float = math.inf) -> float:
     """Its best score up to `epoch`, with the tie-break in the same number."""
     scores = (e.score(metric) for e in trial.evaluations if e.epoch <= epoch)
     score, tie_break = max(scores, default=(0, 0))
@@ -32,7 +32,7 @@ def scores_by_rung(trial: Trial, metric: str, rungs: Sequence[float]) -> tuple[f
     else:
         reached = [rung for rung in rungs if rung <= trial.epochs]
     first = trial.evaluations[0].epoch
-    return tuple(standing(trial, metric, max(rung, first)) for rung in reached)
+    return tuple(best_score_until(trial, metric, max(rung, first)) for rung in reached)
 
 
 def is_flat(trial: Trial, metric: str) -> bool:

@@ -7,7 +7,7 @@ from search.state.ranking import leaderboard, winner
 from search.state.records import Role, Run, Trial
 
 
-class Source(NamedTuple):
+class ConfigurationTrials(NamedTuple):
     """One configuration's trainings.
 
     Args:
@@ -19,7 +19,7 @@ class Source(NamedTuple):
     folds: list[Trial]
 
 
-def sources(run: Run) -> list[Source]:
+def final_model_sources(run: Run) -> list[ConfigurationTrials]:
     """Return the winner, and then every other configuration whose weights were kept."""
     if (best := winner(run)) is None:
         return []
@@ -33,20 +33,20 @@ def sources(run: Run) -> list[Source]:
         folds = [
             t for t in run.repeats(trial.number, Role.FOLD) if t.state != "pruned" and t.scores
         ]
-        found.append(Source(models, folds))
+        found.append(ConfigurationTrials(models, folds))
     return found
 
 
 def made_from(run: Run) -> str:
     """Return a digest that changes whenever `best/` may."""
-    digest = name_of_trainings(run)
+    digest = trainings_digest(run)
     return run.earlier_digests.get(digest, digest)
 
 
-def name_of_trainings(run: Run) -> str:
+def trainings_digest(run: Run) -> str:
     """Return a digest of the candidates' files, and of the keys that choose among them."""
     files = [
         [file and file.sha256 for file in (*(t.model for t in models), *(t.scores for t in folds))]
-        for models, folds in sources(run)
+        for models, folds in final_model_sources(run)
     ]
     return checksum([run.space.ensemble, run.space.limits.model_dump(), files])

@@ -23,7 +23,7 @@ _TUNED_BYTES, _FROZEN_BYTES = 600, 150
 _TEXT_TOWER_BYTES = 4 * GIB  # SigLIP's, with a backward pass
 
 
-def naming_files(space: Space) -> list[Settings]:
+def variants_naming_files(space: Space) -> list[Settings]:
     """Configurations that, between them, name every file and package of the space."""
     return list(space.variants({*_UNORDERED, *_switches(space)}))
 

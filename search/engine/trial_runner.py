@@ -18,13 +18,13 @@ from protoprop.settings import Settings
 from protoprop.support.devices import default_device, device_name, training_device
 from protoprop.support.errors import InputError
 from protoprop.training.loop import DivergedError, Trainer
-from search.cluster import Site
+from search.cluster import WorkerContext
 from search.cluster.machine import system_metrics
 from search.engine.features import fill_cache, shares_features
-from search.engine.jobs import OUT_OF_MEMORY, Job, Outcome, Status, Terms
+from search.engine.jobs import OUT_OF_MEMORY, Job, Status, StepReport, WorkerConfig
 from search.errors import is_disk_full
-from search.privacy.redaction import redact
-from search.state.records import Evaluation, Stored
+from search.privacy import redact
+from search.state.records import Evaluation, StoredFile
 from search.state.store import DamagedFileError, new_name
 
 # For more images × pairs, ranking them at each new best would cost more than doing it once later.
@@ -37,27 +37,29 @@ class _StoreError(Exception):
     """The checkpoint store, or the place that data is staged from, cannot be used."""
 
 
-class Attempt:
+class TrialRunner:
     """One worker's go at one trial. A fault is reported, not raised, so Tune never retries it."""
 
-    def __init__(self, job: Job, site: Site, terms: Terms) -> None:
-        self._job, self._site, self._terms = job, site, terms
+    def __init__(self, job: Job, context: WorkerContext, worker_config: WorkerConfig) -> None:
+        self._job, self._context, self._worker_config = job, context, worker_config
         self._outcomes = self._train()
         self._best = job.best
         self._checkpointed = time.monotonic()
         self._notice: str | None = None
 
-    def step(self) -> Outcome:
+    def step(self) -> StepReport:
         try:
             outcome = next(self._outcomes)
         except DivergedError as error:
-            outcome = Outcome("diverged", message=str(error))
+            outcome = StepReport("diverged", message=str(error))
         except Exception as error:
             unstored = isinstance(error, _StoreError) or is_disk_full(error)
             state: Status = "unstored" if unstored else "failed"
-            outcome = Outcome(state, message=_explain(error), trace=redact(traceback.format_exc()))
+            outcome = StepReport(
+                state, message=_explain(error), trace=redact(traceback.format_exc())
+            )
         node, device = socket.gethostname(), device_name(default_device())
-        return replace(outcome, node=node, device=device, threads=self._terms.threads)
+        return replace(outcome, node=node, device=device, threads=self._worker_config.threads)
 
     def close(self) -> None:
         """Free the trainer, with its backbone and its features.
@@ -67,42 +69,46 @@ class Attempt:
         """
         self._outcomes.close()
 
-    def _train(self) -> Generator[Outcome, None, None]:
-        site, terms = self._site, self._terms
-        settings = Settings.extended(terms.plugins).from_dict(terms.unlisted | self._job.params)
+    def _train(self) -> Generator[StepReport, None, None]:
+        context, worker_config = self._context, self._worker_config
+        settings = Settings.extended(worker_config.plugins).from_dict(
+            worker_config.unlisted | self._job.params
+        )
         try:
-            settings, dataset = site.localise(settings), site.dataset()
+            settings, dataset = context.localise(settings), context.dataset()
         except OSError as error:  # a node that joined late has had no preflight
             raise _StoreError(error) from error
         if self._job.sample:
             dataset = image_sample(dataset, self._job.sample)
         variant = dataset, *(getattr(settings, name) for name in CACHING)
         if shares_features(settings) and variant not in _cached:
-            yield Outcome("caching")
-            filled = fill_cache(settings, dataset, site.data, training_device().type)
+            yield StepReport("caching")
+            filled = fill_cache(settings, dataset, context.data, training_device().type)
             _cached.add(variant)
-            yield Outcome("running", feature_seconds=filled.seconds, feature_images=filled.images)
+            yield StepReport(
+                "running", feature_seconds=filled.seconds, feature_images=filled.images
+            )
         fold = self._job.fold
         trainer = self._start(settings, dataset if fold is None else dataset.fold(fold))
         system_metrics()  # the CPU's load is measured from here
         while True:
             yield self._advance(trainer)
 
-    def _advance(self, trainer: Trainer) -> Outcome:
+    def _advance(self, trainer: Trainer) -> StepReport:
         result = trainer.advance()
-        noise = pair_noise(result.metrics.by_pair(self._terms.metric))
+        noise = pair_noise(result.metrics.by_pair(self._worker_config.metric))
         figures = result.epoch, result.metrics.as_dict(), result.losses, result.seconds
         evaluation = Evaluation(*figures, noise=list(noise) if noise else None, system=_load())
         model = scores = checkpoint = None
-        if (score := evaluation.score(self._terms.metric)) > self._best:
+        if (score := evaluation.score(self._worker_config.metric)) > self._best:
             self._best = score
             on_fold, vocabulary = self._job.fold is not None, trainer.dataset.vocabulary
-            if not on_fold and score >= self._job.bar:
+            if not on_fold and score >= self._job.save_threshold:
                 model = self._put("safetensors", trainer.weights())
             pairs = len(vocabulary.attributes) * len(vocabulary.objects)
             if on_fold or (model and pairs * len(trainer.dataset.val) <= _MOST_SCORES):
                 scores = self._put("scores", to_bytes(trainer.held_out()))
-        due = time.monotonic() - self._checkpointed >= self._terms.checkpoint_seconds
+        due = time.monotonic() - self._checkpointed >= self._worker_config.checkpoint_seconds
         pause = result.epoch >= (self._job.until or math.inf)
         if (due or pause) and not trainer.done:
             checkpoint = self._put("checkpoint", trainer.checkpoint())
@@ -110,14 +116,16 @@ class Attempt:
         notice, self._notice = self._notice, None
         state: Status = "complete" if trainer.done else "paused" if pause else "running"
         advice = trainer.train_inputs.advice
-        return Outcome(state, evaluation, checkpoint, model, notice, advice=advice, scores=scores)
+        return StepReport(
+            state, evaluation, checkpoint, model, notice, advice=advice, scores=scores
+        )
 
     def _start(self, settings: Settings, dataset: Dataset) -> Trainer:
-        job, site = self._job, self._site
-        trainer = Trainer(settings, dataset, site.data, job.seed, self._terms.rungs)
+        job, context = self._job, self._context
+        trainer = Trainer(settings, dataset, context.data, job.seed, self._worker_config.rungs)
         if job.checkpoint:
             try:
-                trainer.restore(site.store.get(job.checkpoint))
+                trainer.restore(context.store.get(job.checkpoint))
             except DamagedFileError as error:
                 self._notice = f"its checkpoint {error}, so it was trained again from the start"
             except OSError as error:
@@ -125,9 +133,9 @@ class Attempt:
         trainer.skip(job.recorded)
         return trainer
 
-    def _put(self, suffix: str, data: bytes) -> Stored:
+    def _put(self, suffix: str, data: bytes) -> StoredFile:
         try:
-            return self._site.store.put(new_name(self._job.trial, suffix), data)
+            return self._context.store.put(new_name(self._job.trial, suffix), data)
         except OSError as error:
             raise _StoreError(error) from error
 

@@ -8,7 +8,7 @@ from protoprop.model.assembly import Trained
 from protoprop.model.file import left_out_digest
 from protoprop.model.latency import Latency
 from search.state.records import Run
-from search.strategy.pricing import Estimate, Pricing
+from search.strategy.pricing import CostEstimate, Pricing
 
 # With no limit on the size, a further member joins only while the model stays below this.
 _DEFAULT_SIZE_MB = 750
@@ -16,7 +16,7 @@ _DEFAULT_SIZE_MB = 750
 _CAUTION = 0.95
 
 
-class Usage:
+class LimitChecker:
     """Starts from each backbone's estimated size and time, and learns from each built model."""
 
     def __init__(self, run: Run) -> None:
@@ -78,6 +78,6 @@ class Usage:
         is_pretrained = model.member.recipe.settings.weights != "none"
         return (is_pretrained and self._estimate(model).feature_set) or model.member.trial
 
-    def _estimate(self, model: Trained) -> Estimate:
+    def _estimate(self, model: Trained) -> CostEstimate:
         assert model.member.trial is not None
         return self._pricing.estimate(self._run.trials[model.member.trial].params)

@@ -17,11 +17,11 @@ from protoprop.settings.released import RELEASED
 from protoprop.support.files import checksum
 from search.space import Space
 from search.space.sections import EarlyTerminate, Finalists
-from search.state.delivery import made_from
 from search.state.invocation import Invocation
+from search.state.model_sources import made_from
 from search.state.ranking import leaderboard, score, winner
 from search.state.records import Decision, Role, Run, Trial
-from search.state.verdict import compare
+from search.state.significance import t_test
 
 _KEYS = {
     "metric": {"name": "val_hm"},
@@ -116,7 +116,7 @@ def _fold_race(run: Run, challenger: int, chosen: int) -> dict[str, Any] | None:
     )
     if not (folds := ours.keys() & theirs.keys()):
         return None
-    gain = compare([ours[fold] for fold in folds], [theirs[fold] for fold in folds], paired=True)
+    gain = t_test([ours[fold] for fold in folds], [theirs[fold] for fold in folds], paired=True)
     return {
         "challenger": challenger,
         "folds": len(run.repeats(challenger, Role.FOLD)),

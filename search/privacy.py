@@ -1,7 +1,9 @@
-"""Removes credentials from text that is about to be stored or shown."""
+"""What must not leave the machine: credentials, and the usage reports of the libraries."""
 
 import os
 import re
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 
 _MASK = "***"
 _SECRET = r"secret|passw(?:or)?d|token|credential|signature|(?:api|access|account|private)[_-]?key"
@@ -21,6 +23,14 @@ _ASSIGNMENT = re.compile(
 _MODEL_TERM = re.compile(r"token|signature", re.IGNORECASE)
 _GENERATED = re.compile(r"(?=.*[A-Za-z])[^\s\[\]{},]{12,}")
 _HEADER = re.compile(r"(authorization['\"]?: *['\"]?(?:bearer|basic) +)[^\s'\"]+", re.IGNORECASE)
+QUIET = {
+    "RAY_USAGE_STATS_ENABLED": "0",
+    # With the statistics off, a cluster still reports that they are off.
+    "RAY_USAGE_STATS_REPORT_URL": "disabled",
+    "MLFLOW_DISABLE_TELEMETRY": "true",
+    "MLFLOW_MODEL_CATALOG_URI": "",
+    "HF_HUB_DISABLE_TELEMETRY": "1",
+}
 
 
 def redact(text: str) -> str:
@@ -50,3 +60,21 @@ def _secret_values() -> list[str]:
         values += [match[1], *re.split(r"[/?#@]", match[1])]
     # Longest first, so that a secret which holds another is masked whole.
     return sorted((v for v in values if len(v) >= _SHORTEST_VALUE), key=len, reverse=True)
+
+
+def silence_telemetry() -> None:
+    """Call it before importing Ray, MLflow or huggingface_hub. Child processes inherit it."""
+    os.environ.update(QUIET)
+
+
+@contextmanager
+def temporary_variables(variables: Mapping[str, str]) -> Iterator[None]:
+    """Set these variables meanwhile. No other is touched, as other threads may be using them."""
+    before = {name: os.environ[name] for name in variables if name in os.environ}
+    os.environ.update(variables)
+    try:
+        yield
+    finally:
+        for name in variables.keys() - before.keys():
+            del os.environ[name]
+        os.environ.update(before)

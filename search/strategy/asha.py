@@ -1,21 +1,28 @@
 """ASHA with promotion (Li et al. 2020), paced to the budget. See docs/search-method.md.
 
-A level is a rung or, last, the end of a training. Trials that always run whole stand apart: trial
-0, the portfolio's, and those of a method that is solved.
+A rung is an epoch at which trials pause, and the end of a training counts as the last rung. Trials
+that always run whole stand apart: trial 0, the portfolio's, requested ones, and those of a method
+that is solved in closed form.
 """
 
 import bisect
+import itertools
 import math
 import operator
 import statistics
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from search.state.cost import START, full_epochs, was_cut_short
+from search.space import Space
+from search.state.cost import START_COST, full_epochs, was_cut_short
 from search.state.records import Role, Run, Trial
-from search.strategy.quotas import plan_quotas
-from search.strategy.standing import is_flat, standing
+from search.strategy.allocation import plan_rung_sizes
+from search.strategy.curves import best_score_until, is_flat
 
+# Before this many optimizer steps, validation says more about the start than about the settings.
+_MIN_STEPS = 20
+# Shares of a training. Past the latest, stopping saves too little to be worth a mistake.
+_EARLIEST, _LATEST = 1 / 50, 0.8
 # Of the second level's trials, the share that a model proposes late and that skip the first pause.
 _DIRECT = 0.6
 # The first level then has fewer to promote, and takes this share of the trials that it would have.
@@ -28,8 +35,29 @@ _MOMENTUM = 0.5
 _SPARE = 2
 
 
+def plan_rungs(space: Space, train_images: int) -> tuple[float, ...]:
+    """All below the space's largest `epochs`."""
+    stopping, epochs = space.early_terminate, space.largest("epochs")
+    if stopping.type == "none":
+        return ()
+    if (first := stopping.min_epochs) != "auto":
+        powers = (float(round(first * stopping.eta**k, 9)) for k in itertools.count())
+        return tuple(itertools.takewhile(lambda rung: rung <= _LATEST * epochs, powers))
+    # From an early screen to the end of the training, in equal ratios of about `eta`.
+    steps_per_epoch = max(train_images / space.largest("batch_size"), 1)
+    first = min(max(epochs * _EARLIEST, _MIN_STEPS / steps_per_epoch), epochs / 2)
+    count = max(1, round(math.log(epochs / first, stopping.eta)))
+    rungs = {_tidy(first * (epochs / first) ** (k / count)) for k in range(count)}
+    return tuple(sorted(rung for rung in rungs if rung < epochs))
+
+
+def _tidy(epoch: float) -> float:
+    """Whole epochs where possible, at which the trainer validates anyway."""
+    return float(round(epoch) if epoch >= 0.75 else f"{epoch:.2g}")
+
+
 @dataclass(frozen=True)
-class Move:
+class AshaMove:
     """Train `trial`, or a new one if None, up to the rung `until`, or to its end if None."""
 
     trial: Trial | None
@@ -37,66 +65,68 @@ class Move:
 
 
 @dataclass(frozen=True)
-class Outlook:
+class AshaStep:
     """move: None if there is none until a trial has reported. idle: paused, with no prospect."""
 
-    move: Move | None
+    move: AshaMove | None
     idle: list[Trial]
 
 
-class Ladder:
+class PromotionAsha:
     """prices: of taking a trial to each level from the one below, in full trainings."""
 
     def __init__(self, run: Run) -> None:
         self._run, self._full = run, full_epochs(run.space)
         self._marks = marks = [*run.rungs, run.space.largest("epochs")]
         steps = zip([0.0, *marks], marks, strict=False)
-        self.prices = [(end - start) / self._full + START for start, end in steps]
+        self.prices = [(end - start) / self._full + START_COST for start, end in steps]
         self._shares = [run.space.early_terminate.eta**-level for level in range(len(marks))]
         self._merits: dict[tuple[int, int], float] = {}
 
     def quotas(
-        self, money: float, room: int, have: list[int] | None = None
+        self, remaining: float, room: int, have: list[int] | None = None
     ) -> tuple[list[int], int]:
         """How many trials reach each level, and how many of them skip the first pause.
 
-        money: what the search may still spend; infinite without a budget.
+        remaining: what the search may still spend; infinite without a budget.
         room: how many new trials it may start.
         """
         have, prices, shares = have or [0] * len(self._marks), self.prices, list(self._shares)
         direct = 0.0
-        if self._run.space.sampler == "surrogate" and len(have) > 2 and money < math.inf:
-            whole = money + sum(map(operator.mul, have, prices))
+        if self._run.space.sampler == "surrogate" and len(have) > 2 and remaining < math.inf:
+            whole = remaining + sum(map(operator.mul, have, prices))
             each = prices[0] + sum(map(operator.mul, shares, prices[1:]))
             direct = 1 if whole >= _UNSCREENED_FROM * each else _DIRECT
             shares[0] = direct * shares[1] + (_SCREENED if direct < 1 else 0)
-        quotas = plan_quotas(money, prices, shares, have, have[0] + room)
+        quotas = plan_rung_sizes(remaining, prices, shares, have, have[0] + room)
         return quotas, int(direct * quotas[1]) if direct else 0
 
     def look(
-        self, money: float, room: int, rate: Callable[[Trial], float] = lambda trial: trial.rate
-    ) -> Outlook:
+        self, remaining: float, room: int, rate: Callable[[Trial], float] = lambda trial: trial.rate
+    ) -> AshaStep:
         """Return the next move. rate: gives the cost of a trial's epoch, as `Trial.rate` does."""
         have, due, waiting = self._census()
         typical_rate = statistics.median(list(map(rate, self._climbers())) or [1.0])
-        quotas, direct = self.quotas(money / typical_rate, room, have)
+        quotas, direct = self.quotas(remaining / typical_rate, room, have)
         promotable = (
-            Move(trial, self._until(level))
+            AshaMove(trial, self._until(level))
             for level in range(len(have) - 1, 0, -1)
             if have[level] < _allowed(level, quotas, direct if level == 1 else 0, have, due)
             for trial in waiting[level - 1][:1]
         )
-        move = next((m for m in promotable if self._price(m, rate) <= money + 1e-9), None)
+        move = next((m for m in promotable if self._price(m, rate) <= remaining + 1e-9), None)
         if move is None and have[0] < quotas[0]:
             late = have[0] >= quotas[0] - direct and have[1] < quotas[1]
-            move = Move(None, self._until(int(late)))
-        unmet = money < math.inf or have[-1] < quotas[-1]
+            move = AshaMove(None, self._until(int(late)))
+        unmet = remaining < math.inf or have[-1] < quotas[-1]
         if move is None and unmet and not any(due[:-1]):
             # Quotas that cannot be met, as when trials diverged: what is left goes to the best.
             # Trials on their last stretch are paid for and change no ranking, so none is awaited.
-            heads = [Move(w[0], self._until(k + 1)) for k, w in enumerate(waiting) if w]
-            move = next((m for m in reversed(heads) if self._price(m, rate) <= money + 1e-9), None)
-        return Outlook(move, self._idle(waiting, quotas, have))
+            heads = [AshaMove(w[0], self._until(k + 1)) for k, w in enumerate(waiting) if w]
+            move = next(
+                (m for m in reversed(heads) if self._price(m, rate) <= remaining + 1e-9), None
+            )
+        return AshaStep(move, self._idle(waiting, quotas, have))
 
     def _climbers(self) -> list[Trial]:
         sampled = (trial for trial in self._run.trials[1:] if trial.role == Role.SEARCH)
@@ -133,19 +163,19 @@ class Ladder:
     def _until(self, level: int) -> float | None:
         return self._run.rungs[level] if level < len(self._run.rungs) else None
 
-    def _price(self, move: Move, rate: Callable[[Trial], float]) -> float:
+    def _price(self, move: AshaMove, rate: Callable[[Trial], float]) -> float:
         assert move.trial is not None
         start = move.trial.epochs if move.trial.checkpoint else 0
         end = min(move.until or math.inf, self._run.space.epochs(move.trial.params))
-        return rate(move.trial) * (end - start) / self._full + START
+        return rate(move.trial) * (end - start) / self._full + START_COST
 
     def _merit(self, trial: Trial) -> float:
         key = trial.number, len(trial.evaluations)
         if key not in self._merits:
             metric, rungs = self._run.metric, self._run.rungs
             before = [rung for rung in rungs if rung < trial.epochs]
-            score = standing(trial, metric)
-            gain = score - standing(trial, metric, before[-1]) if before else 0
+            score = best_score_until(trial, metric)
+            gain = score - best_score_until(trial, metric, before[-1]) if before else 0
             # A flat curve goes last: its best score is on the leaderboard already.
             self._merits[key] = score + _MOMENTUM * gain - is_flat(trial, metric)
         return self._merits[key]

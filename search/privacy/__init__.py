@@ -1,1 +1,0 @@
-"""What must not leave the machine: usage reports and credentials."""
