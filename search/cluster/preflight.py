@@ -111,8 +111,8 @@ def _inspect(
         root = context.dataset().train.root
     except (OSError, DamagedFileError, InputError) as error:
         raise InputError(
-            f"cannot find or copy the data ({context.data.root}): {str(error).rstrip('.')}. Put the "
-            "data at that path, or point PROTOPROP_CACHE there at a folder with room."
+            f"cannot find or copy the data ({context.data.root}): {str(error).rstrip('.')}. "
+            "Put the data at that path, or point PROTOPROP_CACHE there at a folder with room."
         ) from None
     gpus = tuple(_gpus()) if with_gpus else ()
     return Inventory(_processor(), _torch_release(), gpus, root if is_copy(root) else None)

@@ -31,9 +31,9 @@ def leaderboard(run: Run, effects: Effects | None = None, is_shared: bool = Fals
     metric = run.space.metric.name
     ranked = [effect.parameter.name for effect in effects.settings] if effects else []
     searched = list(dict.fromkeys([*ranked, *(p.name for p in run.space.searched)]))
-    widths = {_NAME: 115, _STATUS: 36, f"tags.`{WINNER_TAG}`": 66, "tags.`state`": 80}
+    widths = {_NAME: 110, _STATUS: 44, f"tags.`{WINNER_TAG}`": 66, "tags.`state`": 90}
     widths |= {f"tags.`{LABEL_TAG}`": 170} if is_shared else {}
-    widths |= {f"metrics.`{metric}`": 88, "metrics.`epoch`": 60}
+    widths |= {f"metrics.`{metric}`": 80, "metrics.`epoch`": 60}
     room = _TABLE_WIDTH - sum(widths.values())
     searched = searched[: room // _NARROWEST]
     widths |= {f"params.`{name}`": width for name, width in _fitted(searched, room).items()}
