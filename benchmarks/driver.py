@@ -34,6 +34,7 @@ from protoprop import Metrics
 from search.engine.coordinator import Coordinator
 from search.engine.jobs import Job, Status, StepReport, WorkerConfig
 from search.space import load_space
+from search.state.invocation import Invocation
 from search.state.records import Evaluation, Run
 from search.terminal.live import Terminal
 from search.tracking import store, tracking_uri

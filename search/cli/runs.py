@@ -110,6 +110,11 @@ def status(folder: RunFolder, as_json: Json = False, details: Details = False) -
     from search.terminal.standings import print_standings
 
     run = journal.read_run(folder)
+    if run.kind == "sweep":
+        ended = sum(trial.finished for trial in run.trials)
+        typer.echo(f"{ended} of the sweep's {len(run.trials)} trainings have ended.")
+        typer.echo(f"To go on with it, or to see its table: {run.resume_command()}")
+        return
     if as_json:
         typer.echo(json.dumps(summarize(run), indent=2))
         return

@@ -88,10 +88,9 @@ def estimate_effects(run: Run, among: Sequence[Params] = ()) -> Effects | None:
     """
     axes = Axes(run.space, dense=True)
     points = {trial.number: axes.encode(trial.params) for trial in run.search_trials}
-    # A trial of --try may lie beyond the space.
     trials = [
         trial
-        for trial in run.search_trials
+        for trial in run.trials_in_space
         if _curve(run, trial) and len(points[trial.number]) == len(axes.by_name)
     ]
     if len(trials) > MOST_TRIALS:

@@ -14,12 +14,12 @@ _MARGIN = {"l": 8, "r": 12, "t": 40, "b": 8}  # the save button would cover the 
 def legend(found: DeliveredScores) -> str:
     """Return what the columns of `table` are."""
     ends = found["hm_interval"]
-    span = f"; over pairs, its {CONFIDENCE:.0%} interval is {_span(ends)}" if ends else ""
+    span = f". Over pairs, the {CONFIDENCE:.0%} interval of its HM is {_span(ends)}" if ends else ""
     return (
         f"Of the {counted(found['images'], 'image')}, {found['unseen_images']:,} show an unseen "
-        "pair. The first five columns are accuracies. HM is at a bias that was fitted before the "
-        f"test, so it is lower than a paper's{span}. ECE is the mean gap between probability and "
-        "accuracy."
+        "pair. The first five columns are accuracies. HM and AUC are lower than a paper's, as the "
+        "model also chooses among pairs that the test does not have, and its bias was fitted "
+        f"before the test{span}. ECE is the mean gap between probability and accuracy."
     )
 
 

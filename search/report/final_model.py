@@ -1,5 +1,7 @@
 """What `best/` is made of and what it costs to use: a sentence, a table and a chart."""
 
+from collections import Counter
+
 from protoprop.support.wording import counted
 from search.report import plot
 from search.report.plot import Chart
@@ -18,12 +20,26 @@ def costs(model: FinalModel) -> str:
 
 
 def trial_name(run: Run, number: int | None) -> str:
-    """Return such as "trial 7", or "trial 21 (trial 7, seed 2)" for a further seed of one."""
+    """Return such as "trial 7", or "trial 7, seed 2 (--trial 21)" for a further seed of one."""
     trial = None if number is None else run.trials[number]
     if trial is None:
         return "the winner"
-    again = f" (trial {trial.source}, {trial.variation})" if trial.is_finalist else ""
-    return f"trial {number}{again}"
+    if trial.is_finalist:
+        return f"trial {trial.source}, {trial.variation} (--trial {number})"
+    return f"trial {number}"
+
+
+def composition(run: Run, model: FinalModel) -> str:
+    """Return which trials' best checkpoints the final model holds."""
+    numbers = [member["trial"] for member in model.members]
+    if len(numbers) == 1:
+        return f"the best checkpoint of {trial_name(run, numbers[0])}"
+    trials = (run.trials[number] for number in numbers if number is not None)
+    seeds = Counter(trial.number if trial.source is None else trial.source for trial in trials)
+    parts = (
+        f"trial {n}" + (f" ({count} seeds)" if count > 1 else "") for n, count in seeds.items()
+    )
+    return f"an ensemble of the best checkpoints of {', '.join(parts)}"
 
 
 def members_table(result: SearchResult) -> Table:

@@ -18,7 +18,7 @@ METRICS_LEGEND = (
     "their curve."
 )
 _PAPER, _PREDICT, _GAIN = "For a paper", "What predict does", "Gain from the search"
-_WORLDS = {"open": "every attribute × object", "closed": "the pairs that the data lists"}
+_WORLDS = {"open": "every attribute × object", "closed": "all pairs that the data lists"}
 
 
 @dataclass(frozen=True)
@@ -44,7 +44,9 @@ def headline(result: SearchResult) -> Headline:
     if best is None:
         is_broken = any(trial.state in ("failed", "diverged") for trial in run.trials)
         return Headline("No trial gave a score" if is_broken else "No trial has a score yet", [])
-    title = f"Trial {best.trial.number} {'wins' if result.is_finished else 'leads'}"
+    title = (
+        f"Trial {best.trial.number} {'has the best settings' if result.is_finished else 'leads'}"
+    )
     paper = _tested_winner(run, use) if use else _untested_winner(result, best)
     return Headline(title, [paper, *_predictions(result), _gain(result, best)])
 
@@ -54,12 +56,14 @@ def _tested_winner(run: Run, use: TestUse) -> HeadlineResult:
     spread = f"mean ± standard error over {seeds} seeds" if seeds > 1 else "one seed"
     notes = [
         f"Trial {use.winner} as a single model, {spread}, by the field's protocol "
-        f"({use.details['world']} world, top {use.details['topk']})."
+        f"({use.details['world']} world, top {use.details['topk']}), which tunes a bias on "
+        "the test images."
     ]
     if ends := use.details.get("interval"):
         notes.append(
-            f"Over pairs and seeds, the {CONFIDENCE:.0%} interval of its {metric_name(run.metric)} "
-            f"is {percent(ends[0])} to {percent(ends[1])}."
+            f"The ± is for seeds alone. Allowing for which pairs are tested, the {CONFIDENCE:.0%} "
+            f"interval of its {metric_name(run.metric)} is {percent(ends[0])} to "
+            f"{percent(ends[1])}."
         )
     figures = f"test HM {metric_text(use.test, 'hm')}, AUC {metric_text(use.test, 'auc')}"
     return HeadlineResult(_PAPER, figures, notes)
@@ -81,7 +85,7 @@ def _untested_winner(result: SearchResult, best: ScoredConfiguration) -> Headlin
 
 def _predictions(result: SearchResult) -> list[HeadlineResult]:
     model, found = result.final_model, result.delivered
-    about = [f"It uses best/: {costs(model)}."] if model else []
+    about = [f"protoprop predict uses best/: {costs(model)}."] if model else []
     if found:
         seen, unseen = percent(found["seen_accuracy"]), percent(found["unseen_accuracy"])
         note = (

@@ -128,6 +128,6 @@ def _edges(result: SearchResult) -> Iterator[Notice]:
     if found:
         yield Notice(
             "The winner sits on the edge of a range.",
-            f"{', '.join(found)}. A better value may lie beyond: widen the range in a new search, "
-            "warm-started from this one.",
+            f"{', '.join(found)}. That may be chance. If protoprop sweep finds a better value "
+            "beyond, widen the range in a new search, warm-started from this one.",
         )

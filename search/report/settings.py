@@ -9,7 +9,7 @@ from search.report import plot
 from search.report.axes import ChartAxis
 from search.report.plot import Chart
 from search.report.search_charts import TrialMarkers
-from search.report.tables import Table, percent
+from search.report.tables import MISSING, Table, percent
 from search.report.text import value_text
 from search.state.records import Run, Trial
 
@@ -25,21 +25,21 @@ def finding(run: Run, effects: Effects | None) -> str:
         return f"The trials cannot tell: that takes {FEWEST_TRIALS} or more, with unequal scores."
     found = {kind: [e for e in effects.settings if e.finding == kind] for kind in _FINDINGS}
     sentences = [
-        f"{effect.name} matters ({effect.importance:.0%} of the settings' effect; best at "
-        f"{value_text(effect.best_value)})."
+        f"{effect.name} matters ({effect.importance:.0%} of the variation that settings cause; "
+        f"best at {value_text(effect.best_value)})."
         for effect in found["matters"]
     ]
     if found["negligible"]:
         sentences.append(f"No effect: {', '.join(effect.name for effect in found['negligible'])}.")
     if found["unclear"] and found["matters"]:
-        sentences.append("For the rest the trials cannot tell; protoprop sweep measures one.")
+        sentences.append("For the rest the trials cannot tell, but protoprop sweep can.")
     elif found["unclear"]:
         first = found["unclear"][0]
         low, high = first.importance_interval
         sentences.append(
-            f"The trials cannot tell which settings matter. The likeliest is {first.name} "
-            f"({first.importance:.0%} of their effect; interval {low:.0%} to {high:.0%}), and "
-            "protoprop sweep measures any one."
+            f"The trials cannot tell which settings matter. The likeliest is {first.name}, with an "
+            f"estimated {first.importance:.0%} of the variation that they cause ({low:.0%} to "
+            f"{high:.0%}). To find out, run protoprop sweep --param {first.parameter.name}."
         )
     return " ".join(sentences)
 
@@ -51,7 +51,9 @@ def importance_table(effects: Effects | None) -> Table:
             "Setting": effect.name,
             "Importance": percent(effect.importance),
             "Interval": " to ".join(map(percent, effect.importance_interval)),
-            "Best value": value_text(effect.best_value),
+            "Best on average": value_text(effect.best_value)
+            if effect.finding == "matters"
+            else MISSING,
             "Best minus worst": percent(max(effect.mean) - min(effect.mean)),
             "Finding": _FINDINGS[effect.finding],
         }

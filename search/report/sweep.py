@@ -66,6 +66,7 @@ class Sweep:
         winner: The number of the trial that is varied.
         winners_value: The value that the search chose.
         points: The results, in the order of the values.
+        following: The other settings that the space changes along with this one.
     """
 
     folder: Path
@@ -74,6 +75,7 @@ class Sweep:
     winner: int
     winners_value: Value
     points: list[SweepPoint]
+    following: list[str]
 
     @property
     def reference(self) -> SweepPoint:
@@ -84,10 +86,11 @@ class Sweep:
     @property
     def legend(self) -> str:
         """What the table's figures are."""
+        along = f" The space changes {', '.join(self.following)} with it." if self.following else ""
         return (
             f"Trial {self.winner} at each {self.param}, trained to full length on fresh seeds and "
             f"scored on validation, in percent. The {CONFIDENCE:.0%} intervals are over seeds, and "
-            "a difference is paired by seed."
+            f"a difference is paired by seed.{along}"
         )
 
     def records(self) -> list[dict[str, Any]]:

@@ -139,8 +139,8 @@ def run_dataset(run: Run, data: str | None = None) -> Dataset:
         root = absolute(root)
         if not Path(root).exists():
             raise InputError(
-                f"{root}: the run's data is not there. Say where it is with --data, here or in "
-                "the search's own command, which remembers it."
+                f"{root}: the run's data is not there. Say where it is with --data. Given to the "
+                "search's own command, that is remembered, also for --trial."
             )
     dataset = reopen_dataset(replace(run.space.data, root=root), run.fingerprint, run.rows)
     if (found := fingerprint(dataset)) != run.fingerprint:

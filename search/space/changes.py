@@ -48,15 +48,7 @@ def with_changes(space: Space, base: Params, changes: Params, place: str) -> Par
     """
     try:
         changes = {name: _checked(space, name, value) for name, value in changes.items()}
-        params = base | changes
-        completed = space.complete(params)
-        # What the space leaves unlisted stays so, unless it differs from its default.
-        params = completed | {
-            name: value
-            for name, value in params.items()
-            if (name in completed and name in changes)
-            or (name not in space.parameters and value != space.unlisted[name])
-        }
+        params = _completed(space, base, changes)
         model = space.settings(params).model
     except FieldError as error:
         raise InputError(f"{place}: {error}") from None
@@ -66,6 +58,22 @@ def with_changes(space: Space, base: Params, changes: Params, place: str) -> Par
         if name in space.parameters and name not in params:
             others = " and ".join(space.parameters[name].when)
             raise InputError(f"{place}: {name} has no effect with this {others}.")
+    return params
+
+
+def _completed(space: Space, base: Params, changes: Params) -> Params:
+    """Return the changed configuration, with what the changes switch on and without the rest."""
+    wanted = base | changes
+    params = space.complete(wanted)
+    for name, value in wanted.items():
+        parameter = space.parameters.get(name)
+        if parameter is None:
+            if value != space.unlisted[name]:
+                params[name] = value
+        elif name in params and name in space.read_by(params):
+            # `complete` has moved the value into its case's range, which only a new case calls for.
+            if name in changes or parameter.given(base) is parameter.given(params):
+                params[name] = value
     return params
 
 

@@ -339,6 +339,7 @@ class Decision:
     folds: how many pair folds the winner is trained on.
     fold_race: in format 3, which chose on folds, the last rival's gain over the priors there.
     requests: how many of the run's `requested` configurations it has taken into account.
+    by_request: whether one of them has overturned an earlier decision.
     """
 
     terms: str
@@ -349,6 +350,7 @@ class Decision:
     folds: int = 0
     fold_race: dict[str, Any] | None = None
     requests: int = 0
+    by_request: bool = False
 
 
 @dataclass(frozen=True)
@@ -447,7 +449,19 @@ class Run:
         if launch.invocation is None:
             return launch.command
         began, data = Path(launch.directory or Path.cwd()), Path(self.space.data.root)
-        return launch.invocation.resuming(self.folder.resolve(), began, data)
+        folder = self.folder.resolve()
+        if launch.invocation.name == "ablate" and self.kind == "search":
+            folder = folder.parent  # this run is one row of the ablation
+        return launch.invocation.resuming(folder, began, data)
+
+    @property
+    def trials_in_space(self) -> list[Trial]:
+        """The search trials, without those of `--try` that lie beyond the space."""
+        return [
+            trial
+            for trial in self.search_trials
+            if trial.role != Role.REQUESTED or self.space.nearest(trial.params) == trial.params
+        ]
 
     def trial_of(self, params: Params) -> Trial | None:
         """Return the search trial that has this configuration, if there is one."""

@@ -5,7 +5,7 @@ from collections import defaultdict
 from collections.abc import Callable
 
 from search.state.cost import START_COST, committed, full_epochs, goal_epoch, seconds_left
-from search.state.ranking import has_open_request, leaderboard
+from search.state.ranking import has_open_request, leaderboard, unfinished_count
 from search.state.records import Run, Trial
 from search.strategy.allocation import FINAL_SHARE, FinalistPlan, plan_finalists
 from search.strategy.pricing import Pricing, WorkKind
@@ -96,11 +96,7 @@ class Budget:
 class TimeBudget(Budget):
     """Wall time, as the trainings that it buys at the speed seen so far."""
 
-    def __init__(self, run: Run, pricing: Pricing) -> None:
-        super().__init__(run, pricing)
-        self._has_expired = False
-        # A launch that adds a configuration to a decided search takes the time that this needs.
-        self._has_no_deadline = run.decision is not None and has_open_request(run)
+    _has_expired = False
 
     @property
     def is_known(self) -> bool:
@@ -110,7 +106,9 @@ class TimeBudget(Budget):
     @property
     def is_over(self) -> bool:
         """Whether only the export's time is left, and there is a model to export."""
-        if self._has_no_deadline or has_open_request(self._run):
+        # What --try asks for is trained to its end and, if it wins, measured, however late it is.
+        run, decision = self._run, self._run.decision
+        if has_open_request(run) or (decision and decision.by_request and unfinished_count(run)):
             return False
         if self.seconds_to_train() <= 0 and any(trial.model for trial in leaderboard(self._run)):
             self._has_expired = True  # for good, though stopping trials leaves less to export

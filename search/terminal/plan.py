@@ -11,7 +11,7 @@ from protoprop.data.check import cost_of_hiding
 from protoprop.support.wording import counted
 from search.cluster import default_runs_folder
 from search.privacy import redact
-from search.report.final_model import trial_name
+from search.report.final_model import composition
 from search.report.headline import spending
 from search.report.notices import demo
 from search.report.run_tables import domain
@@ -170,26 +170,13 @@ def _print_unspent(run: Run) -> None:
         say(f"\nThe search ended with {spending(run)}: {reason}.")
 
 
-def _members(run: Run) -> str:
-    """Return which trials' best checkpoints the final model holds."""
-    if (model := SearchResult(run).final_model) is None:
-        return ""
-    numbers = [member["trial"] for member in model.members]
-    if len(numbers) == 1:
-        return f" is the model to use: the best checkpoint of {trial_name(run, numbers[0])}"
-    sources = (run.trials[n] for n in numbers if n is not None)
-    listed = dict.fromkeys(str(t.number if t.source is None else t.source) for t in sources)
-    return (
-        f" is the model to use: an ensemble of {len(numbers)} best checkpoints, "
-        f"from {'trials' if len(listed) > 1 else 'trial'} {', '.join(listed)}"
-    )
-
-
 def print_ending(run: Run, page: str | None) -> None:
     from search.tracking import tracking_uri
 
     _print_unspent(run)
-    say(f"\nModel:    {run.folder / 'best'}{_members(run)}")
+    model = SearchResult(run).final_model
+    contents = f" is the model to use: {composition(run, model)}" if model else ""
+    say(f"\nModel:    {run.folder / 'best'}{contents}")
     say(f"Report:   {run.folder / 'report.html'}")
     if page:
         uri = redact(tracking_uri()).rstrip("/")

@@ -39,7 +39,7 @@ def standing(run: Run, active: bool) -> str:
     parts = [spending(run), f"{len(run.search_trials)} trials"]
     seeds = [trial.finished for trial in run.finalist_trials]
     if planned := len(seeds) + len(missing_trainings(run)):
-        parts.append(f"{sum(seeds)}/{planned} finalists")
+        parts.append(f"{sum(seeds)}/{planned} follow-up trainings")
     if active and (seconds := seconds_to_go(run)):
         parts.append(f"about {duration(seconds)} left")
     return ", ".join(parts)

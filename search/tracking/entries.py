@@ -14,7 +14,9 @@ from protoprop.support.files import checksum, encodable
 from search.effects import Effects
 from search.privacy import redact
 from search.report import settings
-from search.report.headline import headline
+from search.report.final_model import composition
+from search.report.headline import METRICS_LEGEND, headline
+from search.report.notices import demo
 from search.report.tables import as_markdown
 from search.state.records import Evaluation, Run, Trial
 from search.state.result import SearchResult
@@ -42,9 +44,11 @@ _STATUS = {
     "failed": "FAILED",
 }
 GUIDE = (
-    "One search; its child runs are the trials. A trial's `val_*` metrics are those of its best "
-    "validation, `*_at_epoch_*` compare trials at equal training, and `curve/*` has every "
-    "validation. A step is a thousandth of an epoch. The artifact `report.html` has the rest."
+    "One search; its child runs are the trials. Its `best_val_*` metrics are the winner's means "
+    "over fresh seeds, `test_*` the same on the test, and `delivered_*` those of `best/`. A "
+    "trial's `val_*` metrics are those of its best validation, `*_at_epoch_*` compare trials at "
+    "equal training, and `curve/*` has every validation. A step is a thousandth of an epoch. The "
+    "artifact `report.html` has the rest."
 )
 
 
@@ -125,7 +129,7 @@ def search_entry(run: Run, status: str, effects: Effects | None = None) -> RunRe
         tags |= {WINNER_PREFIX + name: value for name, value in chosen.items()}
         values = _headline("best_val", best.val, run.metric) | _test_values(result)
         for effect in effects.settings if effects else ():
-            values[_legal(f"importance/{effect.name}")] = effect.importance
+            values[f"importance/{_legal(effect.name)}"] = effect.importance
     times = [launch.seen for launch in run.launches] + [use.time for use in run.tests]
     return RunRecord(
         name=label(run),
@@ -151,15 +155,17 @@ def rung_metric(run: Run, rung: float) -> str:
 
 def description(run: Run, effects: Effects | None) -> str:
     """Return the parent run's description in Markdown: the headline results, and a guide."""
-    top = headline(SearchResult(run))
-    lines = [f"**{r.label}: {r.value}.** {' '.join(r.notes)}" for r in top.results]
+    result = SearchResult(run)
+    top = headline(result)
+    lines = [f"**{notice.title}** {notice.text}" for notice in demo(run)]
+    lines += [f"**{r.label}: {r.value}.** {' '.join(r.notes)}" for r in top.results]
+    if result.final_model:
+        made_of = composition(run, result.final_model)
+        lines.append(f"**Model to use:** this run's logged model, which is `best/`: {made_of}.")
     if top.results and run.space.searched:
-        lines.append(f"**Settings:** {as_markdown(settings.finding(run, effects))}")
-    if top.results:
-        lines.append(
-            f"**{top.title}.** The model to use is this run's logged model, which is `best/`. "
-            "Scores here are in percent, and metrics are fractions."
-        )
+        finding = as_markdown(settings.finding(run, effects))
+        lines.append(f"**Settings:** {top.title}. {finding}")
+    lines.append(f"Scores here are in percent, and metrics are fractions. {METRICS_LEGEND}")
     return "\n\n".join([*lines, GUIDE])
 
 

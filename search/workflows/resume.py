@@ -3,6 +3,7 @@
 import json
 import shlex
 import statistics
+import time
 import uuid
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import closing, contextmanager
@@ -25,11 +26,11 @@ from protoprop.support.errors import FieldError, InputError
 from protoprop.support.files import checksum, encodable
 from protoprop.training.named_files import changed_files
 from search.errors import SearchError
-from search.space import Space
+from search.space import Params, Space
 from search.space.sections import ValidationSection
 from search.state import journal
 from search.state.ranking import default_configuration, winner
-from search.state.records import Run, Trial
+from search.state.records import Role, Run, Trial
 from search.state.store import LAUNCH_MARK, launch_mark, open_store, trial_files
 from search.strategy.asha import plan_rungs
 
@@ -150,10 +151,25 @@ def open_run(
             run.digests = wanted.digests | run.digests
             run.backbone_sizes = wanted.backbone_sizes | run.backbone_sizes
             run.images = wanted.images
-            run.requested += [params for params in wanted.requested if params not in run.requested]
+            _update_requests(opened, wanted.requested)
             run.data_warnings = tuple(dict.fromkeys(run.data_warnings + wanted.data_warnings))
             opened.save_run()
             yield opened
+
+
+def _update_requests(opened: journal.Journal, asked: list[Params]) -> None:
+    """Add this launch's `--try` configurations, and withdraw unfinished ones that it leaves out."""
+    run = opened.run
+    settled = run.decision.requests if run.decision else 0
+    for params in run.requested[settled:]:
+        trial = run.trial_of(params)
+        if params in asked or (trial and trial.finished):
+            continue
+        run.requested.remove(params)
+        if trial and trial.role == Role.REQUESTED:
+            trial.state, trial.ended = "pruned", time.time()
+            opened.save_trial(trial)
+    run.requested += [params for params in asked if params not in run.requested]
 
 
 def check_store(run: Run) -> None:
@@ -198,6 +214,10 @@ def reopen(opened: journal.Journal, trials: Iterable[Trial]) -> None:
     for trial in trials:
         if run.space.budget is None and trial.competes:  # it can still be promoted, and race
             run.decision = None
+            opened.save_run()
+        elif run.decision and trial.competes and trial.params in run.requested:
+            place = min(run.requested.index(trial.params), run.decision.requests)
+            run.decision = replace(run.decision, requests=place)  # so that it meets the winner
             opened.save_run()
         if trial.model or trial.scores:
             trial.state, trial.error, trial.ended = "pending", None, None

@@ -94,19 +94,28 @@ def train_sweep(
                 ]
                 for value, params in configurations.items()
             }
+            _withdraw_others(opened, [trial for own in trials.values() for trial in own])
             launch(opened, dataset, invocation, started, address, display, lambda _: None)
     winner = decided_winner(run)
     points = [SweepPoint.of(value, own, run.metric) for value, own in trials.items()]
     own_value = (run.space.unlisted | winner.params)[param]
-    return Sweep(wanted.folder, param, run.metric, winner.trial.number, own_value, points)
+    following = {
+        name: None
+        for params in configurations.values()
+        for name in sorted(params.keys() | winner.params.keys())
+        if name != param and params.get(name) != winner.params.get(name)
+    }
+    number = winner.trial.number
+    return Sweep(wanted.folder, param, run.metric, number, own_value, points, list(following))
 
 
 def _default_values(space: Space, winner: Params, param: str) -> list[Value]:
     parameter = space.parameters.get(param)
-    if parameter is None or parameter.fixed:
+    if parameter is None or len(parameter.given(winner).values) == 1:
         with_changes(space, winner, {param: (space.unlisted | winner).get(param)}, "--param")
         raise InputError(
-            f"--param {param}: the search did not vary it. Name its values, as in --values 0,10."
+            f"--param {param}: the search did not vary it for the winner. Name its values, as in "
+            "--values 0,10."
         )
     parameter = parameter.given(winner)
     if (span := parameter.range) is None:
@@ -144,9 +153,18 @@ def _queued(opened: journal.Journal, params: Params, seed: int) -> Trial:
     run = opened.run
     for trial in run.trials:
         if (trial.params, trial.seed) == (params, seed):
-            if trial.state == "failed":
+            if trial.state in ("failed", "pruned"):
                 opened.restart_trial(trial)
             return trial
     trial = Pricing(run).priced(Trial(len(run.trials), params, seed, role=Role.SWEEP))
     opened.add_trial(trial)
     return trial
+
+
+def _withdraw_others(opened: journal.Journal, wanted: Sequence[Trial]) -> None:
+    """End the trials that an interrupted call with other values or seeds has left waiting."""
+    numbers = {trial.number for trial in wanted}
+    for trial in opened.run.trials:
+        if trial.active and trial.number not in numbers:
+            trial.state, trial.ended = "pruned", time.time()
+            opened.save_trial(trial)

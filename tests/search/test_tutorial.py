@@ -30,5 +30,5 @@ def test_its_commands_lead_from_photographs_to_the_right_prediction(workspace):
         elif program == "python":
             place = {"cwd": workspace.folder, "env": workspace.env}
             printed.append(subprocess.check_output([sys.executable, *words], text=True, **place))
-    assert len(printed) == 7 and "Test results" in printed[-3]
+    assert len(printed) == 7 and "For a paper: test HM" in printed[-3]
     assert printed[-1] == "blue square\n" and "unseen" in printed[-2]

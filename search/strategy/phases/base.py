@@ -48,7 +48,7 @@ class Phase:
             likely = self.candidates()[:1]
         else:
             lengths = {space.epochs(trial.params) for trial in run.trials}
-            likely = [trial for trial in run.trials if trial.state == "complete"]
+            likely = [t for t in run.trials if t.state == "complete" and t.role != Role.REQUESTED]
             likely += leaderboard(run)[:1] if lengths != {full_epochs(space)} else []
         longest = max(likely, key=lambda trial: space.epochs(trial.params), default=None)
         return self.budget.price(longest) if longest else 1 + START_COST

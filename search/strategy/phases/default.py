@@ -37,7 +37,7 @@ class DefaultPhase(Phase):
         for trial in stopped:
             # A part of a search trial is worth having, and of a finalist it is not.
             epoch = trial.epochs + self._first_validation(trial) if trial.competes else math.inf
-            if trial.role != Role.PROBE and budget.can_reach(trial, epoch):
+            if trial.role not in (Role.PROBE, Role.REQUESTED) and budget.can_reach(trial, epoch):
                 return [Resume(trial, trial.until)]
         return self._without_a_whole_trial()
 

@@ -1,6 +1,7 @@
 """The phase for `--try`: configurations that the user asked for, trained to the end."""
 
 from dataclasses import replace
+from itertools import takewhile
 
 from search.state.ranking import selection_score, selection_seeds
 from search.state.records import Decision, Role, Trial
@@ -42,9 +43,11 @@ class RequestedPhase(Phase):
         if challenger is winner or not any(challenger is trial for trial in self.candidates()):
             return [Decide(settled)]
 
-        seeds = len(selection_seeds(run, winner))
+        # A deadline may have cut the winner's last seeds short, and those do not count.
+        whole = takewhile(lambda seed: seed.state != "pruned", selection_seeds(run, winner))
+        seeds = len(list(whole))
         # A probe has learned from a sample of the images, so any whole training replaces it.
-        to_beat = -1 if winner.role == Role.PROBE else selection_score(run, winner)
+        to_beat = -1 if winner.role == Role.PROBE else selection_score(run, winner, seeds)
         if selection_score(run, challenger, seeds) <= to_beat:
             return [Decide(settled)]
         if len(selection_seeds(run, challenger)) < seeds:
@@ -55,5 +58,6 @@ class RequestedPhase(Phase):
             seeds=decision.seeds + (decision.unopposed and decision.seeds > 0),
             priors_seeds=len(run.repeats(0, Role.EVALUATION)),
             unopposed=False,
+            by_request=True,
         )
         return [Decide(overturned)]

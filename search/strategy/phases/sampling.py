@@ -7,7 +7,7 @@ from search.space import Params
 from search.space.grid import size
 from search.state.cost import START_COST, full_epochs
 from search.state.ranking import leaderboard
-from search.state.records import Role, Run, Trial
+from search.state.records import Run, Trial
 from search.strategy.actions import Action, Add, Prune, Resume
 from search.strategy.asha import PromotionAsha
 from search.strategy.budget import Budget
@@ -39,7 +39,7 @@ class SamplingPhase(Phase):
         """Return how many new trials the space and `run_cap` allow."""
         trials = self.run.search_trials
         own = sum(trial.origin is None for trial in trials)
-        return max(0, min(self._size - len(trials), self.space.run_cap - own))
+        return max(0, min(self._size - len(self.run.trials_in_space), self.space.run_cap - own))
 
     def next_actions(self) -> list[Action]:
         """Return a new trial or a promotion, after ending the paused trials with no prospect."""
@@ -70,13 +70,7 @@ class SamplingPhase(Phase):
 
     def _propose(self, until: float | None, remaining: float) -> list[Action]:
         within_means = partial(self._within_means, remaining) if self._costs_vary else dict
-        # A sampler's model cannot place a requested configuration that lies beyond the space.
-        known = [
-            trial
-            for trial in self.run.search_trials
-            if trial.role != Role.REQUESTED or self.space.nearest(trial.params) == trial.params
-        ]
-        trial = self._proposer.propose(known, within_means)
+        trial = self._proposer.propose(self.run.trials_in_space, within_means)
         if trial is not None:
             trial.until = until if self.space.takes_steps(trial.params) else None
             self.pricing.priced(trial)
@@ -94,7 +88,8 @@ class SamplingPhase(Phase):
 
         That is the backbone of the best trial that will do, preferably of the same network.
         """
-        leaders = [trial.params for trial in leaderboard(self.run) if trial.competes]
+        inside = {trial.number for trial in self.run.trials_in_space}
+        leaders = [trial.params for trial in leaderboard(self.run) if trial.number in inside]
         leaders.sort(key=lambda own: own.get("backbone") != params.get("backbone"))
         head = {name: value for name, value in params.items() if name not in COSTLY}
         backbones = (

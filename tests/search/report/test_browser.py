@@ -54,7 +54,7 @@ def test_the_first_screen_says_what_to_quote_and_which_settings_mattered(show, t
 
 def test_a_report_of_one_trial_opens(show, tmp_path):
     page = show(runs.searched(tmp_path, 1), width=1280)
-    assert page.locator("h1").inner_text().startswith("Trial 0 wins")
+    assert page.locator("h1").inner_text().startswith("Trial 0 has the best settings")
     assert page.locator(".chart").count() == 1
     page.locator(".chart").hover()
     with page.expect_download() as saving:

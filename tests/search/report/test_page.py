@@ -75,7 +75,7 @@ def one_seed(tmp_path):
 def test_the_report_leads_with_the_reseeded_winner_and_its_uncertainty(reseeded):
     text = text_of(reseeded)
     top = text[: text.index("The search")]
-    assert "Trial 2 wins For a paper not tested yet" in top
+    assert "Trial 2 has the best settings For a paper not tested yet" in top
     assert "validation HM 90.0 ± 1.2 (mean ± standard error over 3 seeds" in top
     assert "+18.0 validation HM" in top and "exceeds the noise" in top
     assert "lambda_hsic = 50 (upper end)" in top
@@ -90,7 +90,7 @@ def test_the_report_leads_with_the_reseeded_winner_and_its_uncertainty(reseeded)
 
 def test_a_tested_run_leads_with_the_test(reseeded):
     text = text_of(runs.add_test(reseeded))
-    assert "Trial 2 wins For a paper test HM 88.0" in text
+    assert "Trial 2 has the best settings For a paper test HM 88.0" in text
     assert "not tested yet" not in text
     assert [row["HM"] for row in table(reseeded, "test")] == ["88.0 ± 1.2", "70.0 ± 1.2"]
 
@@ -129,7 +129,7 @@ def test_an_earlier_winners_test_is_not_passed_off_as_the_present_ones(one_seed)
 
 def test_an_extension_that_keeps_the_winner_keeps_the_test_and_says_so(one_seed):
     text = text_of(extended(runs.add_test(one_seed), 0.1))
-    assert "Trial 1 wins For a paper test HM 78.0" in text
+    assert "Trial 1 has the best settings For a paper test HM 78.0" in text
     assert "extended after its test, by 1 trial" in text
 
 

@@ -5,6 +5,7 @@ from dataclasses import replace
 import pytest
 
 from protoprop.support.errors import InputError
+from search.space import load_space
 from search.space.changes import with_changes
 from search.state.cost import cost
 from search.state.ranking import leaderboard, selection_seeds, unfinished_count, winner
@@ -91,3 +92,27 @@ def test_a_change_switches_on_the_settings_that_depend_on_it():
     shallow = with_changes(space, space.priors(), {"graph_layers": 1}, "")
     assert "graph_hidden_dim" not in shallow
     assert with_changes(space, shallow, {"graph_layers": 2}, "") == space.priors()
+
+
+def test_a_long_and_poor_one_does_not_crowd_out_the_search(plan):
+    run = drive(trying(plan("run", 40), lr=0.05, epochs=24))
+    assert len(run.search_trials) > 30
+
+
+def test_one_beyond_the_space_takes_no_point_from_a_grid(plan):
+    run = drive(trying(plan("run", 40, "sampler=grid", "lr=1e-3"), lambda_hsic=3))
+    assert sorted(trial.params["lambda_hsic"] for trial in run.search_trials) == [0, 1, 3, 10]
+
+
+def test_an_unfinished_one_is_withdrawn_by_a_launch_without_it(plan):
+    before = drive(plan("run", 20))
+    assert unfinished_count(drive(trying(plan("run", 20), lr=1e-6), reports=2))
+    after = drive(plan("run", 20))
+    assert not unfinished_count(after) and after.trials[-1].state == "pruned"
+    assert after.decision == before.decision
+
+
+def test_a_change_keeps_the_other_values_of_a_configuration_beyond_the_space():
+    space = load_space("custom", data="builtin:shapes")
+    tried = with_changes(space, space.priors(), {"lr": 0.05, "epochs": 40}, "")
+    assert with_changes(space, tried, {"lambda_hsic": 5}, "") == tried | {"lambda_hsic": 5}
