@@ -70,10 +70,11 @@ def _completed(space: Space, base: Params, changes: Params) -> Params:
         if parameter is None:
             if value != space.unlisted[name]:
                 params[name] = value
-        elif name in params and name in space.read_by(params):
-            # `complete` has moved the value into its case's range, which only a new case calls for.
-            if name in changes or parameter.given(base) is parameter.given(params):
-                params[name] = value
+            continue
+        # `complete` has moved the value into its case's range, which only a new case calls for.
+        is_same_case = parameter.given(base) is parameter.given(params)
+        if name in params and name in space.read_by(params) and (name in changes or is_same_case):
+            params[name] = value
     return params
 
 

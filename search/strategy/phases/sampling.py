@@ -37,9 +37,9 @@ class SamplingPhase(Phase):
 
     def room(self) -> int:
         """Return how many new trials the space and `run_cap` allow."""
-        trials = self.run.search_trials
+        trials = self.run.trials_in_space
         own = sum(trial.origin is None for trial in trials)
-        return max(0, min(self._size - len(self.run.trials_in_space), self.space.run_cap - own))
+        return max(0, min(self._size - len(trials), self.space.run_cap - own))
 
     def next_actions(self) -> list[Action]:
         """Return a new trial or a promotion, after ending the paused trials with no prospect."""
