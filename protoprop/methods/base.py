@@ -14,7 +14,7 @@ from protoprop.methods.pairs import PairIndex, keep, known_vocabulary, worlds
 from protoprop.methods.prompts import Prompts
 from protoprop.methods.targets import Cell, Targets, over_groups
 from protoprop.settings import Settings, World
-from protoprop.settings.own_method import Declaring
+from protoprop.settings.plugins import Declaring
 from protoprop.support.errors import InputError
 
 # Image embeddings (batch, dim) -> scores (batch, pairs).
@@ -48,6 +48,7 @@ class Model(nn.Module, Declaring):
         a batch and the results of a run go by `listed_vocabulary`, the data's own.
     words: (attributes + objects, dim) word vectors or text features, if it reads
         `word_vectors` or `text_encoder`.
+    has_text_features: whether `words` come from a text tower.
     prompts: the zero-shot scorer, if it `has_prompts`: the text tower is the backbone's own.
     starts_informed: whether it is worth validating before any training.
     """
@@ -94,6 +95,7 @@ class Model(nn.Module, Declaring):
         self.project = image_embedding(backbone.pooled_width, settings)
         self._worlds = worlds(known)
         self.register_buffer("words", words)
+        self.has_text_features = settings.uses_text
         self.has_prompts = bool(prompts)
         if prompts:
             self.prompts = Prompts(prompts, known, backbone.token_columns)

@@ -15,15 +15,14 @@ from protoprop.methods import text_features, word_vectors
 from protoprop.methods.base import Features, Model
 from protoprop.methods.plugins import loading as plugins
 from protoprop.settings import Settings
-from protoprop.settings.shared import BUILT_IN
 from protoprop.support.errors import InputError
 
 
 def model_class(settings: Settings) -> type[Model]:
     if settings.plugin:
         return plugins.model_class(settings.plugin)
-    stand_in = BUILT_IN[settings.model]
-    return getattr(import_module(stand_in.__module__), stand_in.__name__)
+    module, _, name = settings.method.model.partition(":")
+    return getattr(import_module(f"protoprop.methods.{module}"), name)
 
 
 def build_model(settings: Settings, vocabulary: Vocabulary, image_size: int) -> Model:

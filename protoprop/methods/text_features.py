@@ -23,7 +23,7 @@ from protoprop.support.files import cache_dir, replacing
 if TYPE_CHECKING:
     from protoprop.backbones.text_tower import TextTower
 
-SUFFIX = ".text"
+_SUFFIX = ".text"
 _FORMAT = 1
 _SAME_FEATURES = 1e-5  # a distance between unit vectors that rounding alone can make
 
@@ -78,11 +78,8 @@ def check(settings: Settings) -> None:
 
 def load(settings: Settings, vocabulary: Vocabulary) -> State:
     """`words`, a row for each attribute and then each object; with the image tower's own text
-    tower, also all that `Prompts` holds. A driver hands its file over as `word_vectors`."""
-    given = settings.word_vectors or ""
-    return safetensors.torch.load_file(
-        given if given.endswith(SUFFIX) else extract(settings, vocabulary)
-    )
+    tower, also all that `Prompts` holds."""
+    return safetensors.torch.load_file(settings.text_features_file or extract(settings, vocabulary))
 
 
 def require_distinct(settings: Settings, vocabulary: Vocabulary) -> None:
@@ -114,7 +111,7 @@ def extract(settings: Settings, vocabulary: Vocabulary) -> Path:
         places = list(range(grid)) if grid <= LARGEST_GRID else vocabulary.open_indices().tolist()
     stamps = [*map(stamp, text_files(folder))]
     key = _FORMAT, str(folder), stamps, template, attributes, objects, places
-    target = cache_dir() / "text" / (short_hash(*key) + SUFFIX)
+    target = cache_dir() / "text" / (short_hash(*key) + _SUFFIX)
     with filling_cache(target):
         if not is_intact(target):
             with replacing(target) as scratch:

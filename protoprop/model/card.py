@@ -13,7 +13,7 @@ from protoprop.data import View
 from protoprop.data.vocabulary import ATTRIBUTE, Vocabulary
 from protoprop.evaluation.calibration import Calibration
 from protoprop.settings import DataConfig, Settings, World
-from protoprop.settings.own_method import Plugin
+from protoprop.settings.plugins import Plugin
 from protoprop.settings.released import RELEASED
 from protoprop.support.errors import InputError
 from protoprop.support.files import checksum

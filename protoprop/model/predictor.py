@@ -44,7 +44,7 @@ from protoprop.model.stored import (
     model_folder,
 )
 from protoprop.settings import World
-from protoprop.settings.own_method import require_trust
+from protoprop.settings.plugins import require_trust
 from protoprop.support.devices import default_device
 from protoprop.support.errors import InputError
 from protoprop.support.wording import raise_all

@@ -1,8 +1,10 @@
 """What to train (`Settings`) and on what (`DataConfig`)."""
 
+from protoprop.settings.combined import Settings
 from protoprop.settings.data import BUILTIN_ROOT, DataConfig
 from protoprop.settings.fields import option
-from protoprop.settings.shared import CACHEABLE, COUPLED, METHOD_SETTINGS, METHODS, Settings, World
+from protoprop.settings.methods import METHOD_SETTINGS, METHODS
+from protoprop.settings.shared import CACHEABLE, COUPLED, World
 
 __all__ = [
     "BUILTIN_ROOT",

@@ -4,7 +4,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any, Literal, Self
 
 from protoprop.settings.fields import Checked, option
-from protoprop.settings.shared import Settings
+from protoprop.settings.shared import SharedSettings
 
 BUILTIN_ROOT = "builtin:shapes"
 DEFAULT_UNSEEN = 0.4
@@ -59,6 +59,6 @@ class DataConfig(Checked):
     def spoken(self) -> dict[str, str]:
         return {str(label): str(words) for label, words in self.names.items() if words is not None}
 
-    def sized_for(self, settings: Settings) -> Self:
+    def sized_for(self, settings: SharedSettings) -> Self:
         """With the settings' own `image_size`, if they have one."""
         return replace(self, image_size=settings.image_size or self.image_size)

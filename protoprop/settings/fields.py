@@ -3,8 +3,10 @@
 Plain dataclasses rather than pydantic, because the method must run on a bare PyTorch machine.
 """
 
+import inspect
 import math
 import operator
+import re
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, fields
 from functools import cache
@@ -40,6 +42,28 @@ def option(
     """A numeric field. `low` and `high` are allowed; `above` and `below` are not."""
     bounds = {"low": low, "above": above, "high": high, "below": below}
     return field(default=default, metadata={k: v for k, v in bounds.items() if v is not None})
+
+
+def setting_names(options: type, ignoring: type = object) -> list[str]:
+    """List the settings that a class of options declares, those of its base classes first.
+
+    Args:
+        options: A class whose annotated attributes are settings. One that is a `ClassVar` or
+            `Final`, or has no annotation, is a constant.
+        ignoring: A base class whose own and inherited attributes are left out.
+
+    Returns:
+        The settings' names.
+    """
+    names: dict[str, None] = {}
+    for base in reversed(options.__mro__):
+        if base in ignoring.__mro__:
+            continue
+        for name, annotation in inspect.get_annotations(base).items():
+            # Compared as text, which it is under `from __future__ import annotations`.
+            if not re.match(r"(\w+\.)?(ClassVar|Final)\b", str(annotation)):
+                names[name] = None
+    return list(names)
 
 
 _annotations: Callable[[type], dict[str, Any]] = cache(get_type_hints)

@@ -52,7 +52,7 @@ class NamedFiles:
             "word_vectors": self.word_vectors.get(settings.word_vectors or ""),
         }
         if settings.uses_text:
-            paths["text_encoder"], paths["word_vectors"] = self.texts[_text_key(settings)]
+            paths["text_encoder"], paths["text_features_file"] = self.texts[_text_key(settings)]
         here: dict[str, Any] = {name: str(self._here(p)) for name, p in paths.items() if p}
         return replace(settings, **here)
 

@@ -32,7 +32,7 @@ def probe(
     # The rate changes no cost, and a configuration that would diverge must be measurable too.
     trainer = Trainer(replace(settings, lr=1e-8, backbone_lr=None), dataset, data, device=device)
     on_gpu = trainer.device.type == "cuda"
-    quick = trainer.train_inputs.ready and settings.model != "csp"
+    quick = trainer.train_inputs.ready and not settings.method.trains_through_text_tower
     warm, timed = (5, 20) if on_gpu or quick else (1, 2)
     trainer.optimizer.steps = max(trainer.optimizer.steps, warm + timed + 1)
     if on_gpu:

@@ -10,7 +10,8 @@ from protoprop.data.vocabulary import Group
 from protoprop.methods.base import Classifier, Features, TrainingSet
 from protoprop.methods.baselines.linear import LinearHead
 from protoprop.methods.targets import Cell
-from protoprop.settings import World, option
+from protoprop.settings import World
+from protoprop.settings.methods import AdditiveOptions
 
 # The means come from all training images, and the covariance from as many as these limits allow.
 _MOST_IMAGES, _MOST_NUMBERS = 8192, 10**8
@@ -24,12 +25,9 @@ class Additive(LinearHead):
     With the covariance Σ of the residuals, a pair of mean μ scores xᵀΣ⁻¹μ − ½μᵀΣ⁻¹μ.
     """
 
-    model_name = "additive"
+    settings: AdditiveOptions
     handles_groups = True
     weight: Tensor
-
-    class Options:
-        ridge: float = option(0.5, low=1e-3)
 
     def build(self) -> None:
         """Make room for a projection of each attribute and, in each column, of each object."""

@@ -6,20 +6,15 @@ from torch.nn.functional import cross_entropy, triplet_margin_loss
 
 from protoprop.methods.base import Classifier, Features, Losses, Targets
 from protoprop.methods.baselines.base import Baseline, another, distances, triplet
-from protoprop.settings import World, option
+from protoprop.settings import World
+from protoprop.settings.methods import AttOpOptions
 
 # Adam's steps do not depend on scale, so this gives the operators a tenth of the learning rate.
 _OPERATOR_RATE = 0.1
 
 
 class AttributeOperators(Baseline):
-    model_name = "attop"
-    reads = Baseline.reads | {"triplet_margin"}
-
-    class Options:
-        attop_auxiliary: float = option(1.0, low=0)
-        attop_inverse: float = option(1.0, low=0)
-        attop_commutative: float = option(1.0, low=0)
+    settings: AttOpOptions
 
     def build(self) -> None:
         super().build()

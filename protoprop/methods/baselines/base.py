@@ -9,7 +9,7 @@ from torch.nn.functional import one_hot
 
 from protoprop.methods.base import Features, Model
 from protoprop.methods.pairs import PairIndex, keep
-from protoprop.settings import option
+from protoprop.settings.methods import BaselineOptions
 
 
 class Baseline(Model):
@@ -19,14 +19,11 @@ class Baseline(Model):
     tunes_words: whether word vectors are trained further. seen: (pairs,) the training pairs.
     """
 
-    reads = frozenset({"word_vectors"})
+    settings: BaselineOptions
     tunes_words: ClassVar[bool] = True
     _softmax_pairs = "seen"
     image: nn.Module
     seen: Tensor
-
-    class Options:
-        baseline_dim: int = option(300, low=1)
 
     def build(self) -> None:
         self.counts = [len(self.vocabulary.attributes), len(self.vocabulary.objects)]

@@ -6,19 +6,14 @@ from torch.nn.functional import cross_entropy, one_hot
 
 from protoprop.methods.base import Classifier, Features, Losses, Targets
 from protoprop.methods.baselines.base import Baseline, PairLinear, mlp, squared_distances, triplet
-from protoprop.settings import World, option
+from protoprop.settings import World
+from protoprop.settings.methods import CausalOptions
 
 
 class Causal(Baseline):
     """`vectors` are the prototypes h_a and h_o of the core features."""
 
-    model_name = "causal"
-    reads = Baseline.reads - {"word_vectors"} | {"baseline_hidden_dim", "triplet_margin"}
-
-    class Options:
-        causal_triplet: float = option(1.0, low=0)
-        causal_invertibility: float = option(1.0, low=0)
-        causal_independence: float = option(1.0, low=0)
+    settings: CausalOptions
 
     def build(self) -> None:
         super().build()

@@ -6,18 +6,19 @@ from protoprop.methods.base import Classifier, Model
 from protoprop.methods.baselines.base import Baseline, mlp
 from protoprop.methods.protoprop.graph import CompositionGraph, layer_widths
 from protoprop.settings import World
+from protoprop.settings.methods import CgeOptions, FullCgeOptions
 
 
-def word_graph(model: Model, first: int, last: int, dropout: float, bias: bool) -> CompositionGraph:
+def word_graph(
+    model: "Cge | FullCge", first: int, last: int, dropout: float, bias: bool
+) -> CompositionGraph:
     widths = layer_widths(model.settings, first, last)
     shape = {"relu": True, "primitive_edges": True, "mean_start": True}
     return CompositionGraph(model.vocabulary, widths, **shape, bias=bias, dropout=dropout)
 
 
 class Cge(Model):
-    model_name = "cge"
-    reads = frozenset({"word_vectors", "label_smoothing", "temperature"})
-    reads |= {"graph_layers", "graph_hidden_dim", "graph_bias", "graph_dropout"}
+    settings: CgeOptions
     capturable = True
     _softmax_pairs = "seen"
     words: Tensor
@@ -35,9 +36,7 @@ class Cge(Model):
 class FullCge(Baseline):
     """With the image MLP and the dropout that `Cge` leaves out."""
 
-    model_name = "cge_full"
-    reads = Baseline.reads | {"baseline_hidden_dim", "baseline_dropout", "label_smoothing"}
-    reads |= {"graph_layers", "graph_hidden_dim"}
+    settings: FullCgeOptions
     tunes_words = False
 
     def build(self) -> None:

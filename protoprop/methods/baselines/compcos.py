@@ -4,16 +4,12 @@ from torch.nn.functional import normalize
 
 from protoprop.methods.base import Classifier
 from protoprop.methods.baselines.base import Baseline, PairLinear, mlp
-from protoprop.settings import World, option
+from protoprop.settings import World
+from protoprop.settings.methods import CompCosOptions
 
 
 class CompCos(Baseline):
-    model_name = "compcos"
-    reads = Baseline.reads | {"baseline_hidden_dim", "label_smoothing"}
-
-    class Options:
-        baseline_dropout: float = option(0.5, low=0, below=1)
-        compcos_temperature: float = option(0.02, above=0)
+    settings: CompCosOptions
 
     def build(self) -> None:
         super().build()

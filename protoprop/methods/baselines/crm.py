@@ -9,6 +9,7 @@ from protoprop.methods.base import Features, Losses, Targets, TrainingSet
 from protoprop.methods.baselines.linear import LinearHead
 from protoprop.methods.embedding import Dropout
 from protoprop.methods.pairs import keep
+from protoprop.settings.methods import CrmOptions
 
 # The projection's weights are scaled as if the features had this width, so that one rate suits all.
 _REFERENCE_WIDTH = 1000
@@ -17,8 +18,7 @@ _REFERENCE_WIDTH = 1000
 class Crm(LinearHead):
     """Learns additive energies by a softmax over the seen pairs, and then every pair's constant."""
 
-    model_name = "crm"
-    reads = LinearHead.reads | {"label_smoothing"}
+    settings: CrmOptions
     capturable = handles_groups = True
     _softmax_pairs = "seen"
     prior: Tensor

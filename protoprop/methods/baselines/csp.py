@@ -3,6 +3,7 @@
 import copy
 from functools import cached_property
 from pathlib import Path
+from typing import cast
 
 import torch
 from torch import Tensor, nn
@@ -12,7 +13,8 @@ from torch.utils.checkpoint import checkpoint
 from protoprop.backbones.sources import fetch_text_tower
 from protoprop.methods.base import Classifier, Features, Losses, Model, Targets
 from protoprop.methods.text_features import prompt_for, tower_in
-from protoprop.settings import World, option
+from protoprop.settings import Settings, World
+from protoprop.settings.methods import CspOptions
 
 # Prompts that pass the tower at a time. With more than these, their activations are not kept.
 _CHUNK = 128
@@ -21,13 +23,9 @@ _CHUNK = 128
 class CSP(Model):
     """learned: the prompts' features for the tokens in `encoded`, so predicting needs no tower."""
 
-    model_name = "csp"
-    reads = frozenset({"text_encoder", "prompt"})
+    settings: CspOptions
     _softmax_pairs = "seen"
     encoded: Tensor
-
-    class Options:
-        csp_dropout: float = option(0.3, low=0, below=1)
 
     def build(self) -> None:
         self.project, self.learned = nn.Identity(), copy.deepcopy(self.prompts)
@@ -62,7 +60,7 @@ class CSP(Model):
 
     @cached_property
     def _folder(self) -> Path:
-        return fetch_text_tower(self.settings)
+        return fetch_text_tower(cast(Settings, self.settings))
 
     def _encode(self, tokens: Tensor, ends: Tensor) -> Tensor:
         """ends: (pairs, 2) rows of `tokens`. They take the place of the word "a" in the prompt."""

@@ -6,11 +6,11 @@ from torch.nn.functional import cross_entropy
 
 from protoprop.methods.base import Classifier, Features, Losses, Model, Targets
 from protoprop.settings import World
+from protoprop.settings.methods import IndependentOptions
 
 
 class Independent(Model):
-    model_name = "independent"
-    reads = frozenset({"label_smoothing"})
+    settings: IndependentOptions
     capturable = handles_groups = True
 
     def build(self) -> None:

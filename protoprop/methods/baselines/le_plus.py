@@ -4,15 +4,12 @@ from torch import nn
 
 from protoprop.methods.base import Classifier, Features, Losses, Targets
 from protoprop.methods.baselines.base import Baseline, PairLinear, distances, triplet
-from protoprop.settings import World, option
+from protoprop.settings import World
+from protoprop.settings.methods import LePlusOptions
 
 
 class LabelEmbedPlus(Baseline):
-    model_name = "le_plus"
-
-    class Options:
-        baseline_hidden_dim: int = option(768, low=1)
-        triplet_margin: float = option(0.5, above=0)
+    settings: LePlusOptions
 
     def build(self) -> None:
         super().build()

@@ -7,7 +7,8 @@ from torch import Tensor, nn
 
 from protoprop.methods.base import Classifier, Features, Model, TrainingSet
 from protoprop.methods.constants import PairConstants
-from protoprop.settings import World, option
+from protoprop.settings import World
+from protoprop.settings.methods import LinearHeadOptions
 
 # Added to each feature's standard deviation, as a share of its part's mean, so that a unit that
 # hardly ever fires does not outweigh the rest.
@@ -21,13 +22,9 @@ class LinearHead(Model):
     first map. Each pooled block counts alike, whatever its width, and the map as one more block.
     """
 
-    reads = frozenset({"scales", "patch_grid"})
+    settings: LinearHeadOptions
     mean: Tensor
     scale: Tensor
-
-    class Options:
-        patch_features: bool = False
-        prior_weight: float = option(1.0, low=0)
 
     def build(self) -> None:
         """Make the buffers of the standardisation, and those of the constants."""

@@ -6,7 +6,8 @@ from torch.nn.functional import cross_entropy, linear, logsigmoid
 
 from protoprop.methods.base import Classifier, Features, Losses, Targets
 from protoprop.methods.baselines.base import Baseline, another, mlp
-from protoprop.settings import World, option
+from protoprop.settings import World
+from protoprop.settings.methods import SymNetOptions
 
 
 class Transformation(nn.Module):
@@ -31,16 +32,8 @@ class Transformation(nn.Module):
 
 
 class SymNet(Baseline):
-    model_name = "symnet"
-    reads = Baseline.reads | {"baseline_hidden_dim", "triplet_margin"}
+    settings: SymNetOptions
     tunes_words = False
-
-    class Options:
-        symnet_symmetry: float = option(0.01, low=0)
-        symnet_axioms: float = option(0.03, low=0)
-        symnet_object: float = option(0.5, low=0)
-        symnet_triplet: float = option(0.5, low=0)
-        symnet_sharpness: float = option(1.0, above=0)
 
     def build(self) -> None:
         super().build()

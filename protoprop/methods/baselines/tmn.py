@@ -7,7 +7,8 @@ from torch import Tensor, nn
 
 from protoprop.methods.base import Classifier, Features, Losses, Targets
 from protoprop.methods.baselines.base import Baseline, PairLinear
-from protoprop.settings import World, option
+from protoprop.settings import World
+from protoprop.settings.methods import TmnOptions
 
 _GATING_DIM = 64
 _CONCEPT_DROP = 0.05  # of the seen pairs, left out of each step's negatives
@@ -15,13 +16,7 @@ _BLOCK = 1 << 22  # activations at a time in evaluation
 
 
 class ModularNetwork(Baseline):
-    model_name = "tmn"
-
-    class Options:
-        tmn_layers: int = option(2, low=2, high=8)
-        tmn_modules: int = option(24, low=2, high=256)
-        tmn_module_dim: int = option(16, low=1, high=1024)
-        tmn_negatives: int = option(600, low=1)
+    settings: TmnOptions
 
     def build(self) -> None:
         super().build()

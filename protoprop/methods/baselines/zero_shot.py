@@ -4,11 +4,11 @@ from torch import Tensor, nn
 
 from protoprop.methods.base import Classifier, Features, Model
 from protoprop.settings import World
+from protoprop.settings.methods import ZeroShotOptions
 
 
 class ZeroShot(Model):
-    model_name = "zero_shot"
-    reads = frozenset({"text_encoder", "prompt"})
+    settings: ZeroShotOptions
     handles_groups = True
 
     def build(self) -> None:

@@ -14,8 +14,8 @@ from typing import Any
 
 from protoprop.methods.plugins.modules import CarriedModules, modules_to_carry
 from protoprop.settings import METHOD_SETTINGS, METHODS, Settings
-from protoprop.settings.own_method import Plugin, options_of
-from protoprop.settings.shared import BUILT_IN_OPTIONS
+from protoprop.settings.combined import BUILT_IN_OPTIONS
+from protoprop.settings.plugins import Plugin, options_of
 from protoprop.support.errors import FieldError, InputError, did_you_mean
 from protoprop.support.files import checksum
 

@@ -16,7 +16,7 @@ from pathlib import Path, PurePosixPath
 from types import ModuleType
 from typing import Any, NamedTuple
 
-from protoprop.settings.own_method import Plugin
+from protoprop.settings.plugins import Plugin
 
 _EVERYWHERE = {*sys.stdlib_module_names, "__main__", "protoprop", "search"}
 

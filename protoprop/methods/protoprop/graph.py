@@ -7,7 +7,6 @@ them, so that it changes no other node.
 
 import itertools
 import warnings
-from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -15,6 +14,7 @@ from torch import Tensor, nn
 from protoprop.data.vocabulary import Vocabulary
 from protoprop.methods.base import Classifier
 from protoprop.methods.pairs import Scope, keep, worlds
+from protoprop.settings.methods import GraphSizeOptions
 
 with warnings.catch_warnings():
     warnings.filterwarnings("ignore", ".*torch.jit.script")  # PyG's own use of it
@@ -25,7 +25,7 @@ _PAIR_DEGREE = 3  # an attribute, an object and a self-loop
 _OPEN_BLOCK = 1 << 22  # features of open-world pairs that are propagated at a time
 
 
-def layer_widths(settings: Any, first: int, last: int) -> list[int]:
+def layer_widths(settings: GraphSizeOptions, first: int, last: int) -> list[int]:
     return [first, *[settings.graph_hidden_dim] * (settings.graph_layers - 1), last]
 
 

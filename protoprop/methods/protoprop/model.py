@@ -1,7 +1,7 @@
 """ProtoProp (figure 3) and its objective (eq. 1 to 3)."""
 
 from collections.abc import Iterator
-from typing import Literal, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -21,7 +21,8 @@ from protoprop.methods.protoprop.losses import (
     separation_cost,
 )
 from protoprop.methods.protoprop.prototypes import Match, PrototypeLayer
-from protoprop.settings import World, option
+from protoprop.settings import World
+from protoprop.settings.methods import ProtoPropOptions
 
 _NODE_LENGTH = 4.0
 
@@ -44,38 +45,10 @@ class ProtoProp(Model):
     hsic_weight: λ_h / 2, as a tensor so that a warm-up can change it inside a captured CUDA graph.
     """
 
-    model_name = "protoprop"
-    reads = Model.reads | {"scales", "patch_grid", "node_features", "word_vectors"}
-    reads |= {"text_encoder", "prompt"}
+    settings: ProtoPropOptions
     capturable = handles_groups = True
     hsic_weight: Tensor
     nodes: Tensor
-
-    class Options:
-        prototype_dim: int = option(256, low=1)
-        prototype_init: float | None = option(None, above=0)
-        similarity: Literal["dot", "cosine", "l2"] = "dot"
-        class_score: Literal["max", "pooled"] = "max"
-        head_weight: float = option(0.0, low=0)
-
-        graph_layers: int = option(2, low=1, high=3)
-        graph_hidden_dim: int = option(512, low=1)
-        graph_activation: Literal["none", "relu"] = "none"
-        graph_primitive_edges: bool = False
-        graph_bias: bool = False
-        graph_dropout: float = option(0.0, low=0, below=1)
-        temperature: float = option(1.0, above=0)
-        pair_constants: Literal["none", "crm"] = "none"
-
-        prototype_losses: bool = True
-        lambda_composition: float = option(1.0, above=0)
-        lambda_hsic: float = option(10.0, low=0)
-        lambda_clst: float = option(0.01, low=0)
-        lambda_sep: float = option(0.01, low=0)
-        hsic_kernel: Literal["gaussian", "linear"] = "gaussian"
-        hsic_bandwidth: Literal["median", "median_squared"] = "median"
-        hsic_warmup: float = option(0.0, low=0, high=1)
-        cluster_metric: Literal["l2", "dot", "score"] = "l2"
 
     def build(self) -> None:
         settings, vocabulary, words = self.settings, self.vocabulary, self.words
@@ -99,7 +72,7 @@ class ProtoProp(Model):
             dropout=settings.graph_dropout,
         )
         self._head_weight = settings.head_weight if settings.prototype_losses else 0
-        if words is not None and settings.uses_text:
+        if words is not None and self.has_text_features:
             # Prompts share most of their words, and so most of their features.
             kinds = words.split([*sizes, len(vocabulary.objects)])
             words = _NODE_LENGTH * torch.cat([normalize(own - own.mean(dim=0)) for own in kinds])
@@ -185,7 +158,11 @@ class ProtoProp(Model):
             is_object = place == len(attributes)
             for cost, value in self._costs(head, separate=is_object):
                 costs[cost].append(value if is_object else value / len(attributes))
-        weights = settings.lambda_clst / 2, settings.lambda_sep / 2, self.hsic_weight
+        weights: list[float | Tensor] = [
+            settings.lambda_clst / 2,
+            settings.lambda_sep / 2,
+            self.hsic_weight,
+        ]
         for (cost, values), weight in zip(costs.items(), weights, strict=True):
             if values:
                 losses[cost] = weight, torch.stack(values).sum() / settings.scales
@@ -228,7 +205,7 @@ class ProtoProp(Model):
     def _costs(self, head: _Head, separate: bool) -> Iterator[tuple[str, Tensor]]:
         """At each scale. A cost of weight 0 is not computed."""
         settings, own = self.settings, head.own
-        separate = separate and settings.lambda_sep and len(head.matches[0].prototypes) > 1
+        separate = separate and settings.lambda_sep > 0 and len(head.matches[0].prototypes) > 1
         for match in head.matches:
             if settings.cluster_metric == "score":
                 if settings.lambda_clst:

@@ -99,7 +99,7 @@ def test_a_subclass_of_protoprop_adds_one_loss_to_the_others(tmp_path, make_trai
     ours, theirs = (MethodSuite().trainer(s).train_to(0.2) for s in (settings, plain))
     assert ours.pop("loss") == pytest.approx(theirs.pop("loss") + 0.5 * ours.pop("loss_norm"))
     assert ours == theirs
-    assert settings.read_by(settings.model) > METHODS["protoprop"]
+    assert settings.read_by(settings.model) > METHODS["protoprop"].reads
     assert pickle.loads(pickle.dumps(settings)) == settings
 
 

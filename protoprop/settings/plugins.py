@@ -8,6 +8,9 @@ from dataclasses import MISSING, Field, asdict, dataclass, field
 from types import NoneType
 from typing import Any, ClassVar, Literal, Self, get_args, get_origin, get_type_hints
 
+from protoprop.settings.fields import setting_names
+from protoprop.settings.methods import MethodOptions
+from protoprop.settings.shared import SharedSettings
 from protoprop.support.errors import InputError
 
 KINDS = {"bool": bool, "int": int, "float": float, "str": str}
@@ -16,15 +19,23 @@ KINDS = {"bool": bool, "int": int, "float": float, "str": str}
 class Declaring:
     """How a method, ours or a user's, states its settings.
 
-    Each annotated attribute of a nested class `Options` is a setting. `reads` names the others that
-    it uses, beside those of all methods, and then holds both. A search spends no trial on the rest.
+    In a user's method, each annotated attribute of a nested class `Options` is a setting. `reads`
+    names the others that it uses, beside those of all methods, and then holds both. A search spends
+    no trial on the rest.
+
+    A built-in method annotates `settings` with its class from `protoprop.settings.methods`. That
+    gives it both `Options` and `reads`, which a user's subclass inherits.
     """
 
     reads: ClassVar[Set[str]] = frozenset()
 
     def __init_subclass__(cls) -> None:
+        annotation = inspect.get_annotations(cls).get("settings")
+        if isinstance(annotation, type) and issubclass(annotation, MethodOptions):
+            setattr(cls, "Options", annotation)  # noqa: B010
+            cls.reads = annotation.reads
         options = vars(cls).get("Options", object)
-        cls.reads = frozenset(cls.reads).union(*map(inspect.get_annotations, options.__mro__))
+        cls.reads = frozenset(cls.reads).union(setting_names(options, ignoring=SharedSettings))
 
 
 @dataclass(frozen=True)
@@ -45,10 +56,29 @@ class OwnSetting:
 
 
 def options_of(method: type) -> tuple[OwnSetting, ...]:
-    """The settings in its `Options`, and in its base classes' too."""
-    nested = [vars(base)["Options"] for base in method.__mro__[::-1] if "Options" in vars(base)]
-    hints = {name: (cls, hint) for cls in nested for name, hint in get_type_hints(cls).items()}
-    return tuple(_own_setting(name, *declared) for name, declared in hints.items())
+    """Return the settings in a method's `Options`, and in those of its base classes."""
+    settings: dict[str, OwnSetting] = {}
+    for base in reversed(method.__mro__):
+        if "Options" in vars(base):
+            settings |= {setting.name: setting for setting in settings_in(vars(base)["Options"])}
+    return tuple(settings.values())
+
+
+def settings_in(options: type) -> list[OwnSetting]:
+    """Describe the settings of one class of options.
+
+    Args:
+        options: A method's `Options`, or a subclass of `MethodOptions`.
+
+    Returns:
+        Each setting's type, default and bounds.
+
+    Raises:
+        InputError: A setting has no default, or a type that a space cannot hold.
+    """
+    hints = get_type_hints(options)
+    names = setting_names(options, ignoring=SharedSettings)
+    return [_own_setting(name, options, hints[name]) for name in names]
 
 
 def _own_setting(name: str, options: type, hint: Any) -> OwnSetting:
