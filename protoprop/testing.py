@@ -1,6 +1,5 @@
 """The tests that every method must pass. With pytest, in a file beside the method:
 
-from protoprop.testing import MethodSuite
 
 class TestMine(MethodSuite):
     model = "own_method.py:MyMethod"
@@ -17,7 +16,7 @@ import torch
 from protoprop.data import open_dataset
 from protoprop.methods.plugins.check import check_method
 from protoprop.methods.plugins.loading import find_plugin
-from protoprop.model.assembly import alone
+from protoprop.model.assembly import single_model
 from protoprop.model.card import Recipe
 from protoprop.model.predictor import load
 from protoprop.settings import METHODS, DataConfig, Settings
@@ -72,7 +71,7 @@ class MethodSuite:
     def test_its_stored_model_scores_as_it_did(self, chosen: Settings, tmp_path: Path) -> None:
         trainer = self.trainer(chosen)
         metrics, dataset = trainer.advance().metrics, trainer.dataset
-        alone(Recipe(chosen, _DATA), dataset, trainer.weights(), {}).save(tmp_path)
+        single_model(Recipe(chosen, _DATA), dataset, trainer.weights(), {}).save(tmp_path)
         stored = load(tmp_path, "cpu", trust_code=True)
         assert stored.evaluate(dataset.val).as_dict() == pytest.approx(metrics.as_dict(), abs=1e-4)
         (ranked,) = stored.predict(dataset.val.path(0), top=1000, world="open")

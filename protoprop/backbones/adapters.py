@@ -10,7 +10,7 @@ from torch import nn
 
 from protoprop.backbones.base import Backbone
 from protoprop.backbones.library import LibraryBackbone
-from protoprop.backbones.weights import check_keys, fitting, read_weights
+from protoprop.backbones.weights import check_keys, read_weights, translate_load_errors
 
 Network = TypeVar("Network", bound=nn.Module)
 
@@ -39,7 +39,7 @@ def merge_saved(backbone: LibraryBackbone, folder: Path) -> None:
     """Merges in the adapter that peft saved there, less its part in a head or a text tower."""
     network, saved = backbone.network, read_weights(folder)
     parts = {name.partition(".")[0] for name in network.state_dict()}
-    with fitting(backbone.settings):
+    with translate_load_errors(backbone.settings):
         names = {backbone.library_name(key.removeprefix("base_model.model.")): key for key in saved}
         state = {name: saved[key] for name, key in names.items() if name.split(".")[0] in parts}
         if not state:

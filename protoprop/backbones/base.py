@@ -1,7 +1,6 @@
 """What every backbone is: a frozen part, whose output can be cached, and a tuned part."""
 
 import copy
-import hashlib
 from collections.abc import Callable
 from functools import cached_property
 from typing import NamedTuple, Self
@@ -14,6 +13,7 @@ from torch.nn.functional import adaptive_avg_pool2d
 
 from protoprop.settings import Settings
 from protoprop.support.errors import InputError
+from protoprop.support.hashing import sha256_hex
 
 _IMAGENET = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
 _FROZEN_STAGES = {"none": 0, "stage1": 1, "stage2": 2, "stage3": 3}
@@ -29,7 +29,7 @@ class Features(NamedTuple):
     pooled: Tensor
 
 
-class Output(NamedTuple):
+class BlockOutput(NamedTuple):
     """A block's map and, if the network has one there, its own summary of the image."""
 
     map: Tensor
@@ -163,11 +163,11 @@ class Backbone(nn.Module):
         """Normalised images through the first `cut` blocks: what `_finish` needs of them."""
         raise NotImplementedError
 
-    def _finish(self, fixed: list[Tensor]) -> list[Output]:
+    def _finish(self, fixed: list[Tensor]) -> list[BlockOutput]:
         """The other blocks."""
         raise NotImplementedError
 
-    def _reduce(self, outputs: list[Output], kinds: slice) -> list[Tensor]:
+    def _reduce(self, outputs: list[BlockOutput], kinds: slice) -> list[Tensor]:
         """The maps, then the pooled blocks side by side: (batch, kinds, channels)."""
         maps = [output.map.float() for output in outputs[-self.scales :]]
         pooled = torch.cat([outputs[index].pooled(kinds) for index in self._pooled], dim=2)
@@ -218,10 +218,10 @@ class Backbone(nn.Module):
         tensors = [p.detach() for p in self.parameters() if not p.requires_grad]
         tensors += [buffer for module in self.frozen for buffer in module.buffers()]
         digests = [
-            hashlib.sha256(tensor.cpu().contiguous().numpy().tobytes()).hexdigest()
+            sha256_hex(tensor.cpu().contiguous().numpy().tobytes())
             for tensor in (self.mean, self.std, *tensors)
         ]
-        return hashlib.sha256("".join(sorted(digests)).encode()).hexdigest()
+        return sha256_hex("".join(sorted(digests)))
 
     @property
     def fixed_identity(self) -> str:

@@ -19,10 +19,10 @@ from protoprop.backbones import sources, staged
 from protoprop.backbones.base import Backbone
 from protoprop.backbones.configs import difference, is_timm, read_config
 from protoprop.backbones.sources import Config
-from protoprop.backbones.weights import State, fitted, fitting
+from protoprop.backbones.weights import State, build_from_weights, translate_load_errors
 from protoprop.settings import Settings
 from protoprop.support.errors import InputError
-from protoprop.support.linear import hasten
+from protoprop.support.linear import use_onednn_linear
 
 # A repository's config.json, as bytes among the tensors: a stored model needs no other file.
 _ARCHITECTURE = "architecture"
@@ -45,9 +45,9 @@ def build_backbone(settings: Settings, image_size: int, pretrained: bool = True)
         from protoprop.backbones.adapters import merge_saved
 
         base = folder if sources.weight_files(folder) else sources.own_weights(settings)
-        merge_saved(backbone := fitted(build, base), path)
+        merge_saved(backbone := build_from_weights(build, base), path)
     else:
-        backbone = fitted(build, path) if path else build(None)
+        backbone = build_from_weights(build, path) if path else build(None)
     _normalise(backbone, [(path, theirs), (folder, config)])
     _complete(backbone, config, image_size)
     if settings.has_adapters:
@@ -116,7 +116,7 @@ def _normalise(backbone: Backbone, described: list[tuple[Path | None, Config]]) 
         backbone.normalise_by(*read_normalisation(folders, config, settings))
         return
     for stated in (each.get("pretrained_cfg", each) for _, each in reversed(described)):
-        with fitting(settings):
+        with translate_load_errors(settings):
             if stated.keys() >= {"mean", "std"}:
                 backbone.normalise_by(stated["mean"], stated["std"])
 
@@ -139,4 +139,4 @@ def _complete(backbone: Backbone, config: Config, image_size: int) -> None:
         ) from None
     for module in backbone.frozen:
         module.requires_grad_(False)
-    hasten(backbone)
+    use_onednn_linear(backbone)

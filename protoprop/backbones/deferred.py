@@ -14,8 +14,8 @@ from protoprop.backbones import SHAPING
 from protoprop.backbones.base import Backbone
 from protoprop.backbones.build import build_backbone
 from protoprop.backbones.sources import fetch_weights, files_of
-from protoprop.data.images.survey import stamp
 from protoprop.settings import Settings
+from protoprop.support.cache import file_stamp
 
 
 @dataclass(frozen=True)
@@ -57,7 +57,7 @@ class DeferredBackbone(Backbone):
         weights = fetch_weights(settings)
         assert weights is not None
         shape = [getattr(settings, name) for name in (*SHAPING, "patch_grid", "pooling")]
-        self._key = *shape, image_size, *map(stamp, files_of(weights))
+        self._key = *shape, image_size, *map(file_stamp, files_of(weights))
         if self._key not in _descriptions:
             network = self._load()
             _descriptions[self._key] = _Description(

@@ -8,7 +8,6 @@ features share out the batches.
 
 import errno
 import fcntl
-import hashlib
 import itertools
 import math
 import os
@@ -21,17 +20,16 @@ from typing import Any
 
 import numpy as np
 import torch
-from filelock import FileLock
 from numpy.typing import NDArray
 
 from protoprop.backbones.base import Backbone
 from protoprop.data import CachedImages
-from protoprop.data.images.augment import to_images
-from protoprop.data.images.seals import is_intact, seal
-from protoprop.data.images.views import inference_batch
+from protoprop.data.images.transforms import eval_batch_size, to_images
+from protoprop.support.cache import cache_dir, cache_lock, is_intact, write_checksum
 from protoprop.support.devices import keep_freed_memory
-from protoprop.support.files import DISK_FULL, cache_dir, remove_abandoned, replacing
-from protoprop.support.progress import tracked
+from protoprop.support.files import DISK_FULL, atomic_write, remove_abandoned
+from protoprop.support.hashing import sha256_hex
+from protoprop.support.progress import with_progress
 
 _FORMAT = 4
 _DISK_SHARE = 0.25  # of the free space, for one split's features
@@ -43,17 +41,22 @@ Entry = tuple[int, Sequence[NDArray[Any]]]
 
 
 def cached_features(
-    images: CachedImages, backbone: Backbone, size: int, dtype: torch.dtype, sides: int, title: str
+    images: CachedImages,
+    backbone: Backbone,
+    size: int,
+    dtype: torch.dtype,
+    orientations: int,
+    title: str,
 ) -> tuple[Arrays, str]:
     """A read-only float32 array for each tensor of `fixed_features`, and a key to their content.
 
-    Each has a row an image and, with two `sides`, a row for each image mirrored. Maps are
+    Each has a row an image and, with two `orientations`, a row for each image mirrored. Maps are
     channels-last, as the layers after them like it. What is missing or damaged is computed in
     `dtype`. A lack of room, even foreseen, is a full disk's OSError.
     """
     device, count = backbone.mean.device, len(images.pixels)
     setup = _FORMAT, images.framing, size, device.type, dtype, backbone.fixed_identity
-    network = hashlib.sha256(repr(setup).encode()).hexdigest()[:24]
+    network = sha256_hex(repr(setup))[:24]
 
     def compute(rows: Sequence[int]) -> Iterator[Entry]:
         backbone.images_cached += len(rows)
@@ -67,7 +70,7 @@ def cached_features(
 
     shapes = [(*s[1:], s[0]) if len(s) == 3 else s for s in backbone.fixed_shapes()]
     (folder := cache_dir() / "features" / network / images.key).mkdir(parents=True, exist_ok=True)
-    rows, lock = sides * count, FileLock(folder / "lock")
+    rows, lock = orientations * count, cache_lock(folder / "features")
 
     def whole() -> Arrays | None:
         arrays = _open(folder, shapes)
@@ -79,12 +82,12 @@ def cached_features(
                 if arrays := whole():
                     return arrays, network + images.key
                 _require_room(folder, 4 * rows * sum(map(math.prod, shapes)))
-                known = _known(folder.parent, shapes, images.digests, sides)
+                known = _known(folder.parent, shapes, images.digests, orientations)
                 filling = stack.enter_context(_Filling(folder, shapes, rows, known, compute))
             keep_freed_memory()
-            step = inference_batch(size, device)
+            step = eval_batch_size(size, device)
             batches = [range(start, min(start + step, rows)) for start in range(0, rows, step)]
-            for batch in tracked(batches, f"{title}, in batches"):
+            for batch in with_progress(batches, f"{title}, in batches"):
                 if filling.claim(batch):
                     filling.fill(batch)
             filling.await_others()
@@ -167,12 +170,12 @@ class _Filling(ExitStack):
         for batch in batches:
             self.fill(batch)
         for written, path in zip(self._scratch, self._paths, strict=True):
-            seal(path, written)
+            write_checksum(path, written)
         for written, path in zip(self._scratch, self._paths, strict=True):
             written.replace(path)
-        with replacing(self._folder / _INDEX) as scratch:
+        with atomic_write(self._folder / _INDEX) as scratch:
             scratch.write_text("\n".join(digests))
-        seal(self._folder / _INDEX)
+        write_checksum(self._folder / _INDEX)
         self._log_path.unlink()
 
     def _checksum(self, batch: range) -> bytes:
@@ -201,7 +204,7 @@ def _open(folder: Path, shapes: list[tuple[int, ...]]) -> Arrays:
 
 
 def _known(
-    network: Path, shapes: list[tuple[int, ...]], digests: Sequence[str], sides: int
+    network: Path, shapes: list[tuple[int, ...]], digests: Sequence[str], orientations: int
 ) -> dict[int, Sequence[NDArray[Any]]]:
     """The rows that the network's other lists hold, by their number in this one."""
     known: dict[int, Sequence[NDArray[Any]]] = {}
@@ -211,7 +214,7 @@ def _known(
             places = {digest: place for place, digest in enumerate(theirs)}
             shared = {
                 side * len(digests) + row: side * len(theirs) + places[digest]
-                for side in range(sides)
+                for side in range(orientations)
                 for row, digest in enumerate(digests)
                 if digest in places
             }

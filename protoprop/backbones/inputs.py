@@ -12,19 +12,19 @@ from torch import Tensor
 from protoprop.backbones.base import Backbone
 from protoprop.backbones.feature_cache import cached_features
 from protoprop.data import Split, View, cached_images
-from protoprop.data.images.augment import to_images
-from protoprop.data.images.batches import Rows
-from protoprop.data.images.views import inference_batch
+from protoprop.data.images.batches import BatchLoader
+from protoprop.data.images.transforms import eval_batch_size, to_images
 from protoprop.settings import CACHEABLE
+from protoprop.support.cache import cache_dir
 from protoprop.support.devices import precision_advice
-from protoprop.support.files import DISK_FULL, cache_dir
+from protoprop.support.files import DISK_FULL
 
 _READY_BATCH = 256
 # Finding a split's cache looks at each of its files, which a worker need not do for every trial.
 _images = lru_cache(maxsize=4)(cached_images)
 
 
-class Inputs:
+class BackboneInputs:
     """One split's rows, and how a batch of them becomes the backbone's fixed features.
 
     precomputed: whether those come from the cache. uncached: why not, where a part is frozen.
@@ -64,7 +64,7 @@ class Inputs:
                 )
         stored = sum(array.nbytes for array in arrays) if self.precomputed else 0
         self.feature_bytes = stored // max(1, len(images.pixels))
-        self.rows = Rows(arrays, key, self.device)
+        self.rows = BatchLoader(arrays, key, self.device)
 
     @property
     def ready(self) -> bool:
@@ -95,13 +95,12 @@ class Inputs:
         return self.backbone.fixed_features(to_images(batch[0], self.image_size, windows))
 
     @property
-    def batch_size(self) -> int:
-        """Where no gradient is kept."""
-        return _READY_BATCH if self.ready else inference_batch(self.image_size, self.device)
+    def eval_batch_size(self) -> int:
+        return _READY_BATCH if self.ready else eval_batch_size(self.image_size, self.device)
 
     def in_order(self, size: int | None = None) -> Iterator[list[Tensor]]:
         """The fixed features of the images as they are."""
-        return map(self.features, self.rows.batches(self.chosen, size or self.batch_size))
+        return map(self.features, self.rows.batches(self.chosen, size or self.eval_batch_size))
 
 
 def _obstacle(backbone: Backbone, augmentation: str) -> str | None:

@@ -13,7 +13,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from protoprop.backbones.base import Backbone, Output
+from protoprop.backbones.base import Backbone, BlockOutput
 from protoprop.settings import Settings
 from protoprop.support.errors import InputError
 
@@ -35,7 +35,7 @@ class LibraryBackbone(Backbone):
         self._resumes = False
         self._further: dict[int, list[Any]] = {}  # what a block returns besides, if a tuple
 
-    def _outputs(self, network: Any, images: Tensor, hidden: list[Tensor]) -> list[Output]:
+    def _outputs(self, network: Any, images: Tensor, hidden: list[Tensor]) -> list[BlockOutput]:
         """Runs `network`. That fills `hidden` with its last `depth` blocks' output, if several."""
         raise NotImplementedError
 
@@ -102,7 +102,7 @@ class LibraryBackbone(Backbone):
             self._outputs(self._tapped(hidden, [], stop=self.cut), images, hidden)
         return hidden[-self.kept_at_cut :]
 
-    def _finish(self, fixed: list[Tensor]) -> list[Output]:
+    def _finish(self, fixed: list[Tensor]) -> list[BlockOutput]:
         hidden: list[Tensor] = []
         if self._resumes:
             # NaN, so that any trace of it in the features fails the test in `_divide`.
@@ -143,6 +143,8 @@ def _view(module: nn.Module, forwards: dict[nn.Module, Callable[..., Any]]) -> n
     return view
 
 
-def patches_as_map(tokens: Tensor, side: int) -> Tensor:
+def patches_as_map(tokens: Tensor, grid_size: int) -> Tensor:
     """(batch, tokens, channels), of which the last side² are the patches, row by row."""
-    return tokens[:, -side * side :].unflatten(1, (side, side)).permute(0, 3, 1, 2)
+    return (
+        tokens[:, -grid_size * grid_size :].unflatten(1, (grid_size, grid_size)).permute(0, 3, 1, 2)
+    )

@@ -68,7 +68,7 @@ def fetch_weights(settings: Settings) -> Path | None:
         _folder(weights, f"weights: {weights}", _WEIGHTS)
     elif not path.is_file():
         raise InputError(f"weights for {backbone}: there is no file {path}. {_ALTERNATIVES}")
-    elif path.name in _WEIGHTS and described_by(path.parent) and path in weight_files(path.parent):
+    elif path.name in _WEIGHTS and config_files(path.parent) and path in weight_files(path.parent):
         path = path.parent  # which says how its images are normalised
     if is_adapter(path):
         own_weights(settings)
@@ -124,10 +124,10 @@ def is_adapter(folder: Path) -> bool:
 
 def files_of(path: Path) -> list[Path]:
     """What a backbone reads of a fetched file or folder."""
-    return described_by(path) + weight_files(path) if path.is_dir() else [path]
+    return config_files(path) + weight_files(path) if path.is_dir() else [path]
 
 
-def described_by(folder: Path) -> list[Path]:
+def config_files(folder: Path) -> list[Path]:
     """The files that give a network's shape and its preprocessing."""
     return [folder / name for name in (*_CONFIGS, *PROCESSORS) if (folder / name).is_file()]
 

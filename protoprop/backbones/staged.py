@@ -4,8 +4,8 @@ import itertools
 
 from torch import Tensor, nn
 
-from protoprop.backbones.base import Backbone, Output
-from protoprop.backbones.weights import State, fitting
+from protoprop.backbones.base import Backbone, BlockOutput
+from protoprop.backbones.weights import State, translate_load_errors
 from protoprop.settings import Settings
 
 NAMES = "small", "resnet18"
@@ -20,8 +20,8 @@ class StagedBackbone(Backbone):
     def _start(self, images: Tensor) -> list[Tensor]:
         return _chain([images], self.frozen, self.kept_at_cut)
 
-    def _finish(self, fixed: list[Tensor]) -> list[Output]:
-        return [Output(found) for found in _chain(fixed, self.blocks[self.cut :], self.depth)]
+    def _finish(self, fixed: list[Tensor]) -> list[BlockOutput]:
+        return [BlockOutput(found) for found in _chain(fixed, self.blocks[self.cut :], self.depth)]
 
 
 def _chain(outputs: list[Tensor], stages: list[nn.Module], keep: int) -> list[Tensor]:
@@ -34,7 +34,7 @@ def _chain(outputs: list[Tensor], stages: list[nn.Module], keep: int) -> list[Te
 def build(settings: Settings, state: State | None) -> Backbone:
     network, stages = _small() if settings.backbone == "small" else _resnet18()
     if state is not None:
-        with fitting(settings):
+        with translate_load_errors(settings):
             network.load_state_dict({k: v for k, v in state.items() if not k.startswith("fc.")})
     return StagedBackbone(stages, settings)
 

@@ -13,8 +13,8 @@ from protoprop.backbones.sources import CONFIG, read_json
 from protoprop.backbones.transformers_models import create, plain_config, quietly
 from protoprop.backbones.weights import State, read_weights
 from protoprop.support.errors import InputError
-from protoprop.support.linear import hasten
-from protoprop.support.progress import tracked
+from protoprop.support.linear import use_onednn_linear
+from protoprop.support.progress import with_progress
 
 _CLASSES = {"siglip": "SiglipTextModel", "clip": "CLIPTextModel"}
 _BATCH = 32
@@ -52,7 +52,7 @@ class TextTower(nn.Module):
         if self._family == "clip":
             self.projection = state["text_projection.weight"].float()
             self.link["projection"] = state["visual_projection.weight"].float()
-        hasten(self.eval().requires_grad_(False))
+        use_onednn_linear(self.eval().requires_grad_(False))
 
     def forward(self, inputs: dict[str, Tensor]) -> Tensor:
         """Unit vectors, from what `tokenize` gives."""
@@ -78,7 +78,7 @@ class TextTower(nn.Module):
     @torch.no_grad()
     def encode(self, texts: Sequence[str]) -> Tensor:
         batches = [texts[start : start + _BATCH] for start in range(0, len(texts), _BATCH)]
-        parts = tracked(batches, "Encoding prompts, in batches")
+        parts = with_progress(batches, "Encoding prompts, in batches")
         return torch.cat([self(self.tokenize(part)).cpu() for part in parts])
 
     def mean_embedding(self, text: str) -> Tensor:

@@ -10,10 +10,10 @@ import torch
 from torch import Tensor, nn
 from torch.nn.modules.module import register_module_module_registration_hook
 
-from protoprop.backbones.base import Output
+from protoprop.backbones.base import BlockOutput
 from protoprop.backbones.library import LibraryBackbone, patches_as_map
 from protoprop.backbones.sources import Config
-from protoprop.backbones.weights import State, check_keys, fitting
+from protoprop.backbones.weights import State, check_keys, translate_load_errors
 from protoprop.settings import Settings
 from protoprop.support.errors import InputError
 
@@ -49,19 +49,22 @@ class TimmBackbone(LibraryBackbone):
             self.network._buffers.pop(_PATCHES_ONLY, None)
         super()._load_from_state_dict(state, prefix, *others)
 
-    def _outputs(self, network: Any, images: Tensor, hidden: list[Tensor]) -> list[Output]:
+    def _outputs(self, network: Any, images: Tensor, hidden: list[Tensor]) -> list[BlockOutput]:
         if self.depth > 1:
             last, (*earlier, _) = network.forward_intermediates(images, indices=self.depth)
         else:
             last, earlier = network.forward_features(images), []
         if last.ndim == 3:
             side = math.isqrt(last.shape[1] - self._prefix)
-            return [*map(Output, earlier), Output(patches_as_map(last, side), self._token(last))]
+            return [
+                *map(BlockOutput, earlier),
+                BlockOutput(patches_as_map(last, side), self._token(last)),
+            ]
         if last.ndim != 4:
             raise ValueError("it has no spatial feature map")
         if last.shape[1] != network.num_features or getattr(network, "output_fmt", "") == "NHWC":
             last = last.permute(0, 3, 1, 2)
-        return [*map(Output, earlier), Output(last)]
+        return [*map(BlockOutput, earlier), BlockOutput(last)]
 
     def _token(self, tokens: Tensor) -> Tensor | None:
         """A transformer's attention pooling, or else its class token."""
@@ -87,7 +90,7 @@ def build(config: Config, image_size: int, settings: Settings, state: State | No
             f"backbone: {name!r} is unknown. Use resnet18, small, a timm name, a Hugging Face "
             "name such as facebook/dinov2-small, or a folder's path such as ./my-model."
         )
-    with fitting(settings):
+    with translate_load_errors(settings):
         # A downloaded config.json may shape the network, but not name files to read.
         given = config.get("model_args") or {}
         arguments = {k: v for k, v in given.items() if not re.match("pretrained|checkpoint", k)}

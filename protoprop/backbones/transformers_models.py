@@ -18,10 +18,10 @@ from transformers.conversion_mapping import get_model_conversion_mapping
 from transformers.core_model_loading import WeightRenaming, revert_weight_conversion
 from transformers.utils import logging
 
-from protoprop.backbones.base import Output
+from protoprop.backbones.base import BlockOutput
 from protoprop.backbones.library import LibraryBackbone, patches_as_map
 from protoprop.backbones.sources import PROCESSORS, Config
-from protoprop.backbones.weights import State, check_keys, fitting
+from protoprop.backbones.weights import State, check_keys, translate_load_errors
 from protoprop.settings import Settings
 from protoprop.support.errors import InputError
 
@@ -51,12 +51,12 @@ class Tower(LibraryBackbone):
         """A ResNet's first convolution belongs to its first stage."""
         return [self.network] if self._family == "resnet" and not self.cut else super().adaptable
 
-    def _outputs(self, network: Any, images: Tensor, hidden: list[Tensor]) -> list[Output]:
+    def _outputs(self, network: Any, images: Tensor, hidden: list[Tensor]) -> list[BlockOutput]:
         result = network(images, **self._options)
         pooled = None if result.pooler_output is None else result.pooler_output.flatten(1)
         return [*map(self._earlier, hidden[:-1]), self._output(result.last_hidden_state, pooled)]
 
-    def _earlier(self, hidden: Tensor) -> Output:
+    def _earlier(self, hidden: Tensor) -> BlockOutput:
         """A block of the last one's width passes the last norm too. CLIP's is for its token."""
         if self._pyramid:
             return self._output(hidden)
@@ -66,13 +66,13 @@ class Tower(LibraryBackbone):
             return self._output(hidden, normed[:, 0])
         return self._output(normed)
 
-    def _output(self, hidden: Tensor, token: Tensor | None = None) -> Output:
+    def _output(self, hidden: Tensor, token: Tensor | None = None) -> BlockOutput:
         if hidden.ndim == 4:
-            return Output(hidden, token)
+            return BlockOutput(hidden, token)
         side = self._side or math.isqrt(hidden.shape[1])
         if token is None and hidden.shape[1] > side * side:
             token = hidden[:, 0]
-        return Output(patches_as_map(hidden, side), token)
+        return BlockOutput(patches_as_map(hidden, side), token)
 
     def library_name(self, key: str) -> str:
         key = _within_tower(self.network, key)
@@ -97,7 +97,7 @@ def build(config: Config, image_size: int, settings: Settings, state: State | No
             f"Use the same network from timm, or one of: {', '.join(sorted(FAMILIES))}."
         )
     kind = f"{family}_vision_model" if family in ("clip", "siglip") else family
-    with fitting(settings):
+    with translate_load_errors(settings):
         network = create(plain_config(config.get("vision_config") or config, kind), state)
     return Tower(network, family, image_size, settings)
 

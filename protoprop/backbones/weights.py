@@ -34,12 +34,12 @@ _IDLE = re.compile(
 _MOST_PARTS = 8
 
 
-class MisfitError(InputError):
+class WeightMismatchError(InputError):
     pass
 
 
 @contextmanager
-def fitting(settings: Settings) -> Iterator[None]:
+def translate_load_errors(settings: Settings) -> Iterator[None]:
     """Around a library's loading, whose notes on unused tensors `check_keys` replaces."""
     disabled = logging.root.manager.disable
     logging.disable(logging.WARNING)
@@ -50,7 +50,7 @@ def fitting(settings: Settings) -> Iterator[None]:
         raise
     except Exception as error:  # the libraries' errors for a bad file share no base class
         own = settings.from_repository and settings.weights == "torchvision"
-        raise MisfitError(
+        raise WeightMismatchError(
             f"weights: {'its own' if own else settings.weights} do not fit backbone "
             f"{settings.backbone} ({' '.join(str(error).split())[:200]}). "
             + ("Download or save it again." if own else "Name weights of that architecture.")
@@ -66,12 +66,12 @@ def check_keys(missing: Iterable[str], unused: Iterable[str]) -> None:
             raise ValueError(fault.format(found[0]))
 
 
-def fitted(build: Callable[[State], Network], path: Path) -> Network:
+def build_from_weights(build: Callable[[State], Network], path: Path) -> Network:
     """Builds from the weights at `path`, or from the one part that fits, such as `backbone.*`."""
     state, start = read_weights(path), torch.get_rng_state()
     try:
         return build(state)
-    except MisfitError as error:
+    except WeightMismatchError as error:
         failure = f"{error} Their names are such as {next(iter(state))[:80]!r}."
     # The prefixes under which much of the state lies, outer ones first.
     counts = Counter(name[: dot.end()] for name in state for dot in re.finditer(r"\.", name))
@@ -80,7 +80,7 @@ def fitted(build: Callable[[State], Network], path: Path) -> Network:
         if count > len(state) / 5 and not part.startswith(tuple(fits)):
             torch.set_rng_state(start)  # A seed gives the same model as from a plain file.
             inside = {k.removeprefix(part): v for k, v in state.items() if k.startswith(part)}
-            with suppress(MisfitError):
+            with suppress(WeightMismatchError):
                 fits[part] = build(inside), torch.get_rng_state()
     if len(fits) > 1:
         failure = f"{path}: {' and '.join(fits)} each fit the backbone. Save one of them alone."

@@ -2,10 +2,10 @@
 
 from protoprop.data.check import DataReport, check_dataset
 from protoprop.data.dataset import Dataset, Split
-from protoprop.data.identity import fingerprint
+from protoprop.data.fingerprints import fingerprint
 from protoprop.data.images.cache import CachedImages, cached_images
 from protoprop.data.images.decoding import View, load_image
-from protoprop.data.images.finding import find_images
+from protoprop.data.images.discovery import find_images
 from protoprop.data.opening import open_dataset, reopen_dataset, split_rows
 from protoprop.data.splits.leaks import with_clean_test
 from protoprop.data.vocabulary import Vocabulary

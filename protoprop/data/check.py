@@ -11,14 +11,14 @@ import numpy as np
 from numpy.typing import NDArray
 
 from protoprop.data.dataset import Dataset
-from protoprop.data.identity import fingerprint
-from protoprop.data.images.survey import Finding, gone, problem_lines, survey
+from protoprop.data.fingerprints import fingerprint
+from protoprop.data.images.scan import ImageInfo, missing_files, problem_lines, scan_images
 from protoprop.data.labels import SPLITS, UNSEEN_PAIRS, UNUSED
 from protoprop.data.splits.leaks import HOW_TO_LOOSEN
-from protoprop.data.vocabulary import Cells, Vocabulary
+from protoprop.data.vocabulary import ColumnLabels, Vocabulary
 from protoprop.support.errors import InputError
 from protoprop.support.files import encodable
-from protoprop.support.wording import counted, some
+from protoprop.support.wording import counted, short_list
 
 # With fewer images, an accuracy near 50% has a standard error above 5 points.
 _ENOUGH_UNSEEN_IMAGES = 100
@@ -51,9 +51,9 @@ class DataReport:
     def to_json(self) -> dict[str, Any]:
         dataset, words = self.dataset, self.dataset.vocabulary
         counts, unused = _pair_counts(dataset), len(dataset.unused)
-        groups = {g.name: _pairs_json(g.vocabulary, counts[g.pairs]) for g in words.groups}
+        groups = {g.name: _pairs_json(g.vocabulary, counts[g.pairs]) for g in words.columns}
         whole = _pairs_json(words, counts)
-        if words.sizes:
+        if words.column_sizes:
             whole = {k: v for k, v in whole.items() if k not in ("attributes", "grid")}
             whole |= {"groups": groups, "images_kept_from_training": _kept_from_training(dataset)}
         images = _by_split(map(len, dataset.splits))
@@ -76,17 +76,17 @@ class DataReport:
         }
 
 
-def _pairs_json(words: Vocabulary, counts: NDArray[np.int64]) -> dict[str, Any]:
-    seen = words.seen
+def _pairs_json(vocabulary: Vocabulary, counts: NDArray[np.int64]) -> dict[str, Any]:
+    seen = vocabulary.seen
     return {
-        "attributes": list(words.attributes),
+        "attributes": list(vocabulary.attributes),
         "pairs": len(seen),
         "seen_pairs": int(seen.sum()),
         "unseen_pairs": int((~seen).sum()),
         "pairs_by_split": _by_split((counts > 0).sum(axis=0)),
         "unseen_pairs_by_split": _by_split((counts[~seen] > 0).sum(axis=0)),
         "grid": [
-            dict(zip(("attribute", "object"), words.pair_name(index), strict=True))
+            dict(zip(("attribute", "object"), vocabulary.pair_name(index), strict=True))
             | {"seen": bool(seen[index]), **_by_split(row)}
             for index, row in enumerate(counts)
         ],
@@ -110,7 +110,7 @@ def _kept_from_training(dataset: Dataset) -> int:
 
 def cost_of_hiding(dataset: Dataset) -> str:
     """With several groups: how many pairs are unseen in each, and how many images that takes."""
-    each = (f"{(~g.vocabulary.seen).sum():,} of {g.name}" for g in dataset.vocabulary.groups)
+    each = (f"{(~g.vocabulary.seen).sum():,} of {g.name}" for g in dataset.vocabulary.columns)
     kept, images = _kept_from_training(dataset), len(dataset.places)
     return f"The unseen pairs ({', '.join(each)}) keep {kept:,} of {images:,} images from training."
 
@@ -120,9 +120,9 @@ def check_dataset(dataset: Dataset, *, open_test: bool) -> DataReport:
     opened = dataset.splits if open_test else (dataset.train, dataset.val)
     files = [file for split in opened for file in split.files]
     files += dataset.unused if open_test else ()
-    findings = dict(zip(files, survey(dataset.train.root, files, decode=True), strict=True))
+    findings = dict(zip(files, scan_images(dataset.train.root, files, decode=True), strict=True))
     if dataset.skips_missing:
-        for file in gone(dataset.train.root, dataset.unused) if open_test else ():
+        for file in missing_files(dataset.train.root, dataset.unused) if open_test else ():
             del findings[file]
     errors = [*_bad_images(dataset.train.root, findings), *_empty_sides(dataset)]
     warnings = [
@@ -136,7 +136,7 @@ def check_dataset(dataset: Dataset, *, open_test: bool) -> DataReport:
     return DataReport(dataset, fingerprint(dataset), errors, warnings, open_test)
 
 
-def _bad_images(root: Path, findings: Mapping[str, Finding]) -> Iterator[str]:
+def _bad_images(root: Path, findings: Mapping[str, ImageInfo]) -> Iterator[str]:
     """Where most of them are missing there is one cause, which comes first."""
     missing = {file: found for file, found in findings.items() if found.problem == "missing"}
     if len(missing) > max(len(findings) / 2, 1):
@@ -166,7 +166,7 @@ def _empty_sides(dataset: Dataset) -> Iterator[str]:
         yield f"{dataset.name}: there are no training images. {remedy}"
     for cells in dataset.vocabulary.cells(dataset.train.labels) if len(dataset.train) else ():
         if not cells.known.any():
-            yield f"{dataset.name}: no training image has a value for {cells.group.name}. {remedy}"
+            yield f"{dataset.name}: no training image has a value for {cells.column.name}. {remedy}"
     absent = [_absent_kinds(cells) for cells in dataset.vocabulary.cells(dataset.val.labels)]
     for kind in absent[0] if all(absent) else ():
         yield (
@@ -175,7 +175,7 @@ def _empty_sides(dataset: Dataset) -> Iterator[str]:
         )
 
 
-def _absent_kinds(cells: Cells) -> list[str]:
+def _absent_kinds(cells: ColumnLabels) -> list[str]:
     return [kind for kind in ("seen", "unseen") if not getattr(cells, kind).any()]
 
 
@@ -188,7 +188,8 @@ def _listed_twice_in_a_split(dataset: Dataset) -> Iterator[str]:
             differing = sum(len(set(labels[file])) > 1 for file in repeated)
             yield (
                 f"{split.name} lists {counted(len(repeated), 'image')} more than once "
-                f"({differing:,} with different labels), and every row counts: {some(repeated)}."
+                f"({differing:,} with different labels), and every row counts: "
+                f"{short_list(repeated)}."
             )
 
 
@@ -199,16 +200,16 @@ def _pairs_without_images(dataset: Dataset) -> Iterator[str]:
     if names := [" ".join(vocabulary.pair_name(index)) for index in empty.tolist()]:
         yield (
             f"No image (of a seen pair: no training image) for {counted(len(names), 'listed pair')}"
-            f": {some(names)}. They stay among the candidates."
+            f": {short_list(names)}. They stay among the candidates."
         )
 
 
 def _by_group(dataset: Dataset) -> Iterator[str]:
     words = dataset.vocabulary
     for train, val, test in zip(*(words.cells(s.labels) for s in dataset.splits), strict=True):
-        where = f"In {train.group.name}: " * bool(words.sizes)
+        where = f"In {train.column.name}: " * bool(words.column_sizes)
         lines = [*_untrained_primitives(train, val, test), *_thin_evaluation(val, test)]
-        if words.sizes and (absent := _absent_kinds(val)):
+        if words.column_sizes and (absent := _absent_kinds(val)):
             lines.append(
                 f"There are no {' or '.join(absent)} validation images, so this group is trained "
                 "but is no part of the validation HM and AUC."
@@ -216,8 +217,10 @@ def _by_group(dataset: Dataset) -> Iterator[str]:
         yield from (where + line for line in lines)
 
 
-def _untrained_primitives(train: Cells, val: Cells, test: Cells) -> Iterator[str]:
-    vocabulary = train.group.vocabulary
+def _untrained_primitives(
+    train: ColumnLabels, val: ColumnLabels, test: ColumnLabels
+) -> Iterator[str]:
+    vocabulary = train.column.vocabulary
     trained = vocabulary.pairs[train.pairs[train.known].ravel()]
     untrained = []
     learnable = np.ones(len(vocabulary.pairs), dtype=bool)
@@ -233,12 +236,12 @@ def _untrained_primitives(train: Cells, val: Cells, test: Cells) -> Iterator[str
     ]
     if untrained and ceilings:
         yield (
-            f"Never trained: {some(untrained, 10)}. Guesses aside, unseen accuracy has a "
+            f"Never trained: {short_list(untrained, 10)}. Guesses aside, unseen accuracy has a "
             f"ceiling of {' and '.join(ceilings)}."
         )
 
 
-def _thin_evaluation(val: Cells, test: Cells) -> Iterator[str]:
+def _thin_evaluation(val: ColumnLabels, test: ColumnLabels) -> Iterator[str]:
     unseen = int(val.unseen.sum())
     if 0 < unseen < _ENOUGH_UNSEEN_IMAGES:
         yield (

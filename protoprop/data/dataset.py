@@ -23,7 +23,7 @@ class Split:
         with no value holds ~object, which is negative.
     candidate: (pairs,) the closed world of this split: training pairs plus its own.
     extras: further label columns (size, material), a value for each image.
-    groups: for each image its value in the `group` column, or ""; empty if there are none.
+    group_ids: for each image its value in the `group` column, or ""; empty if there are none.
     within: the split that it was selected from, whose caches it shares, and its rows there.
     """
 
@@ -33,7 +33,7 @@ class Split:
     labels: NDArray[np.int64]
     candidate: NDArray[np.bool_]
     extras: dict[str, tuple[str, ...]] = field(default_factory=dict)
-    groups: tuple[str, ...] = ()
+    group_ids: tuple[str, ...] = ()
     within: "tuple[Split, NDArray[np.int64]] | None" = None
 
     def __len__(self) -> int:
@@ -58,7 +58,7 @@ class Split:
             self.labels[keep],
             self.candidate if candidate is None else candidate,
             {column: tuple(compress(values, keep)) for column, values in self.extras.items()},
-            tuple(compress(self.groups, keep)),
+            tuple(compress(self.group_ids, keep)),
             (whole, rows[keep]),
         )
 
@@ -98,9 +98,3 @@ class Dataset:
     @property
     def splits(self) -> tuple[Split, Split, Split]:
         return self.train, self.val, self.test
-
-    def fold(self, number: int) -> "Dataset":
-        """A pair fold: a view of the training rows, which shares their caches."""
-        from protoprop.data.splits.folds import pair_fold
-
-        return pair_fold(self, number)

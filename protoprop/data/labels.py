@@ -23,7 +23,7 @@ LEFT_OUT = COPIES, GROUPS, UNSEEN_PAIRS, MISSING = "copies", "groups", "unseen_p
 PLACES = (*SPLITS, UNUSED, *LEFT_OUT)  # Stored runs hold indices into this, so only append.
 
 
-class Row(NamedTuple):
+class LabelRow(NamedTuple):
     """One image. `split` is one of PLACES, or empty where none is given yet.
 
     pairs: one for each value in each of its cells.
@@ -33,11 +33,11 @@ class Row(NamedTuple):
     object: str
     pairs: tuple[Pair, ...]
     split: str = ""
-    group: str = ""
+    group_id: str = ""
     extras: tuple[str, ...] = ()
 
     @classmethod
-    def of(cls, file: str, pair: Pair, split: str = "", **rest: Any) -> "Row":
+    def of(cls, file: str, pair: Pair, split: str = "", **rest: Any) -> "LabelRow":
         return cls(file, pair[1], (pair,), split, **rest)
 
     @property
@@ -55,12 +55,12 @@ class Labels:
     doubt: why no new split may be made, if the data seems to state one that cannot be read.
     slips: errors for labels that a typing mistake seems to have made.
     tables: those that the rows were read from.
-    groups: the attributes' columns.
+    attribute_columns: the attributes' columns.
     """
 
     name: str
     root: Path
-    rows: list[Row]
+    rows: list[LabelRow]
     extra_names: tuple[str, ...] = ()
     listed: dict[SplitName, set[Pair]] = field(default_factory=dict)
     native_size: int | None = None
@@ -71,19 +71,22 @@ class Labels:
     doubt: str = ""
     slips: list[str] = field(default_factory=list)
     tables: tuple[Path, ...] = ()
-    groups: tuple[str, ...] = (ATTRIBUTE,)
+    attribute_columns: tuple[str, ...] = (ATTRIBUTE,)
     columns: dict[str, str] = field(default_factory=dict)
 
     @property
     def has_split(self) -> bool:
         return any(row.split for row in self.rows)
 
-    def group_of(self, pair: Pair) -> int:
-        return self.groups.index(pair[2]) if len(pair) > 2 else 0
+    def column_of(self, pair: Pair) -> int:
+        return self.attribute_columns.index(pair[2]) if len(pair) > 2 else 0
 
-    def cells(self, row: Row) -> list[list[Pair]]:
+    def cells(self, row: LabelRow) -> list[list[Pair]]:
         """The row's pairs in each group."""
-        return [[p for p in row.pairs if self.group_of(p) == g] for g in range(len(self.groups))]
+        return [
+            [p for p in row.pairs if self.column_of(p) == g]
+            for g in range(len(self.attribute_columns))
+        ]
 
     def to_dataset(self) -> Dataset:
         rows = {name: [row for row in self.rows if row.split == name] for name in SPLITS}
@@ -99,13 +102,20 @@ class Labels:
                 name,
                 self.root,
                 tuple(row.file for row in chosen),
-                padded(cells, [objects[row.object] for row in chosen], len(self.groups), most),
+                label_array(
+                    cells,
+                    [objects[row.object] for row in chosen],
+                    len(self.attribute_columns),
+                    most,
+                ),
                 np.array([pair in candidates for pair in index], dtype=bool),
                 {
                     extra: tuple(row.extras[column] for row in chosen)
                     for column, extra in enumerate(self.extra_names)
                 },
-                tuple(row.group for row in chosen) if any(row.group for row in chosen) else (),
+                tuple(row.group_id for row in chosen)
+                if any(row.group_id for row in chosen)
+                else (),
             )
 
         most = max((len(c) for r in self.rows if r.pairs[1:] for c in self.cells(r)), default=1)
@@ -131,8 +141,8 @@ class Labels:
     ) -> tuple[Vocabulary, dict[Pair, int]]:
         """And each pair's place in it. shown: the objects that have images."""
         objects = sorted(shown | {pair[1] for pair in pairs})
-        values = sorted({(self.group_of(pair), pair[0]) for pair in pairs})
-        several = self.groups if len(self.groups) > 1 else ()
+        values = sorted({(self.column_of(pair), pair[0]) for pair in pairs})
+        several = self.attribute_columns if len(self.attribute_columns) > 1 else ()
         if blank := set(several) - {pair[-1] for pair in pairs}:
             raise InputError(
                 f"{self.name}: the column {min(blank)!r} has no value in any row. "
@@ -143,8 +153,8 @@ class Labels:
         for group, value in values if several else ():
             name = several[group]
             pairs |= {(value, obj, name) for obj in objects if (obj, name) not in labelled}
-        order = sorted(pairs, key=lambda pair: (self.group_of(pair), pair))
-        numbers = [(values.index((self.group_of(p), p[0])), objects.index(p[1])) for p in order]
+        order = sorted(pairs, key=lambda pair: (self.column_of(pair), pair))
+        numbers = [(values.index((self.column_of(p), p[0])), objects.index(p[1])) for p in order]
         vocabulary = Vocabulary(
             tuple(value for _, value in values),
             tuple(objects),
@@ -155,8 +165,8 @@ class Labels:
         return vocabulary, {pair: place for place, pair in enumerate(order)}
 
 
-def pairs_in(rows: Sequence[Row], side: str | None = None) -> set[Pair]:
-    return {pair for row in rows if side in (None, row.split) for pair in row.pairs}
+def pairs_in(rows: Sequence[LabelRow], split: str | None = None) -> set[Pair]:
+    return {pair for row in rows if split in (None, row.split) for pair in row.pairs}
 
 
 def label_key(pairs: Iterable[Pair]) -> str:
@@ -170,33 +180,35 @@ def label_keys(vocabulary: Vocabulary, split: Split) -> list[str]:
     return [label_key(names[pair] for pair in pairs) for pairs in split.pair_sets()]
 
 
-def padded(
-    cells: Sequence[Sequence[list[int]]], objects: Sequence[int], groups: int, most: int
+def label_array(
+    cells: Sequence[Sequence[list[int]]], objects: Sequence[int], column_count: int, most: int
 ) -> NDArray[np.int64]:
     """As `Split.labels`, from each image's pairs in each group, and its object."""
     rows = zip(cells, objects, strict=True)
     filled = [[cell + [~obj] * (most - len(cell)) for cell in row] for row, obj in rows]
-    return np.array(filled, dtype=np.int64).reshape(-1, groups, most)
+    return np.array(filled, dtype=np.int64).reshape(-1, column_count, most)
 
 
 def named_pairs(vocabulary: Vocabulary) -> list[Pair]:
     """Each of its pairs, as `Labels` would have it."""
     return [
-        (*group.vocabulary.pair_name(index), *[group.name] * bool(vocabulary.sizes))
-        for group in vocabulary.groups
+        (*group.vocabulary.pair_name(index), *[group.name] * bool(vocabulary.column_sizes))
+        for group in vocabulary.columns
         for index in range(len(group.vocabulary.pairs))
     ]
 
 
 def written_cells(
-    words: Vocabulary, labels: NDArray[np.int64], separator: str | None
+    vocabulary: Vocabulary, labels: NDArray[np.int64], separator: str | None
 ) -> dict[str, list[str]]:
     """A split's labels as a table would have them: a column for each group, and the object's."""
     columns = {
         group.name: [
-            (separator or "").join(words.pair_name(pair)[0] for pair in cell if pair >= 0)
+            (separator or "").join(vocabulary.pair_name(pair)[0] for pair in cell if pair >= 0)
             for cell in labels[:, place].tolist()
         ]
-        for place, group in enumerate(words.groups)
+        for place, group in enumerate(vocabulary.columns)
     }
-    return columns | {"object": [words.objects[index] for index in words.objects_of(labels)]}
+    return columns | {
+        "object": [vocabulary.objects[index] for index in vocabulary.objects_of(labels)]
+    }

@@ -8,34 +8,38 @@ from pathlib import Path
 
 import numpy as np
 
-from protoprop.data import identity
+from protoprop import compat
+from protoprop.compat import RELEASED_DEFAULTS
 from protoprop.data.check import HOW_TO_FIND
 from protoprop.data.dataset import Dataset
-from protoprop.data.images.depth import white_of
-from protoprop.data.images.survey import gone, require_usable
-from protoprop.data.labels import COPIES, GROUPS, MISSING, PLACES, UNSEEN_PAIRS, UNUSED, Labels, Row
+from protoprop.data.fingerprints import fingerprint as fingerprint_of
+from protoprop.data.images.bit_depth import white_level
+from protoprop.data.images.scan import missing_files, require_usable
+from protoprop.data.labels import (
+    COPIES,
+    GROUPS,
+    MISSING,
+    PLACES,
+    UNSEEN_PAIRS,
+    UNUSED,
+    LabelRow,
+    Labels,
+)
 from protoprop.data.readers.columns import Columns
 from protoprop.data.readers.labels_table import LEFT_OUT_COLUMN, format_labels_table
 from protoprop.data.readers.layouts import read_labels
 from protoprop.data.readers.text import EncodingError
-from protoprop.data.splits.leaks import photographs_of, separated
-from protoprop.data.splits.made import lacks_validation, split_labels, take_validation
+from protoprop.data.splits.automatic import lacks_validation, split_labels, take_validation
+from protoprop.data.splits.leaks import duplicate_ids_by_file, without_leaks
 from protoprop.settings import DataConfig
-from protoprop.settings.released import RELEASED
+from protoprop.support.cache import cache_dir
 from protoprop.support.errors import InputError
-from protoprop.support.files import cache_dir, encodable, replacing
-from protoprop.support.wording import counted, some
+from protoprop.support.files import atomic_write, encodable
+from protoprop.support.wording import counted, short_list
 
 _AUTOMATIC_SPLIT = "unseen", "unseen_pairs", "split_seed", "split_method"
 _SPLIT_KEYS = "split", "variant", "split_id", "seen_seed", "images_per_pair", *_AUTOMATIC_SPLIT
 _ROWS_FORMAT = b"split rows 1\n"
-# What formats 1 and 2 assumed without these keys. The fingerprint tells whether one of them did.
-_IMPLIED_COLUMNS = {"split": ""}, {"train": "0", "val": "1", "test": "2"}
-_IMPLIED_ENCODINGS = "cp1252", "cp1251", "gb18030", "cp932", "cp949", "cp950", "cp437", "cp866"
-_OLD_SPLIT = (
-    "This is the split that the run began with, which did not look for copies of a photograph. "
-    "They may inflate validation scores. A test leaves them out, and a new search keeps them apart."
-)
 
 
 def open_dataset(config: DataConfig) -> Dataset:
@@ -43,7 +47,7 @@ def open_dataset(config: DataConfig) -> Dataset:
     labels = read_labels(config)
     if labels.doubt:
         raise InputError(labels.doubt)
-    return _dataset(_split(labels, config, photographs_of(labels)), config)
+    return _dataset(_split(labels, config, duplicate_ids_by_file(labels)), config)
 
 
 def open_whole(config: DataConfig) -> Dataset:
@@ -59,7 +63,7 @@ def open_whole(config: DataConfig) -> Dataset:
     return replace(dataset, val=train.select("val", np.zeros(len(train), dtype=bool)))
 
 
-def _set_aside(row: Row, labels: Labels) -> bool:
+def _set_aside(row: LabelRow, labels: Labels) -> bool:
     """Return whether the user marked the row unused, and not `data split` to keep sides apart."""
     reason = dict(zip(labels.extra_names, row.extras, strict=False)).get(LEFT_OUT_COLUMN)
     return row.split == UNUSED and reason not in (COPIES, GROUPS, UNSEEN_PAIRS)
@@ -80,19 +84,22 @@ def write_split(config: DataConfig, target: Path, *, overwrite: bool = False) ->
             labels.warnings.append("The data has its own split, which this one does not follow.")
         labels.rows, labels.listed = [row._replace(split="") for row in labels.rows], {}
     labels.copies = config.copies  # also of a benchmark's images
-    names = photographs_of(labels)
+    names = duplicate_ids_by_file(labels)
     labels = _split(labels, config, names)
     if unread := [r.file for r in labels.rows if r.file not in names and r.split != MISSING]:
         labels.warnings.append(
-            f"{counted(len(unread), 'image')} could not be read, nor compared: {some(unread)}."
+            f"{counted(len(unread), 'image')} could not be read, nor compared: "
+            f"{short_list(unread)}."
         )
     text = format_labels_table(labels, target.parent, config.separator)
     if odd := [encodable(line) for line in text.splitlines() if encodable(line) != line]:
-        raise InputError(f"{target}: cannot hold file names that are not UTF-8: {some(odd, 2)}.")
+        raise InputError(
+            f"{target}: cannot hold file names that are not UTF-8: {short_list(odd, 2)}."
+        )
     try:
         if not overwrite and target.exists() and target.read_bytes() != text.encode():
             raise InputError(f"{target}: has other content. Name a new file, or add --force.")
-        with replacing(target) as scratch:
+        with atomic_write(target) as scratch:
             scratch.write_bytes(text.encode())
     except OSError as error:
         raise InputError(f"{target}: cannot be written: {error.strerror}.") from None
@@ -112,7 +119,7 @@ def reopen_dataset(config: DataConfig, fingerprint: str, rows: bytes | None) -> 
     places = None if rows is None else _places(rows)
     for labels in _readings(config):
         for split in _splits(labels, config, places):
-            if identity.fingerprint(split.to_dataset()) == fingerprint:
+            if fingerprint_of(split.to_dataset()) == fingerprint:
                 return _dataset(split, config)
     return open_dataset(config)
 
@@ -128,11 +135,11 @@ def _places(rows: bytes) -> list[str]:
 
 
 def _readings(config: DataConfig) -> Iterator[Labels]:
-    for implied in ({}, *_IMPLIED_COLUMNS):
+    for implied in ({}, *compat.IMPLIED_COLUMNS):
         try:
             yield read_labels(replace(config, columns=implied | config.columns), lenient=True)
         except EncodingError:
-            for encoding in () if config.encoding else _IMPLIED_ENCODINGS:
+            for encoding in () if config.encoding else compat.IMPLIED_ENCODINGS:
                 yield from _readings(replace(config, encoding=encoding))
             return
         except InputError:
@@ -146,23 +153,25 @@ def _splits(labels: Labels, config: DataConfig, places: list[str] | None) -> Ite
             yield replace(labels, rows=[row._replace(split=place) for row, place in placed])
         return
     with suppress(InputError):
-        yield _split(labels, config, photographs_of(labels))
+        yield _split(labels, config, duplicate_ids_by_file(labels))
     with suppress(InputError):
-        yield _completed(replace(labels, warnings=[*labels.warnings, _OLD_SPLIT]), config, {})
+        yield _completed(
+            replace(labels, warnings=[*labels.warnings, compat.OLD_SPLIT_WARNING]), config, {}
+        )
 
 
 def _split(labels: Labels, config: DataConfig, names: Mapping[str, str]) -> Labels:
     if labels.has_split:
-        labels = separated(labels, names)
+        labels = without_leaks(labels, names)
     # Taking validation from training makes more pairs unseen.
-    labels = separated(_completed(labels, config, names), names)
+    labels = without_leaks(_completed(labels, config, names), names)
     # Last, so that the other rows stay where they were before a file went.
     return without_missing(labels) if config.missing == "skip" else labels
 
 
 def without_missing(labels: Labels) -> Labels:
     """Gives the rows whose image is gone the place MISSING."""
-    lost = gone(labels.root, [row.file for row in labels.rows])
+    lost = missing_files(labels.root, [row.file for row in labels.rows])
     rows = [row._replace(split=MISSING) if row.file in lost else row for row in labels.rows]
     if all(row.split == MISSING for row in rows):
         raise InputError(
@@ -179,7 +188,11 @@ def _completed(labels: Labels, config: DataConfig, names: Mapping[str, str]) -> 
         labels = take_validation(labels, config, names)
         labels.options += ("split_seed",)
     for key in _SPLIT_KEYS:
-        defaults = getattr(DataConfig, key), RELEASED["data"][key], "stable"  # as stored runs have
+        defaults = (
+            getattr(DataConfig, key),
+            RELEASED_DEFAULTS["data"][key],
+            "stable",
+        )  # as stored runs have
         if key not in labels.options and getattr(config, key) not in defaults:
             heeded = f" It heeds {', '.join(labels.options)}." if labels.options else ""
             labels.warnings.append(f"data.{key} has no effect on this data.{heeded}")
@@ -188,12 +201,16 @@ def _completed(labels: Labels, config: DataConfig, names: Mapping[str, str]) -> 
 
 def _dataset(labels: Labels, config: DataConfig) -> Dataset:
     dataset = labels.to_dataset()
-    words, notes = replace(dataset.vocabulary, spoken=config.spoken), dataset.warnings
-    if strays := config.spoken.keys() - {*words.attributes, *words.objects, *words.sizes}:
-        notes += (f"data.names has words for what is no label here: {some(sorted(strays))}.",)
+    words, notes = replace(dataset.vocabulary, label_phrases=config.label_phrases), dataset.warnings
+    if strays := config.label_phrases.keys() - {
+        *words.attributes,
+        *words.objects,
+        *words.column_sizes,
+    }:
+        notes += (f"data.names has words for what is no label here: {short_list(sorted(strays))}.",)
     dataset = replace(
         dataset, vocabulary=words, warnings=notes, skips_missing=config.missing == "skip"
     )
     if dataset.native_size:  # AO-CLEVr and the built-in shapes have 8 bits.
         return dataset
-    return replace(dataset, white=white_of(dataset.train, config.white))
+    return replace(dataset, white=white_level(dataset.train, config.white))

@@ -12,8 +12,8 @@ from numpy.typing import NDArray
 ATTRIBUTE = "attribute"  # the name of the group where there is only one
 
 
-class Group(NamedTuple):
-    """A group of attributes, such as colour, and its place among all attributes and all pairs."""
+class AttributeColumn(NamedTuple):
+    """An attribute column, such as colour, and its place among all attributes and all pairs."""
 
     name: str
     attributes: slice
@@ -21,7 +21,7 @@ class Group(NamedTuple):
     vocabulary: "Vocabulary"
 
 
-class Cells(NamedTuple):
+class ColumnLabels(NamedTuple):
     """What images are labelled with in one group.
 
     pairs: (images, most) the right ones, as indices into the group's own; its first fills a row up.
@@ -29,18 +29,18 @@ class Cells(NamedTuple):
     seen, unseen: whether all of its pairs are so. An image with one of each is on neither side.
     """
 
-    group: Group
+    column: AttributeColumn
     pairs: NDArray[np.int64]
     known: NDArray[np.bool_]
     seen: NDArray[np.bool_]
     unseen: NDArray[np.bool_]
 
     @property
-    def sided(self) -> NDArray[np.bool_]:
+    def seen_or_unseen(self) -> NDArray[np.bool_]:
         return self.seen | self.unseen
 
     @property
-    def two_sided(self) -> bool:
+    def has_seen_and_unseen(self) -> bool:
         """Whether there is a harmonic mean."""
         return bool(self.seen.any() and self.unseen.any())
 
@@ -51,36 +51,43 @@ class Vocabulary:
 
     pairs: (pairs, 2) attribute and object indices, sorted.
     seen: (pairs,) whether a pair is a training pair.
-    sizes: with several groups, how many attributes each has. They follow each other in
+    column_sizes: with several groups, how many attributes each has. They follow each other in
         `attributes`, and so in `pairs`.
-    spoken: a label's words in a prompt, where the user gave them.
+    label_phrases: a label's words in a prompt, where the user gave them.
     """
 
     attributes: tuple[str, ...]
     objects: tuple[str, ...]
     pairs: NDArray[np.int64]
     seen: NDArray[np.bool_]
-    sizes: dict[str, int] = field(default_factory=dict)
-    spoken: dict[str, str] = field(default_factory=dict)
+    column_sizes: dict[str, int] = field(default_factory=dict)
+    label_phrases: dict[str, str] = field(default_factory=dict)
 
     @cached_property
-    def groups(self) -> tuple[Group, ...]:
-        sizes, groups = self.sizes or {ATTRIBUTE: len(self.attributes)}, []
+    def columns(self) -> tuple[AttributeColumn, ...]:
+        sizes, groups = self.column_sizes or {ATTRIBUTE: len(self.attributes)}, []
         for (name, size), stop in zip(sizes.items(), accumulate(sizes.values()), strict=True):
             own = slice(stop - size, stop)
             span = slice(*self.pairs[:, 0].searchsorted([own.start, stop]).tolist())
             pairs = self.pairs[span] - np.array([own.start, 0])
             alone = Vocabulary(self.attributes[own], self.objects, pairs, self.seen[span])
-            groups.append(Group(name, own, span, alone))
+            groups.append(AttributeColumn(name, own, span, alone))
         return tuple(groups)
 
-    def cells(self, labels: NDArray[np.int64]) -> Iterator[Cells]:
+    @property
+    def groups(self) -> tuple[AttributeColumn, ...]:
+        """The same as `columns`, under the name that users' methods know it by."""
+        return self.columns
+
+    def cells(self, labels: NDArray[np.int64]) -> Iterator[ColumnLabels]:
         """labels: as a `Split` has them."""
-        for group, own in zip(self.groups, labels.swapaxes(0, 1), strict=True):
+        for group, own in zip(self.columns, labels.swapaxes(0, 1), strict=True):
             known = own[:, 0] >= 0
             pairs = (np.where(own < 0, own[:, :1], own) - group.pairs.start).clip(min=0)
             seen = group.vocabulary.seen[pairs]
-            yield Cells(group, pairs, known, known & seen.all(axis=1), known & ~seen.any(axis=1))
+            yield ColumnLabels(
+                group, pairs, known, known & seen.all(axis=1), known & ~seen.any(axis=1)
+            )
 
     def objects_of(self, labels: NDArray[np.int64]) -> NDArray[np.int64]:
         first = labels[:, 0, 0]

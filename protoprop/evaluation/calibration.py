@@ -10,14 +10,14 @@ import numpy as np
 import torch
 from scipy.special import expit, logit
 from torch import Tensor
+from torch.nn.functional import normalize
 
 from protoprop.data.dataset import Dataset
-from protoprop.data.splits.hiding import share_of_each
-from protoprop.data.vocabulary import Vocabulary
+from protoprop.data.splits.unseen_pairs import share_per_column
+from protoprop.data.vocabulary import AttributeColumn, Vocabulary
 from protoprop.evaluation.held_out import HeldOut
-from protoprop.evaluation.metrics import Curve
-from protoprop.evaluation.noise import hm_totals, pair_noise
-from protoprop.evaluation.plausibility import feasibility, popularity
+from protoprop.evaluation.metrics import SeenUnseenCurve
+from protoprop.evaluation.variance import hm_totals, pair_variance
 from protoprop.settings import World
 from protoprop.support.errors import InputError
 
@@ -31,6 +31,57 @@ _FOLD_ERROR = 1.0
 _LEAST_TOLERANCE = 0.02
 _MOST_IN_ANY = 0.95
 _CERTAIN = 1e4  # in place of the infinite logit of a share of 0 or 1
+
+
+def column_vectors(label_vectors: Tensor | None, column: AttributeColumn) -> Tensor | None:
+    """Of a model's vectors, the group's attributes' and then the objects'."""
+    if label_vectors is None:
+        return None
+    return torch.cat(
+        [label_vectors[column.attributes], label_vectors[-len(column.vocabulary.objects) :]]
+    ).cpu()
+
+
+def popularity(vocabulary: Vocabulary) -> Tensor:
+    """(pairs, 2): the log of how many seen pairs share an unseen pair's attribute, and its object.
+
+    An attribute that goes with many objects is likelier to go with one more. Each log is centred.
+    """
+    columns = []
+    for ends, names in zip(
+        vocabulary.pairs.T, (vocabulary.attributes, vocabulary.objects), strict=True
+    ):
+        logs = np.log(np.bincount(ends[vocabulary.seen], minlength=len(names)).clip(min=1))
+        columns.append((logs - logs.mean())[ends] * ~vocabulary.seen)
+    return torch.tensor(np.stack(columns, axis=1), dtype=torch.float32)
+
+
+def feasibility(vocabulary: Vocabulary, label_vectors: Tensor | None) -> Tensor:
+    """(pairs,) of Mancini et al. (2021), standardised over the unseen pairs, and 0 for the seen.
+
+    It is the mean of two cosines: of the object to the nearest one seen with the attribute, and of
+    the attribute to the nearest one seen with the object.
+    label_vectors: a vector for each attribute, then each object. Without them, two labels are
+    alike if they were seen with the same others.
+    """
+    count, ends = len(vocabulary.attributes), torch.tensor(vocabulary.pairs.T)
+    seen, unseen = torch.zeros(count, len(vocabulary.objects)), torch.tensor(~vocabulary.seen)
+    seen[ends[0], ends[1]] = (~unseen).float()
+    attributes, objects = (
+        (seen, seen.T) if label_vectors is None else (label_vectors[:count], label_vectors[count:])
+    )
+    grid = _nearest(objects, seen) + _nearest(attributes, seen.T).T
+    scores, chosen = grid[ends[0], ends[1]], grid[ends[0], ends[1]][unseen]
+    if len(chosen) < 2:
+        return torch.zeros(len(unseen))
+    return (scores - chosen.mean()) / chosen.std().clamp_min(1e-6) * unseen
+
+
+def _nearest(vectors: Tensor, seen: Tensor) -> Tensor:
+    """For each row of `seen`: each vector's cosine to the nearest that the row marks."""
+    cosines = normalize(vectors) @ normalize(vectors).T
+    least = cosines.amin(dim=0)
+    return torch.stack([cosines[row > 0].amax(dim=0) if row.any() else least for row in seen])
 
 
 @dataclass(frozen=True)
@@ -50,21 +101,25 @@ class Calibration:
     feasibility_weight: float = 0.0
     expected_share: float | None = None
 
-    def bias_at(self, new_share: float | None, groups: int = 1) -> float:
+    def bias_at(self, new_share: float | None, column_count: int = 1) -> float:
         """new_share: of images with an unseen pair in any of so many groups."""
         if new_share is None:
             return self.bias if self.expected_share is None else self.bias_at(self.expected_share)
         if not 0 <= new_share <= 1:
             raise InputError(f"new_share cannot be {new_share}. Give a share from 0 to 1.")
         # That every image has an unseen pair does not mean that it has one in every group.
-        share = share_of_each(min(new_share, _MOST_IN_ANY), groups) if groups > 1 else new_share
+        share = (
+            share_per_column(min(new_share, _MOST_IN_ANY), column_count)
+            if column_count > 1
+            else new_share
+        )
         shift = np.clip(logit(share) - logit(self.new_share), -_CERTAIN, _CERTAIN)
         return self.bias + self.temperature * float(shift)
 
-    def plausibility(self, vocabulary: Vocabulary, words: Tensor | None) -> Tensor:
+    def plausibility(self, vocabulary: Vocabulary, label_vectors: Tensor | None) -> Tensor:
         weights = torch.tensor([getattr(self, name) for name in _WEIGHTS])
         return (
-            _terms(vocabulary, words) @ weights
+            _terms(vocabulary, label_vectors) @ weights
             if weights.any()
             else torch.zeros(len(vocabulary.seen))
         )
@@ -94,7 +149,7 @@ def with_expected_shares(
     """Return the calibration for images like the table's. A benchmark's stays as it was fitted."""
     if dataset.benchmark:
         return calibration
-    columns = list(zip(dataset.vocabulary.groups, expected_shares(dataset), strict=True))
+    columns = list(zip(dataset.vocabulary.columns, expected_shares(dataset), strict=True))
     return {
         world: {
             column.name: replace(fitted, expected_share=share)
@@ -104,8 +159,10 @@ def with_expected_shares(
     }
 
 
-def _terms(vocabulary: Vocabulary, words: Tensor | None) -> Tensor:
-    return torch.cat([popularity(vocabulary), feasibility(vocabulary, words)[:, None]], dim=1)
+def _terms(vocabulary: Vocabulary, label_vectors: Tensor | None) -> Tensor:
+    return torch.cat(
+        [popularity(vocabulary), feasibility(vocabulary, label_vectors)[:, None]], dim=1
+    )
 
 
 class Fit(NamedTuple):
@@ -124,7 +181,7 @@ def _no_terms(held: HeldOut) -> Tensor:
     return held.scores.new_zeros(*held.scores.shape, 0)
 
 
-def sharpness(held: HeldOut) -> float:
+def inverse_temperature(held: HeldOut) -> float:
     """Return what the scores must be multiplied by to be logits."""
     return fit_logits([held])[0].scale if len(held.pairs) else 1.0
 
@@ -134,7 +191,7 @@ def calibrate(
     folds: Sequence[HeldOut] = (),
     reference: HeldOut | None = None,
     world: Vocabulary | None = None,
-    words: Tensor | None = None,
+    label_vectors: Tensor | None = None,
 ) -> Calibration:
     """Fit a model's calibration.
 
@@ -147,19 +204,19 @@ def calibrate(
             is that validation's few unseen pairs ask for.
         reference: That configuration's scores on validation, if it is not the model's own.
         world: If given, unseen pairs are weighted by their plausibility in it.
-        words: As `feasibility` takes them.
+        label_vectors: As `feasibility` takes them.
 
     Returns:
         The calibration.
     """
-    folds = [held for held in folds if held.two_sided]
-    if not own.two_sided:
-        scale = sharpness(own)
+    folds = [held for held in folds if held.has_seen_and_unseen]
+    if not own.has_seen_and_unseen:
+        scale = inverse_temperature(own)
         biases = [fit.bias for fit in fit_logits(folds)] if folds else [0.0]
         return Calibration(statistics.fmean(biases) / scale, 1 / scale)
     validations = [own, reference or own, *folds] if folds else [own]
     terms = [
-        _terms(replace(world, seen=held.seen.numpy()), words)[held.pairs]
+        _terms(replace(world, seen=held.seen.numpy()), label_vectors)[held.pairs]
         if world
         else _no_terms(held)
         for held in validations
@@ -174,7 +231,7 @@ def calibrate(
     return Calibration((bias + shift) / scale, temperature / scale, share, **named)
 
 
-def balance(held: HeldOut) -> Tensor:
+def balanced_weights(held: HeldOut) -> Tensor:
     """Return a weight for each image, by which seen and unseen pairs count half each."""
     unseen = held.unseen[:, 0]
     return 0.5 / torch.where(unseen, unseen.sum(), (~unseen).sum())
@@ -188,7 +245,7 @@ def _likeliest(validations: Sequence[HeldOut], terms: Sequence[Tensor]) -> tuple
     start = torch.tensor([math.log(3 / max(own.abs().median().item(), 1e-6)) for own in gaps])
     log_scales, biases = start.clone(), torch.zeros(len(validations))
     weights = torch.zeros(terms[0].shape[2])
-    sides = [(held.unseen.float(), balance(held)) for held in validations]
+    sides = [(held.unseen.float(), balanced_weights(held)) for held in validations]
     unseen_pairs = len(torch.cat([v.pairs[v.unseen[:, 0], 0] for v in validations]).unique())
     fitted = [tensor.requires_grad_() for tensor in (log_scales, biases, weights)]
     optimizer = torch.optim.LBFGS(fitted, max_iter=60, line_search_fn="strong_wolfe")
@@ -227,10 +284,12 @@ def _checked_shift(logits: HeldOut, further: float) -> float:
     margins = logits.margins()
     lead = margins.true - margins.rival + np.where(margins.seen, -1, 1) * _BIASES[:, None]
     right = expit(lead / _SMOOTHING)
-    curve = Curve(right[:, margins.seen].mean(axis=1), right[:, ~margins.seen].mean(axis=1))
+    curve = SeenUnseenCurve(
+        right[:, margins.seen].mean(axis=1), right[:, ~margins.seen].mean(axis=1)
+    )
     means = curve.harmonic_means()
     best = _BIASES[(means - 1e-6 * np.abs(_BIASES)).argmax()]
-    noise = pair_noise(hm_totals(margins.right(best)[0], margins.pair, margins.seen))
+    noise = pair_variance(hm_totals(margins.right(best)[0], margins.pair, margins.seen))
     tolerance = max(math.sqrt(noise.variance) if noise else 0, _LEAST_TOLERANCE)
     allowed = _BIASES[means >= means.max() - tolerance]
     return float(np.clip(best + further, allowed.min(), allowed.max()))
@@ -238,7 +297,7 @@ def _checked_shift(logits: HeldOut, further: float) -> float:
 
 def _truest_temperature(logits: HeldOut) -> float:
     """Return that with the least Brier score of the best pair's probability, which users act on."""
-    gaps, counts = logits.scores - logits.scores.amax(dim=1, keepdim=True), balance(logits)
+    gaps, counts = logits.scores - logits.scores.amax(dim=1, keepdim=True), balanced_weights(logits)
     right = (logits.scores[:, 0] > logits.scores[:, 1:].amax(dim=1)).float()
     errors = 1e-5 * np.log(_TEMPERATURES) ** 2
     errors += [

@@ -13,7 +13,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from protoprop.evaluation.calibration import balance, fit_logits
+from protoprop.evaluation.calibration import balanced_weights, fit_logits
 from protoprop.evaluation.held_out import HeldOut
 
 _ROUNDS = 20
@@ -69,9 +69,9 @@ class _Pool:
 
     def __init__(self, candidates: Sequence[Sequence[HeldOut]], eligible: Sequence[int]) -> None:
         first = candidates[eligible[0]]
-        columns = [column for column, held in enumerate(first) if held.two_sided]
+        columns = [column for column, held in enumerate(first) if held.has_seen_and_unseen]
         self._frames = [first[column] for column in columns]
-        self._counts = [balance(held) for held in self._frames]
+        self._counts = [balanced_weights(held) for held in self._frames]
         self.scales: dict[int, float] = {}
         self._logits: dict[int, list[Tensor]] = {}
         for place in eligible:
@@ -101,4 +101,6 @@ class _Pool:
 
 def mean_auc(columns: Sequence[HeldOut]) -> float:
     """Return the mean exact AUC of the attribute columns that have one."""
-    return statistics.fmean(h.margins().exact_curve().area() for h in columns if h.two_sided)
+    return statistics.fmean(
+        h.margins().exact_curve().area() for h in columns if h.has_seen_and_unseen
+    )

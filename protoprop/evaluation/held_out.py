@@ -10,7 +10,7 @@ from torch import Tensor
 
 from protoprop.data.dataset import Split
 from protoprop.data.vocabulary import Vocabulary
-from protoprop.evaluation.loop import by_group, cells_in, score_blocks
+from protoprop.evaluation.loop import column_labels_in, score_blocks, scores_by_column
 from protoprop.evaluation.metrics import Margins
 from protoprop.methods.base import Model
 from protoprop.settings import World
@@ -39,7 +39,7 @@ class HeldOut:
         return ~self.seen[self.pairs]
 
     @property
-    def two_sided(self) -> bool:
+    def has_seen_and_unseen(self) -> bool:
         return len(self.seen[self.pairs[:, 0]].unique()) == 2
 
     def margins(self) -> Margins:
@@ -73,15 +73,19 @@ def averaged(parts: Sequence[tuple[float, HeldOut]]) -> HeldOut:
     return replace(first, scores=torch.stack(weighted).sum(dim=0))
 
 
-def hold_out(model: Model, embeddings: Tensor, vocabulary: Vocabulary, split: Split) -> Scores:
+def held_out_scores(
+    model: Model, embeddings: Tensor, vocabulary: Vocabulary, split: Split
+) -> Scores:
     """Among all the pairs that a prediction would rank, for the images that are on a side."""
     found: dict[World, list[HeldOut]] = {}
     for world in get_args(World):
-        groups, device = cells_in(vocabulary, split.labels, world), embeddings.device
-        seen = [torch.tensor(cells.group.vocabulary.seen, device=device) for cells in groups]
-        truths = [torch.tensor(cells.pairs[cells.sided], device=device) for cells in groups]
+        groups, device = column_labels_in(vocabulary, split.labels, world), embeddings.device
+        seen = [torch.tensor(cells.column.vocabulary.seen, device=device) for cells in groups]
+        truths = [
+            torch.tensor(cells.pairs[cells.seen_or_unseen], device=device) for cells in groups
+        ]
         lists: list[list[tuple[Tensor, Tensor]]] = [[] for _ in groups]
-        for parts in by_group(score_blocks(model, embeddings, world), groups):
+        for parts in scores_by_column(score_blocks(model, embeddings, world), groups):
             for g, own in enumerate(parts):
                 lists[g].append(shortlist(own.float(), truths[g][: len(own)], seen[g]))
                 truths[g] = truths[g][len(own) :]

@@ -12,18 +12,18 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from protoprop.data.vocabulary import Group, Vocabulary
+from protoprop.data.vocabulary import AttributeColumn, Vocabulary
 
 _NO_PAIR = -1e30  # finite, so that it can be subtracted
 
 
-class Joint:
+class JointDistribution:
     """ends: (pairs, 2) each pair's attribute and object. All logits are (images, pairs)."""
 
     def __init__(self, vocabulary: Vocabulary, device: torch.device | None = None) -> None:
         self.vocabulary, self.ends = vocabulary, torch.tensor(vocabulary.pairs, device=device)
-        self._spans = [group.pairs for group in vocabulary.groups]
-        places = [_by_object(group, len(vocabulary.pairs)) for group in vocabulary.groups]
+        self._spans = [group.pairs for group in vocabulary.columns]
+        places = [_by_object(group, len(vocabulary.pairs)) for group in vocabulary.columns]
         self._places = [torch.tensor(own, device=device) for own in places]
         counts = ((own < len(vocabulary.pairs)).sum(axis=1).tolist() for own in places)
         trained = np.stack([np.append(vocabulary.seen, False)[own].any(axis=1) for own in places])
@@ -106,13 +106,13 @@ class Joint:
         return torch.cat([own[:, self.ends[span, 1]] for own, span in parts], dim=1)
 
 
-def _by_object(group: Group, filler: int) -> np.ndarray:
+def _by_object(column: AttributeColumn, filler: int) -> np.ndarray:
     """A row for each object, with its pairs in the group."""
-    objects = group.vocabulary.pairs[:, 1]
+    objects = column.vocabulary.pairs[:, 1]
     order = objects.argsort(kind="stable")
     ranks = np.arange(len(order)) - objects[order].searchsorted(objects[order])
-    places = np.full((len(group.vocabulary.objects), ranks.max() + 1), filler)
-    places[objects[order], ranks] = order + group.pairs.start
+    places = np.full((len(column.vocabulary.objects), ranks.max() + 1), filler)
+    places[objects[order], ranks] = order + column.pairs.start
     return places
 
 

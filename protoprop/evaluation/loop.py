@@ -8,8 +8,8 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from protoprop.data.dataset import Split
-from protoprop.data.vocabulary import Cells, Vocabulary
-from protoprop.evaluation.metrics import Metrics, Tally, block_rows
+from protoprop.data.vocabulary import ColumnLabels, Vocabulary
+from protoprop.evaluation.metrics import Metrics, MetricsAccumulator, block_rows
 from protoprop.methods.base import Model
 from protoprop.settings import World
 
@@ -45,17 +45,21 @@ def score_blocks(model: Model, embeddings: Tensor, world: World) -> Iterator[Ten
     return in_blocks(lambda own: classify(own[0]), [embeddings], len(pairs.seen))
 
 
-def cells_in(vocabulary: Vocabulary, labels: NDArray[np.int64], world: World) -> list[Cells]:
+def column_labels_in(
+    vocabulary: Vocabulary, labels: NDArray[np.int64], world: World
+) -> list[ColumnLabels]:
     places = vocabulary.open_labels(labels) if world == "open" else labels
     return list(in_world(vocabulary, world).cells(places))
 
 
-def by_group(blocks: Iterable[Tensor], groups: Sequence[Cells]) -> Iterator[list[Tensor]]:
+def scores_by_column(
+    blocks: Iterable[Tensor], columns: Sequence[ColumnLabels]
+) -> Iterator[list[Tensor]]:
     """From each block, each group's scores of its pairs, for its images that are on a side."""
-    start, sided = 0, [torch.from_numpy(cells.sided) for cells in groups]
+    start, sided = 0, [torch.from_numpy(cells.seen_or_unseen) for cells in columns]
     for block in blocks:
         rows = slice(start, start := start + len(block))
-        parts = zip((block[:, cells.group.pairs] for cells in groups), sided, strict=True)
+        parts = zip((block[:, cells.column.pairs] for cells in columns), sided, strict=True)
         yield [own if kept[rows].all() else own[kept[rows].to(own.device)] for own, kept in parts]
 
 
@@ -63,18 +67,20 @@ def measure(
     blocks: Iterable[Tensor], vocabulary: Vocabulary, split: Split, world: World, topk: int
 ) -> Metrics:
     """The mean over the groups that have images of both seen and unseen pairs."""
-    every = cells_in(vocabulary, split.labels, world)
-    groups = [cells for cells in every if cells.two_sided] or every  # which `Tally` refuses
+    every = column_labels_in(vocabulary, split.labels, world)
+    groups = [
+        cells for cells in every if cells.has_seen_and_unseen
+    ] or every  # which `MetricsAccumulator` refuses
     tallies = {
-        cells.group.name: Tally(
-            cells.pairs[cells.sided],
-            cells.group.vocabulary.seen,
-            None if world == "open" else split.candidate[cells.group.pairs],
+        cells.column.name: MetricsAccumulator(
+            cells.pairs[cells.seen_or_unseen],
+            cells.column.vocabulary.seen,
+            None if world == "open" else split.candidate[cells.column.pairs],
             topk,
         )
         for cells in groups
     }
-    for parts in by_group(blocks, groups):
+    for parts in scores_by_column(blocks, groups):
         for tally, own in zip(tallies.values(), parts, strict=True):
             tally.add(own)
     return Metrics.mean({name: tally.metrics() for name, tally in tallies.items()})

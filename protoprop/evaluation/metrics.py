@@ -18,7 +18,7 @@ from torch.nn.functional import pad
 
 from protoprop.data.vocabulary import ATTRIBUTE
 from protoprop.evaluation.answers import flattened
-from protoprop.evaluation.noise import PairTotal, hm_totals, in_mean, pair_totals
+from protoprop.evaluation.variance import PairTotal, hm_totals, pair_totals, totals_of_column_mean
 from protoprop.support.errors import InputError
 
 _LARGE_BIAS = 1000.0
@@ -31,7 +31,7 @@ class NaNScoreError(InputError):
     """Scores that cannot be ranked."""
 
 
-class Curve(NamedTuple):
+class SeenUnseenCurve(NamedTuple):
     """Seen and unseen accuracy as the bias rises."""
 
     seen: NDArray[np.float64]
@@ -66,16 +66,16 @@ class Margins(NamedTuple):
         shift = np.asarray(bias, dtype=np.float32).reshape(-1, 1)
         return np.where(self.seen, self.true > self.rival + shift, self.true + shift > self.rival)
 
-    def curve_at(self, biases: ArrayLike) -> Curve:
+    def curve_at(self, biases: ArrayLike) -> SeenUnseenCurve:
         right = self.right(biases)
-        return Curve(right[:, self.seen].mean(axis=1), right[:, ~self.seen].mean(axis=1))
+        return SeenUnseenCurve(right[:, self.seen].mean(axis=1), right[:, ~self.seen].mean(axis=1))
 
-    def exact_curve(self) -> Curve:
+    def exact_curve(self) -> SeenUnseenCurve:
         """The accuracies below every threshold, then just above each distinct one."""
         seen_until, unseen_from = map(np.sort, self._thresholds())
         thresholds = np.unique(np.concatenate([[-np.inf], seen_until, unseen_from]))
         thresholds = thresholds[thresholds < np.inf]
-        return Curve(
+        return SeenUnseenCurve(
             1 - seen_until.searchsorted(thresholds, side="right") / len(seen_until),
             unseen_from.searchsorted(thresholds, side="right") / len(unseen_from),
         )
@@ -100,7 +100,7 @@ class Margins(NamedTuple):
 class Metrics:
     """Fractions. `hm` to `bias` follow the published protocol; `curve` is the exact one.
 
-    groups: those that the figures are means of. The curve is then the first one's.
+    by_column: those that the figures are means of. The curve is then the first one's.
     """
 
     hm: float
@@ -112,15 +112,15 @@ class Metrics:
     bias: float
     hm_exact: float
     auc_exact: float
-    curve: Curve = field(repr=False, compare=False)
+    curve: SeenUnseenCurve = field(repr=False, compare=False)
     _margins: Margins = field(repr=False, compare=False)
-    groups: Mapping[str, "Metrics"] = field(default_factory=dict, repr=False, compare=False)
+    by_column: Mapping[str, "Metrics"] = field(default_factory=dict, repr=False, compare=False)
 
     @staticmethod
-    def mean(groups: Mapping[str, "Metrics"]) -> "Metrics":
-        first, figures = next(iter(groups.values())), [own.as_dict() for own in groups.values()]
+    def mean(columns: Mapping[str, "Metrics"]) -> "Metrics":
+        first, figures = next(iter(columns.values())), [own.as_dict() for own in columns.values()]
         means: Any = {key: statistics.fmean(own[key] for own in figures) for key in figures[0]}
-        return replace(first, groups=groups, **means)
+        return replace(first, by_column=columns, **means)
 
     def as_dict(self, biases: Mapping[str, float] | None = None) -> dict[str, float]:
         """With several groups, each one's figures follow as "group/hm".
@@ -128,22 +128,22 @@ class Metrics:
         biases: each group's, for `hm_at_val_bias`.
         """
         figures = {spec.name: getattr(self, spec.name) for spec in fields(self) if spec.compare}
-        each = {name: own.as_dict() for name, own in self.groups.items()}
+        each = {name: own.as_dict() for name, own in self.by_column.items()}
         if biases:
-            for name, own in self.groups.items():
+            for name, own in self.by_column.items():
                 each[name]["hm_at_val_bias"] = own.hm_at(biases[name])
             figures["hm_at_val_bias"] = statistics.fmean(e["hm_at_val_bias"] for e in each.values())
         return figures | ({} if list(each) == [ATTRIBUTE] else flattened(each))
 
     def hm_at(self, bias: float) -> float:
         """One group's harmonic mean at a bias that was chosen elsewhere, such as on validation."""
-        assert len(self.groups) < 2
+        assert len(self.by_column) < 2
         return float(self._margins.curve_at(bias).harmonic_means()[0])
 
     def by_pair(self, metric: str) -> list[PairTotal]:
         """What `pair_noise` needs for an HM or an AUC."""
-        if self.groups:
-            return in_mean([own.by_pair(metric) for own in self.groups.values()])
+        if self.by_column:
+            return totals_of_column_mean([own.by_pair(metric) for own in self.by_column.values()])
         margins = self._margins
         if metric.startswith("auc"):
             return margins.area_totals()
@@ -170,7 +170,7 @@ def evaluate(
         raise InputError(f"scores have {len(matrix)} rows. Give one label for each.")
     if tuple(_as_tensor(seen).shape) != matrix.shape[1:]:
         raise InputError(f"scores have {matrix.shape[1]} columns. Give seen one entry for each.")
-    tally = Tally(labels, seen, candidate, topk)
+    tally = MetricsAccumulator(labels, seen, candidate, topk)
     for block in matrix.split(block_rows(matrix.shape[1], matrix.device)):
         tally.add(block)
     return tally.metrics()
@@ -181,7 +181,7 @@ def block_rows(pairs: int, device: torch.device) -> int:
     return max(1, _BLOCK_SCORES * (32 if device.type == "cuda" else 1) // max(pairs, 1))
 
 
-class Tally:
+class MetricsAccumulator:
     """`evaluate` on consecutive blocks of rows, so that the whole matrix never has to exist.
 
     labels: may have a row for each image, of pairs on one side, any of which is right.

@@ -10,11 +10,11 @@ from protoprop.backbones.base import Backbone, Features
 from protoprop.backbones.weights import State
 from protoprop.data.vocabulary import Vocabulary
 from protoprop.methods.embedding import image_embedding
-from protoprop.methods.pairs import PairIndex, keep, known_vocabulary, worlds
+from protoprop.methods.pairs import PairIndex, known_vocabulary, register_constants, worlds
 from protoprop.methods.prompts import Prompts
-from protoprop.methods.targets import Cell, Targets, over_groups
+from protoprop.methods.targets import ColumnTargets, Targets, mean_over_columns
 from protoprop.settings import Settings, World
-from protoprop.settings.plugins import Declaring
+from protoprop.settings.plugins import DeclaresSettings
 from protoprop.support.errors import InputError
 
 # Image embeddings (batch, dim) -> scores (batch, pairs).
@@ -35,10 +35,10 @@ class TrainingSet(NamedTuple):
     features: Callable[[], Iterator[Features]]
 
 
-class Model(nn.Module, Declaring):
+class Model(nn.Module, DeclaresSettings):
     """A backbone, an image embedding, and a classifier of embeddings into pairs.
 
-    docs/methods.md shows how to write one, and `Declaring` how it states its settings.
+    docs/methods.md shows how to write one, and `DeclaresSettings` how it states its settings.
 
     capturable: whether a GPU may record its step once and replay it. Then `losses` must not branch
         on a tensor's value, and whatever changes must be a buffer that `before_step` fills. It is
@@ -72,10 +72,11 @@ class Model(nn.Module, Declaring):
 
     @classmethod
     def require_fit(cls, name: str, vocabulary: Vocabulary) -> None:
-        if vocabulary.sizes and not cls.handles_groups:
+        if vocabulary.column_sizes and not cls.handles_groups:
             raise InputError(
                 f"model: {name} learns one attribute an image, and the data has "
-                f"{', '.join(vocabulary.sizes)}. Use protoprop or independent, or name one column. "
+                f"{', '.join(vocabulary.column_sizes)}. Use protoprop or independent, or name "
+                "one column. "
                 "A method of your own says that it can with handles_groups = True."
             )
 
@@ -101,10 +102,12 @@ class Model(nn.Module, Declaring):
             self.prompts = Prompts(prompts, known, backbone.token_columns)
         listed = vocabulary.open_indices()
         targets = np.stack([known.open_indices().searchsorted(listed), *vocabulary.pairs.T])
-        keep(self, _seen_pairs=known.seen.nonzero()[0], _seen_places=known.seen.cumsum() - 1)
-        keep(self, _listed_places=listed, _listed_targets=targets)
-        self._pair_sizes = [len(group.vocabulary.seen) for group in known.groups]
-        self._seen_sizes = [int(group.vocabulary.seen.sum()) for group in known.groups]
+        register_constants(
+            self, _seen_pairs=known.seen.nonzero()[0], _seen_places=known.seen.cumsum() - 1
+        )
+        register_constants(self, _listed_places=listed, _listed_targets=targets)
+        self._pair_sizes = [len(group.vocabulary.seen) for group in known.columns]
+        self._seen_sizes = [int(group.vocabulary.seen.sum()) for group in known.columns]
         self.build()
 
     def build(self) -> None:
@@ -163,7 +166,9 @@ class Model(nn.Module, Declaring):
         targets = Targets(
             *(own[:, 0, 0] for own in (pairs, attributes, objects.where(given, ~labels)))
         )
-        targets.several = tuple(map(Cell, pairs.unbind(1), attributes.unbind(1), given.unbind(1)))
+        targets.several = tuple(
+            map(ColumnTargets, pairs.unbind(1), attributes.unbind(1), given.unbind(1))
+        )
         return targets
 
     def pair_loss(self, scores: Tensor, targets: Targets) -> Tensor:
@@ -187,12 +192,12 @@ class Model(nn.Module, Declaring):
                     own, of == targets.objects[:, None]
                 )
             start += own.shape[1]
-        return over_groups(losses)
+        return mean_over_columns(losses)
 
     def attribute_loss(self, logits: Sequence[Tensor], targets: Targets) -> Tensor:
         """The same for attributes. logits: (batch, its attributes) for each group."""
-        parts = zip(targets.cells, logits, self.vocabulary.groups, strict=True)
+        parts = zip(targets.cells, logits, self.vocabulary.columns, strict=True)
         smoothing = self.settings.label_smoothing
-        return over_groups(
+        return mean_over_columns(
             [c.loss(own, c.attributes - g.attributes.start, smoothing) for c, own, g in parts]
         )

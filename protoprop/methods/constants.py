@@ -40,7 +40,7 @@ class PairConstants(nn.Module):
             pairs = cell.pairs.flatten() if cell.given is None else cell.pairs[cell.given]
             counts += torch.bincount(places[pairs], minlength=len(counts))
         logs = counts.clamp_min(1).log()
-        for group in self._opened.groups:
+        for group in self._opened.columns:
             trained = counts[group.pairs] > 0
             logs[group.pairs] -= trained * logs[group.pairs].sum() / trained.sum().clamp_min(1)
         return logs
@@ -64,7 +64,7 @@ class PairConstants(nn.Module):
             logits = (batch + offsets).masked_fill(unseen, -math.inf)
             ratios = [
                 batch[:, group.pairs] - logits[:, group.pairs].logsumexp(dim=1, keepdim=True)
-                for group in self._opened.groups
+                for group in self._opened.columns
             ]
             total = total.logaddexp(torch.cat(ratios, dim=1).logsumexp(dim=0))
             count += len(batch)

@@ -29,7 +29,7 @@ def _trained(listed: Vocabulary) -> Vocabulary:
     return replace(listed, pairs=listed.pairs[listed.seen], seen=listed.seen[listed.seen])
 
 
-def keep(module: nn.Module, **tensors: ArrayLike | Tensor) -> None:
+def register_constants(module: nn.Module, **tensors: ArrayLike | Tensor) -> None:
     """As buffers that follow the module to its device, and that no file holds."""
     for name, values in tensors.items():
         module.register_buffer(name, torch.asarray(values, copy=True).contiguous(), False)
@@ -52,7 +52,7 @@ class PairIndex(nn.Module):
         ends = vocabulary.pairs + np.array([0, len(vocabulary.attributes)])
         linked = np.isin(ends, ends[vocabulary.seen]).all(axis=1)
         attributes, objects = vocabulary.pairs.T
-        keep(self, attributes=attributes, objects=objects, ends=ends.T, linked=linked)
+        register_constants(self, attributes=attributes, objects=objects, ends=ends.T, linked=linked)
 
     def add(self, primitive_scores: Tensor) -> Tensor:
         """Each pair's attribute score plus its object score, from (batch, attributes + objects)."""

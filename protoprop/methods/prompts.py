@@ -9,7 +9,7 @@ from torch.nn.functional import linear, normalize
 from protoprop.backbones.base import Features
 from protoprop.backbones.weights import State
 from protoprop.data.vocabulary import Vocabulary
-from protoprop.methods.pairs import Scope, keep, worlds
+from protoprop.methods.pairs import Scope, register_constants, worlds
 
 _ROUNDS = 5
 
@@ -44,7 +44,7 @@ class Prompts(nn.Module):
             self.register_buffer(name, state[name].clone() if name in state else None)
         rows[self.places] = torch.arange(len(self.places))
         self._whole = len(self.places) == len(rows)
-        keep(self, rows=rows)
+        register_constants(self, rows=rows)
 
     @property
     def dim(self) -> int:

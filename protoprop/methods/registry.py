@@ -27,13 +27,13 @@ def model_class(settings: Settings) -> type[Model]:
 
 def build_model(settings: Settings, vocabulary: Vocabulary, image_size: int) -> Model:
     """A model to be trained."""
-    language = language_of(settings, vocabulary)  # first, as it says what a backbone lacks
-    model = assemble(training_backbone(settings, image_size), vocabulary, *language)
-    give_shapes(model, image_size)
+    language = language_inputs(settings, vocabulary)  # first, as it says what a backbone lacks
+    model = instantiate_model(training_backbone(settings, image_size), vocabulary, *language)
+    initialise_lazy_layers(model, image_size)
     return model
 
 
-def language_of(settings: Settings, vocabulary: Vocabulary) -> tuple[Tensor | None, State]:
+def language_inputs(settings: Settings, vocabulary: Vocabulary) -> tuple[Tensor | None, State]:
     """A model's `words`, and the state of its `prompts`."""
     if settings.uses_text:
         state = text_features.load(settings, vocabulary)
@@ -43,11 +43,11 @@ def language_of(settings: Settings, vocabulary: Vocabulary) -> tuple[Tensor | No
     return None, {}
 
 
-def assemble(
+def instantiate_model(
     backbone: Backbone, vocabulary: Vocabulary, words: Tensor | None, prompts: State
 ) -> Model:
     settings = backbone.settings
-    with plugins.located(settings.plugin, catch=ModuleNotFoundError):
+    with plugins.translate_plugin_errors(settings.plugin, catch=ModuleNotFoundError):
         model = model_class(settings)(
             backbone, settings, vocabulary, words, *filter(None, [prompts])
         )
@@ -60,7 +60,7 @@ def _shapeless(model: Model) -> list[str]:
 
 
 @torch.no_grad()
-def give_shapes(model: Model, image_size: int) -> None:
+def initialise_lazy_layers(model: Model, image_size: int) -> None:
     """Runs a method with lazy layers once on random images, as an optimiser needs their shapes."""
     if not _shapeless(model):
         return
@@ -82,7 +82,7 @@ def give_shapes(model: Model, image_size: int) -> None:
 def random_batch(model: Model, image_size: int, images: int = 2) -> tuple[Features, Tensor]:
     """The features of noise, and labels of training pairs."""
     pixels = 255 * torch.rand(images, 3, image_size, image_size)
-    words, groups = model.listed_vocabulary, model.listed_vocabulary.groups
+    words, groups = model.listed_vocabulary, model.listed_vocabulary.columns
     seen = [np.flatnonzero(words.seen[group.pairs]) + group.pairs.start for group in groups]
     labels = torch.tensor(np.stack([np.resize(own, (images, 1)) for own in seen], axis=1))
     return model.backbone(model.backbone.fixed_features(pixels)), labels

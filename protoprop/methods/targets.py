@@ -10,7 +10,7 @@ from torch.nn.functional import cross_entropy
 _NEVER = -1e30  # finite, so that a blank cell's gradient is 0 and not NaN
 
 
-class Cell(NamedTuple):
+class ColumnTargets(NamedTuple):
     """One group's labels: (batch, most values in a cell), as indices like those of `Targets`.
 
     given: which of them are values at all; None if each image has exactly one.
@@ -33,11 +33,15 @@ class Cell(NamedTuple):
             return cross_entropy(logits, classes[:, 0], label_smoothing=smoothing)
         logs = logits.log_softmax(dim=1)
         right = self._right(logs, classes).logsumexp(dim=1)
-        return -mean_of(right.lerp(logs.mean(dim=1), smoothing) if smoothing else right, self.known)
+        return -masked_mean(
+            right.lerp(logs.mean(dim=1), smoothing) if smoothing else right, self.known
+        )
 
     def loss_of(self, logits: Tensor, right: Tensor) -> Tensor:
         """The same for the classes that a mask has."""
-        return -mean_of(logits.log_softmax(dim=1).where(right, _NEVER).logsumexp(dim=1), self.known)
+        return -masked_mean(
+            logits.log_softmax(dim=1).where(right, _NEVER).logsumexp(dim=1), self.known
+        )
 
     def likeliest(self, logits: Tensor, classes: Tensor) -> Tensor:
         """Of each image's right classes; 0 if it has none."""
@@ -63,19 +67,19 @@ class Targets(_Firsts):
     pairs, attributes: the first group's first. `cells` has them all, and is not unpacked.
     """
 
-    several: tuple[Cell, ...] = ()
+    several: tuple[ColumnTargets, ...] = ()
 
     @property
-    def cells(self) -> tuple[Cell, ...]:
+    def cells(self) -> tuple[ColumnTargets, ...]:
         """One for each group."""
-        return self.several or (Cell(self.pairs[:, None], self.attributes[:, None]),)
+        return self.several or (ColumnTargets(self.pairs[:, None], self.attributes[:, None]),)
 
 
-def mean_of(values: Tensor, known: Tensor | None) -> Tensor:
+def masked_mean(values: Tensor, known: Tensor | None) -> Tensor:
     if known is None:
         return values.mean()
     return values.where(known, 0).sum() / known.sum().clamp_min(1)
 
 
-def over_groups(losses: Sequence[Tensor]) -> Tensor:
+def mean_over_columns(losses: Sequence[Tensor]) -> Tensor:
     return losses[0] if len(losses) == 1 else torch.stack(list(losses)).mean()

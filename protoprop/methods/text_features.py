@@ -12,13 +12,12 @@ import torch
 
 from protoprop.backbones.sources import fetch_text_tower, require_text_tower, text_files
 from protoprop.backbones.weights import State
-from protoprop.data.images.seals import filling_cache, is_intact, seal
-from protoprop.data.images.survey import short_hash, stamp
 from protoprop.data.vocabulary import Vocabulary
 from protoprop.methods.pairs import LARGEST_GRID
 from protoprop.settings import Settings
+from protoprop.support.cache import cache_dir, cached_file, file_stamp
 from protoprop.support.errors import InputError
-from protoprop.support.files import cache_dir, replacing
+from protoprop.support.hashing import short_hash
 
 if TYPE_CHECKING:
     from protoprop.backbones.text_tower import TextTower
@@ -28,7 +27,7 @@ _FORMAT = 1
 _SAME_FEATURES = 1e-5  # a distance between unit vectors that rounding alone can make
 
 
-def spoken(label: str, names: Mapping[str, str]) -> str:
+def label_phrase(label: str, names: Mapping[str, str]) -> str:
     """`Boots.Mid-Calf` and `bootsMidCalf` are "boots mid calf"; `2.5 mm` stays."""
     parts = re.sub(r"(?<=[a-z])(?=[A-Z][a-z])|_|(?<!\d)[.-]|[.-](?!\d)", " ", label)
     return names.get(label) or " ".join(parts.split()) or label
@@ -36,13 +35,13 @@ def spoken(label: str, names: Mapping[str, str]) -> str:
 
 def attribute_phrases(vocabulary: Vocabulary, names: Mapping[str, str]) -> list[str]:
     """Return each attribute in words. One that several columns have is followed by its column's."""
-    columns = [group.name for group in vocabulary.groups for _ in group.vocabulary.attributes]
-    phrases = [spoken(label, names) for label in vocabulary.attributes]
+    columns = [group.name for group in vocabulary.columns for _ in group.vocabulary.attributes]
+    phrases = [label_phrase(label, names) for label in vocabulary.attributes]
     homes: dict[str, set[str]] = defaultdict(set)
     for phrase, column in zip(phrases, columns, strict=True):
         homes[phrase.lower()].add(column)
     return [
-        f"{phrase} {spoken(column, names)}" if len(homes[phrase.lower()]) > 1 else phrase
+        f"{phrase} {label_phrase(column, names)}" if len(homes[phrase.lower()]) > 1 else phrase
         for phrase, column in zip(phrases, columns, strict=True)
     ]
 
@@ -60,7 +59,7 @@ def label_prompts(template: str, attributes: Sequence[str], objects: Sequence[st
 
 
 @lru_cache(maxsize=1)
-def tower_in(folder: Path) -> "TextTower":
+def load_text_tower(folder: Path) -> "TextTower":
     from protoprop.backbones.text_tower import TextTower
 
     with torch.random.fork_rng(devices=[]):
@@ -103,33 +102,31 @@ def require_distinct(settings: Settings, vocabulary: Vocabulary) -> None:
 def extract(settings: Settings, vocabulary: Vocabulary) -> Path:
     check(settings)
     folder, template = fetch_text_tower(settings), settings.prompt
-    attributes = attribute_phrases(vocabulary, vocabulary.spoken)
-    objects = [spoken(label, vocabulary.spoken) for label in vocabulary.objects]
+    attributes = attribute_phrases(vocabulary, vocabulary.label_phrases)
+    objects = [label_phrase(label, vocabulary.label_phrases) for label in vocabulary.objects]
     places: list[int] = []
     if settings.matching_towers:  # `Prompts` composes the pairs that get no pass of the tower
         grid = len(attributes) * len(objects)
         places = list(range(grid)) if grid <= LARGEST_GRID else vocabulary.open_indices().tolist()
-    stamps = [*map(stamp, text_files(folder))]
+    stamps = [*map(file_stamp, text_files(folder))]
     key = _FORMAT, str(folder), stamps, template, attributes, objects, places
     target = cache_dir() / "text" / (short_hash(*key) + _SUFFIX)
-    with filling_cache(target):
-        if not is_intact(target):
-            with replacing(target) as scratch:
-                state = _encoded(folder, template, attributes, objects, places)
-                scratch.write_bytes(safetensors.torch.save(state))
-            seal(target)
-    return target
+
+    def encode() -> bytes:
+        return safetensors.torch.save(_encoded(folder, template, attributes, objects, places))
+
+    return cached_file(target, encode)
 
 
 def _encoded(
     folder: Path, template: str, attributes: list[str], objects: list[str], places: list[int]
 ) -> State:
-    tower = tower_in(folder).cpu()  # a driver takes no GPU
+    tower = load_text_tower(folder).cpu()  # a driver takes no GPU
     state = {"words": tower.encode(label_prompts(template, attributes, objects))}
     if places:
         ends = (divmod(place, len(objects)) for place in places)
         pairs = tower.encode([prompt_for(template, attributes[a], objects[o]) for a, o in ends])
         tokens = torch.stack([tower.mean_embedding(name.lower()) for name in attributes + objects])
         state |= tower.link | {"pairs": pairs, "places": torch.tensor(places), "tokens": tokens}
-    tower_in.cache_clear()  # a driver must not keep it in memory
+    load_text_tower.cache_clear()  # a driver must not keep it in memory
     return state

@@ -2,7 +2,6 @@
 
 import bz2
 import gzip
-import hashlib
 import io
 import json
 import lzma
@@ -18,10 +17,10 @@ from typing import IO, Any
 import numpy as np
 from numpy.typing import NDArray
 
-from protoprop.data.images.seals import filling_cache, is_intact, seal
 from protoprop.data.vocabulary import Vocabulary
+from protoprop.support.cache import cache_dir, cached_file
 from protoprop.support.errors import InputError
-from protoprop.support.files import cache_dir, replacing
+from protoprop.support.hashing import sha256_hex
 
 Vector = NDArray[np.float32]
 
@@ -52,9 +51,12 @@ def extract(path: str, vocabulary: Vocabulary) -> Path:
     names = vocabulary.attributes + vocabulary.objects
     stat = source.stat()
     key = repr((source, member, stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns, names))
-    target = cache_dir() / "words" / f"{hashlib.sha256(key.encode()).hexdigest()[:24]}.vec"
-    if is_intact(target):
-        return target
+    target = cache_dir() / "words" / f"{sha256_hex(key)[:24]}.vec"
+    return cached_file(target, lambda: _vectors_for(names, source, member))
+
+
+def _vectors_for(names: tuple[str, ...], source: Path, member: str) -> bytes:
+    """Return the vectors that these labels need, in word2vec's text format."""
 
     table = _read(source, member, _wanted(names))
     if missing := sorted({name for name in names if _lookup(name, table) is None}):
@@ -63,12 +65,7 @@ def extract(path: str, vocabulary: Vocabulary) -> Path:
             "Use a file in UTF-8 with a larger vocabulary, or add a line for each."
         )
     lines = [f"{word} {' '.join(map(str, vector))}\n" for word, vector in table.items()]
-    content = f"{len(lines)} {len(next(iter(table.values())))}\n{''.join(lines)}".encode()
-    with filling_cache(target):
-        with replacing(target) as scratch:
-            scratch.write_bytes(content)
-        seal(target)
-    return target
+    return f"{len(lines)} {len(next(iter(table.values())))}\n{''.join(lines)}".encode()
 
 
 def _locate(path: Path) -> tuple[Path, str]:

@@ -1,6 +1,5 @@
 """From what trainings have left to a model: which to average, and how to calibrate them."""
 
-import hashlib
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from itertools import chain, zip_longest
@@ -14,16 +13,21 @@ from torch import Tensor
 
 from protoprop.backbones.weights import State
 from protoprop.data import Dataset, Split, View, Vocabulary
-from protoprop.data.images.views import evaluation_view
-from protoprop.evaluation.calibration import Calibration, calibrate, with_expected_shares
+from protoprop.data.images.transforms import evaluation_view
+from protoprop.evaluation.calibration import (
+    Calibration,
+    calibrate,
+    column_vectors,
+    with_expected_shares,
+)
 from protoprop.evaluation.ensemble_selection import select_ensemble
-from protoprop.evaluation.held_out import HeldOut, Scores, averaged, hold_out
+from protoprop.evaluation.held_out import HeldOut, Scores, averaged, held_out_scores
 from protoprop.evaluation.loop import in_world
-from protoprop.evaluation.plausibility import words_of
-from protoprop.model import familiarity
+from protoprop.model import ood
 from protoprop.model.card import Card, Member, Recipe
 from protoprop.model.ensemble import Ensemble
-from protoprop.model.file import (
+from protoprop.model.predictor import Predictor
+from protoprop.model.serialisation import (
     Backbones,
     combined,
     deserialise,
@@ -31,9 +35,9 @@ from protoprop.model.file import (
     published_backbone,
     to_bytes,
 )
-from protoprop.model.predictor import Predictor
 from protoprop.settings import World
 from protoprop.support.devices import default_device
+from protoprop.support.hashing import sha256_hex
 
 _WORLDS: tuple[World, ...] = get_args(World)
 # Unless a number of members is asked for, there are no more than this,
@@ -107,30 +111,34 @@ def published_backbones(models: Sequence[Trained], model_file: Path | None = Non
     return backbones
 
 
-def for_protocol(model: Trained, dataset: Dataset, backbones: Backbones | None = None) -> Predictor:
+def benchmark_model(
+    model: Trained, dataset: Dataset, backbones: Backbones | None = None
+) -> Predictor:
     """One model as the field measures it: with the bias that is best on validation and, in the
     open world, with pairs' plausibility if that helps there."""
-    names = [group.name for group in dataset.vocabulary.groups]
+    names = [group.name for group in dataset.vocabulary.columns]
     fitted = {world: dict.fromkeys(names, Calibration(0)) for world in _WORLDS}
     card = Card((model.member,), dataset.vocabulary, _view(model, dataset), fitted)
     predictor, topk = (
         Predictor(card, to_bytes(_state([model], backbones))),
         card.recipe.settings.topk,
     )
-    unweighted = {world: predictor.evaluate(dataset.val, world, topk).groups for world in _WORLDS}
+    unweighted = {
+        world: predictor.evaluate(dataset.val, world, topk).by_column for world in _WORLDS
+    }
     for world, groups in unweighted.items():
         fitted[world] |= {name: Calibration(own.bias) for name, own in groups.items()}
-    if card.recipe.settings.feasibility != "none" and not card.rests_on_list:
+    if card.recipe.settings.feasibility != "none" and not card.depends_on_pair_list:
         plain, held = fitted["open"], predictor.held_out(dataset.val)["open"]
         fitted["open"] = weighted = _calibrated(held, None, dataset.vocabulary, "open", model)
-        for name, own in predictor.evaluate(dataset.val, "open", topk).groups.items():
+        for name, own in predictor.evaluate(dataset.val, "open", topk).by_column.items():
             if own.auc_exact > unweighted["open"][name].auc_exact:
                 plain[name] = replace(weighted[name], bias=own.bias, temperature=1.0)
         fitted["open"] = plain
     return predictor
 
 
-def alone(
+def single_model(
     recipe: Recipe,
     dataset: Dataset,
     weights: bytes,
@@ -158,7 +166,7 @@ def assemble(
     ]
     composition = compose(scored, dataset, result, most)
     assert composition is not None
-    return finish(composition.card, composition.models, dataset, backbones)
+    return build_predictor(composition.card, composition.models, dataset, backbones)
 
 
 def with_scores(model: Trained, dataset: Dataset, backbones: Backbones | None = None) -> Trained:
@@ -169,7 +177,7 @@ def with_scores(model: Trained, dataset: Dataset, backbones: Backbones | None = 
     with torch.no_grad():
         batches = map(ensemble.embed, ensemble.features_of(dataset.val, _view(model, dataset)))
         embeddings = torch.cat([own for (own,) in batches])
-    scores = hold_out(ensemble.models[0], embeddings, dataset.vocabulary, dataset.val)
+    scores = held_out_scores(ensemble.models[0], embeddings, dataset.vocabulary, dataset.val)
     return replace(model, scores=scores)
 
 
@@ -273,13 +281,13 @@ def _calibrated(
             [fold[column] for fold in folds],
             reference[column],
             group.vocabulary if weighs else None,
-            words_of(words, group),
+            column_vectors(words, group),
         )
         for column, group in enumerate(in_world(vocabulary, world).groups)
     }
 
 
-def finish(
+def build_predictor(
     card: Card, models: Sequence[Trained], dataset: Dataset, backbones: Backbones | None = None
 ) -> Predictor:
     """Give the card's members their weights, and note what their training images are like."""
@@ -287,11 +295,11 @@ def finish(
     ensemble = deserialise(state, card.members, dataset.vocabulary).to(default_device())
     first = Ensemble(ensemble.models[:1], [1.0])
     trained, held_out = _samples(dataset)
-    known = familiarity.Familiarity.fitted(
+    known = ood.OodDetector.fitted(
         _pooled(first, trained, card.view), _pooled(first, held_out, card.view)
     )
     weights = to_bytes(state | known.state())
-    result = card.result | {"weights": hashlib.sha256(weights).hexdigest()}
+    result = card.result | {"weights": sha256_hex(weights)}
     predictor = Predictor(replace(card, result=result), weights, built=(ensemble, known))
     if len(dataset.val):
         topk = card.recipe.settings.topk
@@ -317,13 +325,13 @@ def _ensemble(models: Sequence[Trained], state: State, dataset: Dataset) -> Ense
 def _samples(dataset: Dataset) -> tuple[Split, Split]:
     """Of training and of held-out images. With no validation, other training images stand in."""
     train, val, rng = dataset.train, dataset.val, np.random.default_rng(0)
-    turns, count = rng.permutation(len(train)), min(familiarity.SAMPLE, (len(train) + 1) // 2)
-    trained = train.select("train", turns < (familiarity.SAMPLE if len(val) else count))
+    turns, count = rng.permutation(len(train)), min(ood.SAMPLE, (len(train) + 1) // 2)
+    trained = train.select("train", turns < (ood.SAMPLE if len(val) else count))
     if len(val):
-        held_out = val.select("val", rng.permutation(len(val)) < familiarity.SAMPLE)
+        held_out = val.select("val", rng.permutation(len(val)) < ood.SAMPLE)
     else:
         held_out = train.select("train", (count <= turns) & (turns < 2 * count))
-    if len(val) and len(train) <= 2 * familiarity.SAMPLE:
+    if len(val) and len(train) <= 2 * ood.SAMPLE:
         return trained, held_out
     # A few images are sooner decoded anew than all that they were chosen from.
     return replace(trained, within=None), replace(held_out, within=None)

@@ -9,18 +9,16 @@ from typing import Any, get_args
 import numpy as np
 import yaml
 
+from protoprop.compat import upgrade_card
 from protoprop.data import View
 from protoprop.data.vocabulary import ATTRIBUTE, Vocabulary
 from protoprop.evaluation.calibration import Calibration
 from protoprop.settings import DataConfig, Settings, World
 from protoprop.settings.plugins import Plugin
-from protoprop.settings.released import RELEASED
 from protoprop.support.errors import InputError
-from protoprop.support.files import checksum
+from protoprop.support.hashing import checksum
 
-# 3 had no `expected_share`, no list of images and no modules in `plugins`; 2 no `members`, `world`
-# or `calibration` either; 1 no `plugins` or checksums.
-FORMAT = 4
+FORMAT = 4  # `protoprop.compat` upgrades the earlier ones
 
 
 @dataclass(frozen=True)
@@ -76,7 +74,7 @@ class Card:
         return self.members[0].recipe
 
     @property
-    def rests_on_list(self) -> bool:
+    def depends_on_pair_list(self) -> bool:
         """Whether its open-world scores depend on which unseen pairs its data lists."""
         words = self.vocabulary
         partial = len(words.pairs) < len(words.attributes) * len(words.objects)
@@ -86,7 +84,7 @@ class Card:
         recipe, words = self.recipe, self.vocabulary
 
         def by_group(values: dict[str, Any]) -> Any:
-            return values if words.sizes else values[ATTRIBUTE]
+            return values if words.column_sizes else values[ATTRIBUTE]
 
         def fitted(part: Callable[[dict[str, float]], Any]) -> dict[World, Any]:
             return {
@@ -94,7 +92,7 @@ class Card:
                 for world, groups in self.calibration.items()
             }
 
-        pairs = by_group({group.name: _pairs(group.vocabulary) for group in words.groups})
+        pairs = by_group({group.name: _pairs(group.vocabulary) for group in words.columns})
         content = {
             "format": FORMAT,
             **asdict(recipe),
@@ -107,19 +105,19 @@ class Card:
             "calibration": fitted(lambda own: {k: v for k, v in own.items() if k != "bias"}),
             "preprocessing": asdict(self.view),
             "vocabulary": {"objects": list(words.objects)}
-            | ({"groups": pairs} if words.sizes else pairs),
+            | ({"groups": pairs} if words.column_sizes else pairs),
         }
         # At the top, where a file that is cut short keeps it.
         content = {"format": FORMAT, "checksum": _checksum(content)} | content
         return yaml.dump(content, Dumper=_Dumper, sort_keys=False, allow_unicode=True, width=100)
 
 
-def _pairs(words: Vocabulary) -> dict[str, Any]:
+def _pairs(vocabulary: Vocabulary) -> dict[str, Any]:
     pairs: dict[bool, dict[str, list[str]]] = {True: {}, False: {}}
-    for index, seen in enumerate(words.seen.tolist()):
-        attribute, obj = words.pair_name(index)
+    for index, seen in enumerate(vocabulary.seen.tolist()):
+        attribute, obj = vocabulary.pair_name(index)
         pairs[seen].setdefault(attribute, []).append(obj)
-    return {"attributes": list(words.attributes), "seen": pairs[True], "unseen": pairs[False]}
+    return {"attributes": list(vocabulary.attributes), "seen": pairs[True], "unseen": pairs[False]}
 
 
 def _describe(member: Member, first: Settings) -> dict[str, Any]:
@@ -138,30 +136,29 @@ def _member(
 
 def read_card(path: Path) -> Card:
     try:
-        content = yaml.safe_load(path.read_bytes())
-        if content["format"] > FORMAT:
-            raise ValueError(f"it has format {content['format']}, so upgrade protoprop-search")
-        vocabulary = _vocabulary(**content["vocabulary"])
+        stored = yaml.safe_load(path.read_bytes())
+        if stored["format"] > FORMAT:
+            raise ValueError(f"it has format {stored['format']}, so upgrade protoprop-search")
+        vocabulary = _vocabulary(**stored["vocabulary"])
+        content = upgrade_card(stored)
         recipe = Recipe(
-            settings_class(content).from_dict(RELEASED["settings"] | content["settings"]),
-            DataConfig.from_dict(RELEASED["data"] | content["data"]),
+            settings_class(content).from_dict(content["settings"]),
+            DataConfig.from_dict(content["data"]),
             content["seed"],
             content["threads"],
             tuple(content["rungs"]),
             content["metric"],
         )
-        result, fitted = dict(content["result"]), content.get("calibration", {})
-        members = tuple(_member(recipe, **member) for member in content.get("members", ()))
+        members = tuple(_member(recipe, **member) for member in content["members"])
         calibration = {
-            world: _calibration(content["bias"][world], fitted.get(world, {}), vocabulary)
+            world: _calibration(content["bias"][world], content["calibration"][world], vocabulary)
             for world in get_args(World)
         }
         view = View(**content["preprocessing"])
-        stated = content.pop("checksum", None)
-        if stated not in (None, _checksum(content)):
+        stated = stored.pop("checksum", None)
+        if stated not in (None, _checksum(stored)):
             raise ValueError("it does not fit its checksum, so it is damaged or was edited")
-        members = members or (Member(recipe, result.get("epoch", recipe.settings.epochs)),)
-        return Card(members, vocabulary, view, calibration, content.get("world", "closed"), result)
+        return Card(members, vocabulary, view, calibration, content["world"], content["result"])
     except (yaml.YAMLError, ValueError, LookupError, TypeError, AttributeError) as error:
         cause = f"it lacks {error}" if isinstance(error, KeyError) else " ".join(str(error).split())
         raise InputError(
@@ -179,10 +176,10 @@ def settings_class(content: dict[str, Any]) -> type[Settings]:
     return Settings.extended(tuple(map(Plugin.from_dict, content.get("plugins", []))))
 
 
-def _calibration(bias: Any, rest: dict[str, Any], words: Vocabulary) -> dict[str, Calibration]:
-    if not words.sizes:
+def _calibration(bias: Any, rest: dict[str, Any], vocabulary: Vocabulary) -> dict[str, Calibration]:
+    if not vocabulary.column_sizes:
         return {ATTRIBUTE: Calibration(float(bias), **rest)}
-    return {name: Calibration(float(bias[name]), **rest[name]) for name in words.sizes}
+    return {name: Calibration(float(bias[name]), **rest[name]) for name in vocabulary.column_sizes}
 
 
 def _vocabulary(objects: list[str], groups: dict[str, Any] | None = None, **one: Any) -> Vocabulary:

@@ -7,10 +7,9 @@ from torch import Tensor, nn
 
 from protoprop.backbones import SHAPING
 from protoprop.backbones.base import Backbone, Features
-from protoprop.backbones.inputs import Inputs
+from protoprop.backbones.inputs import BackboneInputs
 from protoprop.data import Split, View, cached_images
-from protoprop.data.images.augment import resized, to_images
-from protoprop.data.images.views import inference_batch
+from protoprop.data.images.transforms import eval_batch_size, resized, to_images
 from protoprop.methods.base import Model
 from protoprop.settings import Settings, World
 
@@ -54,10 +53,10 @@ class Ensemble(nn.Module):
     def features_of(self, split: Split, view: View) -> Iterator[list[Features]]:
         """Yield the same for each batch of a split. A frozen backbone's come from the cache."""
         backbones = list(self._backbones.values())
-        cached = {b: Inputs(b, split, view, b.image_size) for b in backbones if b.is_frozen}
-        steps = [inputs.batch_size for inputs in cached.values()]
+        cached = {b: BackboneInputs(b, split, view, b.image_size) for b in backbones if b.is_frozen}
+        steps = [inputs.eval_batch_size for inputs in cached.values()]
         steps += [
-            inference_batch(b.image_size, b.mean.device) for b in backbones if b not in cached
+            eval_batch_size(b.image_size, b.mean.device) for b in backbones if b not in cached
         ]
         step = min(steps)
 

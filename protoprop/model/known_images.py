@@ -11,15 +11,16 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple, Self
 
+from protoprop.compat import upgrade_image_list
 from protoprop.data import Dataset
-from protoprop.data.images.survey import Finding
+from protoprop.data.images.scan import ImageInfo
 from protoprop.data.labels import SPLITS, Labels, label_key, label_keys
 from protoprop.data.splits.duplicates import duplicate_ids
-from protoprop.data.splits.leaks import examined
+from protoprop.data.splits.leaks import scan_for_duplicates
 from protoprop.settings.data import CopyRule
 from protoprop.support.errors import InputError
 
-FORMAT = 2  # 1 was a refit's, and had only each training image's digest and signature
+FORMAT = 2
 
 
 class KnownImage(NamedTuple):
@@ -34,8 +35,8 @@ class KnownImage(NamedTuple):
 
     digest: str
     signature: str | None
-    split: str = "train"
-    label: str = ""
+    split: str
+    label: str
 
 
 @dataclass(frozen=True)
@@ -55,9 +56,9 @@ class KnownImages:
         """List the images of a data set's three splits."""
         images = []
         for split in dataset.splits:
-            findings = examined(split.root, split.files, dataset.copies)
+            findings = scan_for_duplicates(split.root, split.files, dataset.copies)
             for found, label in zip(findings, label_keys(dataset.vocabulary, split), strict=True):
-                signature = None if dataset.copies == "identical" else found.likeness
+                signature = None if dataset.copies == "identical" else found.signature
                 if found.digest:
                     images.append(KnownImage(found.digest, signature, split.name, label))
         return cls(images, dataset.copies)
@@ -66,7 +67,7 @@ class KnownImages:
     def read(cls, path: Path) -> Self:
         """Read what `to_bytes` gave, or raise `InputError` if the file is missing or damaged."""
         try:
-            content = json.loads(gzip.decompress(path.read_bytes()))
+            content = upgrade_image_list(json.loads(gzip.decompress(path.read_bytes())))
             if content["format"] > FORMAT:
                 raise InputError(f"{path}: is from a later release. Upgrade protoprop-search.")
             images = [KnownImage(*image) for image in content["images"]]
@@ -75,7 +76,7 @@ class KnownImages:
                 f"{path}: is missing or damaged, so the model's training images cannot be kept "
                 "out of its scores. Copy it again, or run the command that made the model."
             ) from None
-        return cls(images, content.get("rule", "alike"))
+        return cls(images, content["rule"])
 
     def to_bytes(self) -> bytes:
         """Return the content of `images.json.gz`."""
@@ -84,8 +85,8 @@ class KnownImages:
 
     def splits_of(self, labels: Labels) -> list[str]:
         """Return for each row the split that holds its image, or else a copy of it, or else ""."""
-        findings = examined(labels.root, [row.file for row in labels.rows], self.rule)
-        own = [Finding(digest=image.digest, likeness=image.signature) for image in self.images]
+        findings = scan_for_duplicates(labels.root, [row.file for row in labels.rows], self.rule)
+        own = [ImageInfo(digest=image.digest, signature=image.signature) for image in self.images]
         keys = [image.label for image in self.images] + [label_key(r.pairs) for r in labels.rows]
         names = duplicate_ids([*own, *findings], keys, self.rule)
         by_digest: dict[str, str] = {}

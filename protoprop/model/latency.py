@@ -7,8 +7,8 @@ from typing import NamedTuple, TypeVar
 
 import torch
 
-from protoprop.model.naming import ranked
 from protoprop.model.predictor import Predictor
+from protoprop.model.ranking import ranked
 
 Result = TypeVar("Result")
 # Each part is run this often, or fewer times once it has taken this long.

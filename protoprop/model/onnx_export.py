@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from protoprop.model.predictor import Predictor
 from protoprop.settings import World
 from protoprop.support.errors import InputError
-from protoprop.support.files import replacing_output
+from protoprop.support.files import atomic_write_output
 
 FORMAT = 1
 _OPSET = 18
@@ -32,7 +32,7 @@ class _Scorer(nn.Module):
 
     def forward(self, images: Tensor) -> tuple[Tensor, ...]:
         logits = self.logits(self.embed(self.ensemble.features(255 * images)))
-        if not self.joint.vocabulary.sizes:
+        if not self.joint.vocabulary.column_sizes:
             return (logits,)
         pairs, probability = self.joint.best(logits, 1)
         return logits, pairs[:, 0], probability[:, 0]
@@ -60,7 +60,9 @@ def export_onnx(
         program = torch.onnx.export(
             traced,
             input_names=["images"],
-            output_names=["scores", "answer", "probability"] if vocabulary.sizes else ["scores"],
+            output_names=["scores", "answer", "probability"]
+            if vocabulary.column_sizes
+            else ["scores"],
             dynamic_shapes=({0: "batch"},),
             opset_version=_OPSET,
             verbose=False,
@@ -76,10 +78,10 @@ def export_onnx(
         white=json.dumps(predictor.view.white or None),
         world=world,
     )
-    if vocabulary.sizes:
-        spans = {group.name: [group.pairs.start, group.pairs.stop] for group in vocabulary.groups}
+    if vocabulary.column_sizes:
+        spans = {group.name: [group.pairs.start, group.pairs.stop] for group in vocabulary.columns}
         program.model.metadata_props["groups"] = json.dumps(spans)
-    with replacing_output(path) as scratch:
+    with atomic_write_output(path) as scratch:
         scratch.write_bytes(program.model_proto.SerializeToString())
 
 

@@ -15,26 +15,41 @@ from PIL.Image import Image
 from torch import Tensor
 
 from protoprop.backbones.base import Features
+from protoprop.backbones.sources import fetch_text_tower
 from protoprop.data import load_image
 from protoprop.data.dataset import Split
-from protoprop.data.images.augment import to_images
-from protoprop.data.images.views import inference_batch
-from protoprop.data.vocabulary import Group
+from protoprop.data.images.transforms import eval_batch_size, to_images
+from protoprop.data.vocabulary import AttributeColumn
 from protoprop.evaluation import loop as scoring
-from protoprop.evaluation.answers import Guesses
-from protoprop.evaluation.calibration import Calibration
-from protoprop.evaluation.held_out import Scores, hold_out
-from protoprop.evaluation.joint import Joint
+from protoprop.evaluation.answers import TopAnswers
+from protoprop.evaluation.calibration import Calibration, column_vectors
+from protoprop.evaluation.held_out import Scores, held_out_scores
+from protoprop.evaluation.joint import JointDistribution
 from protoprop.evaluation.metrics import Metrics
-from protoprop.evaluation.plausibility import words_of
 from protoprop.methods.base import Model
-from protoprop.model import familiarity
+from protoprop.methods.text_features import (
+    attribute_phrases,
+    label_phrase,
+    label_prompts,
+    load_text_tower,
+    prompt_for,
+)
+from protoprop.model import ood
 from protoprop.model.card import Card, read_card
 from protoprop.model.ensemble import Ensemble
-from protoprop.model.familiarity import Familiarity
-from protoprop.model.file import deserialise, part_of, read_verified
-from protoprop.model.naming import find_labels, predictions, ranked
+from protoprop.model.new_labels import (
+    NewAttributes,
+    checked_new_labels,
+    extend_grid,
+    extended_vocabulary,
+    join_with_guide,
+    label_mixtures,
+    new_attributes_by_column,
+)
+from protoprop.model.ood import OodDetector
+from protoprop.model.ranking import find_labels, predictions, ranked
 from protoprop.model.results import Answer, Explanation, Retrieval
+from protoprop.model.serialisation import deserialise, part_of, read_verified
 from protoprop.model.stored import (
     CONFIG_FILE,
     IMAGES_FILE,
@@ -58,7 +73,7 @@ Scorer = Callable[[Sequence[Tensor]], Tensor]
 
 class _Embedded(NamedTuple):
     members: list[Tensor]
-    familiar: Tensor
+    in_distribution: Tensor
 
 
 class Predictor:
@@ -73,21 +88,21 @@ class Predictor:
         card: Card,
         weights: bytes,
         device: str | torch.device | None = None,
-        built: tuple[Ensemble, Familiarity | None] | None = None,
+        built: tuple[Ensemble, OodDetector | None] | None = None,
     ) -> None:
         self.card, self._weights = card, weights
         self.vocabulary, self.view, self.world = card.vocabulary, card.view, card.world
         self.device = torch.device(device or default_device())
-        ensemble, self._familiarity = built or _build(card, weights)
+        ensemble, self._ood_detector = built or _build(card, weights)
         self.ensemble = ensemble.to(self.device)
         self.model = self.ensemble.models[0]
         self._images_file: Path | None = None  # read only if the model is saved again
-        self._joints: dict[World, Joint] = {}
+        self._joints: dict[World, JointDistribution] = {}
         self._last: tuple[Split, _Embedded] | None = None
 
     def biases(self, world: World, new_share: float | None = None) -> dict[str, float]:
         """Return for each attribute column the bias that `predict` adds to unseen pairs' scores."""
-        count = sum(not g.vocabulary.seen.all() for g in self.joint(world).vocabulary.groups)
+        count = sum(not g.vocabulary.seen.all() for g in self.joint(world).vocabulary.columns)
         return {
             name: own.bias_at(new_share, count)
             for name, own in self.card.calibration[world].items()
@@ -106,8 +121,6 @@ class Predictor:
 
         attributes: with several groups, a mapping from a group to its new values.
         """
-        from protoprop.model.new_labels import WithLabels
-
         if not isinstance(attributes, str | Mapping):
             attributes = list(attributes)
         objects = [objects] if isinstance(objects, str) else list(objects)
@@ -165,7 +178,7 @@ class Predictor:
         for sources, embedded in self._read(images):
             blocks = scoring.in_blocks(logits, embedded.members, len(joint.ends))
             rows = (row for block in blocks for row in predictions(block, joint, top))
-            readable = zip(rows, embedded.familiar.tolist(), strict=True)
+            readable = zip(rows, embedded.in_distribution.tolist(), strict=True)
             for error in sources:
                 if error:
                     yield Answer([], error=error)
@@ -192,15 +205,20 @@ class Predictor:
         """
         world = self._checked(top, world, min_confidence)
         joint, logits = self.joint(world), self.logits(world, new_share)
-        wanted, errors, logs, familiar = find_labels(joint.vocabulary, attribute, obj), [], [], []
+        wanted, errors, logs, in_distribution = (
+            find_labels(joint.vocabulary, attribute, obj),
+            [],
+            [],
+            [],
+        )
         for sources, embedded in self._read(images):
             errors += sources
-            familiar += embedded.familiar.tolist()
+            in_distribution += embedded.in_distribution.tolist()
             for block in scoring.in_blocks(logits, embedded.members, len(joint.ends)):
                 logs += joint.log_probability(block, *wanted).tolist()
         _report({n: error for n, error in enumerate(errors) if error}, len(errors), on_error)
         read = [position for position, error in enumerate(errors) if not error]
-        rows = sorted(zip(read, logs, familiar, strict=True), key=lambda row: -row[1])
+        rows = sorted(zip(read, logs, in_distribution, strict=True), key=lambda row: -row[1])
         found = ((Retrieval(image, float(np.exp(log))), known) for image, log, known in rows)
         sure = [hit for hit, known in found if _is_sure(hit.probability, known, min_confidence)]
         return sure[:top]
@@ -209,9 +227,11 @@ class Predictor:
         """From each member's features to what `logits` takes."""
         return self.ensemble.embed(features)
 
-    def joint(self, world: World) -> Joint:
+    def joint(self, world: World) -> JointDistribution:
         if world not in self._joints:
-            self._joints[world] = Joint(scoring.in_world(self.vocabulary, world), self.device)
+            self._joints[world] = JointDistribution(
+                scoring.in_world(self.vocabulary, world), self.device
+            )
         return self._joints[world]
 
     @torch.no_grad()
@@ -225,16 +245,18 @@ class Predictor:
         )
         return lambda each: joint.counting_objects_once((score(each) + bias) / temperature)
 
-    def guess(
+    def top_answers(
         self, split: Split, world: World | None = None, new_share: float | None = None
-    ) -> Guesses:
+    ) -> TopAnswers:
         """What `predict` answers for a split's images, from the caches."""
         world, embedded = world or self.world, self._embed_split(split)
         joint, logits = self.joint(world), self.logits(world, new_share)
         blocks = scoring.in_blocks(logits, embedded.members, len(joint.ends))
         best = [ranked(block, joint, 1)[1:] for block in blocks]
         labels, probability, marginals = (torch.cat(own)[:, 0] for own in zip(*best, strict=True))
-        return Guesses(*(t.numpy() for t in (labels, probability, marginals, embedded.familiar)))
+        return TopAnswers(
+            *(t.numpy() for t in (labels, probability, marginals, embedded.in_distribution))
+        )
 
     def evaluate(self, split: Split, world: World = "closed", topk: int = 1) -> Metrics:
         """The field's metrics, on a split of the data set that this model was trained on."""
@@ -242,7 +264,9 @@ class Predictor:
 
     def held_out(self, split: Split) -> Scores:
         """Its first member's."""
-        return hold_out(self.model, self._embed_split(split).members[0], self.vocabulary, split)
+        return held_out_scores(
+            self.model, self._embed_split(split).members[0], self.vocabulary, split
+        )
 
     def scores(
         self, split: Split, world: World = "closed", weighted: bool = True
@@ -270,13 +294,13 @@ class Predictor:
     def _scorer(self, world: World) -> Scorer:
         classify, words = self.ensemble.classifier(world), self.model.words
         plausibility = self._terms(
-            world, lambda own, g: own.plausibility(g.vocabulary, words_of(words, g))
+            world, lambda own, g: own.plausibility(g.vocabulary, column_vectors(words, g))
         )
         return lambda embeddings: classify(embeddings) + plausibility
 
-    def _terms(self, world: World, of: Callable[[Calibration, Group], Any]) -> Tensor:
+    def _terms(self, world: World, of: Callable[[Calibration, AttributeColumn], Any]) -> Tensor:
         """A number for each pair, from its group's calibration."""
-        fitted, groups = self.card.calibration[world], self.joint(world).vocabulary.groups
+        fitted, groups = self.card.calibration[world], self.joint(world).vocabulary.columns
         parts = [torch.as_tensor(of(fitted[group.name], group)) for group in groups]
         return torch.cat(parts).float().to(self.device)
 
@@ -294,7 +318,7 @@ class Predictor:
 
     def _read(self, images: Images) -> Iterator[tuple[list[InputError | None], _Embedded]]:
         """For each batch: what is wrong with each image, and the embeddings of the others."""
-        rest, size = _each(images), inference_batch(self.ensemble.largest_size, self.device)
+        rest, size = _each(images), eval_batch_size(self.ensemble.largest_size, self.device)
         while sources := list(islice(rest, size)):
             errors: list[InputError | None] = []
             pixels = []
@@ -309,12 +333,16 @@ class Predictor:
 
     @torch.no_grad()
     def _embed(self, batches: Iterable[list[Features]]) -> _Embedded:
-        parts, familiar = [], [torch.empty(0, dtype=torch.bool)]
+        parts, in_distribution = [], [torch.empty(0, dtype=torch.bool)]
         for features in batches:
             parts.append(self.embed(features))
-            pooled, judge = features[0].pooled, self._familiarity
-            familiar.append(judge.knows(pooled) if judge else torch.ones(len(pooled)).bool())
-        return _Embedded([torch.cat(own) for own in zip(*parts, strict=True)], torch.cat(familiar))
+            pooled, judge = features[0].pooled, self._ood_detector
+            in_distribution.append(
+                judge.in_distribution(pooled) if judge else torch.ones(len(pooled)).bool()
+            )
+        return _Embedded(
+            [torch.cat(own) for own in zip(*parts, strict=True)], torch.cat(in_distribution)
+        )
 
     def _embed_split(self, split: Split) -> _Embedded:
         if self._last is None or self._last[0] is not split:
@@ -322,15 +350,144 @@ class Predictor:
         return self._last[1]
 
 
-def _build(card: Card, weights: bytes) -> tuple[Ensemble, Familiarity | None]:
+class WithLabels(Predictor):
+    """Its vocabulary has the new labels after each group's own, and after the objects."""
+
+    def __init__(self, base: Predictor, attributes: NewAttributes, objects: Iterable[str]) -> None:
+        vars(self).update(vars(base), _joints={}, _last=None, world="open")
+        self._base, old = base, base.vocabulary
+        self._added = (
+            new_attributes_by_column(old, attributes),
+            checked_new_labels(objects, old.objects),
+        )
+        self.vocabulary = extended_vocabulary(old, *self._added)
+        models = base.ensemble.models
+        readers = [place for place, model in enumerate(models) if model.settings.uses_text]
+        if not readers:
+            raise InputError(
+                "this model was trained without language, so a name tells it nothing. Search with "
+                "--space custom-language, or with --set node_features=text."
+            )
+        self._place = max(readers, key=lambda place: models[place].has_prompts)
+        self._reader = models[self._place]
+        self._encode()
+
+    def with_labels(self, attributes: NewAttributes = (), objects: Iterable[str] = ()) -> Predictor:
+        more, (added, earlier) = new_attributes_by_column(self.vocabulary, attributes), self._added
+        both = {name: own + more[name] for name, own in added.items()}
+        return WithLabels(
+            self._base, both, earlier + checked_new_labels(objects, self.vocabulary.objects)
+        )
+
+    def biases(self, world: World, new_share: float | None = None) -> dict[str, float]:
+        """Whoever adds labels expects new pairs, however few the model's own data had."""
+        if new_share is None:
+            return self.fitted_biases(world)
+        return super().biases(world, new_share)
+
+    def embed(self, features: list[Features]) -> list[Tensor]:
+        """After the members', any that the prompts meet."""
+        reader = self._reader
+        named = [reader.prompts.embed(features[self._place])] if reader.has_prompts else []
+        return self._base.embed(features) + named
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """Pickle it as the model without them, and the labels."""
+        return WithLabels, (self._base, *self._added)
+
+    def save(self, folder: Path) -> None:
+        raise InputError("added labels are not stored. Save the model without them.")
+
+    def _encode(self) -> None:
+        """For each group, the features of its new attributes × all objects, and its old × new."""
+        reader, names, old = (
+            self._reader,
+            self.card.recipe.data.label_phrases,
+            self._base.vocabulary,
+        )
+        try:
+            tower = load_text_tower(fetch_text_tower(reader.settings)).cpu()
+        except InputError as error:
+            raise InputError(f"new labels need the model's text tower. {error}") from None
+        template, stored = reader.settings.prompt, reader.words
+        objects = [label_phrase(label, names) for label in self.vocabulary.objects]
+        known = len(old.objects)
+        assert stored is not None
+        if tower.encode(label_prompts(template, [], objects[:1])) @ stored[-known].cpu() < 0.999:
+            raise InputError(
+                "the text tower is not the one that this model was trained with. Restore it."
+            )
+
+        def encode(texts: list[str]) -> Tensor:
+            return (tower.encode(texts) if texts else stored[:0]).to(self.device)
+
+        self._texts, phrases = [], attribute_phrases(self.vocabulary, names)
+        for group, whole in zip(old.columns, self.vocabulary.columns, strict=True):
+            values = phrases[whole.attributes]
+            count = len(group.vocabulary.attributes)
+            if reader.has_prompts:
+                blocks = (values[count:], objects), (values[:count], objects[known:])
+                texts = [
+                    [prompt_for(template, a, o) for a in rows for o in own] for rows, own in blocks
+                ]
+            else:
+                texts = [
+                    label_prompts(template, values[count:], []),
+                    label_prompts(template, [], objects[known:]),
+                ]
+            self._texts.append(tuple(map(encode, texts)))
+        load_text_tower.cache_clear()
+
+    def _scorer(self, world: World) -> Scorer:
+        """Return the scorer that gives the probabilities of `join_with_guide`, once calibrated."""
+        if world != "open":
+            raise InputError("a new label is in no listed pair. Leave out the closed world.")
+        base, reader = self._base, self._reader
+        score, fitted = base._scorer(world), self.card.calibration[world]
+        zero_shot = reader.prompts.classifier(world) if reader.has_prompts else None
+        olds, news = (model.joint(world).vocabulary.columns for model in (base, self))
+
+        def unseen(column: AttributeColumn, own: Calibration) -> Tensor:
+            return own.bias * torch.tensor(~column.vocabulary.seen, device=self.device)
+
+        def extended(embeddings: Sequence[Tensor]) -> Tensor:
+            scores, image, parts = score(embeddings[: len(self.card.members)]), embeddings[-1], []
+            named = zero_shot(image) if zero_shot else scores
+            for old, new, texts in zip(olds, news, self._texts, strict=True):
+                own, shape = fitted[old.name], (len(old.vocabulary.attributes), -1)
+                logits = (scores[:, old.pairs] + unseen(old, own)) / own.temperature
+                trained = logits.log_softmax(dim=1).unflatten(1, shape)
+                if zero_shot:
+                    added = [reader.prompts.logits(image @ each.T) for each in texts]
+                    guide = extend_grid(named[:, old.pairs].unflatten(1, shape), *added)
+                else:
+                    guide = self._extrapolated(trained, old, *texts)
+                parts.append(
+                    own.temperature * join_with_guide(trained, guide).flatten(1) - unseen(new, own)
+                )
+            return torch.cat(parts, dim=1)
+
+        return extended
+
+    def _extrapolated(
+        self, trained: Tensor, column: AttributeColumn, attributes: Tensor, objects: Tensor
+    ) -> Tensor:
+        """With no matching image tower, scores are taken to be linear in the text features."""
+        words = self._reader.words
+        assert words is not None
+        rows = label_mixtures(words[column.attributes], attributes)
+        return rows @ trained @ label_mixtures(words[-trained.shape[2] :], objects).T
+
+
+def _build(card: Card, weights: bytes) -> tuple[Ensemble, OodDetector | None]:
     state = safetensors.torch.load(weights)
-    stored = part_of(state, familiarity.PREFIX)
+    stored = part_of(state, ood.PREFIX)
     ensemble = deserialise(state, card.members, card.vocabulary)
-    return ensemble, Familiarity(**stored) if stored else None
+    return ensemble, OodDetector(**stored) if stored else None
 
 
-def _is_sure(probability: float, familiar: bool, min_confidence: float | None) -> bool:
-    return min_confidence is None or (familiar and probability >= min_confidence)
+def _is_sure(probability: float, in_distribution: bool, min_confidence: float | None) -> bool:
+    return min_confidence is None or (in_distribution and probability >= min_confidence)
 
 
 def _report(errors: dict[int, InputError], images: int, on_error: OnError | None) -> None:

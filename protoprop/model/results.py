@@ -33,7 +33,7 @@ class Prediction(_Pair):
         return self._asdict()
 
 
-class Combination(NamedTuple):
+class MultiAttributePrediction(NamedTuple):
     """In place of a `Prediction`, with several groups: an object, and an attribute from each.
 
     seen: whether each attribute was trained on with this object.
@@ -55,13 +55,13 @@ class Combination(NamedTuple):
 
 def columns(vocabulary: Vocabulary) -> dict[str, type]:
     """Of a table with a row for each prediction."""
-    labels = dict.fromkeys((*(group.name for group in vocabulary.groups), "object"), str)
+    labels = dict.fromkeys((*(group.name for group in vocabulary.columns), "object"), str)
     own = {f"{name}_probability": float for name in labels}
     return {**labels, "probability": float, "seen": bool, **own}
 
 
 class Answer(NamedTuple):
-    """predictions: `Prediction`s or `Combination`s, best first; none if it abstained or failed."""
+    """One image's predictions, best first. It has none if the model abstained or failed."""
 
     predictions: list[Any]
     abstained: bool = False

@@ -12,8 +12,8 @@ from typing import Self
 
 from protoprop.data import Dataset
 from protoprop.model.card import Card, read_card
-from protoprop.model.file import read_verified
 from protoprop.model.known_images import KnownImages
+from protoprop.model.serialisation import read_verified
 
 WEIGHTS_FILE, CONFIG_FILE, IMAGES_FILE = "model.safetensors", "config.yaml", "images.json.gz"
 _COMMITTED, _SCRATCH = ".next", ".next.partial"
@@ -52,7 +52,7 @@ class StoredModel:
         weights = read_verified(model_file(folder, WEIGHTS_FILE), card.result.get("weights"))
         return cls(card, weights)
 
-    def knowing(self, dataset: Dataset) -> Self:
+    def with_image_list(self, dataset: Dataset) -> Self:
         """Return the model with a record of the images and the columns that it was made from."""
         result = self.card.result | {"columns": dataset.columns, "lists_images": True}
         images = KnownImages.of(dataset).to_bytes()

@@ -6,15 +6,14 @@ from dataclasses import InitVar, asdict, dataclass, make_dataclass, replace
 from functools import cache
 from typing import TYPE_CHECKING, Any, ClassVar, Literal, Self
 
+from protoprop.compat import SETTINGS_NEWER_THAN_PLUGINS
 from protoprop.settings.fields import option
 from protoprop.settings.methods import METHOD_SETTINGS, METHODS, PLUGIN_METHOD, MethodSpec
-from protoprop.settings.plugins import OwnSetting, Plugin, settings_in
+from protoprop.settings.plugins import Plugin, SettingSpec, settings_in
 from protoprop.settings.shared import SharedSettings
 from protoprop.support.errors import FieldError, InputError
 
 _FIELDS = ["{attribute}", "{object}"]
-# Shared settings that came after plug-ins could be stored, which may have taken their names.
-_SHADOWED = "drop_last", "feasibility", "head_epochs", "pooled_last", "prompt", "text_encoder"
 # A plug-in's setting of such a name could not be told from a space's key or a table's column.
 _RESERVED = frozenset(
     {"name", "data", "metric", "method", "seed", "budget", "trial", "state", "source", "error"}
@@ -22,8 +21,8 @@ _RESERVED = frozenset(
 )
 
 
-def _by_name(settings: Iterable[OwnSetting]) -> dict[str, OwnSetting]:
-    found: dict[str, OwnSetting] = {}
+def _by_name(settings: Iterable[SettingSpec]) -> dict[str, SettingSpec]:
+    found: dict[str, SettingSpec] = {}
     for setting in settings:
         if found.setdefault(setting.name, setting) != setting:
             raise InputError(f"two methods define {setting.name} in different ways. Rename one.")
@@ -216,7 +215,10 @@ class Settings(SharedSettings):
 def _extended(plugins: tuple[Plugin, ...]) -> type[Settings]:
     own = _by_name(setting for plugin in plugins for setting in plugin.settings)
     # A built-in method's name is free to take, as we may add one after a plug-in was stored.
-    _refuse_clashes(Settings, (name for name in own if name not in (*BUILT_IN_OPTIONS, *_SHADOWED)))
+    _refuse_clashes(
+        Settings,
+        (name for name in own if name not in (*BUILT_IN_OPTIONS, *SETTINGS_NEWER_THAN_PLUGINS)),
+    )
     models: Any = Literal[(*METHODS, *(plugin.name for plugin in plugins))]
     added = [(s.name, s.annotation, option(s.default, **s.bounds)) for s in own.values()]
     return make_dataclass(

@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field, replace
 from typing import Any, Literal, Self
 
-from protoprop.settings.fields import Checked, option
+from protoprop.settings.fields import ValidatedConfig, option
 from protoprop.settings.shared import SharedSettings
 
 BUILTIN_ROOT = "builtin:shapes"
@@ -14,7 +14,7 @@ SplitMethod = Literal["fair", "stable", "balanced"]
 
 
 @dataclass(frozen=True)
-class DataConfig(Checked):
+class DataConfig(ValidatedConfig):
     """Where a data set is, which of its splits to use, and how its images are framed."""
 
     root: str = BUILTIN_ROOT
@@ -56,7 +56,7 @@ class DataConfig(Checked):
     names: dict[str, Any] = field(default_factory=dict)
 
     @property
-    def spoken(self) -> dict[str, str]:
+    def label_phrases(self) -> dict[str, str]:
         return {str(label): str(words) for label, words in self.names.items() if words is not None}
 
     def sized_for(self, settings: SharedSettings) -> Self:

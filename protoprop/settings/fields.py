@@ -70,7 +70,7 @@ _annotations: Callable[[type], dict[str, Any]] = cache(get_type_hints)
 
 
 @dataclass(frozen=True)
-class Checked:
+class ValidatedConfig:
     """A frozen dataclass that refuses values of the wrong type or out of bounds."""
 
     def __post_init__(self) -> None:

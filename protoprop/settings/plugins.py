@@ -1,22 +1,23 @@
 """What a method declares, as plain data that runs and models store. Nothing here runs a method."""
 
 import ast
-import hashlib
 import inspect
 from collections.abc import Mapping, Sequence, Set
 from dataclasses import MISSING, Field, asdict, dataclass, field
 from types import NoneType
 from typing import Any, ClassVar, Literal, Self, get_args, get_origin, get_type_hints
 
+from protoprop.compat import upgrade_plugin
 from protoprop.settings.fields import setting_names
 from protoprop.settings.methods import MethodOptions
 from protoprop.settings.shared import SharedSettings
 from protoprop.support.errors import InputError
+from protoprop.support.hashing import sha256_hex
 
 KINDS = {"bool": bool, "int": int, "float": float, "str": str}
 
 
-class Declaring:
+class DeclaresSettings:
     """How a method, ours or a user's, states its settings.
 
     In a user's method, each annotated attribute of a nested class `Options` is a setting. `reads`
@@ -39,7 +40,7 @@ class Declaring:
 
 
 @dataclass(frozen=True)
-class OwnSetting:
+class SettingSpec:
     """kind: a key of `KINDS`. choices: the values allowed, if they are listed."""
 
     name: str
@@ -55,16 +56,16 @@ class OwnSetting:
         return kind | None if self.optional else kind
 
 
-def options_of(method: type) -> tuple[OwnSetting, ...]:
+def options_of(method: type) -> tuple[SettingSpec, ...]:
     """Return the settings in a method's `Options`, and in those of its base classes."""
-    settings: dict[str, OwnSetting] = {}
+    settings: dict[str, SettingSpec] = {}
     for base in reversed(method.__mro__):
         if "Options" in vars(base):
             settings |= {setting.name: setting for setting in settings_in(vars(base)["Options"])}
     return tuple(settings.values())
 
 
-def settings_in(options: type) -> list[OwnSetting]:
+def settings_in(options: type) -> list[SettingSpec]:
     """Describe the settings of one class of options.
 
     Args:
@@ -81,7 +82,7 @@ def settings_in(options: type) -> list[OwnSetting]:
     return [_own_setting(name, options, hints[name]) for name in names]
 
 
-def _own_setting(name: str, options: type, hint: Any) -> OwnSetting:
+def _own_setting(name: str, options: type, hint: Any) -> SettingSpec:
     fields = getattr(options, "__dataclass_fields__", {})
     spec: Any = fields.get(name) or getattr(options, name, MISSING)
     default, bounds = (spec.default, dict(spec.metadata)) if isinstance(spec, Field) else (spec, {})
@@ -93,7 +94,7 @@ def _own_setting(name: str, options: type, hint: Any) -> OwnSetting:
     kinds = {type(choice) for choice in choices} if choices else set(arms)
     if len(arms) > 1 or len(kinds) > 1 or not kinds <= set(KINDS.values()):
         raise InputError(f"the setting {name} must be a bool, int, float, str or Literal.")
-    return OwnSetting(name, default, kinds.pop().__name__, choices, optional, bounds)
+    return SettingSpec(name, default, kinds.pop().__name__, choices, optional, bounds)
 
 
 @dataclass(frozen=True)
@@ -111,12 +112,12 @@ class Plugin:
     source: str
     package: str = ""
     reads: tuple[str, ...] = ()
-    settings: tuple[OwnSetting, ...] = ()
+    settings: tuple[SettingSpec, ...] = ()
     modules: tuple[tuple[str, str], ...] = ()
 
     @property
     def digest(self) -> str:
-        return hashlib.sha256(self.source.encode()).hexdigest()[:16]
+        return sha256_hex(self.source)[:16]
 
     @property
     def imports(self) -> set[str]:
@@ -139,8 +140,9 @@ class Plugin:
 
     @classmethod
     def from_dict(cls, values: Mapping[str, Any]) -> Self:
-        own = tuple(OwnSetting(**s | {"choices": tuple(s["choices"])}) for s in values["settings"])
-        modules = tuple(sorted(values.get("modules", {}).items()))
+        values = upgrade_plugin(values)
+        own = tuple(SettingSpec(**s | {"choices": tuple(s["choices"])}) for s in values["settings"])
+        modules = tuple(sorted(values["modules"].items()))
         return cls(
             **{**values, "reads": tuple(values["reads"]), "settings": own, "modules": modules}
         )

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Literal
 
-from protoprop.settings.fields import Checked, option
+from protoprop.settings.fields import ValidatedConfig, option
 
 World = Literal["closed", "open"]
 
@@ -26,7 +26,7 @@ STEP_SETTINGS = frozenset(
 
 
 @dataclass(frozen=True, kw_only=True)
-class SharedSettings(Checked):
+class SharedSettings(ValidatedConfig):
     """The settings of the backbone, the image embedding, training and validation."""
 
     model: str = "protoprop"

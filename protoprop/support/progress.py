@@ -19,7 +19,7 @@ _MOST_THREADS = 8
 _CHUNK = 16
 
 
-def tracked(items: Sequence[Item], title: str) -> Iterator[Item]:
+def with_progress(items: Sequence[Item], title: str) -> Iterator[Item]:
     """A bar on a terminal; elsewhere a line now and then, so that short jobs stay silent."""
     if items and sys.stderr.isatty():
         columns = (*Progress.get_default_columns(), MofNCompleteColumn())
@@ -35,9 +35,11 @@ def tracked(items: Sequence[Item], title: str) -> Iterator[Item]:
         yield item
 
 
-def mapped(work: Callable[[Item], Result], items: Sequence[Item], title: str) -> Iterator[Result]:
+def parallel_map(
+    work: Callable[[Item], Result], items: Sequence[Item], title: str
+) -> Iterator[Result]:
     """`map` in threads (Pillow and hashlib release the GIL), with few results held at a time."""
-    for _, result in zip(tracked(items, title), _in_threads(work, items), strict=True):
+    for _, result in zip(with_progress(items, title), _in_threads(work, items), strict=True):
         yield result
 
 

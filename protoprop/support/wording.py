@@ -13,7 +13,7 @@ def counted(number: int, noun: str) -> str:
     return f"{number:,} {noun}{'' if number == 1 else 's'}"
 
 
-def some(names: Iterable[str], most: int = _FEW) -> str:
+def short_list(names: Iterable[str], most: int = _FEW) -> str:
     listed = list(names)
     rest = f" and {len(listed) - most:,} more" if len(listed) > most else ""
     return ", ".join(listed[:most]) + rest
@@ -24,7 +24,7 @@ def raise_all(messages: Iterable[str]) -> None:
         raise InputError(text)
 
 
-class Faults:
+class LineErrors:
     """A file's bad lines, to be reported at once: a message for each remedy."""
 
     def __init__(self, path: Path) -> None:
@@ -38,7 +38,10 @@ class Faults:
         messages = []
         for remedy, causes in self._found.items():
             first, *others = sorted(causes)
-            rest, listed = f" (also line {some(map(str, others))})" if others else "", ""
+            rest, listed = (
+                f" (also line {short_list(map(str, others))})" if others else "",
+                "",
+            )
             if len(others) > _FEW:
                 rest = f" (also {len(others):,} more lines)"
                 listed = "".join(f"\n  line {line}: {causes[line]}" for line in others)

@@ -11,21 +11,23 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from protoprop.backbones.base import Backbone
+from protoprop.backbones.inputs import BackboneInputs
+from protoprop.compat import upgrade_checkpoint
 from protoprop.data.dataset import Dataset
-from protoprop.data.images.augment import draw_windows
+from protoprop.data.images.transforms import draw_windows, evaluation_view, training_view
 from protoprop.evaluation import loop as scoring
-from protoprop.evaluation.held_out import Scores, hold_out
+from protoprop.evaluation.held_out import Scores, held_out_scores
 from protoprop.evaluation.metrics import Metrics, NaNScoreError
 from protoprop.methods.base import TrainingSet
 from protoprop.methods.registry import build_model
-from protoprop.model.file import serialise, without_backbone
+from protoprop.model.serialisation import serialise, without_backbone
 from protoprop.settings import DataConfig, Settings
 from protoprop.support.devices import keep_freed_memory, training_device
 from protoprop.support.errors import InputError
-from protoprop.training.inputs import training_inputs
 from protoprop.training.optimizer import Optimizer
 
-CHECKPOINT_FORMAT = 2  # 1 held frozen parameters too, and no average
+CHECKPOINT_FORMAT = 2
 _GPU_STEPS_BETWEEN_CHECKS = 50  # looking at the loss makes the host wait for the GPU
 # Validating costs about a third of what training on as many images does, so with this many
 # training images for each validation image it stays near a tenth of the whole.
@@ -37,7 +39,7 @@ class DivergedError(ArithmeticError):
 
 
 @dataclass(frozen=True)
-class Validation:
+class ValidationResult:
     """losses and seconds cover the training since the previous validation."""
 
     epoch: float
@@ -91,13 +93,13 @@ class Trainer:
     def done(self) -> bool:
         return self.validations == len(self.plan)
 
-    def advance(self) -> Validation:
+    def advance(self) -> ValidationResult:
         """Trains up to the next point of the plan, and validates there."""
         started, epoch = time.perf_counter(), self.plan[self.validations]
         losses = self.train_to(epoch)
         metrics = self.validate()
         self.validations += 1
-        return Validation(epoch, metrics, losses, time.perf_counter() - started)
+        return ValidationResult(epoch, metrics, losses, time.perf_counter() - started)
 
     def skip(self, validations: int) -> None:
         """Trains on, without validating, until that many points of the plan are behind."""
@@ -136,7 +138,9 @@ class Trainer:
         """Its scores on the validation images."""
         with self._scoring():
             embeddings = self._validation_embeddings()
-            return hold_out(self.model, embeddings, self.dataset.vocabulary, self.dataset.val)
+            return held_out_scores(
+                self.model, embeddings, self.dataset.vocabulary, self.dataset.val
+            )
 
     def checkpoint(self) -> bytes:
         """All that `restore` needs. Data order and augmentation follow from seed and step."""
@@ -159,6 +163,7 @@ class Trainer:
         state = torch.load(io.BytesIO(checkpoint), map_location="cpu", weights_only=True)
         if state["format"] > CHECKPOINT_FORMAT:
             raise InputError("a checkpoint is from a later release. Upgrade protoprop-search.")
+        state = upgrade_checkpoint(state)
         self.step, self.validations = state["step"], state["validations"]
         self._has_begun, self._scored_step = True, None
         stored = (
@@ -198,7 +203,7 @@ class Trainer:
     def _scoring(self) -> Iterator[None]:
         """Meanwhile the model is as it would be stored: averaged, and with its solved parts."""
         self._begin()
-        with self.optimizer.average.applied(self.step):
+        with self.optimizer.ema.applied(self.step):
             if self._scored_step != self.step:
                 self._scored_step, self._embeddings = self.step, None
                 if self.settings.trains:
@@ -256,3 +261,18 @@ def validation_epochs(
     regular = [round(k * interval, 9) for k in range(1, math.ceil(settings.epochs / interval))]
     apart = [epoch for epoch in regular if not any(math.isclose(epoch, f) for f in fixed)]
     return sorted({*fixed, *apart})
+
+
+def training_inputs(
+    backbone: Backbone, dataset: Dataset, data: DataConfig
+) -> tuple[BackboneInputs, BackboneInputs]:
+    """For training and for validation. The first call with a frozen part fills the cache."""
+    settings = backbone.settings
+    data, augmentation = data.sized_for(settings), settings.augmentation
+    view, size = training_view(data, dataset, augmentation), data.image_size
+    for_validation = BackboneInputs(backbone, dataset.val, evaluation_view(data, dataset), size)
+    if not settings.trains:
+        return for_validation, for_validation
+    for_training = BackboneInputs(backbone, dataset.train, view, size, augmentation)
+    for_training.uncached = for_training.uncached or for_validation.uncached
+    return for_training, for_validation

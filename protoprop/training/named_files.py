@@ -1,13 +1,12 @@
 """The files that settings name: fetched once by a driver, and then found by each training."""
 
-import hashlib
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
 from protoprop.backbones.sources import (
-    described_by,
+    config_files,
     fetch_repository,
     fetch_text_tower,
     fetch_weights,
@@ -19,7 +18,7 @@ from protoprop.data.vocabulary import Vocabulary
 from protoprop.methods import text_features
 from protoprop.methods.word_vectors import extract, node_features
 from protoprop.settings import Settings
-from protoprop.support.files import checksum
+from protoprop.support.hashing import checksum, file_sha256, sha256_hex
 
 
 @dataclass(frozen=True)
@@ -84,7 +83,7 @@ def file_digests(variants: Sequence[Settings], vocabulary: Vocabulary) -> dict[s
     """A readable name -> a digest of what training reads there, and then any hub revision."""
     files = fetch_files(variants, vocabulary)
     digests = {
-        f"backbone {name}": _digest(folder, described_by(folder))
+        f"backbone {name}": _digest(folder, config_files(folder))
         for name, folder in files.backbones.items()
     }
     for (backbone, weights), path in files.weights.items():
@@ -95,7 +94,7 @@ def file_digests(variants: Sequence[Settings], vocabulary: Vocabulary) -> dict[s
             digests[f"weights under the adapter on {backbone}"] = _digest(base, files_of(base))
     for name in files.word_vectors:
         vectors = node_features(name, vocabulary).tobytes()
-        digests[f"word_vectors {name}"] = hashlib.sha256(vectors).hexdigest()[:16]
+        digests[f"word_vectors {name}"] = sha256_hex(vectors)[:16]
     towers = {name if name != "auto" else own: t[0] for (own, _, name, _), t in files.texts.items()}
     return digests | {f"text_encoder {n}": _digest(f, text_files(f)) for n, f in towers.items()}
 
@@ -110,13 +109,8 @@ def changed_files(recorded: Mapping[str, str], current: Mapping[str, str]) -> li
 
 
 def _digest(place: Path, files: list[Path]) -> str:
-    digest = checksum(list(map(_file_digest, files)))
+    digest = checksum(list(map(file_sha256, files)))
     return f"{digest} (revision {place.name})" if place.parent.name == "snapshots" else digest
-
-
-def _file_digest(path: Path) -> str:
-    with path.open("rb") as file:
-        return hashlib.file_digest(file, "sha256").hexdigest()
 
 
 def without_unread_files(settings: Settings) -> Settings:

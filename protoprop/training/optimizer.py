@@ -1,19 +1,103 @@
 """One optimisation step: forward, loss, backward and Adam, with no wait for the device."""
 
 import math
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import cache
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
-from protoprop.backbones.inputs import Inputs
+from protoprop.backbones.inputs import BackboneInputs
 from protoprop.methods.base import Model
 from protoprop.settings import Settings
 from protoprop.support.devices import training_dtype
-from protoprop.training.average import Average
-from protoprop.training.cuda_graph import GraphedStep
 
 _ALGORITHMS = {"adam": torch.optim.Adam, "adamw": torch.optim.AdamW}
+_WARMUP_STEPS = 3
+
+
+@cache
+def _side_stream() -> torch.cuda.Stream:
+    # One for all trials: cuBLAS keeps a workspace for each stream that it has seen.
+    return torch.cuda.Stream()
+
+
+class GraphedStep:
+    """A training step as one CUDA graph, which spares a fast GPU the launch of each kernel.
+
+    It calls `step` plainly a few times, so that lazy state exists, then captures and replays it.
+
+    `step` must take tensors of fixed shapes, and never wait for the device. It is passed at each
+    call, not kept: a reference cycle would hold a finished trial's GPU memory.
+    """
+
+    def __init__(self) -> None:
+        self._calls = 0
+        self._graph: torch.cuda.CUDAGraph | None = None
+        self._arguments: list[Tensor] = []
+
+    def __call__(self, step: Callable[[list[Tensor]], None], arguments: list[Tensor]) -> None:
+        self._calls += 1
+        stream = _side_stream()
+        if self._calls <= _WARMUP_STEPS:
+            stream.wait_stream(torch.cuda.current_stream())
+            with torch.cuda.stream(stream):
+                step(arguments)
+            torch.cuda.current_stream().wait_stream(stream)
+            return
+        if self._graph is None:
+            self._graph = torch.cuda.CUDAGraph()
+            self._arguments = [argument.clone() for argument in arguments]
+            # thread_local: the prefetching threads go on pinning memory meanwhile.
+            with torch.cuda.graph(self._graph, stream=stream, capture_error_mode="thread_local"):
+                step(self._arguments)
+        torch._foreach_copy_(self._arguments, arguments)
+        self._graph.replay()
+
+
+class EMA:
+    """An exponential moving average of a model's weights and batch statistics.
+
+    With a decay of 0 it holds nothing, and does nothing.
+
+    sums: they start at 0 and are scaled up when used, as Adam's moments are, so that the starting
+    weights have no part in the average.
+    """
+
+    def __init__(self, model: nn.Module, decay: float) -> None:
+        statistics = [
+            buffer
+            for module in model.modules()
+            if module.training and getattr(module, "track_running_stats", False)
+            for buffer in module.buffers()
+            if buffer.is_floating_point()
+        ]
+        trained = [p.detach() for p in model.parameters() if p.requires_grad]
+        self._live, self._decay = trained + statistics if decay else [], decay
+        self.sums = [torch.zeros_like(tensor) for tensor in self._live]
+
+    def update(self) -> None:
+        if self.sums:
+            torch._foreach_lerp_(self.sums, self._live, 1 - self._decay)
+
+    def load(self, sums: list[Tensor]) -> None:
+        for ours, theirs in zip(self.sums, sums, strict=True):
+            ours.copy_(theirs)
+
+    @contextmanager
+    def applied(self, steps: int) -> Iterator[None]:
+        """The model holds the average meanwhile; in place, as a CUDA graph knows the addresses."""
+        if not (self.sums and steps):
+            yield
+            return
+        current = [tensor.clone() for tensor in self._live]
+        torch._foreach_copy_(self._live, torch._foreach_div(self.sums, 1 - self._decay**steps))
+        try:
+            yield
+        finally:
+            torch._foreach_copy_(self._live, current)
 
 
 def lr_factor(settings: Settings, step: int, steps: int) -> float:
@@ -31,7 +115,7 @@ class Optimizer:
     steps: the length of the whole training, which the schedules span.
     """
 
-    def __init__(self, model: Model, inputs: Inputs, steps: int) -> None:
+    def __init__(self, model: Model, inputs: BackboneInputs, steps: int) -> None:
         self.model, self.inputs, self.steps = model, inputs, steps
         settings, device = model.settings, inputs.device
         on_gpu = device.type == "cuda"
@@ -52,7 +136,7 @@ class Optimizer:
             for params, lr in ((rest, settings.lr), (tuned, settings.backbone_lr or settings.lr))
             if params or not (rest or tuned)
         ]
-        self.average = Average(model, settings.ema_decay)
+        self.ema = EMA(model, settings.ema_decay)
         self._adam = _ALGORITHMS[settings.optimizer](
             groups, weight_decay=settings.weight_decay, fused=True, capturable=on_gpu
         )
@@ -80,7 +164,7 @@ class Optimizer:
         self._scaler.scale(losses["loss"]).backward()
         self._scaler.step(self._adam)
         self._scaler.update()
-        self.average.update()
+        self.ema.update()
         if not self.totals:
             self.totals = {name: torch.zeros_like(loss) for name, loss in losses.items()}
         torch._foreach_add_(list(self.totals.values()), [v.detach() for v in losses.values()])
@@ -96,12 +180,12 @@ class Optimizer:
         return {
             "adam": self._adam.state_dict()["state"],
             "scaler": self._scaler.state_dict(),
-            "average": self.average.sums,
+            "average": self.ema.sums,
         }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         # The groups stay this optimiser's own: the checkpoint may come from another device.
         self._adam.load_state_dict(self._adam.state_dict() | {"state": state["adam"]})
-        self.average.load(state.get("average", []))
+        self.ema.load(state["average"])
         if state["scaler"]:
             self._scaler.load_state_dict(state["scaler"])

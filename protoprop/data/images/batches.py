@@ -35,7 +35,7 @@ def _room_for_a_split(device: torch.device) -> float:
     return min(_RESIDENT_SHARE * own, _limit.spare_bytes / 2)  # training and validation
 
 
-class Rows:
+class BatchLoader:
     """Arrays with a row an image. On a GPU they are resident if they fit, else prefetched.
 
     key: names their content.

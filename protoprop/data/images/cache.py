@@ -11,11 +11,12 @@ import numpy as np
 from numpy.typing import NDArray
 
 from protoprop.data.dataset import Split
-from protoprop.data.images.decoding import ImageError, View, framed, upright
-from protoprop.data.images.seals import filling_cache, is_intact, seal
-from protoprop.data.images.survey import short_hash, survey
-from protoprop.support.files import cache_dir, replacing
-from protoprop.support.progress import mapped
+from protoprop.data.images.decoding import ImageError, View, decode_rgb, fit_to_view
+from protoprop.data.images.scan import scan_images
+from protoprop.support.cache import cache_dir, filling_cache, is_intact, write_checksum
+from protoprop.support.files import atomic_write
+from protoprop.support.hashing import short_hash
+from protoprop.support.progress import parallel_map
 
 _VERSION = 1
 
@@ -36,7 +37,7 @@ class CachedImages:
 
 
 def cached_images(split: Split, view: View) -> CachedImages:
-    findings = survey(split.root, split.files)
+    findings = scan_images(split.root, split.files)
     for index, finding in enumerate(findings):
         if finding.problem:
             raise ImageError(str(split.path(index)), finding.problem)
@@ -58,18 +59,20 @@ def _build(paths: tuple[Path, Path], split: Split, view: View) -> None:
         leftover.unlink()
 
     def decode(index: int) -> tuple[bytes, float]:
-        image = upright(split.path(index), view.white)
-        return framed(image, view).tobytes(), image.width / image.height
+        image = decode_rgb(split.path(index), view.white)
+        return fit_to_view(image, view).tobytes(), image.width / image.height
 
     aspects, shape = [], (len(split), view.size, view.size, 3)
     header = {"descr": "|u1", "fortran_order": False, "shape": shape}
     # Written, not mapped: the process stays small, and a full disk is an error, not a SIGBUS.
-    with replacing(paths[0]) as scratch, scratch.open("wb") as file:
+    with atomic_write(paths[0]) as scratch, scratch.open("wb") as file:
         np.lib.format.write_array_header_1_0(file, header)
-        for pixels, aspect in mapped(decode, range(len(split)), f"Caching {split.name} images"):
+        for pixels, aspect in parallel_map(
+            decode, range(len(split)), f"Caching {split.name} images"
+        ):
             file.write(pixels)
             aspects.append(aspect)
-    with replacing(paths[1]) as scratch, scratch.open("wb") as file:
+    with atomic_write(paths[1]) as scratch, scratch.open("wb") as file:
         np.save(file, np.array(aspects, dtype=np.float32))
     for path in paths:
-        seal(path)
+        write_checksum(path)

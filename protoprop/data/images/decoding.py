@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 from PIL import ExifTags, Image, ImageCms, UnidentifiedImageError
 
-from protoprop.data.readers.formats import head, unread_image
+from protoprop.data.readers.formats import file_head, unsupported_image_reason
 from protoprop.support.errors import InputError
 
 MAX_PIXELS = 150_000_000
@@ -61,21 +61,21 @@ class ImageError(InputError):
 
 def load_image(source: ImageSource, view: View) -> NDArray[np.uint8]:
     """(size, size, 3) RGB. Arrays are (height, width[, channels]); floats run from 0 to 1."""
-    return framed(upright(source, view.white), view)
+    return fit_to_view(decode_rgb(source, view.white), view)
 
 
-def upright(source: ImageSource, white: float | None = 0) -> Image.Image:
+def decode_rgb(source: ImageSource, white: float | None = 0) -> Image.Image:
     """The image as a viewer shows it: turned as its EXIF tag says, in RGB, on white."""
     if isinstance(source, np.ndarray):
         return _rgb(_from_array(source, white))
-    if (image := decoded(source)).mode == "RGB":
+    if (image := decode_image(source)).mode == "RGB":
         return image
     # Pillow's own conversion clips deep images at 255, which turns them white.
-    values = finite(image)
-    return _rgb(eight_bit(values, _white(values, white, str(source))))
+    values = finite_pixels(image)
+    return _rgb(to_eight_bit(values, _white(values, white, str(source))))
 
 
-def finite(image: Image.Image | np.ndarray) -> np.ndarray:
+def finite_pixels(image: Image.Image | np.ndarray) -> np.ndarray:
     return np.nan_to_num(np.asarray(image), posinf=0, neginf=0)
 
 
@@ -93,7 +93,7 @@ def _white(values: np.ndarray, white: float | None, place: str) -> float:
     raise ImageError(place, f"its range is unknown: its values end at {high:g}, but {known}")
 
 
-def decoded(source: str | Path | Image.Image) -> Image.Image:
+def decode_image(source: str | Path | Image.Image) -> Image.Image:
     """Upright, and in RGB unless it has more than 8 bits."""
     if not isinstance(source, str | Path | Image.Image):
         raise InputError(
@@ -105,11 +105,11 @@ def decoded(source: str | Path | Image.Image) -> Image.Image:
         raise
     # Pillow's decoders raise many kinds of error on damaged files.
     except Exception as error:
-        cause = unread_image(source) if isinstance(source, str | Path) else ""
-        raise ImageError(str(source), cause or describe(error)) from None
+        cause = unsupported_image_reason(source) if isinstance(source, str | Path) else ""
+        raise ImageError(str(source), cause or describe_read_error(error)) from None
 
 
-def framed(image: Image.Image, view: View) -> NDArray[np.uint8]:
+def fit_to_view(image: Image.Image, view: View) -> NDArray[np.uint8]:
     size, bilinear = view.size, Image.Resampling.BILINEAR
     if view.fit == "pad":
         scale = size / max(image.size)
@@ -126,7 +126,7 @@ def framed(image: Image.Image, view: View) -> NDArray[np.uint8]:
     return np.array(image.resize((size, size), bilinear, box))
 
 
-def describe(error: Exception) -> str:
+def describe_read_error(error: Exception) -> str:
     """Why a file could not be read, without its path."""
     if isinstance(error, FileNotFoundError):
         return "missing"
@@ -159,7 +159,7 @@ def _read(source: str | Path | io.BytesIO, path: str | Path) -> Image.Image:
 
 def _mended(path: str | Path) -> Image.Image | None:
     """A JPEG or PNG with all its pixels, and a flaw around them that viewers pass over."""
-    if (first := head(path)).startswith(b"\xff\xd8"):
+    if (first := file_head(path)).startswith(b"\xff\xd8"):
         # If only the end marker is absent, bytes put before it change nothing.
         raw, fillers = Path(path).read_bytes(), (b"", bytes(range(254, 0, -1)))
         one, other = (_read(io.BytesIO(raw + fill + b"\xff\xd9"), path) for fill in fillers)
@@ -198,13 +198,13 @@ def _from_array(array: np.ndarray, white: float | None) -> Image.Image:
     # Floats up to 1 are fractions of white, unless the model's own images were such floats.
     own = white and kind == "f" and (white < 255 or array.max() > 1)
     if own or array.dtype.str[1:] == "u2":
-        return eight_bit(values := finite(array), _white(values, white, "An image array"))
+        return to_eight_bit(values := finite_pixels(array), _white(values, white, "An image array"))
     if kind not in "fbui" or not 0 <= array.min() <= array.max() <= full:
         raise InputError(f"An image array of {array.dtype} must hold values from 0 to {full}.")
-    return eight_bit(array, full)
+    return to_eight_bit(array, full)
 
 
-def eight_bit(values: np.ndarray, white: float) -> Image.Image:
+def to_eight_bit(values: np.ndarray, white: float) -> Image.Image:
     scaled = values.astype(np.float32) * (255 / white) + 0.5
     return Image.fromarray(scaled.clip(0, 255).astype(np.uint8))
 

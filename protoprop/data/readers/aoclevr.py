@@ -5,16 +5,22 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from protoprop.data.images.decoding import ImageError, upright
-from protoprop.data.labels import SPLITS, Labels, Pair, Row, pairs_in
+from protoprop.data.images.decoding import ImageError, decode_rgb
+from protoprop.data.labels import SPLITS, LabelRow, Labels, Pair, pairs_in
 from protoprop.data.readers.columns import Columns
-from protoprop.data.readers.locating import MissingError, folders_near, holds_any, prefix, probes
+from protoprop.data.readers.locating import (
+    MissingError,
+    folders_near,
+    holds_any,
+    prefix,
+    sample_evenly,
+)
 from protoprop.data.readers.tables import read_table
 from protoprop.data.readers.unpickle import as_text, load_pickle
-from protoprop.data.splits.ratio import unseen_percent
+from protoprop.data.splits.unseen_pairs import unseen_percent
 from protoprop.settings import DataConfig
 from protoprop.support.errors import FieldError, InputError
-from protoprop.support.wording import raise_all, some
+from protoprop.support.wording import raise_all, short_list
 
 METADATA = "objects_metadata.csv"
 _PUBLISHED = "on the Google Drive that https://github.com/NVlabs/causal_comp links to"
@@ -60,11 +66,11 @@ def _find_pickle(folders: list[Path], wanted: str) -> Path:
     matches = [path for path in present if path.name == wanted]
     # An archive that is kept beside what it unpacks to gives the same file twice.
     if not all(filecmp.cmp(matches[0], path, shallow=False) for path in matches[1:]):
-        places = some(str(path.parent) for path in matches)
+        places = short_list(str(path.parent) for path in matches)
         raise InputError(f"{folders[0]}: holds several data sets ({places}). Name one of them.")
     if matches:
         return matches[0]
-    here = some((path.name.removeprefix("metadata_ao_clevr__") for path in present), 8)
+    here = short_list((path.name.removeprefix("metadata_ao_clevr__") for path in present), 8)
     raise MissingError(
         f"{folders[0]}: metadata_pickles/{wanted} is missing. It is in split_metadata_pickles.zip, "
         f"{_PUBLISHED}. Those here (comp_seed_3002 is split 3:7, split_id 2): {here or 'none'}."
@@ -76,7 +82,7 @@ def _read_pickle(source: Path, labels: Labels) -> None:
     try:
         for split in SPLITS:
             rows = [
-                Row.of(as_text(file).replace("\\", "/"), _pair(pair), split)
+                LabelRow.of(as_text(file).replace("\\", "/"), _pair(pair), split)
                 for file, *pair in data[f"{split}_data"]
             ]
             # Only a set has no order of its own.
@@ -129,7 +135,7 @@ def _make_groups(labels: Labels, names: list[str]) -> None:
         )
     rest = tuple(name for name in labels.extra_names if name not in keys)
 
-    def grouped(row: Row) -> Row:
+    def grouped(row: LabelRow) -> LabelRow:
         cells = dict(zip(labels.extra_names, row.extras, strict=True), color=row.pair[0])
         pairs = ((cells[k], row.object, name) for k, name in zip(keys, names, strict=True))
         extras = tuple(cells[name] for name in rest)
@@ -139,7 +145,7 @@ def _make_groups(labels: Labels, names: list[str]) -> None:
     labels.listed = {side: {(*p, colour) for p in own} for side, own in labels.listed.items()}
     labels.rows = list(map(grouped, labels.rows))
     labels.listed["train"] |= {p for p in pairs_in(labels.rows, "train") if p[2] != colour}
-    labels.groups, labels.extra_names = tuple(names), rest
+    labels.attribute_columns, labels.extra_names = tuple(names), rest
 
 
 def _find_images(folders: list[Path], training: list[str]) -> Path:
@@ -148,12 +154,12 @@ def _find_images(folders: list[Path], training: list[str]) -> Path:
             return folder
     raise MissingError(
         f"{folders[0]}: images/ is missing, or holds none of the split's images "
-        f"({some(training, 1)}). They are in aoclevr_images.zip, {_PUBLISHED}."
+        f"({short_list(training, 1)}). They are in aoclevr_images.zip, {_PUBLISHED}."
     )
 
 
 def _side(folder: Path, training: list[str]) -> int | None:
-    for file in probes(training):
+    for file in sample_evenly(training):
         with suppress(ImageError):  # The check names it, along with all the others.
-            return max(upright(folder / file).size)
+            return max(decode_rgb(folder / file).size)
     return None

@@ -11,14 +11,14 @@ from lzma import LZMAError
 from pathlib import Path, PurePosixPath
 from typing import IO
 
-from protoprop.data.images.finding import is_junk
-from protoprop.data.images.seals import filling_cache
-from protoprop.data.images.survey import short_hash, stamp
+from protoprop.data.images.discovery import is_junk
 from protoprop.data.readers.locating import entries, subfolders
 from protoprop.data.readers.text import decode
+from protoprop.support.cache import cache_dir, file_stamp, filling_cache
 from protoprop.support.errors import InputError
-from protoprop.support.files import DISK_FULL, cache_dir
-from protoprop.support.progress import tracked
+from protoprop.support.files import DISK_FULL
+from protoprop.support.hashing import short_hash
+from protoprop.support.progress import with_progress
 
 _FOLDER = "unpacked-v3"
 _SUFFIXES = (".zip", ".tar", ".tar.gz", ".tgz", ".tar.bz2", ".tar.xz")
@@ -35,7 +35,7 @@ def without_suffix(name: str) -> str:
     return next((name[: -len(end)] for end in _SUFFIXES if name.lower().endswith(end)), name)
 
 
-def packed(folder: Path) -> list[Path]:
+def find_archives(folder: Path) -> list[Path]:
     """The archives in `folder`, or else those one folder down."""
     if own := list(filter(is_archive, entries(folder))):
         return own
@@ -47,15 +47,15 @@ def unpacked(contents: list[Path], archives: list[Path], encoding: str | None) -
 
     def target(path: Path) -> Path:
         if path in archives:
-            return made_from(path, encoding, lambda folder: _unpack(path, folder, encoding))
+            return cached_folder(path, encoding, lambda folder: _unpack(path, folder, encoding))
         if any(archive.parent == path for archive in archives):
             return unpacked(entries(path), archives, encoding)
         return path
 
-    return linked({path.name: target(path) for path in contents})
+    return folder_of_links({path.name: target(path) for path in contents})
 
 
-def linked(targets: Mapping[str, Path]) -> Path:
+def folder_of_links(targets: Mapping[str, Path]) -> Path:
     def link(folder: Path) -> None:
         for name, target in targets.items():
             (folder / name).symlink_to(target)
@@ -63,7 +63,7 @@ def linked(targets: Mapping[str, Path]) -> Path:
     return _made_once(short_hash({name: str(path) for name, path in targets.items()}), link)
 
 
-def made_from(source: Path, how: str | None, fill: Callable[[Path], None]) -> Path:
+def cached_folder(source: Path, how: str | None, fill: Callable[[Path], None]) -> Path:
     state = source.stat()
     return _made_once(
         short_hash(str(source.resolve()), state.st_size, state.st_mtime_ns, how), fill
@@ -92,7 +92,7 @@ def _made_once(key: str, fill: Callable[[Path], None]) -> Path:
 
 def _state(folder: Path) -> bytes:
     paths = (f"{top}/{name}" for top, _, names in os.walk(folder) for name in names)
-    stamps = sorted(stamp(path) for path in paths if not os.path.islink(path))  # noqa: PTH114
+    stamps = sorted(file_stamp(path) for path in paths if not os.path.islink(path))  # noqa: PTH114
     return short_hash(sorted(path.name for path in folder.iterdir()), stamps).encode()
 
 
@@ -121,12 +121,12 @@ def _members(archive: Path, encoding: str | None) -> Iterator[tuple[str, IO[byte
     if archive.suffix.lower() == ".zip":
         with zipfile.ZipFile(archive) as zipped:
             files = [member for member in zipped.infolist() if not member.is_dir()]
-            for file in tracked(files, title):
+            for file in with_progress(files, title):
                 with zipped.open(file) as source:
                     yield _name(file, archive, encoding), source
         return
     with tarfile.open(archive) as tar:
-        for member in tracked([member for member in tar if member.isfile()], title):
+        for member in with_progress([member for member in tar if member.isfile()], title):
             if stream := tar.extractfile(member):
                 yield member.name, stream
 

@@ -71,7 +71,7 @@ class Columns:
             given = [] if given is None else [given] if given in header else str(given).split(",")
         return [str(name).strip() for name in given]
 
-    def likeness(self, header: Sequence[str]) -> int:
+    def required_matches(self, header: Sequence[str]) -> int:
         """How many of the required columns a row names."""
         wanted = self._wanted(header)
         return sum(bool(_matches(role, header, wanted)) for role in REQUIRED)
@@ -126,12 +126,12 @@ def _check_groups(names: Sequence[str]) -> None:
             )
 
 
-def clashing_names(groups: Sequence[str]) -> Iterator[str]:
+def clashing_names(column_names: Sequence[str]) -> Iterator[str]:
     """Yield a message for each attribute column that is named like a column that we derive."""
-    labels = [*groups, "object"]
+    labels = [*column_names, "object"]
     derived = {f"{name}_probability" for name in labels}
     derived |= {f"{prefix}_{name}" for name in labels for prefix in ("predicted", "suggested")}
-    for name in derived.intersection(groups):
+    for name in derived.intersection(column_names):
         yield f"the attribute column {name!r} is named like a column of our answers. Rename it."
 
 

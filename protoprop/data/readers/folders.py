@@ -5,24 +5,24 @@ They may stand inside `images/`, and inside `train/`, `val/` and `test/`.
 
 from pathlib import Path
 
-from protoprop.data.images.finding import files_below, left_out
-from protoprop.data.labels import Labels, Pair, Row
+from protoprop.data.images.discovery import files_below, skipped_file_warnings
+from protoprop.data.labels import LabelRow, Labels, Pair
 from protoprop.data.readers.archives import without_suffix
 from protoprop.data.readers.locating import MissingError
-from protoprop.data.readers.names import SPLIT_NAMES, second_spellings, split_in, tidy
-from protoprop.data.readers.text import legible
+from protoprop.data.readers.names import SPLIT_NAMES, normalise_label, second_spellings, split_in
+from protoprop.data.readers.text import decode_file_name
 from protoprop.support.errors import InputError
-from protoprop.support.wording import counted, some
+from protoprop.support.wording import counted, short_list
 
 _REMEDY = "Put images in folders named attribute_object or attribute/object, or add a labels.csv."
 
 
 def read_folders(root: Path, name: str, encoding: str | None) -> Labels:
     files, others = files_below(root)
-    notes = left_out(root, [file for file in others if _parts(_folder(file))])
+    notes = skipped_file_warnings(root, [file for file in others if _parts(_folder(file))])
     parts = {folder: _parts(folder) for folder in map(_folder, files)}
     labelled = {
-        folder: [legible(n, root, encoding) for n in names]
+        folder: [decode_file_name(n, root, encoding) for n in names]
         for folder, names in parts.items()
         if names
     }
@@ -33,7 +33,7 @@ def read_folders(root: Path, name: str, encoding: str | None) -> Labels:
     pairs = {folder: _pair(root / folder, names) for folder, names in labelled.items()}
     _require_one_depth(root, labelled)
     rows = [
-        Row.of(file, pairs[folder], splits.get(folder, ""))
+        LabelRow.of(file, pairs[folder], splits.get(folder, ""))
         for file in files
         if (folder := _folder(file)) in pairs
     ]
@@ -41,7 +41,7 @@ def read_folders(root: Path, name: str, encoding: str | None) -> Labels:
     labels.slips += second_spellings((str(root / folder), pair) for folder, pair in pairs.items())
     if loose := [file for file in files if _folder(file) not in pairs]:
         labels.warnings.append(
-            f"Left out {counted(len(loose), 'image')} in no pair's folder: {some(loose)}."
+            f"Left out {counted(len(loose), 'image')} in no pair's folder: {short_list(loose)}."
         )
     for level, label in enumerate(rows[0].pair):
         # day1/red_cube would be read as the attribute day1, of the object red_cube.
@@ -94,7 +94,7 @@ def _pair(folder: Path, names: list[str]) -> Pair:
             f"{folder}: with more than one underscore, it is unclear where the attribute ends. "
             "Use spaces or hyphens inside a name, or folders named attribute/object."
         )
-    words = [tidy(word) for word in (names[0].split("_") if len(names) == 1 else names)]
+    words = [normalise_label(word) for word in (names[0].split("_") if len(names) == 1 else names)]
     if len(words) != 2 or not all(words):
         raise MissingError(f"{folder}: does not name an attribute and an object. {_REMEDY}")
     return words[0], words[1]

@@ -27,7 +27,7 @@ _BY_SUFFIX = {
 }
 
 
-def head(path: str | Path) -> bytes:
+def file_head(path: str | Path) -> bytes:
     try:
         with Path(path).open("rb") as file:
             return file.read(512)
@@ -35,12 +35,12 @@ def head(path: str | Path) -> bytes:
         return b"?"
 
 
-def unread_image(path: str | Path) -> str:
+def unsupported_image_reason(path: str | Path) -> str:
     """What the file is, where its start tells."""
-    first = head(path)
+    first = file_head(path)
     return next((name for start, name in _STARTS.items() if re.match(start, first, re.DOTALL)), "")
 
 
-def unread_export(path: Path) -> str:
+def unsupported_table_reason(path: Path) -> str:
     advice = [text for ends, text in _BY_SUFFIX.items() if path.suffix.lower() in ends.split()]
     return f"{path}: {advice[0]}." if advice else ""

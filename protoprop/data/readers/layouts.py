@@ -6,19 +6,19 @@ from pathlib import Path
 
 from protoprop.data.labels import Labels
 from protoprop.data.readers import aoclevr, natural, tables
-from protoprop.data.readers.archives import is_archive, packed, unpacked
+from protoprop.data.readers.archives import find_archives, is_archive, unpacked
 from protoprop.data.readers.columns import NEW_SPLIT, Columns, NoHeaderError
 from protoprop.data.readers.folders import read_folders
-from protoprop.data.readers.formats import unread_export
+from protoprop.data.readers.formats import unsupported_table_reason
 from protoprop.data.readers.labels_table import read_labels_tables
 from protoprop.data.readers.locating import MissingError, entries, folders_near
 from protoprop.data.readers.names import split_in
 from protoprop.data.readers.text import require_known
-from protoprop.data.shapes.scenes import read_shapes
+from protoprop.data.shapes import read_shapes
 from protoprop.data.splits.stated import find_stated_split
 from protoprop.settings import BUILTIN_ROOT, DataConfig
 from protoprop.support.errors import FieldError, InputError
-from protoprop.support.wording import raise_all, some
+from protoprop.support.wording import raise_all, short_list
 
 _NESTING = 2  # Google Drive packs a folder of archives into one more.
 
@@ -26,7 +26,9 @@ _NESTING = 2  # Google Drive packs a folder of archives into one more.
 def read_labels(config: DataConfig, *, lenient: bool = False) -> Labels:
     """lenient: takes labels that look mistyped as they are."""
     labels = read_shapes(config) if config.root == BUILTIN_ROOT else _read_path(config, lenient)
-    if not labels.tables and len(Columns(config.columns).attributes()) > len(labels.groups):
+    if not labels.tables and len(Columns(config.columns).attributes()) > len(
+        labels.attribute_columns
+    ):
         raise FieldError(
             "columns",
             f"columns names several attributes, but {config.root} has one for each image. "
@@ -68,7 +70,7 @@ def _read_folder_or_its_archives(
         return _read_folder(folder, name, config)
     except MissingError:
         folder = _inside_wrappers(folder)
-        if not depth or not (archives := packed(folder)):
+        if not depth or not (archives := find_archives(folder)):
             raise
     return _read_unpacked(entries(folder), archives, name, config, depth)
 
@@ -140,7 +142,9 @@ def _read_tables(folder: Path, found: list[Path], name: str, config: DataConfig)
         sides = dict.fromkeys(sides, "")
     labels = read_labels_tables(folder, sides, name, config)
     if others := [place for path, place in places.items() if path not in sides]:
-        labels.warnings.append(f"Passed over, as they are named after no split: {some(others)}.")
+        labels.warnings.append(
+            f"Passed over, as they are named after no split: {short_list(others)}."
+        )
     return labels
 
 
@@ -169,12 +173,12 @@ def _read_folders_or_other_tables(
         # Each image may have a JSON file beside it, so those count only at the top.
         found = [path for below in nearby for path in _tables(below)] or _tables(folder, (".json",))
         files = [path for below in nearby for path in entries(below) if not is_archive(path)]
-        advice = [text for text in map(unread_export, files) if text][:1]
+        advice = [text for text in map(unsupported_table_reason, files) if text][:1]
         if found:
             try:
                 return _read_tables(folder, found, name, config)
             except InputError as reason:
-                if not (advice or packed(folder) or isinstance(reason, NoHeaderError)):
+                if not (advice or find_archives(folder) or isinstance(reason, NoHeaderError)):
                     raise reason from None
                 advice.append(str(reason))
         raise type(error)("\n".join([*advice, str(error)])) from None
@@ -183,7 +187,7 @@ def _read_folders_or_other_tables(
 def _only(found: list[Path]) -> Path:
     if len(found) > 1:
         raise InputError(
-            f"{found[0].parent}: holds several tables ({some(path.name for path in found)}). "
+            f"{found[0].parent}: holds several tables ({short_list(path.name for path in found)}). "
             "Give the path of the one with the labels."
         )
     return found[0]

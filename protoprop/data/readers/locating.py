@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import TypeVar
 
-from protoprop.data.images.finding import is_junk
+from protoprop.data.images.discovery import is_junk
 from protoprop.support.errors import InputError
 
 Item = TypeVar("Item")
@@ -45,14 +45,14 @@ def subfolders(folder: Path) -> list[Path]:
     return [] if len(names) > _MOST_SUBFOLDERS else [folder / name for name in sorted(names)]
 
 
-def probes(items: Sequence[Item]) -> Sequence[Item]:
+def sample_evenly(items: Sequence[Item]) -> Sequence[Item]:
     """A spread of items: enough to tell a wrong folder from one that lacks a few files."""
     return items[:: len(items) // _PROBES + 1]
 
 
 def holds_any(folder: Path, files: Sequence[str]) -> bool:
     # Unlike Path.exists, this is false for a name that is too long or cannot be reached.
-    return any(os.path.exists(folder / file) for file in probes(files))  # noqa: PTH110
+    return any(os.path.exists(folder / file) for file in sample_evenly(files))  # noqa: PTH110
 
 
 def prefix(folder: Path, root: Path) -> str:

@@ -28,26 +28,26 @@ _STRAY = " ,;:!?*'\"`。"
 
 
 @lru_cache(maxsize=4096)
-def tidy(label: str) -> str:
+def normalise_label(label: str) -> str:
     """One form for labels that look alike: single spaces, and accents as Linux composes them."""
     return " ".join(unicodedata.normalize("NFC", label).replace("\u200b", "").split())
 
 
 @lru_cache(maxsize=4096)
-def words(text: str) -> frozenset[str]:
+def name_words(text: str) -> frozenset[str]:
     """Of a name such as `isTrain` or `testset_01`."""
     found = re.findall(r"[A-Z]?[a-z]+|[A-Z]+(?![a-z])", text)
     return frozenset(re.sub(r"(?<=...)(?<!sub)(set|data)$", "", word.lower()) for word in found)
 
 
-def sides_in(text: str, but: str = "") -> set[str]:
+def splits_in(text: str, but: str = "") -> set[str]:
     """The splits that a name mentions, or "other" for one held out. but: words that are labels."""
-    return {_SIDES[word] for word in words(text) - words(but) if word in _SIDES}
+    return {_SIDES[word] for word in name_words(text) - name_words(but) if word in _SIDES}
 
 
 def split_in(text: str, but: str = "") -> str:
     """The split that a name such as `train2017` stands for, if one."""
-    sides = sides_in(text, but)
+    sides = splits_in(text, but)
     return sides.pop() if len(sides) == 1 and sides <= set(SPLITS) else ""
 
 
@@ -75,7 +75,7 @@ def second_spellings(placed: Iterable[tuple[str, Pair]]) -> Iterator[str]:
 
 
 @lru_cache(maxsize=4096)
-def listed(cell: str) -> tuple[str, ...]:
+def parse_list_cell(cell: str) -> tuple[str, ...]:
     """The labels in a list as JSON, Python, NumPy, R or Postgres writes it; else the cell."""
     if not (inner := _LIST.fullmatch(cell[:10_000])):
         return (cell,)
@@ -86,13 +86,13 @@ def listed(cell: str) -> tuple[str, ...]:
 
 
 def lists_in(cells: Sequence[str]) -> list[tuple[str, ...]]:
-    """Return the labels in each cell of a column, as `listed` does, and in lists without quotes.
+    """Return the labels in each cell of a column, which may be lists with or without quotes.
 
     `[red]` may be a label, so a list of one bare value counts only if all the column's cells are
     lists.
     """
     all_lists = all(_LIST.fullmatch(cell) for cell in set(cells) - {""})
-    read = {cell: _bare_list(cell, all_lists) or listed(cell) for cell in set(cells)}
+    read = {cell: _bare_list(cell, all_lists) or parse_list_cell(cell) for cell in set(cells)}
     return [read[cell] for cell in cells]
 
 

@@ -4,13 +4,13 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import NamedTuple
 
-from protoprop.data.labels import SPLITS, Labels, Pair, Row
+from protoprop.data.labels import SPLITS, LabelRow, Labels, Pair
 from protoprop.data.readers.locating import MissingError, entries, folders_near, holds_any, prefix
 from protoprop.data.readers.paths import relocated
 from protoprop.data.readers.text import read_text
 from protoprop.data.readers.unpickle import as_text, load_pickle
 from protoprop.support.errors import InputError
-from protoprop.support.wording import counted, some
+from protoprop.support.wording import counted, short_list
 
 _LISTS = "compositional-split-natural"
 _METADATA = f"metadata_{_LISTS}.t7"
@@ -29,7 +29,7 @@ _IMAGES_PUBLISHED = (
 class _Entry(NamedTuple):
     """original: the image's path inside UT-Zappos's own archive."""
 
-    row: Row
+    row: LabelRow
     original: str
 
 
@@ -54,7 +54,7 @@ def read_natural(root: Path, name: str) -> Labels:
             missing = error
     if len(found) > 1:
         raise InputError(
-            f"{root}: holds several data sets ({some(home.name for home in found)}). "
+            f"{root}: holds several data sets ({short_list(home.name for home in found)}). "
             "Name one's folder, or keep each one's archives in a folder of their own."
         )
     if not found:
@@ -114,7 +114,7 @@ def _read_metadata(path: Path) -> list[_Entry]:
             if split not in SPLITS:
                 raise ValueError(f"{file} has the set {split!r}")
             found.append(
-                _Entry(Row.of(file, (attr, obj), split), as_text(record.get("_image", "")))
+                _Entry(LabelRow.of(file, (attr, obj), split), as_text(record.get("_image", "")))
             )
     except (KeyError, TypeError, ValueError) as error:
         raise InputError(
@@ -133,7 +133,7 @@ def _keep_listed(found: list[_Entry], labels: Labels) -> list[_Entry]:
         if strays := {entry.row.pair for entry in kept if entry.row.split == split} - allowed:
             labels.warnings.append(
                 f"{split} has images of pairs that {split}_pairs.txt does not list, and they "
-                f"count as its pairs: {some(' '.join(pair) for pair in sorted(strays))}."
+                f"count as its pairs: {short_list(' '.join(pair) for pair in sorted(strays))}."
             )
     return kept
 

@@ -8,9 +8,9 @@ from typing import Any
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from protoprop.data.readers.archives import made_from
+from protoprop.data.readers.archives import cached_folder
 from protoprop.data.readers.columns import Columns
-from protoprop.support.progress import tracked
+from protoprop.support.progress import with_progress
 
 _INDEX = ".cells.json"
 _BATCH = 64
@@ -57,7 +57,7 @@ def _unpack_images(path: Path, file: pq.ParquetFile, title: str) -> tuple[Path, 
 
     def fill(folder: Path) -> None:
         cells: list[Any] = []
-        groups = tracked(range(file.num_row_groups), f"Unpacking {path.name}")
+        groups = with_progress(range(file.num_row_groups), f"Unpacking {path.name}")
         for batch in (b for group in groups for b in file.iter_batches(_BATCH, [group], [title])):
             for cell in batch[0].to_pylist():
                 image = cell if isinstance(cell, dict) else {"bytes": cell}
@@ -69,5 +69,5 @@ def _unpack_images(path: Path, file: pq.ParquetFile, title: str) -> tuple[Path, 
                 cells.append(name)
         (folder / _INDEX).write_text(json.dumps(cells))
 
-    folder = made_from(path, title, fill)
+    folder = cached_folder(path, title, fill)
     return folder, json.loads((folder / _INDEX).read_bytes())

@@ -14,11 +14,11 @@ from pathlib import Path
 from typing import NamedTuple
 from urllib.parse import unquote
 
-from protoprop.data.images.finding import SUFFIXES, files_below
-from protoprop.data.labels import Row
+from protoprop.data.images.discovery import SUFFIXES, files_below
+from protoprop.data.labels import LabelRow
 from protoprop.data.readers.names import split_in
 from protoprop.support.errors import InputError
-from protoprop.support.wording import counted, some
+from protoprop.support.wording import counted, short_list
 
 Key = tuple[str, ...]
 
@@ -34,7 +34,9 @@ class _Change(NamedTuple):
     suffix: str = ""
 
 
-def relocated(folder: Path, rows: list[Row], encoding: str | None, notes: list[str]) -> list[Row]:
+def relocated(
+    folder: Path, rows: list[LabelRow], encoding: str | None, notes: list[str]
+) -> list[LabelRow]:
     """`rows`, where a path that leads nowhere from `folder` is that of the one image it means."""
     here = {row.file for row in rows if os.path.lexists(os.path.join(folder, row.file))}  # noqa: PTH118
     if not (lost := [row for row in rows if row.file not in here]):
@@ -49,7 +51,7 @@ def relocated(folder: Path, rows: list[Row], encoding: str | None, notes: list[s
     if not here and (unclear := [row for row, fit in fits.items() if len(fit) > 1]):
         raise InputError(
             f"{folder}: more than one image fits {counted(len(unclear), 'path')}, such as "
-            f"{unclear[0].file} ({some(fits[unclear[0]])}). Give the paths from this folder."
+            f"{unclear[0].file} ({short_list(fits[unclear[0]])}). Give the paths from this folder."
         )
     found = [(row, *fit.popitem()) for row, fit in fits.items() if len(fit) == 1]
     changes = Counter(change for _, _, change in found)
@@ -81,7 +83,7 @@ def _letters(name: str) -> str:
     return re.sub(r"(?<!\d)[\W_]|[\W_](?!\d)", "", name.casefold())
 
 
-def _fits(row: Row, by_end: dict[Key, list[str]], keys: dict[str, Key]) -> dict[str, _Change]:
+def _fits(row: LabelRow, by_end: dict[Key, list[str]], keys: dict[str, Key]) -> dict[str, _Change]:
     """The images with which a row shares the longest end of its path."""
     *folders, name = _key(row.file)
     bare = posixpath.splitext(name)[1] not in SUFFIXES

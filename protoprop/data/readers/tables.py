@@ -13,13 +13,13 @@ from pathlib import Path
 from typing import Any
 
 from protoprop.data.readers.columns import REQUIRED, Columns, attribute_columns
-from protoprop.data.readers.formats import unread_export
-from protoprop.data.readers.names import NA, tidy
+from protoprop.data.readers.formats import unsupported_table_reason
+from protoprop.data.readers.names import NA, normalise_label
 from protoprop.data.readers.text import read_text
 from protoprop.support.errors import InputError
 from protoprop.support.files import DISK_FULL, encodable
-from protoprop.support.spreadsheets import from_text_cell
-from protoprop.support.wording import Faults, counted, raise_all, some
+from protoprop.support.tables import from_text_cell
+from protoprop.support.wording import LineErrors, counted, raise_all, short_list
 
 SUFFIXES = (".csv", ".tsv", ".jsonl", ".ndjson", ".parquet", ".pq")
 _DELIMITERS = ",\t;|"
@@ -38,7 +38,7 @@ Record = tuple[int, list[str]]
 
 
 @dataclass
-class Table:
+class RawTable:
     """records: a line's number (a row's, in Parquet or a JSON array) and a cell a column.
 
     faults: the lines that could not be read, and are not among the records.
@@ -49,15 +49,15 @@ class Table:
     header: list[str]
     roles: dict[str, int]
     records: list[Record]
-    faults: Faults
+    faults: LineErrors
     warnings: list[str] = field(default_factory=list)
     slips: list[str] = field(default_factory=list)
     images: Path | None = None
 
 
-def read_table(path: Path, columns: Columns, encoding: str | None = None) -> Table:
+def read_table(path: Path, columns: Columns, encoding: str | None = None) -> RawTable:
     suffix = path.suffix.lower()
-    if advice := unread_export(path):
+    if advice := unsupported_table_reason(path):
         raise InputError(advice)
     if suffix in (".parquet", ".pq"):
         return _read_parquet(path, columns)
@@ -68,9 +68,9 @@ def read_table(path: Path, columns: Columns, encoding: str | None = None) -> Tab
     return read(path, text, columns)
 
 
-def _read_delimited(path: Path, text: str, columns: Columns) -> Table:
+def _read_delimited(path: Path, text: str, columns: Columns) -> RawTable:
     delimiter, line, header = _find_header(text, columns)
-    faults = Faults(path)
+    faults = LineErrors(path)
     columns.locate(header, f"{path}:{line}")
     body = text.split("\n", line)[line:] or [""]
     records = [
@@ -88,7 +88,7 @@ def _read_delimited(path: Path, text: str, columns: Columns) -> Table:
         ]
     if records and all(_has_row_name(cells, header) for _, cells in records):
         header = ["", *header]
-    table = Table(header, columns.locate(header, f"{path}:{line}"), records, faults)
+    table = RawTable(header, columns.locate(header, f"{path}:{line}"), records, faults)
     _square(path, table)
     return table
 
@@ -104,15 +104,15 @@ def _find_header(text: str, columns: Columns) -> tuple[str, int, list[str]]:
         with suppress(csv.Error):
             for cells in islice(filter(any, reader), _ROWS_ABOVE_HEADER):
                 cells = cells if columns.literal else list(map(from_text_cell, cells))
-                likeness = columns.likeness(cells)
+                matches = columns.required_matches(cells)
                 # Where no row names a column, the widest makes the most helpful message.
-                score = (likeness, 0 if likeness > 1 else sum(map(bool, cells)))
+                score = (matches, 0 if matches > 1 else sum(map(bool, cells)))
                 if score > best_score:
                     best, best_score = (delimiter, reader.line_num, _trimmed(cells)), score
     return best
 
 
-def _parse(text: str, delimiter: str, lines_above: int, faults: Faults) -> Iterator[Record]:
+def _parse(text: str, delimiter: str, lines_above: int, faults: LineErrors) -> Iterator[Record]:
     # Strict, or one unclosed quote would swallow the rows below it; but spaces after a closing
     # quote are harmless.
     text = re.sub(f'" +(?={re.escape(delimiter)}|$)', '"', text, flags=re.MULTILINE)
@@ -137,7 +137,7 @@ def _has_row_name(cells: list[str], header: list[str]) -> bool:
     return len(cells) == len(header) + 1 and cells[0].isdigit() and bool(cells[-1])
 
 
-def _square(path: Path, table: Table) -> None:
+def _square(path: Path, table: RawTable) -> None:
     """Gives every record the header's width."""
     width = len(table.header)
     named = max(index for index, name in enumerate(table.header) if name) + 1
@@ -157,13 +157,13 @@ def _square(path: Path, table: Table) -> None:
     if short:
         table.warnings.append(
             f"{path}: fewer cells than the header in {counted(len(short), 'row')} "
-            f"(line {some(short)}). The last cells were taken to be the empty ones."
+            f"(line {short_list(short)}). The last cells were taken to be the empty ones."
         )
 
 
-def _shifted(path: Path, table: Table, uneven: set[int]) -> list[str]:
+def _shifted(path: Path, table: RawTable, uneven: set[int]) -> list[str]:
     """Errors for the labels that only a stray or a lost separator seems to have made."""
-    slips, labels = Faults(path), dict.fromkeys(attribute_columns(table.roles), "attribute")
+    slips, labels = LineErrors(path), dict.fromkeys(attribute_columns(table.roles), "attribute")
     labels[table.roles["object"]] = "object"
     # A spreadsheet evens the rows out, but the last label still stands a column too far.
     last = max(labels)
@@ -171,26 +171,29 @@ def _shifted(path: Path, table: Table, uneven: set[int]) -> list[str]:
     moved = {line for line, cells in table.records if known.intersection(cells[last + 1 :][:1])}
     odd = uneven | (moved if len(moved) <= len(table.records) / 10 else set())
     for column, role in labels.items():
-        sound = {tidy(cells[column]) for line, cells in table.records if line not in odd} | {""}
+        sound = {
+            normalise_label(cells[column]) for line, cells in table.records if line not in odd
+        } | {""}
         for line, cells in table.records:
-            if line in odd and tidy(cells[column]) not in sound:
+            if line in odd and normalise_label(cells[column]) not in sound:
                 cause = f"the cells seem shifted, which would make {cells[column][:60]!r} an {role}"
                 slips.add(line, cause, f"Give each row a cell for each column. {_QUOTE}")
     return slips.messages()
 
 
-def _read_json(path: Path, text: str, columns: Columns) -> Table:
+def _read_json(path: Path, text: str, columns: Columns) -> RawTable:
     """An object a line, or one array of objects."""
-    faults, found = Faults(path), []
+    faults, found = LineErrors(path), []
     if text.lstrip().startswith("["):
         found = list(enumerate(_parse_json(text, 1, faults) or [], start=1))
-    elif isinstance(whole := _parse_json(text, 1, Faults(path)), dict) and (
+    elif isinstance(whole := _parse_json(text, 1, LineErrors(path)), dict) and (
         "\n" in text.strip() or path.suffix.lower() == ".json"
     ):
         kind = "a COCO file" if {"images", "annotations"} <= whole.keys() else "one JSON document"
         raise InputError(
             f"{path}: this JSON layout is not read: it is {kind}, with the keys "
-            f"{some(key[:40] for key in whole)}. Write a CSV of image, attribute and object, or "
+            f"{short_list(key[:40] for key in whole)}. Write a CSV of image, attribute and "
+            "object, or "
             "one JSON object a line (in pandas, orient='records')."
         )
     else:
@@ -201,15 +204,15 @@ def _read_json(path: Path, text: str, columns: Columns) -> Table:
             faults.add(number, "not a JSON object", _JSON_REMEDY)
     objects = [(number, values) for number, values in found if isinstance(values, dict)]
     header = list(dict.fromkeys(key for _, values in objects for key in values))
-    if faults.messages() and columns.likeness(header) < len(REQUIRED):
+    if faults.messages() and columns.required_matches(header) < len(REQUIRED):
         raise_all(faults.messages())
-    if {"data", "annotations"} <= set(header) and not columns.likeness(header):
+    if {"data", "annotations"} <= set(header) and not columns.required_matches(header):
         raise InputError(f"{path}: Label Studio's full JSON is not read. Export CSV or JSON-MIN.")
     rows = [(number, [values.get(key) for key in header]) for number, values in objects]
     return _from_values(path, [encodable(key) for key in header], rows, columns, faults)
 
 
-def _parse_json(text: str, line: int, faults: Faults) -> Any:
+def _parse_json(text: str, line: int, faults: LineErrors) -> Any:
     def without_repeats(items: list[tuple[str, Any]]) -> dict[str, Any]:
         values = {key.strip(_BLANKS): value for key, value in items}
         if len(values) < len(items):
@@ -231,7 +234,7 @@ def _parse_json(text: str, line: int, faults: Faults) -> Any:
     return None
 
 
-def _read_parquet(path: Path, columns: Columns) -> Table:
+def _read_parquet(path: Path, columns: Columns) -> RawTable:
     from protoprop.data.readers.parquet import read_parquet
 
     try:
@@ -243,7 +246,7 @@ def _read_parquet(path: Path, columns: Columns) -> Table:
         if getattr(error, "errno", None) in DISK_FULL:
             raise
         raise InputError(f"{path}: not a Parquet file ({error}). Write it again.") from None
-    table = _from_values(path, _trimmed(list(values)), rows, columns, Faults(path))
+    table = _from_values(path, _trimmed(list(values)), rows, columns, LineErrors(path))
     for index, title in enumerate(values):
         for _, cells in table.records if title in names else ():
             mark = columns.separator or "\0"
@@ -253,9 +256,9 @@ def _read_parquet(path: Path, columns: Columns) -> Table:
 
 
 def _from_values(
-    path: Path, header: list[str], rows: list[tuple[int, Any]], columns: Columns, faults: Faults
-) -> Table:
-    table = Table(header, columns.locate(header, str(path)), [], faults)
+    path: Path, header: list[str], rows: list[tuple[int, Any]], columns: Columns, faults: LineErrors
+) -> RawTable:
+    table = RawTable(header, columns.locate(header, str(path)), [], faults)
     attributes = attribute_columns(table.roles)
     for number, values in rows:
         cells = [_text(value) for value in values]

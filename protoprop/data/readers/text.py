@@ -27,7 +27,7 @@ def decode(raw: bytes, place: Path, encoding: str | None) -> str:
     )
 
 
-def legible(name: str, folder: Path, encoding: str | None) -> str:
+def decode_file_name(name: str, folder: Path, encoding: str | None) -> str:
     """The text of a file name, which on disk may be in a code page."""
     return decode(os.fsencode(name), folder / os.fsencode(name).decode(errors="replace"), encoding)
 

@@ -10,9 +10,10 @@ from collections.abc import Iterable, Iterator, Sequence
 
 import numpy as np
 
-from protoprop.data.images.likeness import alike, outstandingly_close
-from protoprop.data.images.survey import Finding, recall, remember, short_hash
+from protoprop.data.images.scan import ImageInfo, read_scan_cache, write_scan_cache
+from protoprop.data.images.signatures import loose_near_duplicates, strict_near_duplicates
 from protoprop.settings.data import CopyRule
+from protoprop.support.hashing import short_hash
 
 # More images than this within twice the strict tolerance are look-alikes, and not copies.
 _MOST_COPIES, _NEIGHBOURHOOD = 8, 2
@@ -23,11 +24,13 @@ _VERSION = 1
 _Link = tuple[int, int]
 
 
-def duplicate_ids(findings: Sequence[Finding], labels: Sequence[str], rule: CopyRule) -> list[str]:
+def duplicate_ids(
+    findings: Sequence[ImageInfo], labels: Sequence[str], rule: CopyRule
+) -> list[str]:
     """Return for each image a name that its copies share.
 
     Args:
-        findings: The images, from a survey that compares them unless the rule is `identical`.
+        findings: The images, from a scan that compares them unless the rule is `identical`.
         labels: For each image, a text that stands for all its labels.
         rule: `data.copies`.
 
@@ -36,15 +39,21 @@ def duplicate_ids(findings: Sequence[Finding], labels: Sequence[str], rule: Copy
         that cannot be read has "".
     """
     compared = rule != "identical"
-    looks = sorted({finding.likeness for finding in findings if compared and finding.likeness})
-    places = {look: place for place, look in enumerate(looks)}
+    signatures = sorted(
+        {finding.signature for finding in findings if compared and finding.signature}
+    )
+    places = {look: place for place, look in enumerate(signatures)}
     by_label: dict[str, set[int]] = defaultdict(set)
     for finding, label in zip(findings, labels, strict=True):
-        if finding.likeness in places:
-            by_label[label].add(places[finding.likeness])
-    sets = _sets_of_copies(looks, sorted(map(sorted, by_label.values())), rule) if looks else []
+        if finding.signature in places:
+            by_label[label].add(places[finding.signature])
+    sets = (
+        _sets_of_copies(signatures, sorted(map(sorted, by_label.values())), rule)
+        if signatures
+        else []
+    )
 
-    keys = [sets[places[f.likeness]] if f.likeness in places else f.digest for f in findings]
+    keys = [sets[places[f.signature]] if f.signature in places else f.digest for f in findings]
     least: dict[int | str, str] = {}
     for key, finding in zip(keys, findings, strict=True):
         least[key] = min(least.get(key, finding.digest), finding.digest)
@@ -60,19 +69,23 @@ def connected_components(count: int, links: Iterable[_Link]) -> list[int]:
     return csgraph.connected_components(graph, directed=False)[1].tolist()
 
 
-def _sets_of_copies(looks: list[str], labelled: list[list[int]], rule: CopyRule) -> list[int]:
-    memory = f"copies-{short_hash(_VERSION, rule, looks, labelled)}.json.gz"
-    sets = recall(memory)
+def _sets_of_copies(signatures: list[str], labelled: list[list[int]], rule: CopyRule) -> list[int]:
+    memory = f"copies-{short_hash(_VERSION, rule, signatures, labelled)}.json.gz"
+    sets = read_scan_cache(memory)
     if sets is None:
-        strict = list(alike(looks))
-        links = strict if rule == "alike" else _similar(looks, labelled, strict)
-        sets = connected_components(len(looks), links)
-        remember(memory, sets)
+        strict = list(strict_near_duplicates(signatures))
+        links = strict if rule == "alike" else _similar(signatures, labelled, strict)
+        sets = connected_components(len(signatures), links)
+        write_scan_cache(memory, sets)
     return sets
 
 
-def _similar(looks: list[str], labelled: list[list[int]], strict: list[_Link]) -> Iterator[_Link]:
-    around = connected_components(len(looks), alike(looks, slack=_NEIGHBOURHOOD))
+def _similar(
+    signatures: list[str], labelled: list[list[int]], strict: list[_Link]
+) -> Iterator[_Link]:
+    around = connected_components(
+        len(signatures), strict_near_duplicates(signatures, slack=_NEIGHBOURHOOD)
+    )
     crowd = Counter(around)
     crowded: dict[int, list[int]] = defaultdict(list)
     for one, other in strict:
@@ -82,7 +95,7 @@ def _similar(looks: list[str], labelled: list[list[int]], strict: list[_Link]) -
             crowded[one].append(other)
     for members in (members for members in labelled if len(members) > 1):
         yield from _bursts(members, crowded)
-        for one, other in outstandingly_close([looks[member] for member in members]):
+        for one, other in loose_near_duplicates([signatures[member] for member in members]):
             yield members[one], members[other]
 
 

@@ -5,7 +5,7 @@ It has these properties:
 1. Training has every attribute and object, and its pairs link them all as the table's do. Without
    that, an attribute that is only ever seen with one object could not be told from it.
 2. The unseen pairs take no more than `most_hidden` of the images, and leave each attribute and
-   object a good part of its own (`hiding.KEPT`).
+   object a good part of its own (`unseen_pairs.KEPT`).
 3. Validation and test each have seen and unseen pairs, and show much the same attributes and
    objects.
 4. Where groups span several pairs, few rows are left unused, unless a share of unseen pairs is set.
@@ -17,14 +17,14 @@ files are moved or renamed, or a header changes its case, and stays nearly so wh
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 
-from protoprop.data.labels import SPLITS, UNSEEN_PAIRS, Pair, Row, pairs_in
-from protoprop.data.splits.dealing import Hidden, deal, missing_kinds
-from protoprop.data.splits.hiding import (
-    Guard,
-    count_parts,
-    draw,
+from protoprop.data.labels import SPLITS, UNSEEN_PAIRS, LabelRow, Pair, pairs_in
+from protoprop.data.splits.assignment import UnseenPairs, assign_splits, missing_kinds
+from protoprop.data.splits.unseen_pairs import (
+    ConnectedCoverage,
+    choose_unseen_by_column,
+    count_components,
     halve_pairs,
-    hide_in_groups,
+    hash_uniform,
     primitives_of,
 )
 from protoprop.settings.data import DEFAULT_UNSEEN, DataConfig
@@ -43,7 +43,7 @@ def most_hidden(share: float) -> float:
     return min(1.5 * share, (1 + share) / 2)
 
 
-def canonical(rows: Sequence[Row]) -> list[Row]:
+def canonical(rows: Sequence[LabelRow]) -> list[LabelRow]:
     """Return the rows with the names of their attribute columns spelt in one way."""
 
     def spelt(pair: Pair) -> Pair:
@@ -52,9 +52,9 @@ def canonical(rows: Sequence[Row]) -> list[Row]:
     return [row._replace(pairs=tuple(map(spelt, row.pairs))) for row in rows]
 
 
-def fair_sides(
-    rows: Sequence[Row], config: DataConfig, copies: Mapping[str, str]
-) -> tuple[list[Row], float, str]:
+def fair_split(
+    rows: Sequence[LabelRow], config: DataConfig, copies: Mapping[str, str]
+) -> tuple[list[LabelRow], float, str]:
     """Give every row a side.
 
     Args:
@@ -84,17 +84,19 @@ def fair_sides(
 
 
 def _place(
-    rows: Sequence[Row], share: float, seed: int, config: DataConfig, copies: Mapping[str, str]
-) -> list[Row]:
+    rows: Sequence[LabelRow], share: float, seed: int, config: DataConfig, copies: Mapping[str, str]
+) -> list[LabelRow]:
     images = [row.pairs for row in rows]
-    guard = Guard(images, most_hidden(share))
-    hidden = Hidden()
-    for unseen in hide_in_groups(images, share, seed, stable=True, stock=guard):
+    guard = ConnectedCoverage(images, most_hidden(share))
+    hidden = UnseenPairs()
+    for unseen in choose_unseen_by_column(images, share, seed, stable=True, stock=guard):
         if config.unseen_pairs == "different" and len(unseen) > 1:
             hidden.add(*_balanced_halves(unseen, seed))
         else:
             hidden.add(unseen, unseen)
-    return deal(rows, hidden, copies, seed, "fair", exclusive=config.unseen_pairs == "different")
+    return assign_splits(
+        rows, hidden, copies, seed, "fair", exclusive=config.unseen_pairs == "different"
+    )
 
 
 def _balanced_halves(unseen: list[Pair], seed: int) -> tuple[list[Pair], list[Pair]]:
@@ -114,7 +116,7 @@ def _balanced_halves(unseen: list[Pair], seed: int) -> tuple[list[Pair], list[Pa
         return sum(len(own) > 1 and len({in_test[p] for p in own}) == 1 for own in siblings)
 
     # Those whose draw was nearest to the other side move first.
-    order = sorted(unseen, key=lambda pair: abs(draw(seed, "side", *pair) - 0.5))
+    order = sorted(unseen, key=lambda pair: abs(hash_uniform(seed, "side", *pair) - 0.5))
     moved = True
     while moved:
         moved = False
@@ -128,16 +130,18 @@ def _balanced_halves(unseen: list[Pair], seed: int) -> tuple[list[Pair], list[Pa
     return [p for p in unseen if not in_test[p]], [p for p in unseen if in_test[p]]
 
 
-def _unused(rows: Iterable[Row]) -> int:
+def _unused(rows: Iterable[LabelRow]) -> int:
     return sum(row.split == UNSEEN_PAIRS for row in rows)
 
 
-def _flaw(rows: Sequence[Row]) -> str:
+def _flaw(rows: Sequence[LabelRow]) -> str:
     """Return the first property that the split lacks, in words, or "" if it has them all."""
     if missing := missing_kinds(rows, SPLITS[1:]):
         return missing[0]
     everything = {primitive for pair in pairs_in(rows) for primitive in primitives_of(pair)}
-    if count_parts(pairs_in(rows, "train"), everything) > count_parts(pairs_in(rows), everything):
+    if count_components(pairs_in(rows, "train"), everything) > count_components(
+        pairs_in(rows), everything
+    ):
         return "training would lack a label, or could not tell an attribute from its object"
     shown: dict[str, Counter[Pair]] = {
         side: Counter(pair for row in rows if row.split == side for pair in row.pairs)

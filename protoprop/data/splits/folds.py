@@ -11,11 +11,11 @@ import numpy as np
 from numpy.typing import NDArray
 
 from protoprop.data.dataset import Dataset, Split
-from protoprop.data.images.survey import short_hash
-from protoprop.data.splits.hiding import KEPT, KEPT_IN_NEED, Stock
-from protoprop.data.splits.leaks import group_key, photographs, ties
+from protoprop.data.splits.leaks import duplicate_ids_in_splits, group_key, linked_components
+from protoprop.data.splits.unseen_pairs import KEPT, KEPT_IN_NEED, TrainingCoverage
 from protoprop.data.vocabulary import Vocabulary
 from protoprop.settings.data import CopyRule
+from protoprop.support.hashing import short_hash
 
 _PARTS = 5  # so many folds in a row hide each pair once, where it can be spared
 _MOST_COST = 0.4  # with several groups, the share of the images that their hidden pairs may take
@@ -47,16 +47,18 @@ def pair_fold(dataset: Dataset, number: int) -> Dataset:
 def has_folds(dataset: Dataset) -> bool:
     """Whether training can spare a pair, and images of the others."""
     fold = pair_fold(dataset, 0)
-    return any(cells.two_sided for cells in fold.vocabulary.cells(fold.val.labels))
+    return any(cells.has_seen_and_unseen for cells in fold.vocabulary.cells(fold.val.labels))
 
 
 def without_validation(dataset: Dataset) -> Dataset:
     """Its validation images join those for training, and their pairs count as seen."""
     train, val, words = dataset.train, dataset.val, dataset.vocabulary
-    groups = [group for s in (train, val) for group in s.groups or [""] * len(s)]
+    groups = [group for s in (train, val) for group in s.group_ids or [""] * len(s)]
     labels = np.concatenate([train.labels, val.labels])
     seen = np.isin(np.arange(len(words.seen)), labels)
-    both = Split("train", train.root, train.files + val.files, labels, seen, groups=tuple(groups))
+    both = Split(
+        "train", train.root, train.files + val.files, labels, seen, group_ids=tuple(groups)
+    )
     none = both.select("val", np.zeros(len(both), dtype=bool))
     return replace(dataset, vocabulary=replace(words, seen=seen), train=both, val=none)
 
@@ -77,9 +79,11 @@ def image_folds(dataset: Dataset, count: int) -> list[Dataset]:
 
 @lru_cache(maxsize=2)
 def _units(split: Split, vocabulary: Vocabulary, rule: CopyRule) -> list[list[int]]:
-    groups = list(map(group_key, split.groups))
+    groups = list(map(group_key, split.group_ids))
     members = defaultdict(list)
-    for row, tie in enumerate(ties(photographs([split], vocabulary, rule), groups)):
+    for row, tie in enumerate(
+        linked_components(duplicate_ids_in_splits([split], vocabulary, rule), groups)
+    ):
         members[tie].append(row)
     return list(members.values())
 
@@ -88,13 +92,16 @@ def _hidden_pairs(dataset: Dataset, number: int) -> list[int]:
     words, images = dataset.vocabulary, dataset.train.pair_sets()
     # enumerate() tells the attribute 3 from the object 3.
     ends = [list(enumerate(pair)) for pair in words.pairs.tolist()]
-    stock, sizes = Stock(images, ends.__getitem__), Counter(p for own in images for p in own)
+    stock, sizes = (
+        TrainingCoverage(images, ends.__getitem__),
+        Counter(p for own in images for p in own),
+    )
     hidden: list[int] = []
-    for done, group in enumerate(sorted(words.groups, key=lambda g: len(g.vocabulary.pairs)), 1):
+    for done, group in enumerate(sorted(words.columns, key=lambda g: len(g.vocabulary.pairs)), 1):
         own = {p: n for p, n in sizes.items() if group.pairs.start <= p < group.pairs.stop}
         left = Counter(end for p in own for end in ends[p])
         before, turns = len(hidden), _turns(own, number)
-        usual = KEPT, _MOST_COST * done / len(words.groups), max(1, len(own) // _PARTS)
+        usual = KEPT, _MOST_COST * done / len(words.columns), max(1, len(own) // _PARTS)
         for kept, most, enough in usual, (KEPT_IN_NEED, 1, 1):
             for pair, turn in turns:
                 wanted = (turn == 0 and kept == KEPT) or len(hidden) - before < enough

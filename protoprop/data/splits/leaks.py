@@ -9,15 +9,15 @@ from pathlib import Path
 import numpy as np
 
 from protoprop.data.dataset import Dataset, Split
-from protoprop.data.images.survey import Finding, gone, survey
+from protoprop.data.images.scan import ImageInfo, missing_files, scan_images
 from protoprop.data.labels import (
     COPIES,
     GROUPS,
     MISSING,
     SPLITS,
     UNSEEN_PAIRS,
+    LabelRow,
     Labels,
-    Row,
     label_key,
     label_keys,
     pairs_in,
@@ -32,33 +32,39 @@ HOW_TO_LOOSEN = (
 )
 
 
-def examined(root: Path, files: Sequence[str], rule: CopyRule) -> list[Finding]:
+def scan_for_duplicates(root: Path, files: Sequence[str], rule: CopyRule) -> list[ImageInfo]:
     """Survey the files, as far as that rule needs to tell their copies."""
-    return survey(root, files, compare=rule != "identical")
+    return scan_images(root, files, compare=rule != "identical")
 
 
-def photographs(splits: Sequence[Split], vocabulary: Vocabulary, rule: CopyRule) -> list[str]:
+def duplicate_ids_in_splits(
+    splits: Sequence[Split], vocabulary: Vocabulary, rule: CopyRule
+) -> list[str]:
     """Return for each image of each split a name that its copies share; "" if it is unreadable."""
-    findings = [found for split in splits for found in examined(split.root, split.files, rule)]
+    findings = [
+        found for split in splits for found in scan_for_duplicates(split.root, split.files, rule)
+    ]
     labels = [key for split in splits for key in label_keys(vocabulary, split)]
-    groups = [group for split in splits for group in split.groups or [""] * len(split)]
-    return duplicate_ids(findings, apart_in_wide_groups(labels, groups), rule)
+    groups = [group for split in splits for group in split.group_ids or [""] * len(split)]
+    return duplicate_ids(findings, duplicate_search_keys(labels, groups), rule)
 
 
-def photographs_of(labels: Labels) -> dict[str, str]:
+def duplicate_ids_by_file(labels: Labels) -> dict[str, str]:
     """Return for each file that can be read a name that its copies share."""
     files, keys = [row.file for row in labels.rows], [label_key(row.pairs) for row in labels.rows]
-    keys = apart_in_wide_groups(keys, [row.group for row in labels.rows])
-    names = duplicate_ids(examined(labels.root, files, labels.copies), keys, labels.copies)
+    keys = duplicate_search_keys(keys, [row.group_id for row in labels.rows])
+    names = duplicate_ids(
+        scan_for_duplicates(labels.root, files, labels.copies), keys, labels.copies
+    )
     return {file: name for file, name in zip(files, names, strict=True) if name}
 
 
-def apart_in_wide_groups(labels: Sequence[str], groups: Sequence[str]) -> list[str]:
+def duplicate_search_keys(labels: Sequence[str], group_ids: Sequence[str]) -> list[str]:
     """Return the labels, made unlike each other for images in groups that span several labels.
 
     Joining such an image would join its whole group, so it is compared as strictly as labels are.
     """
-    keys = list(map(group_key, groups))
+    keys = list(map(group_key, group_ids))
     spans = Counter(key for key, _ in set(zip(keys, labels, strict=True)) if key)
     return [
         f"{label}\n{key}" if spans[key] > 1 else label
@@ -71,26 +77,26 @@ def group_key(group: str) -> str:
     return re.sub(r"^0*(\d+)(\.0)?$", r"\1", group.casefold())
 
 
-def ties(images: Sequence[str], groups: Sequence[str]) -> list[int]:
+def linked_components(images: Sequence[str], group_ids: Sequence[str]) -> list[int]:
     """For each row, a number that it shares with all that a photograph or a group links it to."""
     first: dict[tuple[str, str], int] = {}
     links = [
         (index, first.setdefault((kind, name), index))
-        for kind, names in (("image", images), ("group", groups))
+        for kind, names in (("image", images), ("group", group_ids))
         for index, name in enumerate(names)
         if name
     ]
     return connected_components(len(images), links)
 
 
-def separated(labels: Labels, names: Mapping[str, str]) -> Labels:
+def without_leaks(labels: Labels, names: Mapping[str, str]) -> Labels:
     """A given split, less the rows that would give away a later side or an unseen pair.
 
-    names: from `photographs_of`.
+    names: from `duplicate_ids_by_file`.
     """
     rows = list(labels.rows)
     images = [names.get(row.file, row.file) for row in rows]
-    for reason, keys in ((COPIES, images), (GROUPS, [group_key(row.group) for row in rows])):
+    for reason, keys in ((COPIES, images), (GROUPS, [group_key(row.group_id) for row in rows])):
         for side, earlier in (("test", SPLITS[:2]), ("val", SPLITS[:1])):
             held = {key for key, row in zip(keys, rows, strict=True) if key and row.split == side}
             rows = _without(rows, [key in held for key in keys], earlier, reason)
@@ -103,9 +109,11 @@ def separated(labels: Labels, names: Mapping[str, str]) -> Labels:
         rows = kept
 
 
-def _without(rows: list[Row], leaks: list[bool], sides: Sequence[str], reason: str) -> list[Row]:
+def _without(
+    rows: list[LabelRow], leaks: list[bool], splits: Sequence[str], reason: str
+) -> list[LabelRow]:
     return [
-        row._replace(split=reason) if leak and row.split in sides else row
+        row._replace(split=reason) if leak and row.split in splits else row
         for row, leak in zip(rows, leaks, strict=True)
     ]
 
@@ -117,11 +125,14 @@ def with_clean_test(dataset: Dataset) -> Dataset:
     If the data skips missing images, those that have gone since are left out too.
     """
     test, splits = dataset.test, dataset.splits
-    images = photographs(splits, dataset.vocabulary, dataset.copies)
+    images = duplicate_ids_in_splits(splits, dataset.vocabulary, dataset.copies)
     start = len(images) - len(test)
-    met, groups = set(images[:start]) - {""}, {*dataset.train.groups, *dataset.val.groups} - {""}
-    lost = gone(test.root, test.files) if dataset.skips_missing else set()
-    own = zip(test.files, images[start:], test.groups or [""] * len(test), strict=True)
+    met, groups = (
+        set(images[:start]) - {""},
+        {*dataset.train.group_ids, *dataset.val.group_ids} - {""},
+    )
+    lost = missing_files(test.root, test.files) if dataset.skips_missing else set()
+    own = zip(test.files, images[start:], test.group_ids or [""] * len(test), strict=True)
     reasons = [
         MISSING if file in lost else "test" if image in met or group in groups else ""
         for file, image, group in own

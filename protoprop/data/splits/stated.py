@@ -11,15 +11,15 @@ from collections import Counter, defaultdict
 from collections.abc import Iterator
 from pathlib import Path
 
-from protoprop.data.labels import Labels, Row
+from protoprop.data.labels import LabelRow, Labels
 from protoprop.data.readers.archives import is_archive
 from protoprop.data.readers.columns import HOW_TO_CODE, NEW_SPLIT
 from protoprop.data.readers.locating import entries
-from protoprop.data.readers.names import SPLIT_NAMES, sides_in, split_in, words
+from protoprop.data.readers.names import SPLIT_NAMES, name_words, split_in, splits_in
 from protoprop.data.readers.tables import SUFFIXES
 from protoprop.data.readers.text import read_text
 from protoprop.support.errors import InputError
-from protoprop.support.wording import some
+from protoprop.support.wording import short_list
 
 _TITLES = {"split", "splits", "partition", "fold", "folds", "kfold", "subset"}
 _LISTS = (".txt", ".lst")
@@ -36,7 +36,7 @@ def find_stated_split(labels: Labels, given: Path, encoding: str | None) -> None
         found = [*_in_columns(labels), *_in_paths(labels.rows)]
         found += _in_lists(labels, beside, encoding)
         if len({tuple(sides) for _, sides in found}) > 1:
-            raise InputError(f"{some(place for place, _ in found)} state different splits.")
+            raise InputError(f"{short_list(place for place, _ in found)} state different splits.")
         if not found:
             _refuse_others([path for path in beside if path not in labels.tables], given)
             return
@@ -56,7 +56,7 @@ def _is_split(sides: set[str]) -> bool:
 
 def _is_held_out(name: str) -> bool:
     """Of a file or folder. `eval` and `gallery` name too much else to count there."""
-    return bool(sides_in(name, but="eval evaluation gallery query") - {"train", "unused"})
+    return bool(splits_in(name, but="eval evaluation gallery query") - {"train", "unused"})
 
 
 def _in_columns(labels: Labels) -> Iterator[Statement]:
@@ -67,23 +67,24 @@ def _in_columns(labels: Labels) -> Iterator[Statement]:
             yield f"the column {title!r}", sides
         elif _resembles_a_split(title, values, labels.rows):
             raise InputError(
-                f"the column {title!r} ({some(sorted(set(values)))}) looks like a split. Use it "
+                f"the column {title!r} ({short_list(sorted(set(values)))}) looks like a "
+                "split. Use it "
                 f"with --column split={title} (in a space file, data.columns: {{split: {title}}}), "
                 f"and if it has codes, {HOW_TO_CODE}."
             )
 
 
-def _resembles_a_split(title: str, values: list[str], rows: list[Row]) -> bool:
+def _resembles_a_split(title: str, values: list[str], rows: list[LabelRow]) -> bool:
     counts = Counter(values)
     if not 1 < len(counts) <= _MOST_VALUES:
         return False
-    if words(title) & _TITLES or sides_in(title):
+    if name_words(title) & _TITLES or splits_in(title):
         return True
     pairs = Counter(row.pair for row in rows)
     cells = set(zip(values, (row.pair for row in rows), strict=True))
     if len(cells) == len(pairs):  # It only restates the labels.
         return False
-    if any(sides_in(value) - {"train"} for value in counts):
+    if any(splits_in(value) - {"train"} for value in counts):
         return True
     # Training is the largest side, and has every attribute and object but not every pair.
     [(largest, size)] = counts.most_common(1)
@@ -94,7 +95,7 @@ def _resembles_a_split(title: str, values: list[str], rows: list[Row]) -> bool:
     return coded or (len(counts) <= 3 and whole and unseen > len(rows) / 10)
 
 
-def _in_paths(rows: list[Row]) -> Iterator[Statement]:
+def _in_paths(rows: list[LabelRow]) -> Iterator[Statement]:
     """By the first part of each path that names a side: train2017/1.jpg, or test_01.jpg."""
     start = os.path.commonprefix([row.file for row in rows]).rfind("/") + 1  # noqa: RUF071
     parts = [[(name, " ".join(row.pair)) for name in row.file[start:].split("/")] for row in rows]
@@ -102,7 +103,7 @@ def _in_paths(rows: list[Row]) -> Iterator[Statement]:
     held_out = [
         row.file
         for row, path in zip(rows, parts, strict=True)
-        if any(sides_in(*part) - {"train"} for part in path)
+        if any(splits_in(*part) - {"train"} for part in path)
     ]
     one_side = len(held_out) == len(rows) and len(set(sides)) == 1
     if all(sides) and _is_split(set(sides)):
@@ -115,7 +116,7 @@ def _in_paths(rows: list[Row]) -> Iterator[Statement]:
 
 def _in_lists(labels: Labels, beside: list[Path], encoding: str | None) -> Iterator[Statement]:
     """train.txt, val.txt and test.txt, with an image a line. Without train.txt, the rest trains."""
-    lists = [p for p in beside if p.suffix.lower() in _LISTS and sides_in(p.stem)]
+    lists = [p for p in beside if p.suffix.lower() in _LISTS and splits_in(p.stem)]
     if any(p.stem.lower() == "train" for p in lists):
         lists = [p for p in lists if p.stem.lower() != "trainval"]
     named: dict[str, set[str]] = defaultdict(set)
@@ -129,7 +130,7 @@ def _in_lists(labels: Labels, beside: list[Path], encoding: str | None) -> Itera
         fits = {n: _listed(line, named) for n, line in enumerate(lines, 1) if line[:1] not in "#"}
         side = split_in(path.stem)
         # requirements-dev.txt is no list of images, but test.txt is meant as one.
-        if not any(fits.values()) and side in ("val", "test") and len(words(path.stem)) == 1:
+        if not any(fits.values()) and side in ("val", "test") and len(name_words(path.stem)) == 1:
             raise InputError(f"{path.name} looks like a split, but names none of the images.")
         for number, files in fits.items() if any(fits.values()) else ():
             if not side or len(files) != 1 or sides.setdefault(min(files), side) != side:
@@ -141,7 +142,7 @@ def _in_lists(labels: Labels, beside: list[Path], encoding: str | None) -> Itera
         return
     rest = "" if "train" in sides.values() else "train"
     stated = [sides.get(row.file, rest) for row in labels.rows]
-    place = some(path.name for path in lists)
+    place = short_list(path.name for path in lists)
     if "" in stated:
         file = labels.rows[stated.index("")].file
         raise InputError(f"{place} looks like a split, but {file} is in none.")
@@ -177,9 +178,10 @@ def _refuse_others(beside: list[Path], given: Path) -> None:
     if others := {
         path.name
         for path in (*tables, *kin)
-        if path != given and (_is_held_out(path.stem) or words(path.stem) & _TITLES)
+        if path != given and (_is_held_out(path.stem) or name_words(path.stem) & _TITLES)
     }:
         raise InputError(
-            f"{some(sorted(others))} beside the data looks like a split. To use it, give that "
+            f"{short_list(sorted(others))} beside the data looks like a split. To use it, "
+            "give that "
             "table, or a folder with a table or folder for each split."
         )

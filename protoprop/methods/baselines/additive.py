@@ -6,10 +6,10 @@ import torch
 from torch import Tensor
 from torch.nn.functional import one_hot
 
-from protoprop.data.vocabulary import Group
+from protoprop.data.vocabulary import AttributeColumn
 from protoprop.methods.base import Classifier, Features, TrainingSet
 from protoprop.methods.baselines.linear import LinearHead
-from protoprop.methods.targets import Cell
+from protoprop.methods.targets import ColumnTargets
 from protoprop.settings import World
 from protoprop.settings.methods import AdditiveOptions
 
@@ -33,7 +33,7 @@ class Additive(LinearHead):
         """Make room for a projection of each attribute and, in each column, of each object."""
         super().build()
         vocabulary = self.vocabulary
-        labels = len(vocabulary.attributes) + len(vocabulary.groups) * len(vocabulary.objects)
+        labels = len(vocabulary.attributes) + len(vocabulary.columns) * len(vocabulary.objects)
         self.register_buffer("weight", torch.zeros(labels, self.width))
 
     def embed(self, features: Features) -> Tensor:
@@ -44,13 +44,13 @@ class Additive(LinearHead):
         """Return what adds each pair's two projections."""
         pairs, vocabulary = self.pairs(world), self.vocabulary
         objects = pairs.ends[1].clone()
-        for group in vocabulary.groups[1:]:
+        for group in vocabulary.columns[1:]:
             objects += len(vocabulary.objects) * (pairs.attributes >= group.attributes.start)
         return lambda own: own.index_select(1, pairs.attributes) + own.index_select(1, objects)
 
     def before_scoring(self, images: TrainingSet) -> None:
         """Solve for the projections and the constants."""
-        groups, targets = self.vocabulary.groups, images.targets
+        groups, targets = self.vocabulary.columns, images.targets
         designs = [
             _design(group, cell, targets.objects)
             for group, cell in zip(groups, targets.cells, strict=True)
@@ -91,17 +91,17 @@ class Additive(LinearHead):
         return sums, sample, rows
 
 
-def _design(group: Group, cell: Cell, objects: Tensor) -> Tensor:
+def _design(column: AttributeColumn, cell: ColumnTargets, objects: Tensor) -> Tensor:
     """Return a row for each image: its attributes, whether that cell is blank, and its object."""
     given = torch.ones_like(cell.attributes) if cell.given is None else cell.given.long()
-    count = len(group.vocabulary.attributes)
-    places = (cell.attributes - group.attributes.start) * given
+    count = len(column.vocabulary.attributes)
+    places = (cell.attributes - column.attributes.start) * given
     marks = (one_hot(places, count) * given[..., None]).sum(dim=1)
     values = marks.sum(dim=1, keepdim=True)
     parts = (
         marks / values.clamp_min(1),
         values == 0,
-        one_hot(objects, len(group.vocabulary.objects)),
+        one_hot(objects, len(column.vocabulary.objects)),
     )
     return torch.cat([part.float() for part in parts], dim=1)
 

@@ -5,7 +5,7 @@ from torch import Tensor, nn
 from torch.nn.functional import cross_entropy, triplet_margin_loss
 
 from protoprop.methods.base import Classifier, Features, Losses, Targets
-from protoprop.methods.baselines.base import Baseline, another, distances, triplet
+from protoprop.methods.baselines.base import Baseline, distances, random_other_label, triplet
 from protoprop.settings import World
 from protoprop.settings.methods import AttOpOptions
 
@@ -44,7 +44,9 @@ class AttributeOperators(Baseline):
         auxiliary = cross_entropy(logits[0], attributes) + cross_entropy(logits[1], objects)
 
         # One partner for each attribute, so that its images share their matrix products.
-        partner = another(torch.arange(self.counts[0], device=own.device), self.counts[0])
+        partner = random_other_label(
+            torch.arange(self.counts[0], device=own.device), self.counts[0]
+        )
         partners = operators.index_select(0, partner)
         swapped = swap(images, attributes, operators, partners)
         inverse = triplet_margin_loss(swapped, _at(grid, partner[attributes], objects), own, margin)

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from torch.nn.functional import one_hot
 
 from protoprop.methods.base import Features, Model
-from protoprop.methods.pairs import PairIndex, keep
+from protoprop.methods.pairs import PairIndex, register_constants
 from protoprop.settings.methods import BaselineOptions
 
 
@@ -27,7 +27,7 @@ class Baseline(Model):
 
     def build(self) -> None:
         self.counts = [len(self.vocabulary.attributes), len(self.vocabulary.objects)]
-        keep(self, seen=self.vocabulary.seen)
+        register_constants(self, seen=self.vocabulary.seen)
         if self.words is None:
             dim = self.settings.baseline_dim
             self.vectors = nn.Parameter(torch.randn(sum(self.counts), dim) / dim**0.5)
@@ -81,6 +81,6 @@ def triplet(far: Tensor, labels: Tensor, negatives: Tensor, margin: float) -> Te
     return (hinges * others).sum() / others.sum().clamp_min(1)
 
 
-def another(labels: Tensor, count: int) -> Tensor:
+def random_other_label(labels: Tensor, count: int) -> Tensor:
     """For each label, one of the other `count` - 1 at random."""
     return (labels + torch.randint_like(labels, 1, max(count, 2))) % count

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from protoprop.methods.base import Features, Losses, Targets, TrainingSet
 from protoprop.methods.baselines.linear import LinearHead
 from protoprop.methods.embedding import Dropout
-from protoprop.methods.pairs import keep
+from protoprop.methods.pairs import register_constants
 from protoprop.settings.methods import CrmOptions
 
 # The projection's weights are scaled as if the features had this width, so that one rate suits all.
@@ -33,7 +33,7 @@ class Crm(LinearHead):
         self.weight = nn.Parameter(torch.zeros(labels, self.width))
         self.offsets = nn.Parameter(torch.zeros(int(vocabulary.seen.sum())))
         self.register_buffer("prior", torch.zeros_like(self.constants.values))
-        keep(self, _seen_in_grid=vocabulary.open_indices()[vocabulary.seen])
+        register_constants(self, _seen_in_grid=vocabulary.open_indices()[vocabulary.seen])
         self._gain = _REFERENCE_WIDTH / self.width / math.sqrt(10)
 
     def before_training(self, images: TrainingSet) -> None:

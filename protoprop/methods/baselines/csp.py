@@ -12,7 +12,7 @@ from torch.utils.checkpoint import checkpoint
 
 from protoprop.backbones.sources import fetch_text_tower
 from protoprop.methods.base import Classifier, Features, Losses, Model, Targets
-from protoprop.methods.text_features import prompt_for, tower_in
+from protoprop.methods.text_features import load_text_tower, prompt_for
 from protoprop.settings import Settings, World
 from protoprop.settings.methods import CspOptions
 
@@ -64,7 +64,7 @@ class CSP(Model):
 
     def _encode(self, tokens: Tensor, ends: Tensor) -> Tensor:
         """ends: (pairs, 2) rows of `tokens`. They take the place of the word "a" in the prompt."""
-        tower, template = tower_in(self._folder).to(tokens.device), self.settings.prompt
+        tower, template = load_text_tower(self._folder).to(tokens.device), self.settings.prompt
         starts = (template.partition(field)[0] for field in ("{attribute}", "{object}"))
         places = [tower.position(prompt_for(start, "a", "a")) for start in starts]
 

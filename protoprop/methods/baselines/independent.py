@@ -16,7 +16,7 @@ class Independent(Model):
     def build(self) -> None:
         self.attributes = nn.Linear(self.settings.backbone_dim, len(self.vocabulary.attributes))
         self.objects = nn.Linear(self.settings.backbone_dim, len(self.vocabulary.objects))
-        self._sizes = [len(group.vocabulary.attributes) for group in self.vocabulary.groups]
+        self._sizes = [len(group.vocabulary.attributes) for group in self.vocabulary.columns]
 
     def classifier(self, world: World = "closed") -> Classifier:
         def classify(embeddings: Tensor) -> Tensor:

@@ -5,7 +5,7 @@ from torch import Tensor, nn
 from torch.nn.functional import cross_entropy, linear, logsigmoid
 
 from protoprop.methods.base import Classifier, Features, Losses, Targets
-from protoprop.methods.baselines.base import Baseline, another, mlp
+from protoprop.methods.baselines.base import Baseline, mlp, random_other_label
 from protoprop.settings import World
 from protoprop.settings.methods import SymNetOptions
 
@@ -61,7 +61,7 @@ class SymNet(Baseline):
         """f has the attribute i and lacks j."""
         settings, vectors = self.settings, self.vectors[: self.counts[0]]
         f, i = super().embed(features), targets.attributes
-        j = another(i, self.counts[0])
+        j = random_other_label(i, self.counts[0])
 
         def through(network: Transformation, *cases: tuple[Tensor, Tensor]) -> tuple[Tensor, ...]:
             images, attributes = map(torch.cat, zip(*cases, strict=True))

@@ -12,7 +12,12 @@ from protoprop.backbones.build import build_backbone
 from protoprop.data.vocabulary import Vocabulary
 from protoprop.methods.base import Features, Model
 from protoprop.methods.plugins import loading as plugins
-from protoprop.methods.registry import give_shapes, language_of, model_class, random_batch
+from protoprop.methods.registry import (
+    initialise_lazy_layers,
+    language_inputs,
+    model_class,
+    random_batch,
+)
 from protoprop.settings import METHOD_SETTINGS, Settings, World
 from protoprop.support.errors import InputError
 
@@ -36,13 +41,15 @@ class _Watched:
 def check_method(settings: Settings, image_size: int, vocabulary: Vocabulary) -> None:
     """Raises an `InputError` that shows the line at fault. It loads no backbone's weights."""
     cls = model_class(settings)
-    blaming = partial(plugins.located, settings.plugin)
+    blaming = partial(plugins.translate_plugin_errors, settings.plugin)
     watched: Any = _Watched(settings, cls.reads)
 
     def build(seed: int) -> Model:
         torch.manual_seed(seed)
         with blaming(cls.build):
-            give_shapes(model := cls(backbone, watched, vocabulary, *language), image_size)
+            initialise_lazy_layers(
+                model := cls(backbone, watched, vocabulary, *language), image_size
+            )
         return model.eval()
 
     with torch.random.fork_rng(devices=[]):
@@ -51,7 +58,7 @@ def check_method(settings: Settings, image_size: int, vocabulary: Vocabulary) ->
         names = len(vocabulary.attributes) + len(vocabulary.objects)
         language: Any = [torch.randn(names, _WORD_DIM) if settings.uses_words else None]
         if settings.uses_text:
-            language = language_of(settings, vocabulary)
+            language = language_inputs(settings, vocabulary)
         model = build(seed=0)
         features, labels = random_batch(model.train(), image_size, _BATCH)
         with blaming(cls.embed), torch.no_grad():

@@ -17,7 +17,7 @@ from protoprop.settings import METHOD_SETTINGS, METHODS, Settings
 from protoprop.settings.combined import BUILT_IN_OPTIONS
 from protoprop.settings.plugins import Plugin, options_of
 from protoprop.support.errors import FieldError, InputError, did_you_mean
-from protoprop.support.files import checksum
+from protoprop.support.hashing import checksum
 
 ENTRY_POINTS = "protoprop.methods"
 
@@ -42,7 +42,7 @@ def find_plugin(name: str, folders: Sequence[Path]) -> Plugin:
         raise InputError(f"{path}: cannot be read as Python ({error}). Save it as UTF-8.") from None
     plugin = Plugin(name, member, path.name, source, package)
     cls = model_class(plugin)
-    with located(plugin, at=cls):
+    with translate_plugin_errors(plugin, at=cls):
         # After it has run, as it may itself put its modules' folder on the path.
         return replace(_with_declarations(plugin, cls), modules=modules_to_carry(plugin))
 
@@ -70,7 +70,7 @@ def model_class(plugin: Plugin) -> Any:
 
 
 @contextmanager
-def located(
+def translate_plugin_errors(
     plugin: Plugin | None, at: object = None, catch: Any = (Exception, SystemExit)
 ) -> Iterator[None]:
     """Turns an error into an `InputError` that shows the plug-in's line.
@@ -118,7 +118,7 @@ def _run(file: str, source: str, package: str, modules: tuple[tuple[str, str], .
         vars(module)["__builtins__"] = carried.builtins
     # Tracebacks show its lines on any node, where the file need not exist.
     linecache.cache[file] = len(source), None, source.splitlines(keepends=True), file
-    with located(Plugin("", "", file, source)):
+    with translate_plugin_errors(Plugin("", "", file, source)):
         exec(compile(source, file, "exec", dont_inherit=True), vars(module))
     return module
 

@@ -21,7 +21,7 @@ from protoprop.settings.plugins import Plugin
 _EVERYWHERE = {*sys.stdlib_module_names, "__main__", "protoprop", "search"}
 
 
-class Needs(NamedTuple):
+class ImportRequirements(NamedTuple):
     """What some code imports.
 
     Args:
@@ -33,9 +33,9 @@ class Needs(NamedTuple):
     loose: list[Path]
 
 
-def needs_of(modules: Iterable[str]) -> Needs:
+def import_requirements(modules: Iterable[str]) -> ImportRequirements:
     """Follow the imports of these modules. One that cannot be found here is optional."""
-    providers, needs = packages_distributions(), Needs({}, [])
+    providers, needs = packages_distributions(), ImportRequirements({}, [])
     waiting, known = set(modules), set(_EVERYWHERE)
     while waiting := waiting - known:
         known.add(name := min(waiting))
@@ -75,7 +75,7 @@ def modules_to_carry(plugin: Plugin) -> tuple[tuple[str, str], ...]:
     A package with compiled parts cannot be carried as source, and is imported as usual.
     """
     carried: dict[str, str] = {}
-    for path in needs_of(plugin.imports).loose:
+    for path in import_requirements(plugin.imports).loose:
         if not any(file.suffix == ".so" for file in files_in(path)):
             carried |= sources_in(path)
     return tuple(sorted(carried.items()))

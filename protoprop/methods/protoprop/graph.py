@@ -13,7 +13,7 @@ from torch import Tensor, nn
 
 from protoprop.data.vocabulary import Vocabulary
 from protoprop.methods.base import Classifier
-from protoprop.methods.pairs import Scope, keep, worlds
+from protoprop.methods.pairs import Scope, register_constants, worlds
 from protoprop.settings.methods import GraphSizeOptions
 
 with warnings.catch_warnings():
@@ -63,10 +63,12 @@ class CompositionGraph(nn.Module):
         self.primitives = len(vocabulary.attributes) + len(vocabulary.objects)
         self.widest, self.dim = max(widths), widths[-1]
         ends, edges, weights = self._graph(added=torch.arange(0))
-        keep(self, ends=ends, edges=edges, weights=weights, trained=vocabulary.seen.nonzero()[0])
+        register_constants(
+            self, ends=ends, edges=edges, weights=weights, trained=vocabulary.seen.nonzero()[0]
+        )
         self.collapses = not (relu or mean_start or bias or dropout)
         if self.collapses:
-            keep(self, reach=self._reach())
+            register_constants(self, reach=self._reach())
 
     def classifier(self, features: Tensor, world: Scope = "closed") -> Classifier:
         """Scores embeddings against the pairs' prototypes, which are computed once, here."""

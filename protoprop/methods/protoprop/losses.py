@@ -8,7 +8,7 @@ import math
 import torch
 from torch import Tensor
 
-from protoprop.methods.targets import Cell, mean_of
+from protoprop.methods.targets import ColumnTargets, masked_mean
 
 _TINY = 1e-12
 _LEAST_MEDIAN = 0.01
@@ -20,7 +20,7 @@ def cluster_cost(distances: Tensor, labels: Tensor, known: Tensor | None = None)
     distances: (batch, patches, classes). known: the images that have a label, if not all do.
     """
     own = distances.gather(2, labels[:, None, None].expand(-1, distances.shape[1], 1))
-    return mean_of(own.min(dim=1).values[:, 0], known)
+    return masked_mean(own.min(dim=1).values[:, 0], known)
 
 
 def separation_cost(distances: Tensor, labels: Tensor) -> Tensor:
@@ -43,7 +43,7 @@ def score_cluster_cost(scores: Tensor, labels: Tensor, known: Tensor | None = No
         a floor, which differs only once every score is negative: their cost then falls for ever.
     """
     own = scores.gather(1, labels[:, None])[:, 0]
-    return scores.amax().relu() - mean_of(own.relu(), known)
+    return scores.amax().relu() - masked_mean(own.relu(), known)
 
 
 def score_separation_cost(scores: Tensor, labels: Tensor) -> Tensor:
@@ -120,7 +120,7 @@ def label_kernel(labels: Tensor) -> Tensor:
     return (labels[:, None] == labels[None, :]).float()
 
 
-def cell_kernel(cell: Cell, attributes: int) -> Tensor:
+def cell_kernel(cell: ColumnTargets, attributes: int) -> Tensor:
     """The same where several values share an image's weight. A blank is like no other image."""
     if cell.given is None:
         return label_kernel(cell.attributes[:, 0])

@@ -9,7 +9,7 @@ from torch.nn.functional import cross_entropy, normalize
 
 from protoprop.methods.base import Classifier, Features, Losses, Model, Targets, TrainingSet
 from protoprop.methods.constants import PairConstants
-from protoprop.methods.pairs import Scope, keep
+from protoprop.methods.pairs import Scope, register_constants
 from protoprop.methods.protoprop.graph import CompositionGraph, layer_widths
 from protoprop.methods.protoprop.losses import (
     cell_kernel,
@@ -52,9 +52,9 @@ class ProtoProp(Model):
 
     def build(self) -> None:
         settings, vocabulary, words = self.settings, self.vocabulary, self.words
-        keep(self, hsic_weight=settings.lambda_hsic / 2)
+        register_constants(self, hsic_weight=settings.lambda_hsic / 2)
         widths = self.backbone.widths if words is None or settings.prototype_losses else []
-        sizes = [len(group.vocabulary.attributes) for group in vocabulary.groups]
+        sizes = [len(group.vocabulary.attributes) for group in vocabulary.columns]
         options = settings.similarity, settings.prototype_init
         self.attribute_layers, self.object_layers = (
             nn.ModuleList(
@@ -77,7 +77,7 @@ class ProtoProp(Model):
             kinds = words.split([*sizes, len(vocabulary.objects)])
             words = _NODE_LENGTH * torch.cat([normalize(own - own.mean(dim=0)) for own in kinds])
         if words is not None:
-            keep(self, nodes=words)
+            register_constants(self, nodes=words)
         if settings.pair_constants == "crm":
             self.constants = PairConstants(vocabulary)
         self.starts_informed = self.has_prompts
@@ -191,7 +191,7 @@ class ProtoProp(Model):
         settings = self.settings
         if not (settings.lambda_clst or settings.lambda_sep or settings.lambda_hsic):
             return
-        parts = zip(targets.cells, logits, self.vocabulary.groups, strict=False)
+        parts = zip(targets.cells, logits, self.vocabulary.columns, strict=False)
         owns = [c.likeliest(own, c.attributes - g.attributes.start) for c, own, g in parts]
         knowns = [*(cell.known for cell in targets.cells), None]
         others: list[Tensor | None] = [None] * len(matches)

@@ -10,7 +10,7 @@ import torch
 import protoprop
 from protoprop.backbones.build import build_backbone
 from protoprop.methods.registry import build_model
-from protoprop.model.file import combined, published_backbone, to_bytes
+from protoprop.model.serialisation import combined, published_backbone, to_bytes
 
 FIXTURE = Path(__file__).parents[2] / "fixtures" / "format-2-backbones.tar.xz"
 FROZEN = ["resnet", "vit", "dinov2", "registers", "siglip", "clip", "timm_vit", "timm_resnet"]

@@ -19,7 +19,7 @@ import protoprop
 from protoprop import InputError
 from protoprop.backbones import transformers_models
 from protoprop.backbones.build import restore_backbone, stored_state
-from protoprop.model.assembly import Trained, alone, published_backbones
+from protoprop.model.assembly import Trained, published_backbones, single_model
 from protoprop.model.card import Member, Recipe
 from tests.protoprop.backbones.repositories import (
     FAMILIES,
@@ -218,7 +218,7 @@ def test_a_stored_model_scores_as_in_training_without_its_repository(
     assert trainer.train_inputs.precomputed == ("freeze" in part or "tuned_blocks" in part)
 
     recipe = Recipe(trainer.settings, DATA)
-    alone(recipe, shapes, trainer.weights(), {}).save(tmp_path / "best")
+    single_model(recipe, shapes, trainer.weights(), {}).save(tmp_path / "best")
     shutil.rmtree(folder)
     stored, trained = protoprop.load(tmp_path / "best", "cpu").model, trainer.model.eval()
     images = 255 * pictures(32)
@@ -244,15 +244,17 @@ def test_a_frozen_backbone_is_left_out_of_trial_files_and_never_swapped_for_anot
     trainer = make_trainer(backbone=str(folder), weights="torchvision", freeze="all")
     weights, recipe = trainer.weights(), Recipe(trainer.settings, DATA)
     assert b"backbone.network" not in weights + trainer.checkpoint()
-    first = alone(recipe, shapes, weights, {})
+    first = single_model(recipe, shapes, weights, {})
     first.save(tmp_path / "best")
 
     save_repository("dinov2", folder, seed=1)
     with pytest.raises(InputError, match="not those that this model was trained on"):
-        alone(recipe, shapes, weights, {})
+        single_model(recipe, shapes, weights, {})
     trained = Trained(Member(recipe, 0), weights)
     kept = published_backbones([trained], tmp_path / "best" / "model.safetensors")
-    assert alone(recipe, shapes, weights, {}, kept).card.calibration == first.card.calibration
+    assert (
+        single_model(recipe, shapes, weights, {}, kept).card.calibration == first.card.calibration
+    )
 
 
 def configured(**changes):

@@ -13,11 +13,12 @@ import pytest
 from PIL import Image
 
 from protoprop.data import View, cached_images, load_image
-from protoprop.data.images import seals
-from protoprop.data.images.survey import recall, short_hash, survey
+from protoprop.data.images.scan import read_scan_cache, scan_images
 from protoprop.settings import Settings
+from protoprop.support import cache
+from protoprop.support.cache import cache_dir
 from protoprop.support.errors import InputError
-from protoprop.support.files import cache_dir
+from protoprop.support.hashing import short_hash
 from tests.protoprop.data.builders import split_table_dataset
 from tests.protoprop.data.reading import opened
 
@@ -42,14 +43,14 @@ import os, sys
 from importlib import import_module
 from pathlib import Path
 
-survey = import_module("protoprop.data.images.survey")
+scan = import_module("protoprop.data.images.scan")
 
 def dying_at_the_fourth(examine, files, title):
     yield from map(examine, files[:3])
     os.kill(os.getpid(), 9)
 
-survey.mapped, survey._SECONDS_BETWEEN_SAVES = dying_at_the_fourth, -1
-survey.survey(Path(sys.argv[1]), sys.argv[2:])
+scan.parallel_map, scan._SECONDS_BETWEEN_SAVES = dying_at_the_fourth, -1
+scan.scan_images(Path(sys.argv[1]), sys.argv[2:])
 """
 
 
@@ -125,15 +126,15 @@ def test_a_cache_that_is_damaged_in_place_is_rebuilt(split, part):
 
 
 def test_a_process_verifies_a_file_once_until_it_changes(tmp_path, monkeypatch):
-    monkeypatch.setattr(seals, "_SETTLED_SECONDS", -1)
+    monkeypatch.setattr(cache, "_SETTLED_SECONDS", -1)
     path = tmp_path / "features"
     path.write_bytes(bytes(100))
-    seals.seal(path)
-    assert seals.is_intact(path)
+    cache.write_checksum(path)
+    assert cache.is_intact(path)
     (tmp_path / "features.crc32").write_text("not looked at again")
-    assert seals.is_intact(path)
+    assert cache.is_intact(path)
     path.write_bytes(bytes(101))
-    assert not seals.is_intact(path)
+    assert not cache.is_intact(path)
 
 
 def test_damaged_frozen_features_are_computed_again(split):
@@ -194,7 +195,7 @@ def announced(pixels, size, to_images=feature_cache.to_images):
     sys.stdin.readline()
     return to_images(pixels, size)
 
-feature_cache.inference_batch, feature_cache.to_images = lambda *_: 4, announced
+feature_cache.eval_batch_size, feature_cache.to_images = lambda *_: 4, announced
 torch.manual_seed(0)
 backbone = build_backbone(Settings(backbone="small", weights="none", freeze="all"), 16)
 images = cached_images(opened(sys.argv[1]).train, View(16, "pad"))
@@ -227,17 +228,17 @@ def test_processes_share_out_the_features_and_make_up_for_a_killed_one(
 
 def test_a_damaged_memory_of_the_images_changes_no_key(split):
     key = cached_images(split, VIEW).key
-    digest = survey(split.root, split.files)[0].digest.encode()
+    digest = scan_images(split.root, split.files)[0].digest.encode()
     for memory in cache_dir().glob("surveys-*/*"):
         memory.write_bytes(memory.read_bytes().replace(digest, digest[::-1]))
     assert cached_images(split, VIEW).key == key
 
 
-def test_a_killed_survey_keeps_what_it_had_read(split):
+def test_a_killed_scan_keeps_what_it_had_read(split):
     shutil.rmtree(cache_dir())
     command = [sys.executable, "-c", KILLED_SURVEY, split.root, *split.files]
     assert subprocess.run(command, check=False).returncode == -signal.SIGKILL
-    kept = recall(f"{short_hash(str(split.root.resolve()))}.json.gz")
+    kept = read_scan_cache(f"{short_hash(str(split.root.resolve()))}.json.gz")
     assert list(kept) == list(split.files[:3])
 
 

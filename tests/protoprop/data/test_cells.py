@@ -9,7 +9,7 @@ from protoprop.data.opening import open_whole, write_split
 from protoprop.data.readers.layouts import read_labels
 from protoprop.settings import DataConfig
 from protoprop.support.errors import InputError
-from protoprop.support.rows import write_table
+from protoprop.support.tables import write_table
 from tests.protoprop.data import builders
 from tests.protoprop.data.reading import contents, opened
 
@@ -44,7 +44,7 @@ def test_na_is_unknown_among_several_columns_unless_it_stands_among_codes(tmp_pa
     table = "image,colour,finish,object,group\na.png,red,NA,cube,NA\nb.png,red,{},cube,7\n"
     labels = read(tmp_path, table.format("matt"), columns=TWO_COLUMNS)
     assert values(labels) == [["red"], ["matt", "red"]] and "NA (1 row)" in labels.warnings[0]
-    assert [row.group for row in labels.rows] == ["", "7"]
+    assert [row.group_id for row in labels.rows] == ["", "7"]
     assert values(read(tmp_path, table.format("EU"), columns=TWO_COLUMNS))[0] == ["NA", "red"]
     as_stored = read(tmp_path, table.format("matt"), columns=TWO_COLUMNS, cells="text")
     assert values(as_stored)[0] == ["NA", "red"]

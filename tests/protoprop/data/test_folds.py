@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 from protoprop.data import open_dataset
-from protoprop.data.splits.folds import has_folds, image_folds, without_validation
+from protoprop.data.splits.folds import has_folds, image_folds, pair_fold, without_validation
 from protoprop.settings import DataConfig
 from tests.protoprop.data import builders
 
@@ -24,7 +24,9 @@ def test_a_fold_hides_pairs_whole_and_keeps_every_label_and_group(dataset):
         assert set(seen[val.labels].flat) == {True, False}
         for end in 0, 1:
             assert set(words.pairs[seen, end]) == set(words.pairs[words.seen, end])
-        assert set(train.files).isdisjoint(val.files) and set(train.groups).isdisjoint(val.groups)
+        assert set(train.files).isdisjoint(val.files) and set(train.group_ids).isdisjoint(
+            val.group_ids
+        )
         assert np.array_equal(val.candidate, words.seen), "validation's and test's pairs stay out"
         for part in train, val:
             whole, rows = part.within
@@ -32,7 +34,7 @@ def test_a_fold_hides_pairs_whole_and_keeps_every_label_and_group(dataset):
 
 
 def test_five_folds_hide_each_pair_and_the_next_five_hide_them_otherwise(dataset):
-    hidden = [dataset.vocabulary.seen & ~dataset.fold(k).vocabulary.seen for k in range(10)]
+    hidden = [dataset.vocabulary.seen & ~pair_fold(dataset, k).vocabulary.seen for k in range(10)]
     assert np.array_equal(np.any(hidden[:5], axis=0), dataset.vocabulary.seen)
     assert len({mask.tobytes() for mask in hidden}) == 10
 
@@ -41,7 +43,7 @@ def test_image_folds_hold_out_each_labelled_image_once_and_no_test_image(dataset
     folds = image_folds(without_validation(dataset), 4)
     held = sorted(file for fold in folds for file in fold.val.files)
     assert held == sorted(dataset.train.files + dataset.val.files)
-    assert all((set(f.train.groups) - {""}).isdisjoint(f.val.groups) for f in folds)
+    assert all((set(f.train.group_ids) - {""}).isdisjoint(f.val.group_ids) for f in folds)
 
 
 def test_data_that_cannot_spare_a_pair_has_no_folds(tmp_path):

@@ -12,10 +12,10 @@ import pyarrow.parquet as pq
 import pytest
 
 from protoprop.data import check_dataset, fingerprint, reopen_dataset, split_rows
-from protoprop.data.labels import SPLITS, Labels, Row, pairs_in
+from protoprop.data.labels import SPLITS, LabelRow, Labels, pairs_in
 from protoprop.data.opening import write_split
 from protoprop.data.readers.layouts import read_labels
-from protoprop.data.splits.made import split_labels
+from protoprop.data.splits.automatic import split_labels
 from protoprop.settings import DataConfig
 from protoprop.support.errors import InputError
 from tests.protoprop.data import builders
@@ -45,7 +45,7 @@ def read(folder, text=TABLE, attribute="colour,finish", separator=";", name="lab
 @pytest.mark.parametrize("attribute", ["colour,finish", "Colour, FINISH", ["colour", "finish"]])
 def test_each_column_is_a_group_and_a_blank_is_unknown_there_alone(tmp_path, attribute):
     labels = read(tmp_path, attribute=attribute)
-    assert labels.groups == ("colour", "finish")
+    assert labels.attribute_columns == ("colour", "finish")
     assert [row.pairs for row in labels.rows] == PAIRS and labels.rows[2].object == "ball"
 
 
@@ -110,7 +110,9 @@ def long_tailed_rows(seed, count=1500):
         for name, size in sizes.items():
             values = {value(size) for _ in range(chance.choices([0, 1, 2], [1, 17, 2])[0])}
             pairs += [(each, obj, name) for each in sorted(values)]
-        rows.append(Row(f"{number}.png", obj, tuple(pairs), group=str(chance.randrange(3 * count))))
+        rows.append(
+            LabelRow(f"{number}.png", obj, tuple(pairs), group=str(chance.randrange(3 * count)))
+        )
     return rows, tuple(sizes)
 
 
@@ -136,21 +138,25 @@ def test_groups_of_two_values_on_three_objects_each_hide_pairs():
     sizes = {"colour": 8, "material": 2, "size": 2}
     combinations = list(product("xyz", *(map(str, range(size)) for size in sizes.values())))
     rows = [
-        Row(f"{n}.png", obj, tuple((v, obj, name) for v, name in zip(values, sizes, strict=True)))
+        LabelRow(
+            f"{n}.png", obj, tuple((v, obj, name) for v, name in zip(values, sizes, strict=True))
+        )
         for n, (obj, *values) in enumerate(combinations * 10)
     ]
     for seed in range(6):
         labels = Labels("mine", Path(), rows, groups=tuple(sizes))
         dataset = split_labels(labels, DataConfig(split_seed=seed), {}).to_dataset()
         for split in dataset.val, dataset.test:
-            assert all(cells.two_sided for cells in dataset.vocabulary.cells(split.labels))
+            assert all(
+                cells.has_seen_and_unseen for cells in dataset.vocabulary.cells(split.labels)
+            )
 
 
 def test_a_fold_hides_pairs_in_every_group_and_trains_on_no_image_of_one(root):
     dataset = opened(root / "labels.csv", columns=GROUPS, separator=";")
     for fold in map(dataset.fold, range(4)):
         words = fold.vocabulary
-        assert all(cells.two_sided for cells in words.cells(fold.val.labels))
+        assert all(cells.has_seen_and_unseen for cells in words.cells(fold.val.labels))
         assert set(fold.train.labels[fold.train.labels >= 0]) == set(np.flatnonzero(words.seen))
         assert set(fold.train.files).isdisjoint(fold.val.files)
 
@@ -173,7 +179,7 @@ def test_an_object_that_is_always_blank_in_a_group_may_have_any_of_its_values(tm
     labels = read(tmp_path)
     labels.rows = [row._replace(split="train") for row in labels.rows]
     dataset = labels.to_dataset()
-    colour, finish = (group.vocabulary for group in dataset.vocabulary.groups)
+    colour, finish = (group.vocabulary for group in dataset.vocabulary.columns)
     assert [finish.pair_name(p) for p in range(2)] == [("wet", "ball"), ("wet", "cube")]
     assert colour.seen.tolist() == [False, True, False, True]
     assert dataset.vocabulary.objects_of(dataset.train.labels).tolist() == [1, 1, 0]
@@ -182,9 +188,9 @@ def test_an_object_that_is_always_blank_in_a_group_may_have_any_of_its_values(tm
 def test_aoclevrs_material_and_size_are_groups_beside_its_published_split(tmp_path):
     plain = opened(builders.aoclevr_dataset(tmp_path))
     dataset = opened(tmp_path, columns={"attribute": "colour,material,size"})
-    assert dataset.vocabulary.sizes == {"colour": 4, "material": 2, "size": 2}
+    assert dataset.vocabulary.column_sizes == {"colour": 4, "material": 2, "size": 2}
     assert dataset.train.files == plain.train.files
-    assert np.array_equal(dataset.vocabulary.groups[0].vocabulary.seen, plain.vocabulary.seen)
+    assert np.array_equal(dataset.vocabulary.columns[0].vocabulary.seen, plain.vocabulary.seen)
     assert not check_dataset(dataset, open_test=True).errors
     with pytest.raises(InputError, match="Name color and material, size or both"):
         opened(tmp_path, columns={"attribute": "colour,weight"})

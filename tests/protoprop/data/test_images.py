@@ -6,7 +6,7 @@ import pytest
 from PIL import Image, ImageOps, PngImagePlugin
 
 from protoprop.data import View, cached_images, check_dataset, find_images, load_image
-from protoprop.data.images.views import evaluation_view
+from protoprop.data.images.transforms import evaluation_view
 from protoprop.data.opening import write_split
 from protoprop.settings import DataConfig
 from protoprop.support.errors import InputError

@@ -10,7 +10,7 @@ from PIL import Image, ImageDraw, ImageOps
 
 from protoprop.data import View, cached_images, check_dataset
 from protoprop.data.splits.duplicates import duplicate_ids
-from protoprop.data.splits.leaks import examined
+from protoprop.data.splits.leaks import scan_for_duplicates
 from protoprop.settings import BUILTIN_ROOT
 from tests.protoprop.data import builders
 from tests.protoprop.data.builders import PAIRS, UNSEEN
@@ -61,7 +61,7 @@ def test_no_split_shares_a_photograph_or_a_group_or_trains_on_an_unseen_pair(tmp
     for split in dataset.splits:
         for tie in [
             *map(source, split.files),
-            *(f"group {float(name)}" for name in split.groups if name),
+            *(f"group {float(name)}" for name in split.group_ids if name),
         ]:
             homes[tie].add(split.name)
     assert max(map(len, homes.values())) == 1 and all(dataset.splits)
@@ -124,8 +124,8 @@ def test_distinct_images_that_look_alike_are_not_joined(tmp_path):
     for number, image in enumerate(images):
         image.save(tmp_path / f"{number}.png")
     drawn = opened(BUILTIN_ROOT, images_per_pair=2).val
-    findings = examined(tmp_path, [f"{n}.png" for n in range(len(images))], "similar")
-    findings += examined(drawn.root, drawn.files, "similar")
+    findings = scan_for_duplicates(tmp_path, [f"{n}.png" for n in range(len(images))], "similar")
+    findings += scan_for_duplicates(drawn.root, drawn.files, "similar")
     labels = list(map(str, range(len(findings))))
     assert len(set(duplicate_ids(findings, labels, "similar"))) == len(findings)
 
@@ -142,7 +142,7 @@ def product_shot(chance, shade):
 def ids_of(folder, images, labels):
     for number, image in enumerate(images):
         image.save(folder / f"{number}.png")
-    findings = examined(folder, [f"{n}.png" for n in range(len(images))], "similar")
+    findings = scan_for_duplicates(folder, [f"{n}.png" for n in range(len(images))], "similar")
     return duplicate_ids(findings, labels, "similar")
 
 

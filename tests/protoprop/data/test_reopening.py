@@ -5,9 +5,9 @@ import shutil
 import pytest
 
 from protoprop.data import fingerprint, reopen_dataset, split_rows, with_clean_test
-from protoprop.data.labels import Labels, Row
+from protoprop.data.labels import LabelRow, Labels
 from protoprop.data.readers.layouts import read_labels
-from protoprop.data.splits.made import split_labels
+from protoprop.data.splits.automatic import split_labels
 from protoprop.model.known_images import KnownImages
 from protoprop.settings import DataConfig
 from protoprop.support.errors import InputError
@@ -58,5 +58,5 @@ def test_an_image_is_known_by_the_split_that_holds_it(doubled, tmp_path):
         shutil.copy(split.path(0), tmp_path / f"{split.name}.png")
     builders.write_image(tmp_path / "new.png", builders.PAIRS[0])
     files = ["test.png", "new.png", "train.png", "gone.png", "val.png"]
-    labels = Labels("new", tmp_path, [Row.of(file, builders.PAIRS[0]) for file in files])
+    labels = Labels("new", tmp_path, [LabelRow.of(file, builders.PAIRS[0]) for file in files])
     assert KnownImages.of(dataset).splits_of(labels) == ["test", "", "train", "", "val"]

@@ -6,7 +6,7 @@ import sys
 import pytest
 
 from protoprop.data import View, cached_images, check_dataset, load_image
-from protoprop.data.splits.made import SHARED_PAIRS
+from protoprop.data.splits.automatic import SHARED_PAIRS
 from protoprop.settings import BUILTIN_ROOT
 from protoprop.support.errors import InputError
 from tests.protoprop.data.reading import opened

@@ -6,22 +6,22 @@ from pathlib import Path
 import numpy as np
 import pytest
 
+from protoprop.compat import RELEASED_DEFAULTS
 from protoprop.data import fingerprint
-from protoprop.data.labels import SPLITS, Labels, Row
-from protoprop.data.splits.made import SHARED_PAIRS, split_labels
+from protoprop.data.labels import SPLITS, LabelRow, Labels
+from protoprop.data.splits.automatic import SHARED_PAIRS, split_labels
 from protoprop.settings import DataConfig
-from protoprop.settings.released import RELEASED
 from protoprop.support.errors import InputError
 from tests.protoprop.data import builders
 from tests.protoprop.data.reading import opened
 
 GRID = list(product("abcdef", "abcde"))
-AS_RELEASED = {key: RELEASED["data"][key] for key in ("split_method", "unseen_pairs")}
+AS_RELEASED = {key: RELEASED_DEFAULTS["data"][key] for key in ("split_method", "unseen_pairs")}
 
 
 def make_rows(pairs=GRID, per_pair=20, group=lambda number: ""):
     listed = enumerate(pairs * per_pair)
-    return [Row.of(f"{number}.png", pair, group=group(number)) for number, pair in listed]
+    return [LabelRow.of(f"{number}.png", pair, group=group(number)) for number, pair in listed]
 
 
 def split(rows, digests=None, **config):
@@ -48,7 +48,7 @@ def test_a_split_trains_every_primitive_and_leaks_nothing(seed):
     assert bool((val & test) - seen) == (mode == "same")
     sides = defaultdict(set)
     for row in labels.rows:
-        for tie in (row.group, digests.get(row.file, row.file)):
+        for tie in (row.group_id, digests.get(row.file, row.file)):
             sides[tie] |= {row.split} & set(SPLITS)
     assert max(map(len, sides.values())) == 1
     assert [row._replace(split="") for row in labels.rows] == rows
@@ -60,7 +60,9 @@ def test_the_test_stays_when_a_long_tailed_table_grows_by_a_fifth(seed):
     for number, pair in enumerate(chance.sample(list(product("abcdefghijkl", repeat=2)), 100)):
         size = 8 + int(chance.expovariate(1 / 12))
         groups = [f"{number}-{chance.randrange(size)}" for _ in range(size)]
-        rows += [Row.of(f"{number}/{n}.png", pair, group=group) for n, group in enumerate(groups)]
+        rows += [
+            LabelRow.of(f"{number}/{n}.png", pair, group=group) for n, group in enumerate(groups)
+        ]
     rows.sort(key=lambda row: row.pair)  # so that the last sixth brings pairs and attributes
     count = len(rows) * 5 // 6
     now = {row.file: row.split for row in split(rows, split_seed=seed).rows}
@@ -109,7 +111,7 @@ def test_a_split_follows_the_seed_and_not_the_order_of_rows():
 def test_three_large_groups_are_enough():
     labels = split(make_rows(per_pair=30, group=lambda number: str(number // 300)), unseen=0.4)
     unseen = len(GRID) - len(pairs_in(labels, "train"))
-    assert len({(row.group, row.split) for row in labels.rows if row.split in SPLITS}) == 3
+    assert len({(row.group_id, row.split) for row in labels.rows if row.split in SPLITS}) == 3
     assert labels.to_dataset().left_out == {"unseen_pairs": 20 * unseen}
     assert not labels.warnings
 
@@ -128,7 +130,7 @@ def lopsided(seed):
         lambda pair, number: str(chance.randrange(sum(sizes.values()) // 2)),
     ][seed % 3]
     return [
-        Row.of(f"{pair} {number}.png", pair, group=groups(pair, number))
+        LabelRow.of(f"{pair} {number}.png", pair, group=groups(pair, number))
         for pair, size in sizes.items()
         for number in range(size)
     ]

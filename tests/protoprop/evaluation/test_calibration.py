@@ -7,10 +7,9 @@ import torch
 from benchmarks.coverage import coverage
 from protoprop.data import Vocabulary
 from protoprop.evaluation.answers import calibration_error
-from protoprop.evaluation.calibration import calibrate
+from protoprop.evaluation.calibration import calibrate, popularity
 from protoprop.evaluation.held_out import HeldOut, averaged, from_bytes, shortlist, to_bytes
 from protoprop.evaluation.metrics import evaluate
-from protoprop.evaluation.plausibility import popularity
 
 SEEN = torch.arange(120) % 2 == 0
 

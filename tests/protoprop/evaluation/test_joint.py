@@ -9,7 +9,7 @@ from torch.testing import assert_close
 
 from protoprop import evaluate
 from protoprop.data import Split, Vocabulary
-from protoprop.evaluation.joint import Joint
+from protoprop.evaluation.joint import JointDistribution
 from protoprop.evaluation.loop import measure
 
 
@@ -29,7 +29,7 @@ def draw(seed):
 
 def brute_force(words, logits):
     """Every answer's pairs, (answers, groups), and its probability for each image."""
-    each = (range(group.pairs.start, group.pairs.stop) for group in words.groups)
+    each = (range(group.pairs.start, group.pairs.stop) for group in words.columns)
     answers = torch.tensor([c for c in product(*each) if len(set(words.pairs[list(c), 1])) == 1])
     return answers, logits[:, answers].sum(dim=2).softmax(dim=1)
 
@@ -37,7 +37,7 @@ def brute_force(words, logits):
 @pytest.mark.parametrize("seed", range(40))
 def test_the_best_answers_and_the_marginals_equal_brute_force(seed):
     words, logits = draw(seed)
-    joint, (answers, chances) = Joint(words), brute_force(words, logits)
+    joint, (answers, chances) = JointDistribution(words), brute_force(words, logits)
     for top in 1, 3, 1000:
         pairs, probabilities = joint.best(logits, top)
         expected = chances.topk(min(top, len(answers)))
@@ -59,7 +59,7 @@ def test_groups_that_agree_on_the_object_do_not_make_it_surer():
         tuple("abcdef"), tuple("wxyz"), pairs, pairs[:, 0] >= 0, dict.fromkeys("pqr", 2)
     )
     one = torch.randn(5, 8, generator=torch.Generator().manual_seed(0))
-    joint = Joint(words)
+    joint = JointDistribution(words)
     _, objects = joint.marginals(joint.counting_objects_once(one.repeat(1, 3)))
     assert_close(objects, one.softmax(dim=1).view(5, 2, 4).sum(dim=1))
 
@@ -67,7 +67,9 @@ def test_groups_that_agree_on_the_object_do_not_make_it_surer():
 def test_a_group_in_which_an_object_was_always_blank_has_no_say_in_it():
     pairs = np.indices((4, 3)).reshape(2, -1).T
     seen = (pairs[:, 0] < 2) | (pairs[:, 1] > 0)
-    joint = Joint(Vocabulary(tuple("abcd"), tuple("xyz"), pairs, seen, {"p": 2, "q": 2}))
+    joint = JointDistribution(
+        Vocabulary(tuple("abcd"), tuple("xyz"), pairs, seen, {"p": 2, "q": 2})
+    )
     logits = torch.randn(5, 12, generator=torch.Generator().manual_seed(0))
     plain, lowered = (
         joint.counting_objects_once(logits - n * torch.tensor(~seen)) for n in (0, 50)
@@ -87,7 +89,9 @@ def test_a_group_is_measured_on_its_own_cells_and_any_of_their_values_is_right()
     best = labels[:, 0, 0].copy()
     best[:50] = np.where(scores[:50, 2] > scores[:50, 4], 2, 4)
     sided = np.r_[:50, 70:300]  # a seen and an unseen value together are on neither side
-    assert found.groups["p"] == evaluate(scores[sided, :6], best[sided], words.seen[:6])
-    assert found.groups["q"] == evaluate(scores[:200, 6:], labels[:200, 1, 0] - 6, words.seen[6:])
+    assert found.by_column["p"] == evaluate(scores[sided, :6], best[sided], words.seen[:6])
+    assert found.by_column["q"] == evaluate(
+        scores[:200, 6:], labels[:200, 1, 0] - 6, words.seen[6:]
+    )
     figures = found.as_dict()
     assert figures["hm"] == pytest.approx((figures["p/hm"] + figures["q/hm"]) / 2)

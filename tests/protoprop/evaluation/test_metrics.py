@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from protoprop import InputError, evaluate
-from protoprop.evaluation.metrics import Tally
+from protoprop.evaluation.metrics import MetricsAccumulator
 
 # Seeded random scores, and what the field's evaluator (ExplainableML/czsl) returns for them.
 CASES = Path(__file__).parents[2] / "fixtures" / "metric-cases"
@@ -62,7 +62,7 @@ def test_tensors_lists_and_blocks_give_the_same_metrics():
     scores, *rest = case = random_case(0)
     assert evaluate(*map(torch.tensor, case)) == evaluate(*case)
     assert evaluate(*(array.tolist() for array in case)) == evaluate(*case)
-    tally = Tally(*rest)
+    tally = MetricsAccumulator(*rest)
     for block in torch.tensor(scores).split(7):
         tally.add(block)
     assert tally.metrics() == evaluate(*case)

@@ -8,7 +8,7 @@ from protoprop import Settings
 from protoprop.backbones.base import Features
 from protoprop.methods.baselines import tmn
 from protoprop.methods.baselines.attop import swap
-from protoprop.methods.baselines.base import another, distances, triplet
+from protoprop.methods.baselines.base import distances, random_other_label, triplet
 from protoprop.methods.baselines.causal import conditional_hsic
 from protoprop.methods.plugins.check import check_method
 from protoprop.settings import METHODS
@@ -67,8 +67,8 @@ def test_cge_still_needs_word_vectors():
 
 def test_another_label_is_any_but_its_own():
     torch.manual_seed(0)
-    assert set(another(torch.full((200,), 2), 5).tolist()) == {0, 1, 3, 4}
-    assert another(torch.zeros(3, dtype=torch.long), 1).tolist() == [0, 0, 0]
+    assert set(random_other_label(torch.full((200,), 2), 5).tolist()) == {0, 1, 3, 4}
+    assert random_other_label(torch.zeros(3, dtype=torch.long), 1).tolist() == [0, 0, 0]
 
 
 def test_the_triplet_loss_is_the_mean_over_the_negatives_that_could_be_drawn():

@@ -15,7 +15,7 @@ from protoprop import InputError, Settings
 from protoprop.methods.plugins.loading import find_plugin
 from protoprop.methods.registry import model_class
 from protoprop.settings import METHODS
-from protoprop.settings.plugins import OwnSetting, Plugin
+from protoprop.settings.plugins import Plugin, SettingSpec
 from tests.protoprop.methods.test_methods import ONE_MORE_LOSS, check, plugged
 
 
@@ -27,7 +27,7 @@ def test_a_methods_model_has_the_options_that_its_registry_entry_names(name):
 
 
 def test_the_defaults_include_a_users_method():
-    own = OwnSetting("sharpness", 2.0, "float")
+    own = SettingSpec("sharpness", 2.0, "float")
     known = Settings.extended((Plugin("mine.py:Mine", "Mine", "mine.py", "", settings=(own,)),))
     assert known.defaults() == vars(Settings()) | {"sharpness": 2.0}
 
@@ -54,7 +54,7 @@ print(Settings.tmn_extra, Settings(tmn_extra=5.0).tmn_extra, *readers, "torch" i
 
 
 def test_a_stored_method_keeps_a_setting_whose_name_one_of_ours_has_taken():
-    own = OwnSetting("temperature", "warm", "str")
+    own = SettingSpec("temperature", "warm", "str")
     known = Settings.extended((Plugin("mine.py:Mine", "Mine", "mine.py", "", settings=(own,)),))
     settings = known.from_dict({"model": "mine.py:Mine"})
     assert pickle.loads(pickle.dumps(settings)).temperature == "warm"
@@ -92,7 +92,7 @@ class Mine(ProtoProp):
 def test_a_constant_in_a_users_options_is_no_setting(header, tmp_path):
     (tmp_path / "mine.py").write_text(header + WITH_CONSTANTS)
     plugin = find_plugin("mine.py:Mine", [tmp_path])
-    assert plugin.settings == (OwnSetting("width", 8, "int", bounds={"high": 16}),)
+    assert plugin.settings == (SettingSpec("width", 8, "int", bounds={"high": 16}),)
     assert set(plugin.reads) == METHODS["protoprop"].reads
 
 

@@ -6,10 +6,10 @@ from torch.testing import assert_close
 
 from protoprop import InputError, Settings
 from protoprop.data import open_dataset
-from protoprop.evaluation.joint import Joint
+from protoprop.evaluation.joint import JointDistribution
 from protoprop.methods.protoprop.losses import cell_kernel, dependence, label_kernel
 from protoprop.methods.registry import random_batch
-from protoprop.methods.targets import Cell
+from protoprop.methods.targets import ColumnTargets
 from protoprop.settings import DataConfig
 from protoprop.training.loop import Trainer
 from tests.protoprop.conftest import TINY
@@ -31,11 +31,12 @@ def make(tmp_path_factory):
 
 def test_several_values_take_their_summed_probability_and_a_blank_takes_none():
     logits, classes = torch.randn(3, 4), torch.tensor([[0, 2], [3, 9], [9, 9]])
-    cell, p = Cell(classes, classes, classes < 9), logits.softmax(dim=1)
+    cell, p = ColumnTargets(classes, classes, classes < 9), logits.softmax(dim=1)
     assert_close(cell.loss(logits, classes, 0), -((p[0, 0] + p[0, 2]).log() + p[1, 3].log()) / 2)
-    plain, labels = Cell(classes, classes), torch.tensor([[0], [3], [1]])
+    plain, labels = ColumnTargets(classes, classes), torch.tensor([[0], [3], [1]])
     assert_close(
-        Cell(labels, labels, labels < 9).loss(logits, labels, 0.2), plain.loss(logits, labels, 0.2)
+        ColumnTargets(labels, labels, labels < 9).loss(logits, labels, 0.2),
+        plain.loss(logits, labels, 0.2),
     )
 
 
@@ -44,7 +45,7 @@ def test_the_pair_loss_is_the_likelihood_of_the_whole_answer_if_groups_agree_on_
     labels = trainer.dataset.train.labels
     labels = torch.tensor(labels[(labels[..., 0] >= 0).all(1) & (labels[..., 1] < 0).all(1)])
     scores = torch.randn(len(labels), 12).repeat(1, 2)
-    joint = Joint(trainer.model.vocabulary)
+    joint = JointDistribution(trainer.model.vocabulary)
     logits = joint.counting_objects_once(scores)
     right = logits.gather(1, labels[..., 0]).sum(dim=1)
     assert_close(2 * trainer.model.pair_loss(scores, trainer.model.targets(labels)), -right.mean())
@@ -52,7 +53,7 @@ def test_the_pair_loss_is_the_likelihood_of_the_whole_answer_if_groups_agree_on_
 
 def test_hsic_with_blanks_is_that_of_the_other_images():
     pooled, labels, known = torch.randn(20, 6), torch.arange(20)[:, None] % 3, torch.arange(20) > 4
-    others = cell_kernel(Cell(labels, labels, known[:, None]), 3)
+    others = cell_kernel(ColumnTargets(labels, labels, known[:, None]), 3)
     expected = dependence(pooled[known], label_kernel(labels[known, 0]), "linear", "median")
     assert_close(dependence(pooled, others, "linear", "median", known), expected)
 
@@ -74,7 +75,7 @@ def test_a_group_that_is_blank_in_a_batch_learns_nothing_from_it(make, softmax_p
 def test_every_group_is_learned(make, model):
     trainer = make(model=model, lambda_hsic=1, head_weight=0.3, batch_size=16, lr=5e-3)
     trainer.train_to(12)
-    groups = trainer.validate().groups
+    groups = trainer.validate().by_column
     assert list(groups) == ["colour", "finish"] and min(g.best_seen for g in groups.values()) > 0.7
 
 

@@ -1,6 +1,6 @@
 import sys
 
-from protoprop.methods.plugins.modules import needs_of
+from protoprop.methods.plugins.modules import import_requirements
 
 
 def test_the_imports_of_loose_modules_are_followed_without_running_them(tmp_path, monkeypatch):
@@ -10,6 +10,6 @@ def test_the_imports_of_loose_modules_are_followed_without_running_them(tmp_path
     (tmp_path / "lab_utils.py").write_text("import lab_nets\ndef f():\n    import not_anywhere")
     (tmp_path / "unused.py").touch()
     monkeypatch.syspath_prepend(tmp_path)
-    found = needs_of(["lab_nets"])
+    found = import_requirements(["lab_nets"])
     assert found == ({"sklearn": ["scikit-learn"]}, [package, tmp_path / "lab_utils.py"])
     assert "lab_nets" not in sys.modules

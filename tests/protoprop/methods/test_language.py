@@ -18,9 +18,9 @@ from protoprop.data.readers.layouts import read_labels
 from protoprop.methods import text_features
 from protoprop.methods.prompts import Prompts
 from protoprop.methods.registry import build_model
-from protoprop.model.assembly import alone
+from protoprop.model.assembly import single_model
+from protoprop.model.assessment import assess
 from protoprop.model.card import Recipe
-from protoprop.model.labelled import assess
 from protoprop.model.new_labels import _joined
 from protoprop.training.loop import Trainer
 from tests.protoprop.backbones.repositories import normalised, pictures, published, save_with_text
@@ -42,14 +42,18 @@ def scores(model, images):
 
 
 def stored(trainer, folder):
-    alone(Recipe(trainer.settings, DATA), trainer.dataset, trainer.weights(), {}).save(folder)
+    single_model(Recipe(trainer.settings, DATA), trainer.dataset, trainer.weights(), {}).save(
+        folder
+    )
     return protoprop.load(folder, "cpu")
 
 
 @pytest.mark.parametrize("family", ["siglip", "clip"])
 def test_zero_shot_scores_equal_the_librarys(family, tmp_path):
     theirs, tokenizer = save_with_text(family, tmp_path)
-    words = replace(grid(["Faux.Fur", "X1"], ["Boots.Mid-Calf", "cup"]), spoken={"X1": "red"})
+    words = replace(
+        grid(["Faux.Fur", "X1"], ["Boots.Mid-Calf", "cup"]), label_phrases={"X1": "red"}
+    )
     ours = build_model(Settings(model="zero_shot", backbone=str(tmp_path)), words, 48)
     texts = [f"a photo of {a} {o}" for a in ("faux fur", "red") for o in ("boots mid calf", "cup")]
     inputs = tokenizer(texts, padding="max_length", max_length=40, return_tensors="pt")
@@ -59,7 +63,9 @@ def test_zero_shot_scores_equal_the_librarys(family, tmp_path):
 
 def test_a_value_that_two_columns_share_gets_each_columns_name(tmp_path):
     save_with_text("siglip", tmp_path)
-    words = replace(grid(["blue", "red", "red", "teal"], ["cup"]), sizes={"fill": 2, "ground": 2})
+    words = replace(
+        grid(["blue", "red", "red", "teal"], ["cup"]), column_sizes={"fill": 2, "ground": 2}
+    )
     assert text_features.attribute_phrases(words, {}) == ["blue", "red fill", "red ground", "teal"]
     text_features.require_distinct(Settings(model="zero_shot", backbone=str(tmp_path)), words)
 
@@ -70,7 +76,9 @@ def test_labels_that_the_tokenizer_cannot_tell_apart_are_refused_until_they_are_
     words = grid(["赤", "青"], ["cup"])
     with pytest.raises(InputError, match="cannot tell '赤' and '青' apart"):
         text_features.require_distinct(settings, words)
-    text_features.require_distinct(settings, replace(words, spoken={"赤": "red", "青": "blue"}))
+    text_features.require_distinct(
+        settings, replace(words, label_phrases={"赤": "red", "青": "blue"})
+    )
 
 
 @pytest.mark.slow
@@ -97,7 +105,7 @@ def test_the_published_siglip_scores_as_in_the_library_and_knows_its_colours():
     ],
 )
 def test_labels_become_words(label, words):
-    assert text_features.spoken(label, {}) == words
+    assert text_features.label_phrase(label, {}) == words
 
 
 @pytest.mark.parametrize(
@@ -208,7 +216,7 @@ def test_a_stored_model_needs_the_text_tower_only_for_new_labels(shapes, siglip,
     expected = trainer.validate().auc_exact
     stored(trainer, tmp_path / "model")
     shutil.rmtree(folder)
-    text_features.tower_in.cache_clear()
+    text_features.load_text_tower.cache_clear()
     predictor = protoprop.load(tmp_path / "model", "cpu")
     assert predictor.evaluate(shapes.val).auc_exact == pytest.approx(expected, abs=1e-3)
     if model == "protoprop":
@@ -259,8 +267,8 @@ def test_text_nodes_serve_any_backbone_and_evaluate_scores_added_labels(
     predictor, labels = stored(trainer, tmp_path), read_labels(DATA)
     rows = [row for row in labels.rows if row.split == "val"]
     labels.rows = [r.of(r.file, (r.pair[0], r.object.replace("cube", "box"))) for r in rows]
-    assert assess(predictor, labels)["left_out"] > 0
-    found = assess(predictor.with_labels(objects=["box"]), labels)
+    assert assess(predictor, labels).as_dict()["left_out"] > 0
+    found = assess(predictor.with_labels(objects=["box"]), labels).as_dict()
     assert (found["left_out"], found["images"], found["world"]) == (0, len(rows), "open")
     with pytest.raises(InputError, match="knows 'Cube' already, as 'cube'"):
         predictor.with_labels(objects=["Cube"])
@@ -275,5 +283,6 @@ def test_text_nodes_serve_any_backbone_and_evaluate_scores_added_labels(
 def test_words_for_no_label_are_a_warning():
     dataset = open_dataset(replace(DATA, names={"cube": "box", "cub": "bear"}))
     assert (
-        dataset.vocabulary.spoken["cube"] == "box" and "no label here: cub." in dataset.warnings[-1]
+        dataset.vocabulary.label_phrases["cube"] == "box"
+        and "no label here: cub." in dataset.warnings[-1]
     )

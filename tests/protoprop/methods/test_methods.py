@@ -15,11 +15,11 @@ from protoprop.data import Vocabulary
 from protoprop.methods.plugins import loading
 from protoprop.methods.plugins.check import check_method
 from protoprop.methods.plugins.loading import find_plugin
-from protoprop.model.assembly import alone
+from protoprop.model.assembly import single_model
 from protoprop.model.card import Member, Recipe
-from protoprop.model.file import deserialise
 from protoprop.model.onnx_export import export_onnx
 from protoprop.model.predictor import Predictor
+from protoprop.model.serialisation import deserialise
 from protoprop.settings import METHODS
 from protoprop.testing import MethodSuite
 from protoprop.training.loop import Trainer
@@ -68,7 +68,7 @@ class TestLazyLayers(MethodSuite):
     def test_it_is_exported_as_it_scores(self, chosen, tmp_path, shapes):
         onnxruntime = pytest.importorskip("onnxruntime")
         recipe, weights = Recipe(chosen, DATA), self.trainer(chosen).weights()
-        card = alone(recipe, shapes, weights, {}).card
+        card = single_model(recipe, shapes, weights, {}).card
         export_onnx(stored := Predictor(card, weights, "cpu"), path := tmp_path / "lazy.onnx")
         pixels = np.random.default_rng(0).integers(256, size=(3, 32, 32, 3), dtype=np.uint8)
         images = pixels.transpose(0, 3, 1, 2).astype(np.float32) / 255

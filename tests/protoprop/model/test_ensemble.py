@@ -9,7 +9,7 @@ import torch
 
 import protoprop
 from protoprop.evaluation.ensemble_selection import mean_auc
-from protoprop.model.assembly import Candidate, Trained, alone, assemble
+from protoprop.model.assembly import Candidate, Trained, assemble, single_model
 from protoprop.model.card import Member, Recipe
 from protoprop.model.stored import WEIGHTS_FILE
 from protoprop.support.linear import Linear
@@ -50,7 +50,10 @@ def test_a_frozen_backbone_is_stored_and_run_once(frozen, shapes, tmp_path):
     model.predict(shapes.val.path(0))
     assert len(passes) == 1 and len(model.card.members) == 3
 
-    each = [alone(one.member.recipe, shapes, one.weights, {}).scores(shapes.val) for one in frozen]
+    each = [
+        single_model(one.member.recipe, shapes, one.weights, {}).scores(shapes.val)
+        for one in frozen
+    ]
     mean = sum(torch.cat(list(blocks)) for blocks in each) / 3
     torch.testing.assert_close(torch.cat(list(model.scores(shapes.val))), mean)
 
@@ -62,7 +65,7 @@ def test_members_on_two_frozen_backbones_score_a_split_from_both_caches(frozen, 
     model, images = assemble([Candidate([frozen[0], other])], shapes, {}), []
     for member in model.ensemble.models:
         member.backbone.blocks[0].register_forward_hook(lambda _, x, __: images.append(len(x[0])))
-    guessed = model.guess(replace(shapes.val)).probability
+    guessed = model.top_answers(replace(shapes.val)).probability
     assert not images
     answers = model.predict(map(shapes.val.path, range(len(shapes.val))))
     assert guessed == pytest.approx([best.probability for (best,) in answers], abs=1e-4)
@@ -116,7 +119,7 @@ def test_members_of_several_sizes_store_their_backbone_once(of_two_sizes, shapes
     model = protoprop.load(tmp_path)
     answers = model.predict(map(shapes.val.path, range(len(shapes.val))))
     expected = [best.probability for (best,) in answers]
-    assert model.guess(shapes.val).probability == pytest.approx(expected, abs=1e-4)
+    assert model.top_answers(shapes.val).probability == pytest.approx(expected, abs=1e-4)
     chosen_by = mean_auc(Candidate(of_two_sizes).validation("open"))
     assert model.evaluate(shapes.val, "open").auc_exact == pytest.approx(chosen_by, abs=1e-3)
 

@@ -12,9 +12,9 @@ from protoprop import InputError, Predictor, Settings
 from protoprop.data import View, load_image
 from protoprop.data.readers.layouts import read_labels
 from protoprop.methods.baselines.independent import Independent
-from protoprop.model.assembly import alone
+from protoprop.model.assembly import single_model
+from protoprop.model.assessment import assess
 from protoprop.model.card import Recipe
-from protoprop.model.labelled import assess
 from protoprop.model.onnx_export import export_onnx
 from protoprop.settings import METHODS
 from protoprop.training.loop import Trainer
@@ -28,7 +28,7 @@ def trained(dataset, data=DATA, **settings):
     trainer = Trainer(Settings(**TINY | settings), dataset, data, device=torch.device("cpu"))
     trainer.train_to(2)
     result = {"val": trainer.validate().as_dict()}
-    return alone(Recipe(trainer.settings, data), dataset, trainer.weights(), result)
+    return single_model(Recipe(trainer.settings, data), dataset, trainer.weights(), result)
 
 
 def validation_labels():
@@ -69,7 +69,7 @@ def test_evaluate_and_onnx_agree_with_the_trained_model(backbone, shapes, tmp_pa
         settings = {"backbone": str(folder), "weights": "torchvision", "tuned_blocks": 1}
     pooling = {"patch_grid": 3, "pooling": "token_mean_max", "pooled_blocks": 2}
     model = trained(shapes, head_weight=0.3, **pooling, **settings)
-    stored, found = model.card.result["val"], assess(model, validation_labels())
+    stored, found = model.card.result["val"], assess(model, validation_labels()).as_dict()
     assert {name: found[name] for name in stored} == pytest.approx(stored, abs=1e-4)
     exported, predicted = check_export(model, shapes.val, path := tmp_path / "model.onnx")
     # So short a training leaves ties, which check_export has shown to be all that differs.
@@ -108,16 +108,16 @@ def test_a_pair_missing_from_the_list_is_a_wrong_answer_and_a_candidate_of_the_c
     kept = np.arange(len(whole.seen)) != gone
     fewer = replace(whole, pairs=whole.pairs[kept], seen=whole.seen[kept])
     other = Predictor(replace(model.card, vocabulary=fewer), model._weights)
-    found, expected = assess(other, labels), assess(model, labels)
+    found, expected = assess(other, labels).as_dict(), assess(model, labels).as_dict()
     assert found["new_pairs"] == [whole.pair_name(gone)]
     metrics = {name: expected[name] for name in ("hm", "auc", "hm_at_val_bias")}
     labels.rows = [row for row in labels.rows if row.pair == whole.pair_name(gone)]
-    assert assess(other, labels)["accuracy"] == 0
+    assert assess(other, labels).as_dict()["accuracy"] == 0
     assert {name: found[name] for name in metrics} == pytest.approx(metrics)
 
     settings = replace(model.card.recipe.settings, known_pairs="listed")
     member = replace(model.card.members[0], recipe=replace(model.card.recipe, settings=settings))
     card = replace(model.card, members=(member,))
-    assert assess(Predictor(card, model._weights), labels, "open")["world"] == "open"
+    assert assess(Predictor(card, model._weights), labels, "open").as_dict()["world"] == "open"
     with pytest.raises(InputError, match="would depend on the pairs that its test lists"):
-        assess(Predictor(replace(card, vocabulary=fewer), model._weights), labels, "open")
+        assess(Predictor(replace(card, vocabulary=fewer), model._weights), labels, "open").as_dict()

@@ -10,7 +10,7 @@ import protoprop
 from protoprop import InputError
 from protoprop.data import View, Vocabulary
 from protoprop.evaluation.calibration import Calibration
-from protoprop.model.assembly import Trained, alone, for_protocol
+from protoprop.model.assembly import Trained, benchmark_model, single_model
 from protoprop.model.card import Card, Member, Recipe, read_card
 from protoprop.training.loop import Trainer
 from tests.protoprop.conftest import DATA, TINY
@@ -19,7 +19,7 @@ from tests.protoprop.conftest import DATA, TINY
 @pytest.fixture(scope="module")
 def predictor(shapes):
     trainer = Trainer(protoprop.Settings(**TINY), shapes, DATA)
-    return alone(Recipe(trainer.settings, DATA), shapes, trainer.weights(), {})
+    return single_model(Recipe(trainer.settings, DATA), shapes, trainer.weights(), {})
 
 
 @pytest.fixture
@@ -28,7 +28,9 @@ def save(make_trainer, shapes, tmp_path):
         trainer = make_trainer(**settings)
         trainer.train_to(2)
         recipe = Recipe(trainer.settings, DATA)
-        for_protocol(Trained(Member(recipe, 2), trainer.weights()), shapes).save(tmp_path / "best")
+        benchmark_model(Trained(Member(recipe, 2), trainer.weights()), shapes).save(
+            tmp_path / "best"
+        )
         return trainer.validate()
 
     return train

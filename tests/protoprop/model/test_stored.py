@@ -11,10 +11,10 @@ import torch
 
 import protoprop
 from protoprop.methods.plugins.loading import find_plugin
-from protoprop.model.assembly import alone
+from protoprop.model.assembly import single_model
 from protoprop.model.card import Recipe
-from protoprop.model.familiarity import Familiarity
 from protoprop.model.known_images import KnownImages
+from protoprop.model.ood import OodDetector
 from protoprop.model.stored import IMAGES_FILE, model_file
 from protoprop.training.loop import Trainer
 from tests.protoprop.conftest import DATA, TINY
@@ -37,8 +37,10 @@ class Killed(BaseException):
 @pytest.fixture(scope="module")
 def two_models(make_trainer, shapes):
     trainers = [make_trainer(seed) for seed in (0, 1)]
-    models = [alone(Recipe(t.settings, DATA, t.seed), shapes, t.weights(), {}) for t in trainers]
-    return [model.stored.knowing(shapes) for model in models]
+    models = [
+        single_model(Recipe(t.settings, DATA, t.seed), shapes, t.weights(), {}) for t in trainers
+    ]
+    return [model.stored.with_image_list(shapes) for model in models]
 
 
 @pytest.mark.parametrize("renames", range(4))
@@ -96,7 +98,7 @@ def test_a_model_carries_the_modules_that_its_method_imports(shapes, tmp_path, m
     def answer(plugin):
         settings = protoprop.Settings.extended((plugin,))(**TINY, model=plugin.name)
         weights = Trainer(settings, shapes, DATA).weights()
-        alone(Recipe(settings, DATA), shapes, weights, {}).save(tmp_path / "model")
+        single_model(Recipe(settings, DATA), shapes, weights, {}).save(tmp_path / "model")
         return protoprop.load(tmp_path / "model", trust_code=True).predict(shapes.val.path(0))
 
     before = answer(plugin)
@@ -115,7 +117,7 @@ def test_ordinary_images_are_seldom_taken_for_strangers_however_few_were_held_ou
         basis = torch.randn(8, 64, generator=generator)
         mixtures = torch.randn(400 + held_out, 8, generator=generator)
         pooled = 3 + mixtures @ basis + 0.5 * torch.randn(len(mixtures), 64, generator=generator)
-        familiarity = Familiarity.fitted(pooled[:100], pooled[400:])
-        rejected.append(1 - familiarity.knows(pooled[100:400]).float().mean())
-        assert not familiarity.knows(5 * torch.randn(20, 64, generator=generator)).any()
+        detector = OodDetector.fitted(pooled[:100], pooled[400:])
+        rejected.append(1 - detector.in_distribution(pooled[100:400]).float().mean())
+        assert not detector.in_distribution(5 * torch.randn(20, 64, generator=generator)).any()
     assert torch.stack(rejected).mean() < 0.015

@@ -8,7 +8,7 @@ import torch
 
 from protoprop import evaluate
 from protoprop.data.images import batches
-from protoprop.model.assembly import alone
+from protoprop.model.assembly import single_model
 from protoprop.model.card import Recipe
 from protoprop.model.predictor import Predictor
 from protoprop.training.loop import DivergedError
@@ -86,7 +86,7 @@ def test_a_captured_repository_trains_as_a_plain_one(on_gpu, shapes, tmp_path, f
         torch.manual_seed(0)  # some families drop paths at random
         losses.append(trainer.train_to(2))
     assert losses[0] == pytest.approx(losses[1], rel=0.02)
-    stored = alone(Recipe(captured.settings, DATA), shapes, captured.weights(), {})
+    stored = single_model(Recipe(captured.settings, DATA), shapes, captured.weights(), {})
     assert stored.evaluate(shapes.val).auc_exact == pytest.approx(
         captured.validate().auc_exact, abs=0.01
     )
@@ -153,7 +153,7 @@ def test_divergence_is_noticed(on_gpu):
 def test_a_model_trained_on_the_gpu_predicts_the_same_on_the_cpu(on_gpu, shapes, activation):
     trainer = on_gpu(graph_activation=activation)
     trainer.train_to(2)
-    gpu = alone(Recipe(trainer.settings, DATA), shapes, trainer.weights(), {})
+    gpu = single_model(Recipe(trainer.settings, DATA), shapes, trainer.weights(), {})
     cpu = Predictor(gpu.card, trainer.weights(), "cpu")
     files = [shapes.val.path(index) for index in range(0, 200, 20)]
     ours, theirs = ([p.probability for (p,) in m.predict(files, world="open")] for m in (gpu, cpu))

@@ -9,7 +9,7 @@ from torch.testing import assert_close
 from torchvision.transforms import RandomResizedCrop
 
 from protoprop.backbones import feature_cache
-from protoprop.data.images.augment import draw_windows, to_images
+from protoprop.data.images.transforms import draw_windows, to_images
 from protoprop.settings import Settings
 from protoprop.training.loop import DivergedError, validation_epochs
 from protoprop.training.optimizer import lr_factor
@@ -169,7 +169,7 @@ def test_a_disk_that_fills_costs_only_the_feature_cache(make_trainer, monkeypatc
             raise OSError(errno.ENOSPC, "No space left on device")
         yield from jobs[1:]
 
-    monkeypatch.setattr(feature_cache, "tracked", until_full)
+    monkeypatch.setattr(feature_cache, "with_progress", until_full)
     trainer = make_trainer(freeze="all")
     assert re.search("not cached.* too full .*PROTOPROP_CACHE", trainer.train_inputs.advice)
     assert not list(tmp_path.rglob("*.partial"))
@@ -180,7 +180,7 @@ def test_a_disk_that_fills_costs_only_the_feature_cache(make_trainer, monkeypatc
 def test_interrupted_features_go_on_from_their_last_sound_batch(
     make_trainer, monkeypatch, tmp_path, damaged
 ):
-    monkeypatch.setattr(feature_cache, "inference_batch", lambda *_: 16)
+    monkeypatch.setattr(feature_cache, "eval_batch_size", lambda *_: 16)
     monkeypatch.setenv("PROTOPROP_CACHE", str(tmp_path / "whole"))
     expected, wanted = make_trainer(freeze="all").train_to(1), []
     monkeypatch.setenv("PROTOPROP_CACHE", str(tmp_path / "interrupted"))
@@ -192,7 +192,7 @@ def test_interrupted_features_go_on_from_their_last_sound_batch(
                 raise KeyboardInterrupt
             yield job
 
-    monkeypatch.setattr(feature_cache, "tracked", three_at_first)
+    monkeypatch.setattr(feature_cache, "with_progress", three_at_first)
     with pytest.raises(KeyboardInterrupt):
         make_trainer(freeze="all")
     with next(tmp_path.rglob("0.*.partial")).open("r+b") as file:

@@ -1,19 +1,30 @@
 """Which pairs to keep from training, so that every attribute and object can still be learned."""
 
 import hashlib
+import re
 from collections import Counter, defaultdict, deque
 from collections.abc import Callable, Collection, Hashable, Iterable, Sequence
 from typing import Generic, TypeVar
 
 from protoprop.data.labels import Pair
 from protoprop.data.splits.duplicates import connected_components
+from protoprop.support.errors import FieldError
 
 _P = TypeVar("_P", bound=Hashable)
 # Of an attribute's or an object's images. The second is for a group that would hide too little.
 KEPT, KEPT_IN_NEED = 0.3, 0.1
 
 
-class Stock(Generic[_P]):
+def unseen_percent(split: str) -> int:
+    """40 for "4:6"."""
+    match = re.fullmatch(r"\s*([1-9]\d{0,2})\s*:\s*([1-9]\d{0,2})\s*", split)
+    if not match:
+        raise FieldError("split", f"split cannot be {split!r}. Give unseen:seen, such as 4:6.")
+    unseen, seen = map(int, match.groups())
+    return round(100 * unseen / (unseen + seen))
+
+
+class TrainingCoverage(Generic[_P]):
     """The images that are left to train on, where one image has several pairs.
 
     Hiding a pair then costs other pairs their images too: "casual sandals" are nearly all sandals,
@@ -55,7 +66,7 @@ class Stock(Generic[_P]):
         return True
 
 
-class Guard(Stock[Pair]):
+class ConnectedCoverage(TrainingCoverage[Pair]):
     """A stock that also keeps training's pairs linked, and bounds the images that are hidden.
 
     Args:
@@ -96,7 +107,7 @@ class Guard(Stock[Pair]):
         return False
 
 
-def count_parts(pairs: Iterable[Pair], primitives: Collection[Pair]) -> int:
+def count_components(pairs: Iterable[Pair], primitives: Collection[Pair]) -> int:
     """Return into how many unlinked parts the attributes and objects fall, given these pairs."""
     places = {primitive: place for place, primitive in enumerate(primitives)}
     links = ((places[attribute], places[obj]) for attribute, obj in map(primitives_of, pairs))
@@ -105,7 +116,7 @@ def count_parts(pairs: Iterable[Pair], primitives: Collection[Pair]) -> int:
 
 def halve_pairs(unseen: list[Pair], seed: int) -> tuple[list[Pair], list[Pair]]:
     """Return validation's unseen pairs and the test's, about half each."""
-    draws = {pair: draw(seed, "side", *pair) for pair in unseen}
+    draws = {pair: hash_uniform(seed, "side", *pair) for pair in unseen}
     order = sorted(unseen, key=draws.__getitem__)
     cut = about_half(sum(own < 0.5 for own in draws.values()), len(order))
     return order[:cut], order[cut:]
@@ -113,28 +124,31 @@ def halve_pairs(unseen: list[Pair], seed: int) -> tuple[list[Pair], list[Pair]]:
 
 def about_half(drawn: int, total: int) -> int:
     """Return `drawn`, or the nearest count to it that is about half of `total`."""
-    least = total // 2 - slack(total // 2, total)
+    least = total // 2 - count_tolerance(total // 2, total)
     return min(max(drawn, least), total - least)
 
 
-def share_of_each(share: float, groups: int) -> float:
+def share_per_column(share: float, column_count: int) -> float:
     """The share in each of independent groups at which `share` of the images is hit in any."""
-    return share if groups == 1 else 1 - (1 - share) ** (1 / groups)
+    return share if column_count == 1 else 1 - (1 - share) ** (1 / column_count)
 
 
-def hide_in_groups(
+def choose_unseen_by_column(
     images: Sequence[Sequence[Pair]],
     share: float,
     seed: int,
     *,
     stable: bool = False,
-    stock: Stock[Pair] | None = None,
+    stock: TrainingCoverage[Pair] | None = None,
 ) -> list[list[Pair]]:
     """Each group's unseen pairs. images: each one's pairs. stock: has the last word on each."""
     groups: dict[Pair, set[Pair]] = defaultdict(set)
     for pair in set().union(*images):
         groups[pair[2:]].add(pair)
-    stock, share = stock or Stock(images, primitives_of), share_of_each(share, len(groups))
+    stock, share = (
+        stock or TrainingCoverage(images, primitives_of),
+        share_per_column(share, len(groups)),
+    )
     # The smallest group has the fewest to choose from. Each gets two, for validation and test.
     return [
         choose_unseen(own, share, seed, stable, stock, least=min(len(groups), 2))
@@ -147,7 +161,7 @@ def choose_unseen(
     share: float,
     seed: int,
     stable: bool = False,
-    stock: Stock[Pair] | None = None,
+    stock: TrainingCoverage[Pair] | None = None,
     least: int = 1,
 ) -> list[Pair]:
     """About `share` of the pairs, spread evenly, leaving every attribute and object a seen pair.
@@ -161,9 +175,9 @@ def choose_unseen(
     fair = {primitive: max(1, round((1 - share) * count)) for primitive, count in left.items()}
     rounds = [(order, fair, wanted), (order, dict.fromkeys(fair, 1), wanted)]
     if stable:
-        drawn = [pair for pair in order if draw(seed, *pair) < share]
+        drawn = [pair for pair in order if hash_uniform(seed, *pair) < share]
         loose = {primitive: max(1, count // 2) for primitive, count in fair.items()}
-        more = slack(wanted, len(order))
+        more = count_tolerance(wanted, len(order))
         rounds = [(drawn, loose, wanted + more), *((order, f, n - more) for _, f, n in rounds)]
     unseen: dict[Pair, None] = {}
     last = order, dict.fromkeys(fair, 1), least
@@ -187,11 +201,11 @@ def _rank(seed: int, *names: str) -> bytes:
     return hashlib.sha256(text.encode(errors="surrogateescape")).digest()
 
 
-def draw(seed: int, *names: str) -> float:
+def hash_uniform(seed: int, *names: str) -> float:
     """A chance from 0 to 1 that depends on nothing else."""
     return int.from_bytes(_rank(seed, *names)[:6]) / 2**48
 
 
-def slack(wanted: int, total: int) -> int:
+def count_tolerance(wanted: int, total: int) -> int:
     """How far the draws may miss `wanted` of `total` before they are overruled."""
     return min(wanted, total - wanted) // 4

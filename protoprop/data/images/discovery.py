@@ -6,9 +6,9 @@ import re
 from collections.abc import Iterable
 from pathlib import Path
 
-from protoprop.data.readers.formats import head, unread_image
+from protoprop.data.readers.formats import file_head, unsupported_image_reason
 from protoprop.support.errors import InputError
-from protoprop.support.wording import counted, some
+from protoprop.support.wording import counted, short_list
 
 # HEIC cannot be decoded, but such photographs should be reported rather than passed over.
 SUFFIXES = frozenset(
@@ -34,7 +34,7 @@ def find_images(paths: Iterable[Path]) -> list[Path]:
         if not path.exists():
             raise InputError(f"{path}: no such file or folder. Check the path.")
         images, others = files_below(path) if path.is_dir() else ([""], [])
-        for warning in left_out(path, others):
+        for warning in skipped_file_warnings(path, others):
             logging.getLogger(__name__).warning(warning)
         if not images:
             raise InputError(f"{path}: holds no images ({', '.join(sorted(SUFFIXES))}).")
@@ -70,20 +70,20 @@ def _is_image(path: Path, look_inside: bool) -> bool:
     if not look_inside:
         return not path.suffix
     is_file = not path.name.endswith(_COPIES) and os.path.isfile(path)  # noqa: PTH113
-    return is_file and bool(_STARTS.match(head(path)))
+    return is_file and bool(_STARTS.match(file_head(path)))
 
 
-def left_out(root: Path, others: list[str]) -> list[str]:
+def skipped_file_warnings(root: Path, others: list[str]) -> list[str]:
     """A warning about what `files_below` did not take for images, if there is any."""
 
     def why(file: str) -> str:
         if file.endswith("/"):
             return "a folder that cannot be read"
         is_file = os.path.isfile(root / file)  # noqa: PTH113
-        return (is_file and unread_image(root / file)) or "not a format that is read"
+        return (is_file and unsupported_image_reason(root / file)) or "not a format that is read"
 
     kinds = {Path(file).suffix.lower(): file for file in others}
-    named = some((f"{file} ({why(file)})" for file in list(kinds.values())[:10]), 10)
+    named = short_list((f"{file} ({why(file)})" for file in list(kinds.values())[:10]), 10)
     return [f"Left out {counted(len(others), 'file')}, such as {named}."] if others else []
 
 

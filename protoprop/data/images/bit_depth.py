@@ -3,18 +3,20 @@
 from statistics import median
 
 from protoprop.data.dataset import Split
-from protoprop.data.images.survey import Finding, survey
+from protoprop.data.images.scan import ImageInfo, scan_images
 from protoprop.support.errors import InputError
 
 _LEVELS = [2**bits - 1 for bits in (8, 10, 12, 14, 16)]
 _DARK = 1 / 16  # of white: what 12 bits reach in 16
 
 
-def white_of(train: Split, given: float | None) -> float | None:
+def white_level(train: Split, given: float | None) -> float | None:
     """The value that stands for white: `given`, or None if every training image has 8 bits."""
     if given in (0, 255):
         return given
-    findings = dict(zip(train.files, survey(train.root, train.files, decode=True), strict=True))
+    findings = dict(
+        zip(train.files, scan_images(train.root, train.files, decode=True), strict=True)
+    )
     if deep := {file: finding for file, finding in findings.items() if finding.kind}:
         return given or _range_of(deep, str(train.root))
     if 0 < max((finding.high for finding in findings.values()), default=0) <= 256 * _DARK:
@@ -26,7 +28,7 @@ def white_of(train: Split, given: float | None) -> float | None:
     return given
 
 
-def _range_of(deep: dict[str, Finding], place: str) -> float:
+def _range_of(deep: dict[str, ImageInfo], place: str) -> float:
     kinds = {finding.kind: file for file, finding in deep.items()}
     darkest, brightest = min(deep, key=lambda f: deep[f].low), max(deep, key=lambda f: deep[f].high)
     low, high = deep[darkest].low, deep[brightest].high

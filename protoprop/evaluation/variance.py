@@ -18,14 +18,14 @@ class PairTotal(NamedTuple):
     seen: bool
     images: int
     total: float
-    group: int = 0
+    column: int = 0
 
 
-class Noise(NamedTuple):
+class VarianceEstimate(NamedTuple):
     """The variance of an estimate, and the degrees of freedom with which that is known."""
 
     variance: float
-    freedom: float
+    dof: float
 
 
 def pair_totals(
@@ -46,21 +46,21 @@ def hm_totals(
     return pair_totals(right * slopes, pairs, seen)
 
 
-def in_mean(groups: Sequence[Sequence[PairTotal]]) -> list[PairTotal]:
+def totals_of_column_mean(columns: Sequence[Sequence[PairTotal]]) -> list[PairTotal]:
     """Those of the mean of several groups' scores."""
     return [
-        pair._replace(total=pair.total / len(groups), group=group)
-        for group, pairs in enumerate(groups)
+        pair._replace(total=pair.total / len(columns), column=group)
+        for group, pairs in enumerate(columns)
         for pair in pairs
     ]
 
 
-def pair_noise(pairs: Sequence[PairTotal]) -> Noise | None:
+def pair_variance(pairs: Sequence[PairTotal]) -> VarianceEstimate | None:
     """A side with one pair shows no spread. Its group is taken to be like the others, if any."""
     totals = [PairTotal(*pair) for pair in pairs]  # a journal holds them as lists
     groups = [
-        [np.array([p[1:3] for p in totals if (p.group, p.seen) == (g, s)]) for s in (True, False)]
-        for g in {pair.group for pair in totals}
+        [np.array([p[1:3] for p in totals if (p.column, p.seen) == (g, s)]) for s in (True, False)]
+        for g in {pair.column for pair in totals}
     ]
     if not (sides := [side for both in groups if min(map(len, both)) > 1 for side in both]):
         return None
@@ -70,16 +70,16 @@ def pair_noise(pairs: Sequence[PairTotal]) -> Noise | None:
         # A few large pairs are worth fewer than their number.
         effective = images.sum() ** 2 / (images**2).sum()
         variance = (len(images) - 1) * without.var() * 2 * len(groups) / len(sides)
-        parts.append(Noise(variance, max(effective - 1, 1)))
-    return summed(parts)
+        parts.append(VarianceEstimate(variance, max(effective - 1, 1)))
+    return sum_variances(parts)
 
 
-def summed(parts: Iterable[Noise]) -> Noise:
+def sum_variances(parts: Iterable[VarianceEstimate]) -> VarianceEstimate:
     """Of independent causes, by Welch and Satterthwaite."""
-    variances, freedoms = np.array(list(parts)).T
-    spread = (variances**2 / freedoms).sum()
-    freedom = variances.sum() ** 2 / spread if spread else freedoms.sum()
-    return Noise(float(variances.sum()), float(freedom))
+    variances, dofs = np.array(list(parts)).T
+    spread = (variances**2 / dofs).sum()
+    dof = variances.sum() ** 2 / spread if spread else dofs.sum()
+    return VarianceEstimate(float(variances.sum()), float(dof))
 
 
 def mean_totals(

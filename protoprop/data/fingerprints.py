@@ -1,7 +1,8 @@
 """The fingerprint that ties a result to its data."""
 
 from protoprop.data.dataset import Dataset, Split
-from protoprop.data.images.survey import short_hash, survey
+from protoprop.data.images.scan import scan_images
+from protoprop.support.hashing import short_hash
 
 _VERSION = 1
 
@@ -18,11 +19,15 @@ def fingerprint(dataset: Dataset) -> str:
         vocabulary.objects,
         vocabulary.pairs.tolist(),
         [(split.labels.ravel().tolist(), split.candidate.tolist()) for split in dataset.splits],
-        [finding.digest for split in (train, val) for finding in survey(split.root, split.files)],
-        *vocabulary.sizes.items(),
+        [
+            finding.digest
+            for split in (train, val)
+            for finding in scan_images(split.root, split.files)
+        ],
+        *vocabulary.column_sizes.items(),
     )
 
 
 def images_digest(split: Split) -> str:
     """Covers the bytes of one split's images, in order."""
-    return short_hash([finding.digest for finding in survey(split.root, split.files)])
+    return short_hash([finding.digest for finding in scan_images(split.root, split.files)])

@@ -27,7 +27,7 @@ _BLOCK, _DENSE_BLOCK = 2048, 256
 _LOOSE_SLACK, _CLOSER, _USUAL_RANK = 4, 0.5, 3
 
 
-def likeness(image: Image.Image) -> str:
+def perceptual_signature(image: Image.Image) -> str:
     """Of an RGB image. A flat one has none: it shows nothing to know it by."""
     import imagehash
 
@@ -51,14 +51,16 @@ def _cells(channels: NDArray[np.float32], side: int) -> NDArray[np.float32]:
     )
 
 
-def alike(likenesses: Sequence[str], slack: float = 1) -> Iterator[tuple[int, int]]:
+def strict_near_duplicates(
+    signatures: Sequence[str], slack: float = 1
+) -> Iterator[tuple[int, int]]:
     """Yield the indices of images that differ no more than saving and resizing would make them.
 
     Each is compared with its nearest few, from a tree. The tolerance is multiplied by `slack`.
     """
     from scipy.spatial import KDTree
 
-    records = _records(likenesses)
+    records = _records(signatures)
     light, colour = (records[name].astype(np.float32) for name in ("light", "colour"))
     tolerance = slack * _tolerance(records)
     # Few dimensions keep the tree quick, and averaging brings no two images further apart.
@@ -76,15 +78,15 @@ def alike(likenesses: Sequence[str], slack: float = 1) -> Iterator[tuple[int, in
         yield from zip(one[same].tolist(), other[same].tolist(), strict=True)
 
 
-def outstandingly_close(likenesses: Sequence[str]) -> Iterator[tuple[int, int]]:
+def loose_near_duplicates(signatures: Sequence[str]) -> Iterator[tuple[int, int]]:
     """Yield the indices of images that are much closer to each other than to the rest.
 
-    That finds small, strongly compressed and mirrored copies, which `alike` does not. It is for the
-    images of one label, as it compares each with all.
+    That finds small, strongly compressed and mirrored copies, which the strict search does not. It
+    is for the images of one label, as it compares each with all.
     """
     from scipy.spatial.distance import cdist
 
-    records = _records(likenesses)
+    records = _records(signatures)
     light, colour = records["light"].reshape(-1, 8, 8), records["colour"].reshape(-1, 2, 4, 4)
     plain = _thumbnails(light, colour)
     mirrored = _thumbnails(light[..., ::-1], colour[..., ::-1])
@@ -99,8 +101,8 @@ def outstandingly_close(likenesses: Sequence[str]) -> Iterator[tuple[int, int]]:
         yield from zip(rows[one].tolist(), other.tolist(), strict=True)
 
 
-def _records(likenesses: Sequence[str]) -> NDArray[np.void]:
-    return np.frombuffer(b"".join(map(base64.b64decode, likenesses)), _RECORD)
+def _records(signatures: Sequence[str]) -> NDArray[np.void]:
+    return np.frombuffer(b"".join(map(base64.b64decode, signatures)), _RECORD)
 
 
 def _tolerance(records: NDArray[np.void]) -> NDArray[np.float64]:

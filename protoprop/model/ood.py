@@ -1,4 +1,4 @@
-"""Whether an image is like those that a model was trained on.
+"""Out-of-distribution detection: whether an image is like those that a model was trained on.
 
 A softmax must put its mass somewhere, so a landscape can be a watch at 96%. Training images' pooled
 features lie near a few directions, and other images' do not.
@@ -17,11 +17,11 @@ from protoprop.backbones.weights import State
 PREFIX = "familiarity:"
 SAMPLE = 1024  # images that it is fitted on
 _DIRECTIONS = 64
-_FAMILIAR_SHARE = 0.995  # of images like the held-out ones
+_IN_DISTRIBUTION_SHARE = 0.995  # of images like the held-out ones
 
 
 @dataclass(frozen=True)
-class Familiarity:
+class OodDetector:
     """directions: (width, directions). limit: on the distance from what they span."""
 
     mean: Tensor
@@ -30,7 +30,7 @@ class Familiarity:
     limit: Tensor
 
     @classmethod
-    def fitted(cls, trained: Tensor, held_out: Tensor) -> "Familiarity":
+    def fitted(cls, trained: Tensor, held_out: Tensor) -> "OodDetector":
         """Both are (images, width) pooled features."""
         trained = normalize(trained)  # or a faint image would pass for an average one
         mean, spread = trained.mean(dim=0), trained.std(dim=0, correction=0)
@@ -47,7 +47,7 @@ class Familiarity:
         standard = (normalize(pooled) - self.mean) / self.scale
         return (standard - standard @ self.directions @ self.directions.T).norm(dim=1)
 
-    def knows(self, pooled: Tensor) -> Tensor:
+    def in_distribution(self, pooled: Tensor) -> Tensor:
         return self.distances(pooled.cpu()) <= self.limit
 
     def state(self) -> State:
@@ -64,5 +64,5 @@ def _limit(distances: Tensor) -> Tensor:
     if count < 3:
         return torch.tensor(math.inf)
     spread = logs.std() * math.sqrt(1 + 1 / count)
-    bound = (logs.mean() + float(stdtrit(count - 1, _FAMILIAR_SHARE)) * spread).exp()
-    return torch.maximum(bound, distances.quantile(_FAMILIAR_SHARE))
+    bound = (logs.mean() + float(stdtrit(count - 1, _IN_DISTRIBUTION_SHARE)) * spread).exp()
+    return torch.maximum(bound, distances.quantile(_IN_DISTRIBUTION_SHARE))

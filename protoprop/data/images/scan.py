@@ -1,7 +1,6 @@
-"""What is known about each image file, remembered for as long as the file stays unchanged."""
+"""Scanning image files. What is learned of each is cached for as long as it stays unchanged."""
 
 import gzip
-import hashlib
 import json
 import os
 import time
@@ -13,21 +12,29 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from protoprop.data.images.decoding import ImageError, decoded, describe, eight_bit, finite
-from protoprop.data.images.likeness import likeness
+from protoprop.data.images.decoding import (
+    ImageError,
+    decode_image,
+    describe_read_error,
+    finite_pixels,
+    to_eight_bit,
+)
+from protoprop.data.images.signatures import perceptual_signature
+from protoprop.support.cache import cache_dir, file_stamp
 from protoprop.support.errors import InputError
-from protoprop.support.files import cache_dir, replacing
-from protoprop.support.progress import mapped
+from protoprop.support.files import atomic_write
+from protoprop.support.hashing import file_sha256, short_hash
+from protoprop.support.progress import parallel_map
 
-_FOLDER = "surveys-v4"  # A new way to take or compare likenesses needs a new name.
+_FOLDER = "surveys-v4"  # A new way to take or compare signatures needs a new name.
 _SECONDS_BETWEEN_SAVES = 10.0
 
 
-class Finding(NamedTuple):
+class ImageInfo(NamedTuple):
     """stamp: the file's state when it was read. problem: why it cannot be used, if so.
 
     kind: "i" or "f" for whole numbers or floats of more than 8 bits. low, high: its extremes.
-    likeness: None until it is asked for.
+    signature: None until it is asked for.
     """
 
     stamp: str = ""
@@ -37,28 +44,30 @@ class Finding(NamedTuple):
     kind: str = ""
     low: float = 0
     high: float = 0
-    likeness: str | None = None
+    signature: str | None = None
 
 
-def survey(
+def scan_images(
     root: Path, files: Sequence[str], *, decode: bool = False, compare: bool = False
-) -> list[Finding]:
+) -> list[ImageInfo]:
     """Hashes each file. Opens only those that have changed.
 
-    decode: also tries it as an image. compare: also takes its likeness.
+    decode: also tries it as an image. compare: also takes its perceptual signature.
     """
     memory = f"{short_hash(str(root.resolve()))}.json.gz"
-    known = {file: Finding(*entry) for file, entry in (recall(memory) or {}).items()}
+    known = {file: ImageInfo(*entry) for file, entry in (read_scan_cache(memory) or {}).items()}
     # Plain strings, because pathlib would cost more than the stat calls.
     paths = {file: os.path.join(root, file) for file in files}  # noqa: PTH118
     fresh = [
         file for file, path in paths.items() if not _holds(known.get(file), path, decode, compare)
     ]
     title = "Checking images" if decode or compare else "Reading images"
-    findings = mapped(lambda file: _examine(paths[file], decode, compare), fresh, title)
+    findings = parallel_map(lambda file: _examine(paths[file], decode, compare), fresh, title)
 
     def save() -> None:
-        remember(memory, {file: found for file, found in known.items() if not found.problem})
+        write_scan_cache(
+            memory, {file: found for file, found in known.items() if not found.problem}
+        )
 
     saved_at = time.monotonic()
     try:
@@ -73,76 +82,72 @@ def survey(
     return [known[file] for file in files]
 
 
-def gone(root: Path, files: Sequence[str]) -> set[str]:
+def missing_files(root: Path, files: Sequence[str]) -> set[str]:
     """The files that are not there. One that is there but damaged is not among them."""
-    findings = zip(files, survey(root, files), strict=True)
+    findings = zip(files, scan_images(root, files), strict=True)
     return {file for file, finding in findings if finding.problem == "missing"}
 
 
-def problem_lines(findings: Mapping[str, Finding]) -> list[str]:
+def problem_lines(findings: Mapping[str, ImageInfo]) -> list[str]:
     """For a message: an indented line for each file that cannot be used."""
     bad = sorted((file, finding.problem) for file, finding in findings.items() if finding.problem)
     return [f"\n  {file}: {problem}" for file, problem in bad]
 
 
 def require_usable(root: Path, files: Sequence[str], remedy: str, what: str = "images") -> None:
-    if bad := problem_lines(dict(zip(files, survey(root, files, decode=True), strict=True))):
+    if bad := problem_lines(dict(zip(files, scan_images(root, files, decode=True), strict=True))):
         raise InputError(f"{root}: some {what} cannot be used. {remedy}:{''.join(bad)}")
 
 
-def short_hash(*parts: object) -> str:
-    return hashlib.sha256(json.dumps(parts).encode()).hexdigest()[:16]
-
-
-def _holds(finding: Finding | None, path: str, decode: bool, compare: bool) -> bool:
-    if not finding or (decode and not finding.decodes) or (compare and finding.likeness is None):
+def _holds(finding: ImageInfo | None, path: str, decode: bool, compare: bool) -> bool:
+    if not finding or (decode and not finding.decodes) or (compare and finding.signature is None):
         return False
     try:
-        return finding.stamp == stamp(path)
+        return finding.stamp == file_stamp(path)
     except (OSError, ValueError):
         return False
 
 
-def stamp(path: str | Path) -> str:
-    # ctime also shows a rewrite that kept the size and restored the modification time.
-    state = os.stat(path)  # noqa: PTH116
-    return f"{state.st_size}:{state.st_mtime_ns}:{state.st_ctime_ns}"
-
-
-def _examine(path: str, decode: bool, compare: bool) -> Finding:
+def _examine(path: str, decode: bool, compare: bool) -> ImageInfo:
     try:
-        state = stamp(path)
+        state = file_stamp(path)
         if not Path(path).is_file():
-            return Finding(problem="not a file")
-        with Path(path).open("rb") as file:
-            digest = hashlib.file_digest(file, "sha256").hexdigest()[:32]
+            return ImageInfo(problem="not a file")
+        digest = file_sha256(path)[:32]
         if not (decode or compare):
-            return Finding(state, digest)
-        image, kind = decoded(path), ""
+            return ImageInfo(state, digest)
+        image, kind = decode_image(path), ""
         if image.mode == "RGB":
             low, high = 0, int(np.max(image.getextrema()))
         else:
-            values, kind = finite(image), "f" if image.mode == "F" else "i"
+            values, kind = finite_pixels(image), "f" if image.mode == "F" else "i"
             low, high = values.min().item(), values.max().item()
-            image = eight_bit(values, high or 1).convert("RGB")
-        return Finding(
-            state, digest, True, "", kind, low, high, likeness(image) if compare else None
+            image = to_eight_bit(values, high or 1).convert("RGB")
+        return ImageInfo(
+            state,
+            digest,
+            True,
+            "",
+            kind,
+            low,
+            high,
+            perceptual_signature(image) if compare else None,
         )
     except ImageError as error:
-        return Finding(problem=error.cause)
+        return ImageInfo(problem=error.cause)
     except (OSError, ValueError) as error:
-        return Finding(problem=describe(error))
+        return ImageInfo(problem=describe_read_error(error))
 
 
-def recall(name: str) -> Any:
-    """What `remember` was given, or None."""
+def read_scan_cache(name: str) -> Any:
+    """What `write_scan_cache` was given, or None."""
     try:
         return json.loads(gzip.decompress((cache_dir() / _FOLDER / name).read_bytes()))
     except (OSError, ValueError, EOFError, zlib.error):
         return None
 
 
-def remember(name: str, content: object) -> None:
+def write_scan_cache(name: str, content: object) -> None:
     # The memory only saves time: of two writers either may win, and a full disk is no error.
-    with suppress(OSError), replacing(cache_dir() / _FOLDER / name) as scratch:
+    with suppress(OSError), atomic_write(cache_dir() / _FOLDER / name) as scratch:
         scratch.write_bytes(gzip.compress(json.dumps(content).encode(), 0))  # for its checksum

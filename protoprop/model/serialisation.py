@@ -7,7 +7,6 @@ The tensors of an ensemble's further members have a prefix, and a backbone that 
 at any image sizes, is stored once, with the first of them.
 """
 
-import hashlib
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
@@ -18,11 +17,12 @@ from protoprop.backbones.build import build_backbone, restore_backbone, stored_s
 from protoprop.backbones.weights import State
 from protoprop.data.vocabulary import Vocabulary
 from protoprop.methods.base import Model
-from protoprop.methods.registry import assemble
+from protoprop.methods.registry import instantiate_model
 from protoprop.model.card import Member
 from protoprop.model.ensemble import Ensemble, backbone_owners
 from protoprop.settings import Settings
 from protoprop.support.errors import InputError
+from protoprop.support.hashing import sha256_hex
 
 _BACKBONE = "backbone."
 _LEFT_OUT = "backbone_digest"
@@ -81,7 +81,7 @@ def deserialise(whole: State, members: Sequence[Member], vocabulary: Vocabulary)
         else:
             backbone = models[owner].backbone.shared(settings)
         prompts = _part(state, "prompts.") if settings.uses_text else {}
-        models.append(model := assemble(backbone, vocabulary, state.get("words"), prompts))
+        models.append(model := instantiate_model(backbone, vocabulary, state.get("words"), prompts))
         model.load_state_dict(without_backbone(state) | backbone.state_dict(prefix=_BACKBONE))
     return Ensemble(models, [member.weight for member in members]).eval()
 
@@ -108,7 +108,7 @@ def read_verified(path: Path, digest: str | None) -> bytes:
     """digest: None for a model of format 1, in which only damage that leaves a NaN is found."""
     weights = path.read_bytes()
     if digest:
-        intact = hashlib.sha256(weights).hexdigest() == digest
+        intact = sha256_hex(weights) == digest
     else:
         intact = not any(
             tensor.isnan().any() for tensor in safetensors.torch.load(weights).values()

@@ -10,14 +10,25 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from itertools import product
 
-from protoprop.data.labels import SPLITS, Labels, Row, pairs_in
-from protoprop.data.splits.dealing import Hidden, deal, deal_validation, missing_kinds
-from protoprop.data.splits.fair import canonical, fair_sides, most_hidden
-from protoprop.data.splits.hiding import Guard, halve_pairs, hide_in_groups, share_of_each, slack
+from protoprop.data.labels import SPLITS, LabelRow, Labels, pairs_in
+from protoprop.data.splits.assignment import (
+    UnseenPairs,
+    assign_splits,
+    assign_validation,
+    missing_kinds,
+)
+from protoprop.data.splits.fair import canonical, fair_split, most_hidden
 from protoprop.data.splits.leaks import HOW_TO_LOOSEN
+from protoprop.data.splits.unseen_pairs import (
+    ConnectedCoverage,
+    choose_unseen_by_column,
+    count_tolerance,
+    halve_pairs,
+    share_per_column,
+)
 from protoprop.settings.data import DEFAULT_UNSEEN, DataConfig
 from protoprop.support.errors import InputError
-from protoprop.support.wording import counted, some
+from protoprop.support.wording import counted, short_list
 
 SHARED_PAIRS = (
     "There are too few pairs or groups to give the test unseen pairs of its own, so it shares "
@@ -47,7 +58,7 @@ def split_labels(labels: Labels, config: DataConfig, copies: Mapping[str, str]) 
     for unseen_pairs, method in dict.fromkeys(product((config.unseen_pairs, "same"), methods)):
         way = replace(config, unseen_pairs=unseen_pairs, split_method=method)
         if fair:
-            placed, share, flaw = fair_sides(rows, way, copies)
+            placed, share, flaw = fair_split(rows, way, copies)
         else:
             placed = _older_sides(rows, share, way, copies)
             flaw = next(iter(missing_kinds(placed, SPLITS[1:])), "")
@@ -61,17 +72,17 @@ def split_labels(labels: Labels, config: DataConfig, copies: Mapping[str, str]) 
 
 
 def _older_sides(
-    rows: Sequence[Row], share: float, config: DataConfig, copies: Mapping[str, str]
-) -> list[Row]:
+    rows: Sequence[LabelRow], share: float, config: DataConfig, copies: Mapping[str, str]
+) -> list[LabelRow]:
     seed, stable = config.split_seed, config.split_method == "stable"
-    exclusive, hidden = config.unseen_pairs == "different", Hidden()
-    for unseen in hide_in_groups([row.pairs for row in rows], share, seed, stable=stable):
+    exclusive, hidden = config.unseen_pairs == "different", UnseenPairs()
+    for unseen in choose_unseen_by_column([row.pairs for row in rows], share, seed, stable=stable):
         lone_in_its_column = len(unseen) == 1 and len(unseen[0]) > 2
         if not exclusive or lone_in_its_column:
             hidden.add(unseen, unseen)
         else:
             hidden.add(*(halve_pairs(unseen, seed) if stable else (unseen[::2], unseen[1::2])))
-    return deal(rows, hidden, copies, seed, config.split_method, exclusive)
+    return assign_splits(rows, hidden, copies, seed, config.split_method, exclusive)
 
 
 def _notes(split: Labels, share: float, config: DataConfig) -> Iterator[str]:
@@ -82,14 +93,14 @@ def _notes(split: Labels, share: float, config: DataConfig) -> Iterator[str]:
             "several pairs, so more would leave many rows unused. data.unseen sets the share."
         )
     seen, val, test = (pairs_in(split.rows, side) for side in SPLITS)
-    each = share_of_each(share, len(split.groups))
-    for number, column in enumerate(split.groups):
-        pairs = {pair for pair in pairs_in(split.rows) if split.group_of(pair) == number}
-        unseen, where = pairs - seen, f"In {column}: " if split.groups[1:] else ""
+    each = share_per_column(share, len(split.attribute_columns))
+    for number, column in enumerate(split.attribute_columns):
+        pairs = {pair for pair in pairs_in(split.rows) if split.column_of(pair) == number}
+        unseen, where = pairs - seen, f"In {column}: " if split.attribute_columns[1:] else ""
         if config.unseen_pairs == "different" and unseen & val & test:
             yield where + SHARED_PAIRS
         wanted = round(each * len(pairs))
-        allowance = 0 if config.split_method == "balanced" else slack(wanted, len(pairs))
+        allowance = 0 if config.split_method == "balanced" else count_tolerance(wanted, len(pairs))
         if 0 < len(unseen) < wanted - allowance:
             yield (
                 f"{where}Only {len(unseen)} of {len(pairs)} pairs are unseen, not {each:.0%}, "
@@ -109,15 +120,15 @@ def take_validation(labels: Labels, config: DataConfig, copies: Mapping[str, str
     seed, method, guard = config.split_seed, config.split_method, None
     if method == "fair":
         rows = canonical(rows)
-        guard = Guard([row.pairs for row in rows], most_hidden(_VAL_SHARE))
-    hidden = hide_in_groups([row.pairs for row in rows], _VAL_SHARE, seed, stock=guard)
+        guard = ConnectedCoverage([row.pairs for row in rows], most_hidden(_VAL_SHARE))
+    hidden = choose_unseen_by_column([row.pairs for row in rows], _VAL_SHARE, seed, stock=guard)
     unseen = set().union(*hidden)
-    sides = deal_validation(rows, unseen, _VAL_SHARE, copies, seed, method)
+    sides = assign_validation(rows, unseen, _VAL_SHARE, copies, seed, method)
     for index, side in zip(indices, sides, strict=True):
         placed[index] = placed[index]._replace(split=side)
     if missing := missing_kinds(placed, ("val",)):
         raise _refusal(labels.name, missing[0])
-    named = some(" ".join(pair[:2]) for pair in sorted(unseen))
+    named = short_list(" ".join(pair[:2]) for pair in sorted(unseen))
     note = (
         f"There is no validation split, so {counted(sides.count('val'), 'training image')} became "
         "one. The test images are as given. Validation needs unseen pairs, so these are not "

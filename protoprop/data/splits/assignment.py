@@ -8,9 +8,9 @@ from collections import Counter, defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from typing import NamedTuple
 
-from protoprop.data.labels import SPLITS, UNSEEN_PAIRS, Pair, Row, pairs_in
-from protoprop.data.splits.hiding import about_half, draw
-from protoprop.data.splits.leaks import group_key, ties
+from protoprop.data.labels import SPLITS, UNSEEN_PAIRS, LabelRow, Pair, pairs_in
+from protoprop.data.splits.leaks import group_key, linked_components
+from protoprop.data.splits.unseen_pairs import about_half, hash_uniform
 from protoprop.settings.data import SplitMethod
 
 TRAIN_SHARE = 0.7
@@ -28,7 +28,7 @@ class _Unit(NamedTuple):
     draw: float
 
 
-class Hidden:
+class UnseenPairs:
     """The unseen pairs: `barred` has, for each side, those that it may not hold."""
 
     def __init__(self) -> None:
@@ -42,14 +42,14 @@ class Hidden:
         self.barred["test"] |= val - test
 
 
-def deal(
-    rows: Sequence[Row],
-    hidden: Hidden,
+def assign_splits(
+    rows: Sequence[LabelRow],
+    hidden: UnseenPairs,
     copies: Mapping[str, str],
     seed: int,
     method: SplitMethod,
     exclusive: bool = True,
-) -> list[Row]:
+) -> list[LabelRow]:
     """Return the rows with their sides.
 
     Args:
@@ -84,8 +84,8 @@ def deal(
     return placed
 
 
-def deal_validation(
-    rows: Sequence[Row],
+def assign_validation(
+    rows: Sequence[LabelRow],
     unseen: set[Pair],
     share: float,
     copies: Mapping[str, str],
@@ -103,14 +103,14 @@ def deal_validation(
     ]
 
 
-def _leading(rows: Sequence[Row], barred: _Barred, copies: Mapping[str, str]) -> list[Pair]:
+def _leading(rows: Sequence[LabelRow], barred: _Barred, copies: Mapping[str, str]) -> list[Pair]:
     """For each row, the pair that it is dealt by: its most barred, and of those the rarest.
 
     An image that any row gives an unseen pair has one in every row.
     """
     sizes = Counter(pair for row in rows for pair in row.pairs)
 
-    def own(row: Row) -> Pair:
+    def own(row: LabelRow) -> Pair:
         if all(barred[side].intersection(row.pairs) for side in SPLITS[1:]):
             return _NOWHERE
         bars = ((-sum(p in side for side in barred.values()), sizes[p], p) for p in row.pairs)
@@ -123,7 +123,7 @@ def _leading(rows: Sequence[Row], barred: _Barred, copies: Mapping[str, str]) ->
 
 
 def _units(
-    rows: Sequence[Row],
+    rows: Sequence[LabelRow],
     leading: Sequence[Pair],
     copies: Mapping[str, str],
     seed: int,
@@ -137,16 +137,18 @@ def _units(
     stable = method != "balanced"
     images = [copies.get(row.file, row.file) for row in rows]
     # Without `copies`, this is the split of formats 1 and 2.
-    groups = [group_key(row.group) if copies or stable else row.group for row in rows]
+    groups = [group_key(row.group_id) if copies or stable else row.group_id for row in rows]
     members = defaultdict(list)
-    for index, tie in enumerate(ties(images, groups)):
+    for index, tie in enumerate(linked_components(images, groups)):
         members[tie].append(index)
     names = images if method == "fair" else [row.file for row in rows]
     units = []
     for unit in members.values():
         named = [groups[index] for index in unit if stable and groups[index]]
         name = ("group", min(named)) if named else (min(names[index] for index in unit),)
-        units.append(_Unit(unit, Counter(leading[index] for index in unit), draw(seed, *name)))
+        units.append(
+            _Unit(unit, Counter(leading[index] for index in unit), hash_uniform(seed, *name))
+        )
     return sorted(units, key=lambda unit: unit.draw)
 
 
@@ -273,13 +275,13 @@ def _count(unit: _Unit, pairs: set[Pair]) -> int:
     return sum(n for pair, n in unit.pairs.items() if pair in pairs)
 
 
-def missing_kinds(rows: Sequence[Row], sides: Sequence[str]) -> list[str]:
+def missing_kinds(rows: Sequence[LabelRow], splits: Sequence[str]) -> list[str]:
     """Return, in words, each of these sides' lack of seen or of unseen pairs."""
     seen = pairs_in(rows, "train")
     present = {(row.split, pair in seen) for row in rows for pair in row.pairs}
     return [
         f"{side} would have no image of {kind} pairs"
-        for side in sides
+        for side in splits
         for kind in ("unseen", "seen")
         if (side, kind == "seen") not in present
     ]

@@ -1,7 +1,8 @@
-"""A table that is written as its rows come, in the format that its name ends in."""
+"""Writing tables as CSV, Parquet or JSON Lines, with no text that a spreadsheet would run."""
 
 import csv
 import json
+import re
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
 from itertools import islice
@@ -9,12 +10,13 @@ from pathlib import Path
 from typing import Any
 
 from protoprop.support.errors import InputError
-from protoprop.support.files import replacing_output
-from protoprop.support.spreadsheets import as_path_cell, as_text_cell, from_text_cell
+from protoprop.support.files import atomic_write_output
 
 Rows = Iterable[Mapping[str, Any]]
 
 _GROUP = 8192
+_STARTS_A_FORMULA = "=", "+", "-", "@"
+NUMBER = r"[-+]?\d[\d,]*\.?\d*(e[-+]?\d+)?"
 
 
 def check_format(path: Path) -> None:
@@ -31,7 +33,7 @@ def write_table(path: Path, columns: Mapping[str, type], rows: Rows) -> None:
     if path.exists() and list(_header(path)) != list(columns):
         raise InputError(f"{path}: holds something else, which would be lost. Name another file.")
     whole = ({name: row.get(name) for name in columns} for row in rows)
-    with replacing_output(path) as scratch:
+    with atomic_write_output(path) as scratch:
         _WRITERS[path.suffix.lower()](scratch, columns, whole)
 
 
@@ -82,3 +84,22 @@ def _parquet(path: Path, columns: Mapping[str, type], rows: Rows) -> None:
 
 
 _WRITERS = {".csv": _csv, ".parquet": _parquet, ".jsonl": _jsonl}
+
+
+def as_text_cell(cell: str) -> str:
+    """Return the cell, after an apostrophe if it starts like a formula and is not a number."""
+    return f"'{cell}" if _is_formula(cell) else cell
+
+
+def as_path_cell(path: str) -> str:
+    """Return the same for a path, which a leading `./` leaves usable."""
+    return f"./{path}" if _is_formula(path) else path
+
+
+def from_text_cell(cell: str) -> str:
+    """Undo `as_text_cell`."""
+    return cell[1:] if cell.startswith("'") and _is_formula(cell[1:]) else cell
+
+
+def _is_formula(cell: str) -> bool:
+    return cell.lstrip().startswith(_STARTS_A_FORMULA) and not re.fullmatch(NUMBER, cell)

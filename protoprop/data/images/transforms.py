@@ -1,4 +1,7 @@
-"""Augmentation as one affine map an image: drawn for an epoch, applied a batch at a time."""
+"""How images are framed, augmented and resized for a model.
+
+Augmentation is one affine map an image, drawn for an epoch and applied a batch at a time.
+"""
 
 import numpy as np
 import torch
@@ -6,14 +9,19 @@ from numpy.typing import NDArray
 from torch import Tensor
 from torch.nn.functional import grid_sample, interpolate
 
+from protoprop.data.dataset import Dataset
+from protoprop.data.images.decoding import Fit, View
+from protoprop.settings import DataConfig
+
 _MAX_SHIFT = 1 / 12  # of the side
 _CROP_AREA = 0.08, 1.0
 _CROP_ASPECT = 3 / 4, 4 / 3
 _CROP_TRIES = 10
+_FITS: dict[str, Fit] = {"whole": "stretch", "pad": "pad", "center": "center"}
 
 
 def draw_windows(
-    kind: str, aspects: NDArray[np.float32], side: int, rng: np.random.Generator
+    kind: str, aspects: NDArray[np.float32], stored_size: int, rng: np.random.Generator
 ) -> NDArray[np.float32]:
     """The part of each image to show: (images, 4) half-width, half-height, centre x and y.
 
@@ -26,8 +34,8 @@ def draw_windows(
         size = _crop_sizes(aspects, rng)
         centre = rng.uniform(-1, 1, (count, 2)) * (1 - size)
     if "shift" in kind:
-        most = max(1, round(side * _MAX_SHIFT))  # whole pixels, which do not blur
-        centre = rng.integers(-most, most + 1, (count, 2)) * 2 / side
+        most = max(1, round(stored_size * _MAX_SHIFT))  # whole pixels, which do not blur
+        centre = rng.integers(-most, most + 1, (count, 2)) * 2 / stored_size
     if kind != "shift":
         size[:, 0] *= rng.choice([-1, 1], count)
     return np.hstack([size, centre]).astype(np.float32)
@@ -62,3 +70,25 @@ def resized(images: Tensor, size: int) -> Tensor:
     if images.shape[-1] != size:
         images = interpolate(images, size=(size, size), mode="bilinear")
     return images.contiguous(memory_format=torch.channels_last)
+
+
+def evaluation_view(data: DataConfig, dataset: Dataset) -> View:
+    """Images smaller than `image_size` are stored as they are, and enlarged on the device."""
+    return _view(data, dataset, data.decode_size or data.image_size, _FITS[data.crop])
+
+
+def training_view(data: DataConfig, dataset: Dataset, augmentation: str) -> View:
+    if augmentation != "crop":
+        return evaluation_view(data, dataset)
+    # Crops are taken from the whole image.
+    return _view(data, dataset, round((data.decode_size or data.image_size) * 256 / 224), "stretch")
+
+
+def _view(data: DataConfig, dataset: Dataset, size: int, fit: Fit) -> View:
+    return View(min(size, dataset.native_size or size), fit, dataset.white)
+
+
+def eval_batch_size(image_size: int, device: torch.device) -> int:
+    """Images a batch where no gradient is kept; on a CPU, few enough to stay in its cache."""
+    pixels = 1 << (23 if device.type == "cuda" else 19)
+    return min(max(pixels // image_size**2, 8), 1024)
