@@ -16,7 +16,7 @@ from protoprop.data.dataset import Dataset
 from protoprop.data.splits.unseen_pairs import share_per_column
 from protoprop.data.vocabulary import AttributeColumn, Vocabulary
 from protoprop.evaluation.held_out import HeldOut
-from protoprop.evaluation.metrics import SeenUnseenCurve
+from protoprop.evaluation.metrics import BiasCurve
 from protoprop.evaluation.variance import hm_totals, pair_variance
 from protoprop.settings import World
 from protoprop.support.errors import InputError
@@ -284,9 +284,7 @@ def _checked_shift(logits: HeldOut, further: float) -> float:
     margins = logits.margins()
     lead = margins.true - margins.rival + np.where(margins.seen, -1, 1) * _BIASES[:, None]
     right = expit(lead / _SMOOTHING)
-    curve = SeenUnseenCurve(
-        right[:, margins.seen].mean(axis=1), right[:, ~margins.seen].mean(axis=1)
-    )
+    curve = BiasCurve(right[:, margins.seen].mean(axis=1), right[:, ~margins.seen].mean(axis=1))
     means = curve.harmonic_means()
     best = _BIASES[(means - 1e-6 * np.abs(_BIASES)).argmax()]
     noise = pair_variance(hm_totals(margins.right(best)[0], margins.pair, margins.seen))

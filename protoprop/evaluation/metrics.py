@@ -31,7 +31,7 @@ class NaNScoreError(InputError):
     """Scores that cannot be ranked."""
 
 
-class SeenUnseenCurve(NamedTuple):
+class BiasCurve(NamedTuple):
     """Seen and unseen accuracy as the bias rises."""
 
     seen: NDArray[np.float64]
@@ -66,16 +66,16 @@ class Margins(NamedTuple):
         shift = np.asarray(bias, dtype=np.float32).reshape(-1, 1)
         return np.where(self.seen, self.true > self.rival + shift, self.true + shift > self.rival)
 
-    def curve_at(self, biases: ArrayLike) -> SeenUnseenCurve:
+    def curve_at(self, biases: ArrayLike) -> BiasCurve:
         right = self.right(biases)
-        return SeenUnseenCurve(right[:, self.seen].mean(axis=1), right[:, ~self.seen].mean(axis=1))
+        return BiasCurve(right[:, self.seen].mean(axis=1), right[:, ~self.seen].mean(axis=1))
 
-    def exact_curve(self) -> SeenUnseenCurve:
+    def exact_curve(self) -> BiasCurve:
         """The accuracies below every threshold, then just above each distinct one."""
         seen_until, unseen_from = map(np.sort, self._thresholds())
         thresholds = np.unique(np.concatenate([[-np.inf], seen_until, unseen_from]))
         thresholds = thresholds[thresholds < np.inf]
-        return SeenUnseenCurve(
+        return BiasCurve(
             1 - seen_until.searchsorted(thresholds, side="right") / len(seen_until),
             unseen_from.searchsorted(thresholds, side="right") / len(unseen_from),
         )
@@ -112,7 +112,7 @@ class Metrics:
     bias: float
     hm_exact: float
     auc_exact: float
-    curve: SeenUnseenCurve = field(repr=False, compare=False)
+    curve: BiasCurve = field(repr=False, compare=False)
     _margins: Margins = field(repr=False, compare=False)
     by_column: Mapping[str, "Metrics"] = field(default_factory=dict, repr=False, compare=False)
 

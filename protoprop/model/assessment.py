@@ -22,7 +22,7 @@ from protoprop.support.wording import short_list
 _CONFUSIONS = 10
 
 
-class Confusion(NamedTuple):
+class PairConfusion(NamedTuple):
     """A true pair, the pair that was predicted in its place, and for how many images."""
 
     true: Pair
@@ -56,7 +56,7 @@ class Assessment:
     unknown_attributes: dict[str, int]
     unknown_objects: dict[str, int]
     new_pairs: list[Pair]
-    confusions: list[Confusion]
+    confusions: list[PairConfusion]
 
     def as_dict(self) -> dict[str, Any]:
         """Return what `evaluate --json` prints, which docs/models.md describes."""
@@ -159,7 +159,7 @@ def assess(
         unknown_objects=unknown[1],
         new_pairs=[names[pair] for pair in new],
         confusions=[
-            Confusion(names[true], names[predicted], count)
+            PairConfusion(names[true], names[predicted], count)
             for (true, predicted), count in commonest
         ],
     )

@@ -145,7 +145,7 @@ def test_damaged_frozen_features_are_computed_again(split):
 
     backbone = build_backbone(Settings(backbone="small", weights="none", freeze="all"), 16)
     source = cached_images(split, VIEW), backbone, 16, torch.float32
-    (first, *_), _ = cached_features(*source, sides=1, title="")
+    (first, *_), _ = cached_features(*source, orientations=1, title="")
     expected = first.copy()
     for file in cache_dir().glob(f"features/*/{source[0].key}/0.float32"):
         overwrite_the_end(file)

@@ -18,7 +18,7 @@ def dataset(request, tmp_path_factory):
 def test_a_fold_hides_pairs_whole_and_keeps_every_label_and_group(dataset):
     words = dataset.vocabulary
     assert has_folds(dataset)
-    for fold in map(dataset.fold, range(12)):
+    for fold in (pair_fold(dataset, number) for number in range(12)):
         train, val, seen = fold.train, fold.val, fold.vocabulary.seen
         assert set(train.labels.flat) == set(np.flatnonzero(seen)) < set(np.flatnonzero(words.seen))
         assert set(seen[val.labels].flat) == {True, False}

@@ -16,6 +16,7 @@ from protoprop.data.labels import SPLITS, LabelRow, Labels, pairs_in
 from protoprop.data.opening import write_split
 from protoprop.data.readers.layouts import read_labels
 from protoprop.data.splits.automatic import split_labels
+from protoprop.data.splits.folds import pair_fold
 from protoprop.settings import DataConfig
 from protoprop.support.errors import InputError
 from tests.protoprop.data import builders
@@ -111,7 +112,7 @@ def long_tailed_rows(seed, count=1500):
             values = {value(size) for _ in range(chance.choices([0, 1, 2], [1, 17, 2])[0])}
             pairs += [(each, obj, name) for each in sorted(values)]
         rows.append(
-            LabelRow(f"{number}.png", obj, tuple(pairs), group=str(chance.randrange(3 * count)))
+            LabelRow(f"{number}.png", obj, tuple(pairs), group_id=str(chance.randrange(3 * count)))
         )
     return rows, tuple(sizes)
 
@@ -120,7 +121,7 @@ def long_tailed_rows(seed, count=1500):
 def test_a_split_hides_pairs_in_every_group_and_keeps_every_label_learnable(seed):
     rows, groups = long_tailed_rows(seed)
     labels = split_labels(
-        Labels("mine", Path(), rows, groups=groups), DataConfig(split_seed=seed), {}
+        Labels("mine", Path(), rows, attribute_columns=groups), DataConfig(split_seed=seed), {}
     )
     seen, val, test = (pairs_in(labels.rows, side) for side in SPLITS)
     for own in val - seen, test - seen, val & seen, test & seen:
@@ -144,7 +145,7 @@ def test_groups_of_two_values_on_three_objects_each_hide_pairs():
         for n, (obj, *values) in enumerate(combinations * 10)
     ]
     for seed in range(6):
-        labels = Labels("mine", Path(), rows, groups=tuple(sizes))
+        labels = Labels("mine", Path(), rows, attribute_columns=tuple(sizes))
         dataset = split_labels(labels, DataConfig(split_seed=seed), {}).to_dataset()
         for split in dataset.val, dataset.test:
             assert all(
@@ -154,7 +155,7 @@ def test_groups_of_two_values_on_three_objects_each_hide_pairs():
 
 def test_a_fold_hides_pairs_in_every_group_and_trains_on_no_image_of_one(root):
     dataset = opened(root / "labels.csv", columns=GROUPS, separator=";")
-    for fold in map(dataset.fold, range(4)):
+    for fold in (pair_fold(dataset, number) for number in range(4)):
         words = fold.vocabulary
         assert all(cells.has_seen_and_unseen for cells in words.cells(fold.val.labels))
         assert set(fold.train.labels[fold.train.labels >= 0]) == set(np.flatnonzero(words.seen))

@@ -21,7 +21,7 @@ AS_RELEASED = {key: RELEASED_DEFAULTS["data"][key] for key in ("split_method", "
 
 def make_rows(pairs=GRID, per_pair=20, group=lambda number: ""):
     listed = enumerate(pairs * per_pair)
-    return [LabelRow.of(f"{number}.png", pair, group=group(number)) for number, pair in listed]
+    return [LabelRow.of(f"{number}.png", pair, group_id=group(number)) for number, pair in listed]
 
 
 def split(rows, digests=None, **config):
@@ -61,7 +61,7 @@ def test_the_test_stays_when_a_long_tailed_table_grows_by_a_fifth(seed):
         size = 8 + int(chance.expovariate(1 / 12))
         groups = [f"{number}-{chance.randrange(size)}" for _ in range(size)]
         rows += [
-            LabelRow.of(f"{number}/{n}.png", pair, group=group) for n, group in enumerate(groups)
+            LabelRow.of(f"{number}/{n}.png", pair, group_id=group) for n, group in enumerate(groups)
         ]
     rows.sort(key=lambda row: row.pair)  # so that the last sixth brings pairs and attributes
     count = len(rows) * 5 // 6
@@ -130,7 +130,7 @@ def lopsided(seed):
         lambda pair, number: str(chance.randrange(sum(sizes.values()) // 2)),
     ][seed % 3]
     return [
-        LabelRow.of(f"{pair} {number}.png", pair, group=groups(pair, number))
+        LabelRow.of(f"{pair} {number}.png", pair, group_id=groups(pair, number))
         for pair, size in sizes.items()
         for number in range(size)
     ]

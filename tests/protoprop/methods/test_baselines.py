@@ -14,7 +14,7 @@ from protoprop.methods.plugins.check import check_method
 from protoprop.settings import METHODS
 from protoprop.testing import MethodSuite
 
-BASELINES = [name for name, reads in METHODS.items() if "baseline_dim" in reads]
+BASELINES = [name for name, method in METHODS.items() if "baseline_dim" in method.reads]
 NARROW = {"baseline_dim": 16, "baseline_hidden_dim": 32, "tmn_modules": 4, "tmn_module_dim": 8}
 
 

@@ -21,7 +21,7 @@ from protoprop.methods.registry import build_model
 from protoprop.model.assembly import single_model
 from protoprop.model.assessment import assess
 from protoprop.model.card import Recipe
-from protoprop.model.new_labels import _joined
+from protoprop.model.new_labels import join_with_guide
 from protoprop.training.loop import Trainer
 from tests.protoprop.backbones.repositories import normalised, pictures, published, save_with_text
 from tests.protoprop.conftest import DATA, TINY
@@ -252,7 +252,10 @@ def test_added_labels_score_as_if_zero_shot_had_always_had_them(make_trainer, si
 def test_new_labels_take_the_guides_share_and_leave_the_trained_pairs_their_order():
     torch.manual_seed(0)
     trained, guide = torch.randn(4, 12).log_softmax(1).view(4, 3, 4), torch.randn(4, 5, 6)
-    joined, shares = _joined(trained, guide).exp(), guide.flatten(1).softmax(1).view_as(guide)
+    joined, shares = (
+        join_with_guide(trained, guide).exp(),
+        guide.flatten(1).softmax(1).view_as(guide),
+    )
     assert_close(joined.sum(dim=(1, 2)), torch.ones(4))
     assert_close(joined[:, :, 4:].sum(dim=1), shares[:, :, 4:].sum(dim=1))
     assert_close(joined[:, 3:].sum(dim=2), shares[:, 3:].sum(dim=2))
