@@ -20,12 +20,13 @@ from typing import Any
 
 import numpy as np
 import torch
+from filelock import FileLock
 from numpy.typing import NDArray
 
 from protoprop.backbones.base import Backbone
 from protoprop.data import CachedImages
 from protoprop.data.images.transforms import eval_batch_size, to_images
-from protoprop.support.cache import cache_dir, cache_lock, is_intact, write_checksum
+from protoprop.support.cache import cache_dir, is_intact, write_checksum
 from protoprop.support.devices import keep_freed_memory
 from protoprop.support.files import DISK_FULL, atomic_write, remove_abandoned
 from protoprop.support.hashing import sha256_hex
@@ -70,7 +71,7 @@ def cached_features(
 
     shapes = [(*s[1:], s[0]) if len(s) == 3 else s for s in backbone.fixed_shapes()]
     (folder := cache_dir() / "features" / network / images.key).mkdir(parents=True, exist_ok=True)
-    rows, lock = orientations * count, cache_lock(folder / "features")
+    rows, lock = orientations * count, FileLock(folder / "lock")
 
     def whole() -> Arrays | None:
         arrays = _open(folder, shapes)

@@ -149,7 +149,7 @@ def test_damaged_frozen_features_are_computed_again(split):
     expected = first.copy()
     for file in cache_dir().glob(f"features/*/{source[0].key}/0.float32"):
         overwrite_the_end(file)
-    (again, *_), _ = cached_features(*source, sides=2, title="")
+    (again, *_), _ = cached_features(*source, orientations=2, title="")
     assert np.array_equal(again[: len(split)], expected)
 
 
