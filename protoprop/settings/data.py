@@ -3,8 +3,8 @@
 from dataclasses import dataclass, field, replace
 from typing import Any, Literal, Self
 
-from protoprop.settings.fields import Checked, option
-from protoprop.settings.shared import Settings
+from protoprop.settings.fields import ValidatedConfig, option
+from protoprop.settings.shared import SharedSettings
 
 BUILTIN_ROOT = "builtin:shapes"
 DEFAULT_UNSEEN = 0.4
@@ -14,7 +14,7 @@ SplitMethod = Literal["fair", "stable", "balanced"]
 
 
 @dataclass(frozen=True)
-class DataConfig(Checked):
+class DataConfig(ValidatedConfig):
     """Where a data set is, which of its splits to use, and how its images are framed."""
 
     root: str = BUILTIN_ROOT
@@ -56,9 +56,9 @@ class DataConfig(Checked):
     names: dict[str, Any] = field(default_factory=dict)
 
     @property
-    def spoken(self) -> dict[str, str]:
+    def label_phrases(self) -> dict[str, str]:
         return {str(label): str(words) for label, words in self.names.items() if words is not None}
 
-    def sized_for(self, settings: Settings) -> Self:
+    def sized_for(self, settings: SharedSettings) -> Self:
         """With the settings' own `image_size`, if they have one."""
         return replace(self, image_size=settings.image_size or self.image_size)

@@ -3,8 +3,10 @@
 Plain dataclasses rather than pydantic, because the method must run on a bare PyTorch machine.
 """
 
+import inspect
 import math
 import operator
+import re
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, fields
 from functools import cache
@@ -42,11 +44,33 @@ def option(
     return field(default=default, metadata={k: v for k, v in bounds.items() if v is not None})
 
 
+def setting_names(options: type, ignoring: type = object) -> list[str]:
+    """List the settings that a class of options declares, those of its base classes first.
+
+    Args:
+        options: A class whose annotated attributes are settings. One that is a `ClassVar` or
+            `Final`, or has no annotation, is a constant.
+        ignoring: A base class whose own and inherited attributes are left out.
+
+    Returns:
+        The settings' names.
+    """
+    names: dict[str, None] = {}
+    for base in reversed(options.__mro__):
+        if base in ignoring.__mro__:
+            continue
+        for name, annotation in inspect.get_annotations(base).items():
+            # Compared as text, which it is under `from __future__ import annotations`.
+            if not re.match(r"(\w+\.)?(ClassVar|Final)\b", str(annotation)):
+                names[name] = None
+    return list(names)
+
+
 _annotations: Callable[[type], dict[str, Any]] = cache(get_type_hints)
 
 
 @dataclass(frozen=True)
-class Checked:
+class ValidatedConfig:
     """A frozen dataclass that refuses values of the wrong type or out of bounds."""
 
     def __post_init__(self) -> None:

@@ -6,17 +6,17 @@ from torch.nn.functional import cross_entropy
 
 from protoprop.methods.base import Classifier, Features, Losses, Model, Targets
 from protoprop.settings import World
+from protoprop.settings.methods import IndependentOptions
 
 
 class Independent(Model):
-    model_name = "independent"
-    reads = frozenset({"label_smoothing"})
+    settings: IndependentOptions
     capturable = handles_groups = True
 
     def build(self) -> None:
         self.attributes = nn.Linear(self.settings.backbone_dim, len(self.vocabulary.attributes))
         self.objects = nn.Linear(self.settings.backbone_dim, len(self.vocabulary.objects))
-        self._sizes = [len(group.vocabulary.attributes) for group in self.vocabulary.groups]
+        self._sizes = [len(group.vocabulary.attributes) for group in self.vocabulary.columns]
 
     def classifier(self, world: World = "closed") -> Classifier:
         def classify(embeddings: Tensor) -> Tensor:

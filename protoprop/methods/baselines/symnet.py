@@ -5,8 +5,9 @@ from torch import Tensor, nn
 from torch.nn.functional import cross_entropy, linear, logsigmoid
 
 from protoprop.methods.base import Classifier, Features, Losses, Targets
-from protoprop.methods.baselines.base import Baseline, another, mlp
-from protoprop.settings import World, option
+from protoprop.methods.baselines.base import Baseline, mlp, random_other_label
+from protoprop.settings import World
+from protoprop.settings.methods import SymNetOptions
 
 
 class Transformation(nn.Module):
@@ -31,16 +32,8 @@ class Transformation(nn.Module):
 
 
 class SymNet(Baseline):
-    model_name = "symnet"
-    reads = Baseline.reads | {"baseline_hidden_dim", "triplet_margin"}
+    settings: SymNetOptions
     tunes_words = False
-
-    class Options:
-        symnet_symmetry: float = option(0.01, low=0)
-        symnet_axioms: float = option(0.03, low=0)
-        symnet_object: float = option(0.5, low=0)
-        symnet_triplet: float = option(0.5, low=0)
-        symnet_sharpness: float = option(1.0, above=0)
 
     def build(self) -> None:
         super().build()
@@ -68,7 +61,7 @@ class SymNet(Baseline):
         """f has the attribute i and lacks j."""
         settings, vectors = self.settings, self.vectors[: self.counts[0]]
         f, i = super().embed(features), targets.attributes
-        j = another(i, self.counts[0])
+        j = random_other_label(i, self.counts[0])
 
         def through(network: Transformation, *cases: tuple[Tensor, Tensor]) -> tuple[Tensor, ...]:
             images, attributes = map(torch.cat, zip(*cases, strict=True))

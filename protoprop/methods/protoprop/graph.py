@@ -7,14 +7,14 @@ them, so that it changes no other node.
 
 import itertools
 import warnings
-from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from protoprop.data.vocabulary import Vocabulary
 from protoprop.methods.base import Classifier
-from protoprop.methods.pairs import Scope, keep, worlds
+from protoprop.methods.pairs import Scope, register_constants, worlds
+from protoprop.settings.methods import GraphSizeOptions
 
 with warnings.catch_warnings():
     warnings.filterwarnings("ignore", ".*torch.jit.script")  # PyG's own use of it
@@ -25,7 +25,7 @@ _PAIR_DEGREE = 3  # an attribute, an object and a self-loop
 _OPEN_BLOCK = 1 << 22  # features of open-world pairs that are propagated at a time
 
 
-def layer_widths(settings: Any, first: int, last: int) -> list[int]:
+def layer_widths(settings: GraphSizeOptions, first: int, last: int) -> list[int]:
     return [first, *[settings.graph_hidden_dim] * (settings.graph_layers - 1), last]
 
 
@@ -63,10 +63,12 @@ class CompositionGraph(nn.Module):
         self.primitives = len(vocabulary.attributes) + len(vocabulary.objects)
         self.widest, self.dim = max(widths), widths[-1]
         ends, edges, weights = self._graph(added=torch.arange(0))
-        keep(self, ends=ends, edges=edges, weights=weights, trained=vocabulary.seen.nonzero()[0])
+        register_constants(
+            self, ends=ends, edges=edges, weights=weights, trained=vocabulary.seen.nonzero()[0]
+        )
         self.collapses = not (relu or mean_start or bias or dropout)
         if self.collapses:
-            keep(self, reach=self._reach())
+            register_constants(self, reach=self._reach())
 
     def classifier(self, features: Tensor, world: Scope = "closed") -> Classifier:
         """Scores embeddings against the pairs' prototypes, which are computed once, here."""

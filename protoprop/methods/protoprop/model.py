@@ -1,7 +1,7 @@
 """ProtoProp (figure 3) and its objective (eq. 1 to 3)."""
 
 from collections.abc import Iterator
-from typing import Literal, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -9,7 +9,7 @@ from torch.nn.functional import cross_entropy, normalize
 
 from protoprop.methods.base import Classifier, Features, Losses, Model, Targets, TrainingSet
 from protoprop.methods.constants import PairConstants
-from protoprop.methods.pairs import Scope, keep
+from protoprop.methods.pairs import Scope, register_constants
 from protoprop.methods.protoprop.graph import CompositionGraph, layer_widths
 from protoprop.methods.protoprop.losses import (
     cell_kernel,
@@ -21,7 +21,8 @@ from protoprop.methods.protoprop.losses import (
     separation_cost,
 )
 from protoprop.methods.protoprop.prototypes import Match, PrototypeLayer
-from protoprop.settings import World, option
+from protoprop.settings import World
+from protoprop.settings.methods import ProtoPropOptions
 
 _NODE_LENGTH = 4.0
 
@@ -44,44 +45,16 @@ class ProtoProp(Model):
     hsic_weight: λ_h / 2, as a tensor so that a warm-up can change it inside a captured CUDA graph.
     """
 
-    model_name = "protoprop"
-    reads = Model.reads | {"scales", "patch_grid", "node_features", "word_vectors"}
-    reads |= {"text_encoder", "prompt"}
+    settings: ProtoPropOptions
     capturable = handles_groups = True
     hsic_weight: Tensor
     nodes: Tensor
 
-    class Options:
-        prototype_dim: int = option(256, low=1)
-        prototype_init: float | None = option(None, above=0)
-        similarity: Literal["dot", "cosine", "l2"] = "dot"
-        class_score: Literal["max", "pooled"] = "max"
-        head_weight: float = option(0.0, low=0)
-
-        graph_layers: int = option(2, low=1, high=3)
-        graph_hidden_dim: int = option(512, low=1)
-        graph_activation: Literal["none", "relu"] = "none"
-        graph_primitive_edges: bool = False
-        graph_bias: bool = False
-        graph_dropout: float = option(0.0, low=0, below=1)
-        temperature: float = option(1.0, above=0)
-        pair_constants: Literal["none", "crm"] = "none"
-
-        prototype_losses: bool = True
-        lambda_composition: float = option(1.0, above=0)
-        lambda_hsic: float = option(10.0, low=0)
-        lambda_clst: float = option(0.01, low=0)
-        lambda_sep: float = option(0.01, low=0)
-        hsic_kernel: Literal["gaussian", "linear"] = "gaussian"
-        hsic_bandwidth: Literal["median", "median_squared"] = "median"
-        hsic_warmup: float = option(0.0, low=0, high=1)
-        cluster_metric: Literal["l2", "dot", "score"] = "l2"
-
     def build(self) -> None:
         settings, vocabulary, words = self.settings, self.vocabulary, self.words
-        keep(self, hsic_weight=settings.lambda_hsic / 2)
+        register_constants(self, hsic_weight=settings.lambda_hsic / 2)
         widths = self.backbone.widths if words is None or settings.prototype_losses else []
-        sizes = [len(group.vocabulary.attributes) for group in vocabulary.groups]
+        sizes = [len(group.vocabulary.attributes) for group in vocabulary.columns]
         options = settings.similarity, settings.prototype_init
         self.attribute_layers, self.object_layers = (
             nn.ModuleList(
@@ -99,12 +72,12 @@ class ProtoProp(Model):
             dropout=settings.graph_dropout,
         )
         self._head_weight = settings.head_weight if settings.prototype_losses else 0
-        if words is not None and settings.uses_text:
+        if words is not None and self.has_text_features:
             # Prompts share most of their words, and so most of their features.
             kinds = words.split([*sizes, len(vocabulary.objects)])
             words = _NODE_LENGTH * torch.cat([normalize(own - own.mean(dim=0)) for own in kinds])
         if words is not None:
-            keep(self, nodes=words)
+            register_constants(self, nodes=words)
         if settings.pair_constants == "crm":
             self.constants = PairConstants(vocabulary)
         self.starts_informed = self.has_prompts
@@ -185,7 +158,11 @@ class ProtoProp(Model):
             is_object = place == len(attributes)
             for cost, value in self._costs(head, separate=is_object):
                 costs[cost].append(value if is_object else value / len(attributes))
-        weights = settings.lambda_clst / 2, settings.lambda_sep / 2, self.hsic_weight
+        weights: list[float | Tensor] = [
+            settings.lambda_clst / 2,
+            settings.lambda_sep / 2,
+            self.hsic_weight,
+        ]
         for (cost, values), weight in zip(costs.items(), weights, strict=True):
             if values:
                 losses[cost] = weight, torch.stack(values).sum() / settings.scales
@@ -214,7 +191,7 @@ class ProtoProp(Model):
         settings = self.settings
         if not (settings.lambda_clst or settings.lambda_sep or settings.lambda_hsic):
             return
-        parts = zip(targets.cells, logits, self.vocabulary.groups, strict=False)
+        parts = zip(targets.cells, logits, self.vocabulary.columns, strict=False)
         owns = [c.likeliest(own, c.attributes - g.attributes.start) for c, own, g in parts]
         knowns = [*(cell.known for cell in targets.cells), None]
         others: list[Tensor | None] = [None] * len(matches)
@@ -228,7 +205,7 @@ class ProtoProp(Model):
     def _costs(self, head: _Head, separate: bool) -> Iterator[tuple[str, Tensor]]:
         """At each scale. A cost of weight 0 is not computed."""
         settings, own = self.settings, head.own
-        separate = separate and settings.lambda_sep and len(head.matches[0].prototypes) > 1
+        separate = separate and settings.lambda_sep > 0 and len(head.matches[0].prototypes) > 1
         for match in head.matches:
             if settings.cluster_metric == "score":
                 if settings.lambda_clst:
