@@ -15,11 +15,11 @@ from typing import get_args
 
 from PIL import Image, ImageOps
 
-from protoprop.data.images.decoding import upright
+from protoprop.data.images.decoding import decode_rgb
 from protoprop.data.labels import label_key
 from protoprop.data.readers.layouts import read_labels
 from protoprop.data.splits.duplicates import duplicate_ids
-from protoprop.data.splits.leaks import apart_in_wide_groups, examined
+from protoprop.data.splits.leaks import duplicate_search_keys, scan_for_duplicates
 from protoprop.settings.data import CopyRule, DataConfig
 
 # The copy's size as a share of the original's, and its JPEG quality; None is a PNG.
@@ -35,12 +35,14 @@ COPIES = {
 def measure(root: str, rule: CopyRule, sample: int, seed: int, scratch: Path) -> dict[str, float]:
     """Return the figures of one data set."""
     labels = read_labels(DataConfig(root))
-    surveyed = examined(labels.root, [row.file for row in labels.rows], rule)
+    surveyed = scan_for_duplicates(labels.root, [row.file for row in labels.rows], rule)
     distinct = {
         found.digest: (found, row) for found, row in zip(surveyed, labels.rows, strict=True)
     }
     findings, rows = zip(*distinct.values(), strict=True)
-    keys = apart_in_wide_groups([label_key(row.pairs) for row in rows], [row.group for row in rows])
+    keys = duplicate_search_keys(
+        [label_key(row.pairs) for row in rows], [row.group_id for row in rows]
+    )
     names = duplicate_ids(findings, keys, rule)
     sizes, label_counts = (
         Counter(names),
@@ -56,12 +58,12 @@ def measure(root: str, rule: CopyRule, sample: int, seed: int, scratch: Path) ->
     for number, (kind, (scale, quality)) in enumerate(COPIES.items()):
         copies = [f"{number}-{index}" for index in chosen]
         for index, copy in zip(chosen, copies, strict=True):
-            image = upright(labels.root / rows[index].file)
+            image = decode_rgb(labels.root / rows[index].file)
             image = ImageOps.mirror(image) if kind.startswith("mirrored") else image
             size = round(image.width * scale), round(image.height * scale)
             image = image.resize(size, Image.Resampling.BICUBIC)
             image.save(scratch / copy, "JPEG" if quality else "PNG", quality=quality)
-        with_copies = [*findings, *examined(scratch, copies, rule)]
+        with_copies = [*findings, *scan_for_duplicates(scratch, copies, rule)]
         names = duplicate_ids(with_copies, keys + [keys[index] for index in chosen], rule)
         pairs = zip(chosen, names[len(rows) :], strict=True)
         figures[kind] = sum(names[index] == name for index, name in pairs) / len(chosen)

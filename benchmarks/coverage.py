@@ -14,7 +14,7 @@ import numpy as np
 sys.path[0] = str(Path(__file__).parents[1])
 
 from protoprop.evaluation.metrics import Metrics, evaluate
-from protoprop.evaluation.noise import mean_totals, pair_noise
+from protoprop.evaluation.variance import mean_totals, pair_variance
 from search.state.significance import mean_interval, t_test
 
 SEEDS, IMAGES_A_PAIR = 3, 20
@@ -48,7 +48,7 @@ def coverage(seen: int, unseen: int, draws: int) -> dict[str, float]:
         hits: dict[str, list[bool]] = {}
         for (ours, theirs), test in zip(scores.tolist(), tests, strict=True):
             first, second = ([m.by_pair(metric) for m in side] for side in test)
-            noises = pair_noise(mean_totals(first)), pair_noise(mean_totals(first, second))
+            noises = pair_variance(mean_totals(first)), pair_variance(mean_totals(first, second))
             for name, (own, lead) in {"": noises, "_seeds_only": (None, None)}.items():
                 low, high = mean_interval(ours, own) or (0, 0)
                 verdict = t_test(ours, theirs, pairs=lead)

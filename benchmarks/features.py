@@ -22,7 +22,7 @@ sys.path[0] = str(ROOT := Path(__file__).parents[1])
 from benchmarks import synthetic
 from protoprop.backbones.base import Backbone
 from protoprop.backbones.build import build_backbone
-from protoprop.data.images.views import inference_batch
+from protoprop.data.images.transforms import eval_batch_size
 from protoprop.support.devices import cpu_has_bfloat16, keep_freed_memory
 from search.space import load_space
 
@@ -55,8 +55,8 @@ def main() -> None:
     keep_freed_memory()
     space, cpu = load_space("utzappos-laptop", data="builtin:shapes"), torch.device("cpu")
     size = space.data.image_size
-    network = Fixed(build_backbone(space.settings(space.priors()), size)).eval()
-    images = 255 * torch.rand(inference_batch(size, cpu), 3, size, size)
+    network = Fixed(build_backbone(space.settings(space.default_params()), size)).eval()
+    images = 255 * torch.rand(eval_batch_size(size, cpu), 3, size, size)
     ways = {"ours": lambda: network(images), "onnx_runtime": in_onnx_runtime(network, images)}
     if cpu_has_bfloat16():
         ways["ours_bfloat16"] = torch.autocast("cpu", torch.bfloat16)(ways["ours"])

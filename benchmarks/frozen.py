@@ -61,7 +61,7 @@ def trials(folder: Path) -> dict[str, float]:
 def laptop_trainer(folder: Path) -> Trainer:
     """A shallow DINOv2, on tiny images, fills a cache of the real one's shape in seconds."""
     space = load_space(ROOT / "spaces" / "utzappos-laptop.yaml", data=str(folder))
-    settings, patch = space.settings(space.priors()), 8
+    settings, patch = space.settings(space.default_params()), 8
     size = patch * (settings.patch_grid or 1)
     config = {"hidden_size": DINOV2_WIDTH, "patch_size": patch, "mlp_ratio": 1}
     config["num_hidden_layers"] = settings.pooled_blocks
@@ -97,7 +97,7 @@ def bare_products(trainer: Trainer, training: bool, onednn: bool = False) -> Cal
     def multiply() -> None:
         for left, right, out in products:
             if onednn and left.numel() * right.shape[1] >= linear.LEAST_PRODUCTS:
-                linear.product(left, right.T)
+                linear.onednn_linear(left, right.T)
             else:
                 torch.mm(left, right, out=out)
 

@@ -25,9 +25,10 @@ sys.path[0] = str(Path(__file__).parents[1])
 from benchmarks.synthetic import hardware
 from protoprop import DataConfig, InputError, Settings
 from protoprop.data import Dataset, fingerprint, open_dataset
-from protoprop.model.assembly import Trained, for_protocol
+from protoprop.model.assembly import Trained, benchmark_model
 from protoprop.model.card import Member, Recipe
-from protoprop.support.files import checksum, replacing
+from protoprop.support.files import atomic_write
+from protoprop.support.hashing import checksum
 from protoprop.training.loop import Trainer
 
 UNFINISHED = 3
@@ -105,12 +106,14 @@ def train(recipe: Recipe, dataset: Dataset, file: Path, deadline: float) -> dict
         if time.monotonic() > deadline:
             break
     state["seconds"] += time.monotonic() - started
-    with replacing(file) as scratch:
+    with atomic_write(file) as scratch:
         torch.save(state | {"checkpoint": trainer.checkpoint()}, scratch)
     if not trainer.done:
         print(f"stopped at epoch {trainer.step / trainer.steps_per_epoch:.2f}", file=sys.stderr)
         return None
-    model = for_protocol(Trained(Member(recipe, recipe.settings.epochs), state["weights"]), dataset)
+    model = benchmark_model(
+        Trained(Member(recipe, recipe.settings.epochs), state["weights"]), dataset
+    )
     test = model.evaluate(dataset.test)
     return {key: state[key] for key in ("epoch", "val", "curve", "seconds")} | {
         "test": test.as_dict(model.fitted_biases("closed")),

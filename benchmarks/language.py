@@ -25,7 +25,7 @@ from protoprop.data import Dataset, Split, open_dataset
 from protoprop.data.opening import open_whole
 from protoprop.data.readers.labels_table import format_labels_table
 from protoprop.data.readers.layouts import read_labels
-from protoprop.model.assembly import Candidate, Trained, assemble, for_protocol
+from protoprop.model.assembly import Candidate, Trained, assemble, benchmark_model
 from protoprop.model.card import Member, Recipe
 from protoprop.settings import DataConfig, Settings
 from protoprop.training.loop import Trainer
@@ -78,7 +78,7 @@ def few_shot(
     for name, shots in [("zero_shot", 1), *runs]:
         dataset = with_shots(whole, shots)
         model = trained(replace(settings, **MODELS[name]), dataset, data)
-        predictor, split = for_protocol(model, dataset), getattr(dataset, options.side)
+        predictor, split = benchmark_model(model, dataset), getattr(dataset, options.side)
         found: dict[str, Any] = {"model": name, "shots": shots * (name != "zero_shot")}
         found |= {"split_seed": data.split_seed, "epoch": model.member.epoch}
         for world in predictor.card.calibration:
@@ -108,7 +108,9 @@ def new_objects(
         ("after", more, held_out, dataset.vocabulary),
     ):
         known = predictor.vocabulary
-        named = [(known.attributes[a], known.objects[o]) for a, o in predictor.guess(split).labels]
+        named = [
+            (known.attributes[a], known.objects[o]) for a, o in predictor.top_answers(split).labels
+        ]
         right = np.equal(named, [words.pair_name(pair) for pair in split.labels.ravel().tolist()])
         found[name] = {"images": len(split), "accuracy": right.all(axis=1).mean()}
         found[name]["object_accuracy"] = right[:, 1].mean()
@@ -128,7 +130,12 @@ def main() -> None:
     study = few_shot if options.study == "few-shot" else new_objects
     every = open_whole(space.data)
     for seed in options.seeds:
-        study(space.settings(space.priors()), replace(space.data, split_seed=seed), every, options)
+        study(
+            space.settings(space.default_params()),
+            replace(space.data, split_seed=seed),
+            every,
+            options,
+        )
 
 
 if __name__ == "__main__":

@@ -10,20 +10,20 @@ from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from statistics import fmean
 
-from protoprop.data.labels import SPLITS, UNSEEN_PAIRS, Labels, Row
+from protoprop.data.labels import SPLITS, UNSEEN_PAIRS, LabelRow, Labels
 from protoprop.data.readers.layouts import read_labels
-from protoprop.data.splits.leaks import photographs_of
-from protoprop.data.splits.made import split_labels
+from protoprop.data.splits.automatic import split_labels
+from protoprop.data.splits.leaks import duplicate_ids_by_file
 from protoprop.settings import DataConfig
 
 
-def earlier_tables(rows: list[Row], seed: int) -> Iterator[tuple[str, list[Row]]]:
+def earlier_tables(rows: list[LabelRow], seed: int) -> Iterator[tuple[str, list[LabelRow]]]:
     """Five sixths of the rows, chosen in three ways."""
-    chance, groups = random.Random(seed), sorted({row.group or row.file for row in rows})
+    chance, groups = random.Random(seed), sorted({row.group_id or row.file for row in rows})
     yield "random rows", chance.sample(rows, len(rows) * 5 // 6)
     yield "first rows", rows[: len(rows) * 5 // 6]
     kept = set(chance.sample(groups, len(groups) * 5 // 6))
-    yield "random groups", [row for row in rows if (row.group or row.file) in kept]
+    yield "random groups", [row for row in rows if (row.group_id or row.file) in kept]
 
 
 def measure(labels: Labels, config: DataConfig, names: Mapping[str, str], seeds: int) -> None:
@@ -60,7 +60,7 @@ def main() -> None:
     for table in args.tables:
         config = DataConfig(table, split_method=args.method, unseen_pairs=args.unseen_pairs)
         labels = read_labels(config)
-        measure(labels, config, photographs_of(labels), args.seeds)
+        measure(labels, config, duplicate_ids_by_file(labels), args.seeds)
 
 
 if __name__ == "__main__":

@@ -25,8 +25,8 @@ sys.path[0] = str(Path(__file__).parents[1])
 from benchmarks import synthetic
 from protoprop.settings import DataConfig, Settings
 from protoprop.support.devices import default_device, training_dtype
-from protoprop.training.cuda_graph import GraphedStep
 from protoprop.training.loop import Trainer
+from protoprop.training.optimizer import GraphedStep
 
 ROUNDS = 5
 # name: vocabulary, image size, batch, augmentation, steps an epoch on a CPU

@@ -23,7 +23,7 @@ from ray.tune.schedulers import ASHAScheduler
 from ray.tune.search.optuna import OptunaSearch
 
 from protoprop.data import open_dataset, with_clean_test
-from protoprop.model.assembly import alone
+from protoprop.model.assembly import single_model
 from protoprop.model.card import Recipe
 from protoprop.training.loop import Trainer
 from search.api.trainable import Trainable
@@ -67,7 +67,7 @@ def search(space: Space, budget: float) -> list[dict[str, Any]]:
         return {"params": params, "training": training}
 
     ray.init(include_dashboard=False, runtime_env={"env_vars": {"PYTHONPATH": sys.path[0]}})
-    first = [axes.encode(space.priors())]
+    first = [axes.encode(space.default_params())]
     tune.Tuner(
         tune.with_resources(NestedTrainable, {"cpu": 1}),
         tune_config=tune.TuneConfig(
@@ -96,7 +96,7 @@ def tested(space: Space, leader: dict[str, Any]) -> dict[str, Any]:
     dataset, settings = with_clean_test(open_dataset(space.data)), space.settings(leader["params"])
     trainer = Trainer(settings, dataset, space.data, space.seed)
     trainer.train_to(leader["epoch"])
-    model = alone(Recipe(settings, space.data, space.seed), dataset, trainer.weights(), {})
+    model = single_model(Recipe(settings, space.data, space.seed), dataset, trainer.weights(), {})
     return leader | {"auc": model.evaluate(dataset.test, "open").auc}
 
 

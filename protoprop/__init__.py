@@ -11,7 +11,7 @@ if TYPE_CHECKING:
     from protoprop.settings import DataConfig, Settings, option
     from protoprop.support.errors import InputError
 
-__version__ = "0.1.0"
+__version__ = "0.4.0"
 __all__ = [
     "DataConfig",
     "InputError",

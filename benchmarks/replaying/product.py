@@ -8,7 +8,7 @@ from typing import Any
 from benchmarks.replaying.simulation import Case, Job
 from benchmarks.replaying.tables import Column
 from protoprop.settings import Settings
-from protoprop.settings.own_method import OwnSetting, Plugin
+from protoprop.settings.plugins import Plugin, SettingSpec
 from search.space import Params, Space, Value
 from search.state.ranking import winner
 from search.state.records import Evaluation, Run, StoredFile, Trial
@@ -29,7 +29,7 @@ class Product:
         space = _space(case, keys)
         values = zip(*map(_values, table.columns), strict=True)
         names = [parameter.name for parameter in space.searched]
-        fixed = space.priors()
+        fixed = space.default_params()
         rows: list[Params] = [fixed | dict(zip(names, row, strict=True)) for row in values]
         self._rows = {key(params): row for row, params in enumerate(rows)}
         self.configurations = rows
@@ -94,7 +94,7 @@ def _space(case: Case, keys: dict[str, Any]) -> Space:
     prior = case.priors
     for index, column in enumerate(case.table.columns):
         values: list[Any] = _values(column)
-        own.append(OwnSetting(f"x{index}", values[prior], type(values[prior]).__name__))
+        own.append(SettingSpec(f"x{index}", values[prior], type(values[prior]).__name__))
         entry = {"values": sorted(set(values))} if column.levels else {"min": 0.0, "max": 1.0}
         parameters[f"x{index}"] = entry | {"prior": values[prior]}
     parameters |= {"model": {"value": "table"}, "epochs": {"value": case.table.epochs}}

@@ -5,8 +5,8 @@ from contextlib import closing
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from protoprop.data.splits.ratio import unseen_percent
-from protoprop.settings.own_method import Plugin, require_trust
+from protoprop.data.splits.unseen_pairs import unseen_percent
+from protoprop.settings.plugins import Plugin, require_trust
 from protoprop.support.errors import InputError
 from search import cluster
 from search.api.request import SearchRequest, load
@@ -74,7 +74,7 @@ def ablate(study: AblationRequest, table_names: Sequence[str], own_rows: Sequenc
 def splits(study: AblationRequest, ratios: Sequence[str]) -> None:
     names = listed(ratios) or list(RATIOS)
     base, folder = study.base("splits", next(filter(is_table, names), None))
-    row = AblationRow(model_title(base.priors()))
+    row = AblationRow(model_title(base.default_params()))
     changes = {name: split_changes(base.data, name, "--ratio") for name in names}
     names.sort(key=lambda name: 0 if is_table(name) else unseen_percent(name))
     plans = []

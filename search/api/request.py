@@ -119,7 +119,7 @@ def _requested(space: Space, tries: Sequence[Params]) -> list[Params]:
     requested: list[Params] = []
     for changes in tries:
         place = f"--try {assignments(changes, ' ')!r}"
-        params = with_changes(space, space.priors(), changes, place)
+        params = with_changes(space, space.default_params(), changes, place)
         if params not in requested:
             requested.append(params)
     return requested

@@ -7,7 +7,7 @@ from os import PathLike, fspath
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from protoprop.settings.own_method import require_trust
+from protoprop.settings.plugins import require_trust
 from protoprop.support.errors import InputError
 from search.api.follow_up import (
     Result,
@@ -145,7 +145,7 @@ class SearchRun:
             its 95% `interval`, which is None with one seed.
 
         Example:
-            >>> search.open_run("runs/aoclevr").sweep("lambda_hsic", [0, 10])
+            >>> search.open_run("runs/aoclevr").sweep("lr", [1e-4, 1e-3])
         """
         from search.api.sweeping import SweepRequest, run_sweep
 

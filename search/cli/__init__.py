@@ -3,10 +3,11 @@
 import io
 import sys
 from collections.abc import Sequence
-from typing import NoReturn
+from typing import Annotated, NoReturn
 
 import typer
 
+from protoprop import __version__
 from protoprop.support.errors import InputError
 from search.cli import compare, data, model, predict, runs
 from search.cli.long_errors import shortened
@@ -32,6 +33,24 @@ for command in (
 ):
     app.command()(command)
 app.add_typer(data.app, name="data")
+
+
+def _print_version(is_asked: bool) -> None:
+    if is_asked:
+        typer.echo(f"protoprop-search {__version__}")
+        raise typer.Exit
+
+
+@app.callback()
+def _options(
+    version: Annotated[
+        bool,
+        typer.Option(
+            "--version", callback=_print_version, is_eager=True, help="Print the version."
+        ),
+    ] = False,
+) -> None:
+    """Take the options that stand before any command."""
 
 
 def main(arguments: Sequence[str] | None = None) -> None:

@@ -121,7 +121,7 @@ def split_data(
     seen = dataset.vocabulary.seen
     images = ", ".join(f"{len(split):,} {split.name}" for split in dataset.splits)
     print(f"Wrote {to}: {images} images; {seen.sum():,} seen and {(~seen).sum():,} unseen pairs.")
-    if dataset.vocabulary.sizes:
+    if dataset.vocabulary.column_sizes:
         print(cost_of_hiding(dataset))
     _warn([*dataset.warnings, *left_out_lines(dataset)])
 
@@ -138,7 +138,7 @@ def audit_data(
     address: Address = None,
 ) -> None:
     """Rank likely wrong labels. It trains the winner four more times, and opens no test image."""
-    from protoprop.support.rows import check_format, write_table
+    from protoprop.support.tables import check_format, write_table
     from search.api.runs import open_run
     from search.state.audit import read_audit
 

@@ -3,8 +3,10 @@
 from collections.abc import Iterator
 from itertools import groupby
 
+from protoprop.support.cache import cache_dir
 from protoprop.support.errors import InputError
-from protoprop.support.files import cache_dir, checksum, encodable, replacing
+from protoprop.support.files import atomic_write, encodable
+from protoprop.support.hashing import checksum
 
 _MOST_LINES = 20
 _MOST_ITEMS = 5  # of each indented list, so that the faults after a long one still show
@@ -17,7 +19,7 @@ def shortened(message: str) -> str:
         return message
     try:
         path = cache_dir() / "errors" / f"{checksum(message)}.txt"
-        with replacing(path) as scratch:
+        with atomic_write(path) as scratch:
             scratch.write_text(f"{encodable(message)}\n", encoding="utf-8")
     except (OSError, InputError):
         return message

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Annotated, Any, Literal
 import typer
 
 import protoprop
-from protoprop.support.wording import counted, some
+from protoprop.support.wording import counted, short_list
 from search.cli.options import (
     AddAttribute,
     AddObject,
@@ -151,7 +151,7 @@ def _described(found: dict[str, Any]) -> Iterator[str]:
     for kind in "attribute", "object":
         for name, images in found[f"unknown_{kind}s"].items():
             yield f"  {images:>5,}  the {kind} {name!r}"
-    if new := some(" | ".join(pair[:2]) for pair in found["new_pairs"]):
+    if new := short_list(" | ".join(pair[:2]) for pair in found["new_pairs"]):
         closed = " Only --world open can name them, so they count as wrong in the accuracy."
         yield f"The model's data does not list {new}.{closed * (found['world'] == 'closed')}"
     yield from found["notes"]

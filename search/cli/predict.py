@@ -10,8 +10,8 @@ import typer
 import protoprop
 from protoprop.support.errors import InputError
 from protoprop.support.files import encodable
-from protoprop.support.progress import tracked
-from protoprop.support.rows import check_format, write_table
+from protoprop.support.progress import with_progress
+from protoprop.support.tables import check_format, write_table
 from protoprop.support.wording import counted, raise_all
 from search.cli.options import (
     AddAttribute,
@@ -82,7 +82,7 @@ def predict(
     errors: dict[int, InputError] = {}
 
     def answers() -> Iterator[tuple[str, "Answer"]]:
-        shown = tracked(files, "Predicting") if out or as_json else files
+        shown = with_progress(files, "Predicting") if out or as_json else files
         stream = predictor.answers(shown, 1 if out else top, world, new_share, min_confidence)
         for index, answer in enumerate(stream):
             errors.update({index: answer.error} if answer.error else {})

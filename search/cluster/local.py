@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from protoprop.support.files import cache_dir
+from protoprop.support.cache import cache_dir
 from search.cluster import ray_internals, reaper
 from search.cluster.machine import usable_cpus, usable_memory
 from search.cluster.target import CODE, WORKER_VARIABLES

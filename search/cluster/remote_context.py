@@ -11,7 +11,7 @@ import ray
 
 from protoprop.backbones.sources import text_files
 from protoprop.data import Dataset, Split, fingerprint
-from protoprop.data.identity import images_digest
+from protoprop.data.fingerprints import images_digest
 from protoprop.methods.plugins.modules import files_in
 from protoprop.support.errors import InputError
 from search.cluster import staging

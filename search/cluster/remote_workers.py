@@ -10,7 +10,7 @@ import torch
 from ray.exceptions import RayError
 
 from protoprop.data import fingerprint
-from protoprop.data.identity import images_digest
+from protoprop.data.fingerprints import images_digest
 from protoprop.data.images.batches import limit_resident_rows
 from protoprop.training.named_files import fetch_files
 from search.cluster import requirements, sizing

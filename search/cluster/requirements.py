@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from protoprop.methods.plugins.modules import Needs, needs_of
+from protoprop.methods.plugins.modules import ImportRequirements, import_requirements
 from protoprop.settings import CACHEABLE, COUPLED, Settings
 from search.cluster.sizing import GIB
 from search.space import Parameter, Space, Value
@@ -34,14 +34,14 @@ def _switches(space: Space) -> set[str]:
     return {name for parameter in named for name in parameter.conditions}
 
 
-def code(variants: Sequence[Settings]) -> Needs:
+def code(variants: Sequence[Settings]) -> ImportRequirements:
     """What these configurations may import only once they train."""
     names = {"timm", "torch_geometric", "torchvision"}
     for settings in variants:
         names |= {"transformers"} if settings.from_repository else set()
         names |= {"peft"} if settings.has_adapters else set()
         names |= settings.plugin.imports if settings.plugin else set()
-    return needs_of(names)
+    return import_requirements(names)
 
 
 def most_demanding(space: Space) -> list[Settings]:
@@ -64,7 +64,7 @@ def main_memory(space: Space, on_gpu: bool) -> int:
         return 2 * GIB
     return GIB + max(
         s.batch_size * space.data.sized_for(s).image_size ** 2 * _bytes_a_pixel(s)
-        + _TEXT_TOWER_BYTES * (s.model == "csp")
+        + _TEXT_TOWER_BYTES * (s.method.trains_through_text_tower)
         for s in most_demanding(space)
     )
 

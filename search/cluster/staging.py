@@ -4,7 +4,6 @@ Images travel in shards: zip files of consecutive rows. Only the images travel, 
 with the `Dataset`, so a copy is the same whatever the data's layout.
 """
 
-import hashlib
 import io
 import shutil
 import zipfile
@@ -12,11 +11,11 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
 
-from filelock import FileLock
-
 from protoprop.data import Dataset, Split, fingerprint
-from protoprop.data.identity import images_digest
-from protoprop.support.files import cache_dir, replacing
+from protoprop.data.fingerprints import images_digest
+from protoprop.support.cache import cache_dir, cache_lock
+from protoprop.support.files import atomic_write
+from protoprop.support.hashing import file_sha256, sha256_hex
 from search.state.records import StoredFile
 from search.state.store import DamagedFileError, Store
 
@@ -54,7 +53,7 @@ def upload(dataset: Dataset, store: Store) -> Iterator[StoredFile]:
     """Puts each shard in `store` under its hash, unless an earlier launch has."""
     present = set(store.names())
     for data in map(pack, plan_shards([dataset.train, dataset.val])):
-        digest = hashlib.sha256(data).hexdigest()
+        digest = sha256_hex(data)
         name = f"{digest}.zip"
         yield StoredFile(name, len(data), digest) if name in present else store.put(name, data)
 
@@ -90,7 +89,7 @@ def _moved(split: Split, folder: Path) -> Split:
 
 def _fill(folder: Path, shards: Shards, is_intact: Callable[[], bool]) -> None:
     """Make the copy in one process, while the node's others wait."""
-    with _lock(folder):
+    with cache_lock(folder):
         if not folder.is_dir() or not is_intact():
             _unpack(shards(), folder)
             if not is_intact():
@@ -108,11 +107,11 @@ def staged_path(original: Path, digests: dict[Path, str], read: Callable[[Path],
     """
     if all(file_digest(file) == digest for file, digest in digests.items()):
         return original
-    folder = cache_dir() / FORMAT / hashlib.sha256("".join(digests.values()).encode()).hexdigest()
-    with _lock(folder):
+    folder = cache_dir() / FORMAT / sha256_hex("".join(digests.values()))
+    with cache_lock(folder):
         for file, digest in digests.items():
             if file_digest(copy := folder / file.relative_to(original.parent)) != digest:
-                with replacing(copy) as scratch:
+                with atomic_write(copy) as scratch:
                     scratch.write_bytes(read(file))
                     if file_digest(scratch) != digest:
                         raise DamagedFileError(f"{file} has changed since the search began")
@@ -121,19 +120,13 @@ def staged_path(original: Path, digests: dict[Path, str], read: Callable[[Path],
 
 def file_digest(path: Path) -> str | None:
     try:
-        with path.open("rb") as file:
-            return hashlib.file_digest(file, "sha256").hexdigest()
+        return file_sha256(path)
     except OSError:
         return None
 
 
 def _names(split: Split) -> tuple[str, ...]:
     return tuple(f"{split.name}/{index // 1000}/{index}" for index in range(len(split)))
-
-
-def _lock(folder: Path) -> FileLock:
-    folder.parent.mkdir(parents=True, exist_ok=True)
-    return FileLock(folder.with_suffix(".lock"))
 
 
 def _unpack(shards: Iterable[bytes], folder: Path) -> None:

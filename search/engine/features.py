@@ -33,7 +33,7 @@ class CacheFill(NamedTuple):
 def fill_cache(settings: Settings, dataset: Dataset, data: DataConfig, device: str) -> CacheFill:
     """Compute the features on the device that will train."""
     from protoprop.backbones.deferred import training_backbone
-    from protoprop.training.inputs import training_inputs
+    from protoprop.training.loop import training_inputs
 
     backbone = training_backbone(settings, data.sized_for(settings).image_size).to(device)
     started = time.monotonic()

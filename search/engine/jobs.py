@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 from typing import Literal
 
-from protoprop.settings.own_method import Plugin
+from protoprop.settings.plugins import Plugin
 from search.space import Params
 from search.state.records import Evaluation, Score, StoredFile
 

@@ -11,9 +11,9 @@ import torch
 
 from protoprop.backbones import CACHING
 from protoprop.data import Dataset
-from protoprop.data.splits.folds import image_sample
+from protoprop.data.splits.folds import image_sample, pair_fold
 from protoprop.evaluation.held_out import to_bytes
-from protoprop.evaluation.noise import pair_noise
+from protoprop.evaluation.variance import pair_variance
 from protoprop.settings import Settings
 from protoprop.support.devices import default_device, device_name, training_device
 from protoprop.support.errors import InputError
@@ -89,14 +89,14 @@ class TrialRunner:
                 "running", feature_seconds=filled.seconds, feature_images=filled.images
             )
         fold = self._job.fold
-        trainer = self._start(settings, dataset if fold is None else dataset.fold(fold))
+        trainer = self._start(settings, dataset if fold is None else pair_fold(dataset, fold))
         system_metrics()  # the CPU's load is measured from here
         while True:
             yield self._advance(trainer)
 
     def _advance(self, trainer: Trainer) -> StepReport:
         result = trainer.advance()
-        noise = pair_noise(result.metrics.by_pair(self._worker_config.metric))
+        noise = pair_variance(result.metrics.by_pair(self._worker_config.metric))
         figures = result.epoch, result.metrics.as_dict(), result.losses, result.seconds
         evaluation = Evaluation(*figures, noise=list(noise) if noise else None, system=_load())
         model = scores = checkpoint = None

@@ -5,7 +5,7 @@ from itertools import pairwise
 from typing import NamedTuple
 
 from protoprop.settings import BUILTIN_ROOT
-from protoprop.support.wording import counted, some
+from protoprop.support.wording import counted, short_list
 from search.report.axes import ChartAxis
 from search.report.headline import spending
 from search.report.text import value_text
@@ -76,7 +76,7 @@ def _test_history(result: SearchResult) -> Iterator[Notice]:
             "or by a run that it was warm-started from. Report every use.",
         )
     if run.trial_tests:
-        tested = some(dict.fromkeys(str(use.trial) for use in run.trial_tests))
+        tested = short_list(dict.fromkeys(str(use.trial) for use in run.trial_tests))
         yield Notice(
             "Single trials were tested",
             f"{counted(len(run.trial_tests), 'time')} (trial {tested}). Choosing among trials by "

@@ -6,7 +6,7 @@ from dataclasses import asdict
 from protoprop import __version__
 from protoprop.evaluation.answers import nested
 from protoprop.settings import DataConfig
-from protoprop.support.wording import counted, some
+from protoprop.support.wording import counted, short_list
 from search.report import delivered, final_model
 from search.report.headline import spending
 from search.report.tables import MISSING, Table, measures, metric_text, percent
@@ -80,7 +80,7 @@ def _failures(run: Run) -> Table:
         if trial.state in ("failed", "diverged"):
             causes.setdefault((trial.state, trial.error or MISSING), []).append(trial.number)
     rows = [
-        [some(map(str, numbers)), state, error]
+        [short_list(map(str, numbers)), state, error]
         for (state, error), numbers in sorted(causes.items(), key=lambda c: -len(c[1]))
     ]
     return Table(["Trials", "State", "Cause"], rows)

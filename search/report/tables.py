@@ -8,8 +8,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from protoprop.support.files import replacing
-from protoprop.support.spreadsheets import NUMBER, as_text_cell
+from protoprop.support.files import atomic_write
+from protoprop.support.tables import NUMBER, as_text_cell
 from search.report.text import capitalised, metric_name
 
 MISSING = "–"
@@ -120,7 +120,7 @@ def store(path: Path, text: str | None) -> None:
     if text is None:
         path.unlink(missing_ok=True)
         return
-    with replacing(path) as scratch:
+    with atomic_write(path) as scratch:
         scratch.write_bytes(text.encode(errors="backslashreplace"))
 
 

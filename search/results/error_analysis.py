@@ -15,8 +15,8 @@ from sklearn.manifold import TSNE
 
 from protoprop.data import Split
 from protoprop.data.labels import written_cells
-from protoprop.data.vocabulary import Group as AttributeGroup
-from protoprop.evaluation.answers import Marked
+from protoprop.data.vocabulary import AttributeColumn
+from protoprop.evaluation.answers import GradedAnswers
 from protoprop.model.predictor import Predictor
 from protoprop.settings import World
 from protoprop.support.files import encodable
@@ -45,7 +45,7 @@ class ColumnPredictions:
         the truth is the one that was given, or else the first.
     """
 
-    group: AttributeGroup
+    group: AttributeColumn
     place: int
     rows: NDArray[np.int64]
     pixels: NDArray[np.uint8]
@@ -58,10 +58,10 @@ class ColumnPredictions:
         return (self.predicted == self.truth).all(axis=1)
 
 
-def by_group(marked: Marked, pixels: NDArray[np.uint8]) -> Iterator[ColumnPredictions]:
-    for place, (group, pairs, known, _, _) in enumerate(marked.groups):
+def by_group(marked: GradedAnswers, pixels: NDArray[np.uint8]) -> Iterator[ColumnPredictions]:
+    for place, (group, pairs, known, _, _) in enumerate(marked.columns):
         rows, words = np.flatnonzero(known), group.vocabulary
-        predicted = marked.guesses.labels[rows][:, [place, -1]] - [group.attributes.start, 0]
+        predicted = marked.answers.labels[rows][:, [place, -1]] - [group.attributes.start, 0]
         true = pairs[rows, (words.pairs[pairs[rows], 0] == predicted[:, :1]).argmax(axis=1)]
         if len(rows):
             yield ColumnPredictions(
@@ -70,10 +70,10 @@ def by_group(marked: Marked, pixels: NDArray[np.uint8]) -> Iterator[ColumnPredic
 
 
 def to_parquet(
-    marked: Marked, split: Split, separator: str | None, trial: int, world: World
+    marked: GradedAnswers, split: Split, separator: str | None, trial: int, world: World
 ) -> bytes:
-    words, guessed = marked.vocabulary, marked.guesses.labels
-    names = [group.name for group in words.groups]
+    words, guessed = marked.vocabulary, marked.answers.labels
+    names = [group.name for group in words.columns]
     cells = written_cells(words, split.labels, separator)
     columns = {
         "image": list(map(encodable, split.files)),
@@ -84,7 +84,7 @@ def to_parquet(
             for g, n in enumerate(names)
         },
         "predicted_object": [words.objects[index] for index in guessed[:, -1]],
-        "probability": marked.guesses.probability,
+        "probability": marked.answers.probability,
         "correct": marked.right,
         **{f"label_{name}": values for name, values in split.extras.items()},
     }
@@ -131,7 +131,7 @@ def patch_points(model: Predictor, predictions: ColumnPredictions, side: int) ->
         pixels = predictions.pixels[predictions.rows[rows[start : start + _BATCH]]]
         if (explained := model.explain(pixels)) is None:
             return []
-        heads = np.split(explained.attribute_patches, len(model.vocabulary.groups), axis=1)
+        heads = np.split(explained.attribute_patches, len(model.vocabulary.columns), axis=1)
         batches.append((heads[predictions.place], explained.object_patches)[side])
     # A random start, because PCA's needs two dimensions and patches that differ.
     tsne = TSNE(perplexity=min(30, (len(rows) - 1) / 3), init="random", random_state=0)

@@ -1,6 +1,5 @@
 """From trials' stored weights to usable models, and to `best/`."""
 
-import hashlib
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import replace
@@ -16,19 +15,20 @@ from protoprop.model.assembly import (
     Candidate,
     Composition,
     Trained,
+    build_predictor,
     compose,
-    finish,
     published_backbones,
     selection_world,
     with_scores,
 )
 from protoprop.model.card import Card, Member, Recipe, read_card
-from protoprop.model.file import Backbones
 from protoprop.model.known_images import KnownImages
 from protoprop.model.latency import measure_latency
 from protoprop.model.predictor import Predictor
+from protoprop.model.serialisation import Backbones
 from protoprop.model.stored import CONFIG_FILE, IMAGES_FILE, WEIGHTS_FILE, StoredModel
 from protoprop.support.errors import InputError
+from protoprop.support.hashing import file_sha256
 from search.cluster.workers import THIS_PROCESS, TaskContext, TaskNeeds, Workers
 from search.errors import SearchError
 from search.results.limits import LimitChecker
@@ -58,7 +58,7 @@ def export_winner(journal: Journal, dataset: Dataset, workers: Workers = THIS_PR
         return
     if _is_exported(run, found[0].models[0]):
         if not read_card(folder / CONFIG_FILE).result.get("lists_images"):  # before format 4
-            StoredModel.read(folder).knowing(dataset).save(folder)
+            StoredModel.read(folder).with_image_list(dataset).save(folder)
         if SearchResult(run).final_model is None:  # the same, or a kill came before the record
             stored = StoredModel.read(folder)
             model = Predictor(stored.card, stored.weights, "cpu")
@@ -71,7 +71,7 @@ def export_winner(journal: Journal, dataset: Dataset, workers: Workers = THIS_PR
         run.earlier_digests = {trainings_digest(run): earlier}
         record = replace(record, made_from=earlier)
         model.card.result["made_from"] = earlier
-    model.stored.knowing(dataset).save(folder)
+    model.stored.with_image_list(dataset).save(folder)
     run.final_model = record
     journal.save_run()
 
@@ -191,7 +191,7 @@ def _finish(
     sample: int | None,
     workplace: TaskContext,
 ) -> Predictor:
-    return finish(card, models, _data(workplace, sample), backbones)
+    return build_predictor(card, models, _data(workplace, sample), backbones)
 
 
 def _record(run: Run, model: Predictor, latency_ms: float) -> FinalModel:
@@ -260,7 +260,7 @@ def _is_exported(run: Run, first: Trial) -> bool:
         card = read_card(folder / CONFIG_FILE)
         is_same_code = card.recipe.settings.plugin in (None, *run.space.plugins)
         if first.model and card.recipe.data == run.space.data and is_same_code:
-            digest = hashlib.sha256((folder / WEIGHTS_FILE).read_bytes()).hexdigest()
+            digest = file_sha256(folder / WEIGHTS_FILE)
             if card.result.get("lists_images"):
                 KnownImages.read(folder / IMAGES_FILE)
             if "made_from" in card.result:

@@ -6,9 +6,9 @@ from dataclasses import asdict, replace
 from pathlib import Path
 
 from protoprop.data import Dataset, fingerprint, reopen_dataset, with_clean_test
-from protoprop.data.identity import images_digest
-from protoprop.data.images.survey import require_usable
-from protoprop.evaluation.noise import mean_totals, pair_noise
+from protoprop.data.fingerprints import images_digest
+from protoprop.data.images.scan import require_usable
+from protoprop.evaluation.variance import mean_totals, pair_variance
 from protoprop.model.assembly import published_backbones
 from protoprop.model.stored import WEIGHTS_FILE, StoredModel
 from protoprop.settings import BUILTIN_ROOT
@@ -54,7 +54,7 @@ def run_test(journal: Journal, data: str | None = None, workers: Workers = THIS_
     priors: ConfigurationTest | None = None
     if found.priors:
         lead = mean_totals([by_pair], [found.priors.by_pair[metric]])
-        verdict = asdict(t_test(scores, found.priors.of(run.metric), pairs=pair_noise(lead)))
+        verdict = asdict(t_test(scores, found.priors.of(run.metric), pairs=pair_variance(lead)))
         priors = {"test": found.priors.means, "seeds": found.priors.seeds}
     settings = run.space.settings(best.params)
     details: TestDetails = {
@@ -64,7 +64,7 @@ def run_test(journal: Journal, data: str | None = None, workers: Workers = THIS_
         "seeds": found.winner.seeds,
         "baseline": priors,
         "verdict": verdict,
-        "interval": mean_interval(scores, pair_noise(by_pair)),
+        "interval": mean_interval(scores, pair_variance(by_pair)),
         "by_pair": found.winner.by_pair,
         "delivered": found.delivered,
         "made_from": made_from(run),
@@ -118,7 +118,7 @@ def testable(whole: Dataset, root: str) -> Dataset:
     """Return the data without test images that repeat others, or refuse if it cannot be tested."""
     dataset = with_clean_test(whole)
     groups = list(dataset.vocabulary.cells(dataset.test.labels))
-    if not any(cells.two_sided for cells in groups):
+    if not any(cells.has_seen_and_unseen for cells in groups):
         kind = "a seen" if groups[0].unseen.any() else "an unseen"
         raise InputError(
             f"{root}: the test split has no image of {kind} "

@@ -5,8 +5,8 @@ import statistics
 from collections.abc import Sequence
 
 from protoprop.model.assembly import Trained
-from protoprop.model.file import left_out_digest
 from protoprop.model.latency import Latency
+from protoprop.model.serialisation import left_out_digest
 from search.state.records import Run
 from search.strategy.pricing import CostEstimate, Pricing
 

@@ -9,13 +9,19 @@ import numpy as np
 
 from protoprop.data import Dataset, Split, cached_images
 from protoprop.evaluation import answers
-from protoprop.evaluation.answers import Marked
+from protoprop.evaluation.answers import GradedAnswers
 from protoprop.evaluation.loop import measure
 from protoprop.evaluation.metrics import Metrics
-from protoprop.evaluation.noise import PairTotal, hm_totals, in_mean, mean_totals, pair_noise
-from protoprop.model.assembly import Trained, for_protocol
-from protoprop.model.file import Backbones
+from protoprop.evaluation.variance import (
+    PairTotal,
+    hm_totals,
+    mean_totals,
+    pair_variance,
+    totals_of_column_mean,
+)
+from protoprop.model.assembly import Trained, benchmark_model
 from protoprop.model.predictor import Predictor
+from protoprop.model.serialisation import Backbones
 from protoprop.model.stored import StoredModel
 from protoprop.settings import World
 from search.cluster.workers import TaskContext
@@ -100,7 +106,9 @@ class FinalTestTask:
         winner = self._score(self.winner, dataset)
         priors = self._score(self.priors, dataset) if self.priors else None
         model = Predictor(self.final_model.card, self.final_model.weights)
-        marked = Marked(dataset.vocabulary, dataset.test.labels, model.guess(dataset.test))
+        marked = GradedAnswers(
+            dataset.vocabulary, dataset.test.labels, model.top_answers(dataset.test)
+        )
         first, *others = (
             Evidence(
                 time=self.time,
@@ -136,12 +144,12 @@ class FinalTestTask:
         totals: dict[str, list[list[PairTotal]]] = {"hm": [], "auc": []}
         for model in models:
             figures, metrics = protocol_metrics(
-                for_protocol(model, dataset, self.backbones), dataset
+                benchmark_model(model, dataset, self.backbones), dataset
             )
             member = model.member
             assert member.trial is not None
             seeds.append({"trial": member.trial, "seed": member.recipe.seed, "test": figures})
-            for name, group in metrics.groups.items():
+            for name, group in metrics.by_column.items():
                 curves.setdefault(name, []).append(error_analysis.thinned(*group.curve))
             for metric, each in totals.items():
                 each.append(metrics.by_pair(metric))
@@ -156,11 +164,13 @@ def protocol_metrics(model: Predictor, dataset: Dataset) -> tuple[dict[str, floa
     other: World = "open" if world == "closed" else "closed"
     own = model.evaluate(dataset.test, world, topk)
     protocols = {"": own.as_dict(model.fitted_biases(world))}
-    if dataset.vocabulary.sizes:
-        marked = Marked(dataset.vocabulary, dataset.test.labels, model.guess(dataset.test, world))
-        figures = marked.figures() | marked.on_new_combinations(dataset.train.labels)
+    if dataset.vocabulary.column_sizes:
+        marked = GradedAnswers(
+            dataset.vocabulary, dataset.test.labels, model.top_answers(dataset.test, world)
+        )
+        figures = marked.metrics().as_dict() | marked.on_new_combinations(dataset.train.labels)
         protocols[""] |= {key: value for key, value in figures.items() if key.endswith("accuracy")}
-    if not (other == "open" and model.card.rests_on_list):
+    if not (other == "open" and model.card.depends_on_pair_list):
         protocols[f"_{other}"] = model.evaluate(dataset.test, other, topk).as_dict(
             model.fitted_biases(other)
         )
@@ -172,28 +182,31 @@ def protocol_metrics(model: Predictor, dataset: Dataset) -> tuple[dict[str, floa
 
 
 def delivered(
-    model: Predictor, dataset: Dataset, marked: answers.Marked, protocol: dict[str, float]
+    model: Predictor, dataset: Dataset, marked: answers.GradedAnswers, protocol: dict[str, float]
 ) -> DeliveredScores:
     """`summary.json`'s entry of that name; docs/delivered.md has its keys.
 
     protocol: its figures as a single model's are measured.
     """
-    test, right, guesses, world = dataset.test, marked.right, marked.guesses, model.world
+    test, right, guesses, world = dataset.test, marked.right, marked.answers, model.world
     # The field's closed world leaves out validation's unseen pairs, and `predict` cannot.
     every = replace(test, candidate=np.ones_like(test.candidate))
     swept = measure(model.scores(test, world), model.vocabulary, every, world, 1)
     groups, totals = {}, []
-    for place, cells in enumerate(marked.groups):
-        if own := swept.groups.get(cells.group.name):
+    for place, cells in enumerate(marked.columns):
+        if own := swept.by_column.get(cells.column.name):
             hits = marked.pair_right(place)
             seen, unseen = float(hits[cells.seen].mean()), float(hits[cells.unseen].mean())
             hm = 2 * seen * unseen / (seen + unseen or 1)
-            groups[cells.group.name] = {"hm": hm, "hm_at_best_bias": own.hm_exact, "auc": own.auc}
-            kept = cells.sided
+            groups[cells.column.name] = {"hm": hm, "hm_at_best_bias": own.hm_exact, "auc": own.auc}
+            kept = cells.seen_or_unseen
             totals.append(hm_totals(hits[kept], cells.pairs[kept, 0], cells.seen[kept]))
-    hm, noise = statistics.fmean(own["hm"] for own in groups.values()), pair_noise(in_mean(totals))
-    figures = marked.figures()
-    if model.vocabulary.sizes:
+    hm, noise = (
+        statistics.fmean(own["hm"] for own in groups.values()),
+        pair_variance(totals_of_column_mean(totals)),
+    )
+    figures = marked.metrics().as_dict()
+    if model.vocabulary.column_sizes:
         figures |= marked.on_new_combinations(dataset.train.labels) | answers.flattened(groups)
     scores = answers.nested(figures) | {
         "hm": hm,
@@ -205,7 +218,7 @@ def delivered(
         "images": len(test),
         "unseen_images": int(marked.unseen.sum()),
         "protocol": {key: figure for key, figure in protocol.items() if key in _PROTOCOL},
-        "reliability": answers.reliability(*marked.staked),
-        "coverage": answers.coverage(right, guesses.probability, guesses.familiar),
+        "reliability": answers.reliability(*marked.correct_and_confidence),
+        "coverage": answers.coverage(right, guesses.probability, guesses.in_distribution),
     }
     return cast(DeliveredScores, scores)

@@ -7,7 +7,7 @@ from typing import Any
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from protoprop.support.files import encodable, replacing
+from protoprop.support.files import atomic_write, encodable
 from search.report.page import write_report
 from search.state.journal import Journal
 from search.state.records import Run, Trial
@@ -22,7 +22,7 @@ def publish(run: Run) -> None:
     write_summary(run)
     for name, table in tables(run).items():
         if not name.startswith("finalist") or table.num_rows:
-            with replacing(run.folder / f"{name}.parquet") as scratch:
+            with atomic_write(run.folder / f"{name}.parquet") as scratch:
                 pq.write_table(table, scratch)
     write_report(run)
 

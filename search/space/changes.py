@@ -13,7 +13,7 @@ _ONLY_AS_IN_THE_SPACE = *COUPLED, "image_size", "known_pairs", "world", "topk"
 
 
 def read_changes(text: str, place: str) -> Params:
-    """Read settings that are written as `lr=1e-3 lambda_hsic=0`.
+    """Read settings that are written as `lr=1e-3 epochs=20`.
 
     Args:
         text: The assignments, quoted as in a shell where a value has a space.
@@ -30,7 +30,7 @@ def read_changes(text: str, place: str) -> Params:
     except ValueError as error:
         raise InputError(f"{place}: {str(error).removeprefix(f'{place}: ')}") from None
     if not changes:
-        raise InputError(f"{place}: it names no setting. Write it like 'lr=1e-3 lambda_hsic=0'.")
+        raise InputError(f"{place}: it names no setting. Write it like 'lr=1e-3 epochs=20'.")
     return changes
 
 

@@ -9,7 +9,7 @@ from typing import Any
 
 from protoprop.methods.plugins.loading import find_plugin
 from protoprop.settings import BUILTIN_ROOT, METHODS, Settings
-from protoprop.settings.own_method import Plugin
+from protoprop.settings.plugins import Plugin
 from protoprop.support.errors import InputError, did_you_mean
 from protoprop.support.wording import raise_all
 from search.space.document import Document, from_mapping, read_document

@@ -5,7 +5,7 @@ import statistics
 from collections.abc import Collection, Sequence
 from contextlib import suppress
 
-from protoprop.data.images.decoding import ImageError, decoded
+from protoprop.data.images.decoding import ImageError, decode_image
 from protoprop.data.labels import Labels
 from protoprop.data.readers.layouts import read_labels
 from search.space.document import Document
@@ -89,5 +89,5 @@ def _own_size(labels: Labels) -> int:
     sides = []
     for row in labels.rows[:: max(1, len(labels.rows) // _SAMPLE)]:
         with suppress(ImageError):  # the data's check names it
-            sides.append(max(decoded(labels.root / row.file).size))
+            sides.append(max(decode_image(labels.root / row.file).size))
     return max(_STEP * math.ceil(statistics.median(sides or [_MOST]) / _STEP), _LEAST)

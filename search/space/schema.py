@@ -18,7 +18,7 @@ from pydantic import (
 )
 
 from protoprop.settings import COUPLED, DataConfig, Settings
-from protoprop.settings.own_method import Plugin
+from protoprop.settings.plugins import Plugin
 from protoprop.support.errors import FieldError
 from search.space.parameters import Parameter, Params, Value, parse_parameters
 from search.space.sections import (
@@ -164,7 +164,7 @@ class Space(Section):
         parameter = self.parameters.get(name)
         if parameter is None:
             return self.unlisted[name]
-        return parameter.given(self.priors()).prior if parameter.cases else parameter.prior
+        return parameter.given(self.default_params()).prior if parameter.cases else parameter.prior
 
     def takes_steps(self, params: Params) -> bool:
         """Return whether that configuration has a learning curve, on which it could be stopped."""
@@ -225,7 +225,7 @@ class Space(Section):
                 met.add(key)
                 yield self.settings(params)
 
-    def priors(self) -> Params:
+    def default_params(self) -> Params:
         """The configuration of trial 0."""
         return self.complete({})
 

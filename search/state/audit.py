@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from protoprop.support.files import replacing
+from protoprop.support.files import atomic_write
 
 FORMAT = 1
 FILE = "audit.json"
@@ -34,7 +34,7 @@ class Audit(NamedTuple):
         return between.join(filter(None, (row[prefix + name] for name in (*self.groups, "object"))))
 
     def save(self, folder: Path) -> None:
-        with replacing(folder / FILE) as scratch:
+        with atomic_write(folder / FILE) as scratch:
             scratch.write_text(json.dumps({"format": FORMAT} | self._asdict()))
 
 

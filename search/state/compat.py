@@ -13,8 +13,8 @@ from typing import Any
 
 from pydantic import ValidationError
 
-from protoprop.settings.released import RELEASED
-from protoprop.support.files import checksum
+from protoprop.compat import RELEASED_DEFAULTS
+from protoprop.support.hashing import checksum
 from search.space import Space
 from search.space.sections import EarlyTerminate, Finalists
 from search.state.invocation import Invocation
@@ -41,7 +41,7 @@ _KEYS_WITHOUT_BUDGET = {
 def stored_space(record: dict[str, Any]) -> Space:
     """Format 1 set no limits on some keys, so a run beyond today's opens as it was stored."""
     record["defaults"] = _LATER_KEYS | record["defaults"]
-    for section, values in RELEASED.items():  # for those that are newer than the run
+    for section, values in RELEASED_DEFAULTS.items():  # for those that are newer than the run
         record["defaults"][section] = values | record["defaults"].get(section, {})
     try:
         return Space.model_validate(record)

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 from pydantic import TypeAdapter
 
 from protoprop.data.vocabulary import ATTRIBUTE
-from protoprop.support.files import replacing
+from protoprop.support.files import atomic_write
 from search.state import journal
 
 FORMAT = 1
@@ -109,7 +109,7 @@ def restore_test_files(folder: Path) -> None:
     stored = journal.read_files(folder)
     for name in stored.keys() & {FILE, PREDICTIONS_FILE}:
         if not (folder / name).is_file() or (folder / name).read_bytes() != stored[name]:
-            with replacing(folder / name) as scratch:
+            with atomic_write(folder / name) as scratch:
                 scratch.write_bytes(stored[name])
 
 

@@ -16,7 +16,7 @@ from typing import Any
 from filelock import FileLock, Timeout
 
 from protoprop.support.errors import InputError
-from protoprop.support.files import SCRATCH, replacing
+from protoprop.support.files import SCRATCH_PATTERN, atomic_write
 from search.state.compat import migrate_records, migrate_run, parse_command, stored_space
 from search.state.invocation import Invocation
 from search.state.records import (
@@ -76,7 +76,7 @@ def locked(folder: Path) -> Iterator[None]:
         ) from None
     # What a killed process left half written. It goes last, as a `report`, which takes no lock,
     # may still be writing one.
-    leftovers = [*folder.glob(f"{SCRATCH}*"), *folder.glob(f"*/{SCRATCH}")]
+    leftovers = [*folder.glob(f"{SCRATCH_PATTERN}*"), *folder.glob(f"*/{SCRATCH_PATTERN}")]
     try:
         yield
     finally:
@@ -176,7 +176,7 @@ class Journal:
     @classmethod
     def create(cls, run: Run) -> "Journal":
         """Stores a new run with the trials that it starts with, whole or not at all."""
-        with replacing(run.folder / FILE) as scratch, closing(sqlite3.connect(scratch)) as db:
+        with atomic_write(run.folder / FILE) as scratch, closing(sqlite3.connect(scratch)) as db:
             db.executescript(_SCHEMA)
             _put(db, "run", 0, _encode_run(run))
             for trial in run.trials:

@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from protoprop.support.files import checksum
+from protoprop.support.hashing import checksum
 from search.state.ranking import leaderboard, winner
 from search.state.records import Role, Run, Trial
 

@@ -6,7 +6,7 @@ from enum import StrEnum
 from pathlib import Path
 from typing import Any, Literal, NotRequired, TypedDict
 
-from protoprop.evaluation.noise import PairTotal
+from protoprop.evaluation.variance import PairTotal
 from search.space import Params, Space
 from search.state.invocation import Invocation
 

@@ -3,7 +3,7 @@
 import statistics
 from functools import cached_property
 
-from protoprop.evaluation.noise import Noise
+from protoprop.evaluation.variance import VarianceEstimate
 from search.state import model_sources, ranking
 from search.state.ranking import ScoredConfiguration
 from search.state.records import DeliveredScores, FinalModel, Run, TestUse
@@ -76,7 +76,9 @@ class SearchResult:
             return None
         peaks = (seed.best(self.run.metric) for seed in self.winner.seeds)
         known = [peak.noise for peak in peaks if peak and peak.noise]  # not in formats 1 and 2
-        between_pairs = Noise(*map(statistics.fmean, zip(*known, strict=True))) if known else None
+        between_pairs = (
+            VarianceEstimate(*map(statistics.fmean, zip(*known, strict=True))) if known else None
+        )
         return mean_interval(self._scores(self.winner), between_pairs)
 
     @cached_property

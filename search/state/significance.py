@@ -5,7 +5,7 @@ import statistics
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from protoprop.evaluation.noise import Noise, summed
+from protoprop.evaluation.variance import VarianceEstimate, sum_variances
 
 CONFIDENCE = 0.95
 
@@ -44,7 +44,7 @@ def t_test(
     theirs: Sequence[float],
     paired: bool = False,
     family: int = 1,
-    pairs: Noise | None = None,
+    pairs: VarianceEstimate | None = None,
 ) -> TTestResult:
     """`ours` minus `theirs`, each a score per seed.
 
@@ -55,7 +55,7 @@ def t_test(
     sides = [[a - b for a, b in zip(ours, theirs, strict=True)]] if paired else [ours, theirs]
     if min(map(len, sides)) < 2:
         return TTestResult(difference)
-    noise = summed([*map(_of_mean, sides), *filter(None, [pairs])])
+    noise = sum_variances([*map(_of_mean, sides), *filter(None, [pairs])])
     if (error := math.sqrt(noise.variance)) < 1e-9:  # equal gaps still differ by rounding
         return TTestResult(difference)
 
@@ -63,29 +63,31 @@ def t_test(
     from scipy.special import stdtr
 
     margin = _margin(noise, family)
-    p_value = min(2 * family * float(stdtr(noise.freedom, -abs(difference) / error)), 1.0)
+    p_value = min(2 * family * float(stdtr(noise.dof, -abs(difference) / error)), 1.0)
     return TTestResult(difference, error, margin, p_value, abs(difference) > margin, bool(pairs))
 
 
-def _of_mean(scores: Sequence[float]) -> Noise:
-    return Noise(statistics.variance(scores) / len(scores), len(scores) - 1)
+def _of_mean(scores: Sequence[float]) -> VarianceEstimate:
+    return VarianceEstimate(statistics.variance(scores) / len(scores), len(scores) - 1)
 
 
-def _margin(noise: Noise, family: int = 1) -> float:
+def _margin(noise: VarianceEstimate, family: int = 1) -> float:
     from scipy.special import stdtrit
 
-    return noise.variance**0.5 * float(stdtrit(noise.freedom, 1 - (1 - CONFIDENCE) / 2 / family))
+    return noise.variance**0.5 * float(stdtrit(noise.dof, 1 - (1 - CONFIDENCE) / 2 / family))
 
 
-def score_interval(mean: float, noise: Noise) -> tuple[float, float]:
+def score_interval(mean: float, noise: VarianceEstimate) -> tuple[float, float]:
     """Student's interval for a score."""
     return max(mean - _margin(noise), 0.0), min(mean + _margin(noise), 1.0)
 
 
-def mean_interval(scores: Sequence[float], pairs: Noise | None) -> tuple[float, float] | None:
+def mean_interval(
+    scores: Sequence[float], pairs: VarianceEstimate | None
+) -> tuple[float, float] | None:
     """For the mean over training seeds and, given their noise, over other pairs too."""
     if len(scores) < 2:
         return None
     return score_interval(
-        statistics.fmean(scores), summed([_of_mean(scores), *filter(None, [pairs])])
+        statistics.fmean(scores), sum_variances([_of_mean(scores), *filter(None, [pairs])])
     )

@@ -4,7 +4,6 @@ A file is written under a new name, then the journal commits its pointer, and on
 file that it supersedes deleted. So the journal never points at half a file.
 """
 
-import hashlib
 import re
 import uuid
 from collections.abc import Iterable, Iterator
@@ -15,7 +14,8 @@ from typing import Protocol
 from pyarrow import fs
 
 from protoprop.support.errors import InputError
-from protoprop.support.files import replacing
+from protoprop.support.files import atomic_write
+from protoprop.support.hashing import sha256_hex
 from search.privacy import redact
 from search.state.records import Launch, Run, StoredFile
 
@@ -69,12 +69,12 @@ class Store:
     def put(self, name: str, data: bytes) -> StoredFile:
         path = f"{self._base}/{name}"
         if isinstance(self._fs, fs.LocalFileSystem):
-            with replacing(Path(path)) as scratch:
+            with atomic_write(Path(path)) as scratch:
                 scratch.write_bytes(data)
         else:
             with self._fs.open_output_stream(path, compression=None) as stream:
                 stream.write(data)
-        return StoredFile(name, len(data), hashlib.sha256(data).hexdigest())
+        return StoredFile(name, len(data), sha256_hex(data))
 
     def get(self, stored: StoredFile) -> bytes:
         path = f"{self._base}/{stored.name}"
@@ -83,7 +83,7 @@ class Store:
                 data: bytes = stream.read()
         except FileNotFoundError:
             raise DamagedFileError(f"{path} is missing") from None
-        if hashlib.sha256(data).hexdigest() != stored.sha256:
+        if sha256_hex(data) != stored.sha256:
             raise DamagedFileError(f"{path} is damaged")
         return data
 

@@ -7,7 +7,7 @@ from dataclasses import asdict
 from typing import Any
 
 from protoprop.evaluation.answers import nested
-from protoprop.support.files import replacing
+from protoprop.support.files import atomic_write
 from search.state.cost import cost
 from search.state.ranking import ScoredConfiguration
 from search.state.records import FinalModel, Run, Trial
@@ -50,7 +50,7 @@ def summarize(run: Run) -> dict[str, Any]:
 
 def write_summary(run: Run) -> None:
     if run.kind == "search":
-        with replacing(run.folder / "summary.json") as scratch:
+        with atomic_write(run.folder / "summary.json") as scratch:
             scratch.write_text(json.dumps(summarize(run), indent=2) + "\n", encoding="utf-8")
 
 

@@ -59,7 +59,7 @@ def _affordable_portfolio(run: Run, remaining: float) -> list[Trial]:
     """An entry that builds on the best trial is priced on the default's backbone."""
     if not run.space.portfolio:
         return []
-    planned = replace(run, trials=[Trial(0, run.space.priors())])
+    planned = replace(run, trials=[Trial(0, run.space.default_params())])
     pricing = Pricing(planned)
     for entry in run.space.portfolio:
         trial = pricing.priced(Trial(0, configuration(run.space, entry)))

@@ -55,7 +55,7 @@ class Pricing:
         self._run = run
         self._estimates: dict[object, CostEstimate] = {}
         self._by_number: dict[int, CostEstimate] = {}
-        self._default = self.estimate(run.space.priors())
+        self._default = self.estimate(run.space.default_params())
         self.unit_work = self._default.work
         self.unit_seconds = self._default.epoch_seconds * run.space.prior("epochs")
 
@@ -104,7 +104,7 @@ class Pricing:
         size = self._run.backbone_sizes.get(settings.backbone, 0)
         side = self._run.space.data.sized_for(settings).image_size
         one_pass = size * _PASS_SECONDS * (side / _PASS_SIDE) ** 2
-        head = _LINEAR_HEAD_SECONDS if settings.model == "crm" else _HEAD_SECONDS
+        head = _LINEAR_HEAD_SECONDS if settings.method.linear_head else _HEAD_SECONDS
         if not settings.takes_steps:
             head = _SOLVE_SECONDS / settings.epochs
         usage = 1000 * one_pass, 4 * size / 1e6

@@ -117,7 +117,7 @@ def _ending(run: Run, trial: Trial, with_settings: bool = True) -> str:
     text = _outcome(run, trial)
     if trial.is_finalist:
         return f"Finalist {trial.number} (trial {trial.source}, {trial.variation}) {text}"
-    priors, read = run.space.priors().items(), run.space.read_by(trial.params)
+    priors, read = run.space.default_params().items(), run.space.read_by(trial.params)
     searched = {parameter.name for parameter in run.space.searched} & read
     changed = {k: v for k, v in trial.params.items() if (k, v) not in priors and k in searched}
     name = (

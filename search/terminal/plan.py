@@ -8,6 +8,7 @@ from dataclasses import replace
 
 from protoprop.data import Dataset
 from protoprop.data.check import cost_of_hiding
+from protoprop.data.splits.folds import pair_fold
 from protoprop.support.wording import counted
 from search.cluster import default_runs_folder
 from search.privacy import redact
@@ -47,16 +48,16 @@ def print_plan(run: Run, dataset: Dataset, stored: Run | None, in_full: bool) ->
         f"{len(words.objects)} objects, {seen:,} seen and {len(words.seen) - seen:,} unseen "
         f"pairs; {len(dataset.train):,} training and {len(dataset.val):,} validation images"
     )
-    if words.sizes:
-        say(f"Groups:   {', '.join(words.sizes)}. {cost_of_hiding(dataset)}")
-    if words.sizes and space.validation.folds:
-        fewer = dataset.fold(0).vocabulary
+    if words.column_sizes:
+        say(f"Groups:   {', '.join(words.column_sizes)}. {cost_of_hiding(dataset)}")
+    if words.column_sizes and space.validation.folds:
+        fewer = pair_fold(dataset, 0).vocabulary
         hidden, lost = seen - fewer.seen.sum(), fewer.has_unseen(dataset.train.labels).sum()
         say(
             f"Folds:    the first hides {hidden:,} more pairs, which costs {lost:,} training images"
         )
     if space.recipe:
-        own = space.settings(space.priors())
+        own = space.settings(space.default_params())
         kind = "bfloat16" if own.precision == "bfloat16" else "float32"
         network, side = "frozen " * own.frozen_backbone + own.backbone, space.data.sized_for(own)
         say(f"Recipe:   with no GPU, {network} at {side.image_size} px, in {kind}")
@@ -93,7 +94,7 @@ def _method(space: Space, rungs: tuple[float, ...]) -> str:
 
 def _unread_tuning(space: Space) -> Iterator[str]:
     """Say which of the searched methods pass over a backbone's tuning that the space fixes."""
-    if space.settings(space.priors()).frozen_backbone:
+    if space.settings(space.default_params()).frozen_backbone:
         return
     frozen = {s.model for s in space.variants(["model"]) if s.frozen_backbone}
     if frozen:

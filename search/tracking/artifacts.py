@@ -15,7 +15,7 @@ from mlflow.pyfunc import save_model
 from mlflow.store.artifact.artifact_repository_registry import get_artifact_repository
 
 import protoprop
-from protoprop.methods.plugins.modules import imports_in, needs_of
+from protoprop.methods.plugins.modules import import_requirements, imports_in
 from protoprop.model.card import read_card
 from search.state import ranking
 from search.state.records import Run, StoredFile
@@ -70,7 +70,7 @@ def _log_model(mirror: Mirror, best: Path, digest: str) -> None:
     ours = Path(protoprop.__file__).parent
     card = read_card(best / "config.yaml")
     own = (plugin.imports for plugin in card.recipe.settings.plugins)
-    needs = needs_of((imports_in(ours) - _NOT_FOR_PREDICTING).union(["pandas"], *own))
+    needs = import_requirements((imports_in(ours) - _NOT_FOR_PREDICTING).union(["pandas"], *own))
     # Stated, as MLflow would infer them in a new process. PyPI has torch 2.9.0, but no 2.9.0+cpu.
     packages = sorted({name for names in needs.installed.values() for name in names})
     with tempfile.TemporaryDirectory(prefix="protoprop-mlflow-") as scratch:

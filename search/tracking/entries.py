@@ -10,7 +10,8 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from protoprop.support.files import checksum, encodable
+from protoprop.support.files import encodable
+from protoprop.support.hashing import checksum
 from search.effects import Effects
 from search.privacy import redact
 from search.report import settings

@@ -10,7 +10,7 @@ from typing import Self
 from mlflow import MlflowClient, entities
 from mlflow.exceptions import MlflowException
 
-from protoprop.support.files import checksum
+from protoprop.support.hashing import checksum
 from search.cluster.machine import system_metrics
 from search.effects import Effects, estimate_effects
 from search.state.records import Run, Trial

@@ -8,18 +8,18 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from filelock import FileLock
 
 from protoprop.data import Dataset
 from protoprop.data.splits.folds import image_sample
-from protoprop.evaluation.answers import Marked
+from protoprop.evaluation.answers import GradedAnswers
 from protoprop.model.assembly import Candidate, Trained, assemble, published_backbones
 from protoprop.model.card import Member
-from protoprop.model.file import Backbones
 from protoprop.model.predictor import Predictor
+from protoprop.model.serialisation import Backbones
 from protoprop.model.stored import WEIGHTS_FILE, StoredModel
+from protoprop.support.cache import cache_lock
 from protoprop.support.errors import InputError
-from protoprop.support.files import checksum
+from protoprop.support.hashing import checksum
 from search.cluster.workers import TaskContext, TaskNeeds, Workers
 from search.errors import SearchError
 from search.results.export import as_member, trained_model
@@ -60,8 +60,7 @@ def export_trial(
     """
     trial = _usable_trial(run, number)
     folder = run.folder / FOLDER / str(number)
-    folder.parent.mkdir(exist_ok=True)
-    with FileLock(folder.with_suffix(".lock")):
+    with cache_lock(folder):
         if exported_trial(run, number):
             return folder
         dataset, member = run_dataset(run, data), as_member(run, trial)
@@ -89,7 +88,7 @@ def export_trial(
         (stored,) = workers.map(
             TaskNeeds(f"the model of trial {number}", dataset, settings), [task]
         )
-        stored.knowing(dataset).save(folder)
+        stored.with_image_list(dataset).save(folder)
     return folder
 
 
@@ -164,5 +163,5 @@ def _build(
 def _score(stored: StoredModel, workplace: TaskContext) -> tuple[dict[str, float], DeliveredScores]:
     dataset, model = workplace.dataset(), Predictor(stored.card, stored.weights)
     by_protocol, _ = protocol_metrics(model, dataset)
-    marked = Marked(dataset.vocabulary, dataset.test.labels, model.guess(dataset.test))
+    marked = GradedAnswers(dataset.vocabulary, dataset.test.labels, model.top_answers(dataset.test))
     return by_protocol, delivered(model, dataset, marked, by_protocol)

@@ -15,11 +15,12 @@ from scipy.special import expit
 from protoprop.data import Dataset, load_image
 from protoprop.data.labels import written_cells
 from protoprop.data.splits.folds import image_folds, without_validation
-from protoprop.data.vocabulary import Cells
-from protoprop.evaluation.calibration import sharpness
+from protoprop.data.vocabulary import ColumnLabels
+from protoprop.evaluation.calibration import inverse_temperature
 from protoprop.evaluation.held_out import HeldOut
 from protoprop.model.card import Card, Member
-from protoprop.support.files import checksum, encodable
+from protoprop.support.files import encodable
+from protoprop.support.hashing import checksum
 from search.cluster.workers import TaskContext, TaskNeeds, Workers
 from search.report.page import write_report
 from search.results.error_analysis import thumbnail
@@ -91,14 +92,14 @@ def _doubts_in_fold(member: Member, number: int, workplace: TaskContext) -> list
     )
     for group, (trained, cells) in enumerate(columns):
         rivals, odds = _rivals(scores[group], _hardly_trained(trained))
-        rows = fold.val.within[1][cells.sided].tolist()
+        rows = fold.val.within[1][cells.seen_or_unseen].tolist()
         doubts += map(_Doubt, odds.tolist(), rows, [group] * len(rows), rivals.tolist())
     return doubts
 
 
-def _hardly_trained(trained: Cells) -> torch.Tensor:
+def _hardly_trained(trained: ColumnLabels) -> torch.Tensor:
     """Return for each pair of the open world whether training has too few of either label."""
-    vocabulary = trained.group.vocabulary
+    vocabulary = trained.column.vocabulary
     attributes, objects = vocabulary.pairs[trained.pairs[trained.known].ravel()].T
     rare_attribute = (
         np.bincount(attributes, minlength=len(vocabulary.attributes)) < _FEWEST_EXAMPLES
@@ -110,7 +111,7 @@ def _hardly_trained(trained: Cells) -> torch.Tensor:
 def _rivals(held: HeldOut, hardly_trained: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
     """Return for each image the best other pair, and its log odds against the label."""
     judged = ~hardly_trained[held.pairs[:, 0]]
-    scale = sharpness(replace(held, pairs=held.pairs[judged], scores=held.scores[judged]))
+    scale = inverse_temperature(replace(held, pairs=held.pairs[judged], scores=held.scores[judged]))
     best = held.scores[:, 1:].max(dim=1, keepdim=True)
     odds = scale * (best.values[:, 0] - held.scores[:, 0])
     return held.pairs[:, 1:].gather(1, best.indices)[:, 0], odds.where(judged, -torch.inf)
@@ -118,7 +119,7 @@ def _rivals(held: HeldOut, hardly_trained: torch.Tensor) -> tuple[torch.Tensor, 
 
 def _described(doubts: list[_Doubt], dataset: Dataset, card: Card, basis: str) -> Audit:
     """doubts: the strongest first. An image's strongest gives its object and its confidence."""
-    split, groups = dataset.train, dataset.vocabulary.opened().groups
+    split, groups = dataset.train, dataset.vocabulary.opened().columns
     cells = written_cells(dataset.vocabulary, split.labels, card.recipe.data.separator)
     rows: dict[int, dict[str, Any]] = {}
     for odds, row, group, rival in doubts:

@@ -59,7 +59,7 @@ def backbone_sizes(space: Space, downloaded: bool = True) -> dict[str, int]:
 def check_methods(space: Space, vocabulary: Vocabulary) -> None:
     """Whether each can learn these labels, and has the text tower that it needs."""
     for settings in variants_naming_files(space):
-        if vocabulary.sizes or settings.uses_text:
+        if vocabulary.column_sizes or settings.uses_text:
             from protoprop.methods import registry, text_features
 
             registry.model_class(settings).require_fit(settings.model, vocabulary)
@@ -84,7 +84,7 @@ def check_sampler(space: Space) -> None:
         from search.strategy.sampling.proposer import Proposer
 
         score = Evaluation(1.0, {space.metric.key: 0.5, "auc_exact": 0.5})
-        priors = Trial(0, space.priors(), state="complete", evaluations=[score])
+        priors = Trial(0, space.default_params(), state="complete", evaluations=[score])
         Proposer(space, ()).propose([priors])
 
 

@@ -10,7 +10,7 @@ from typing import Any
 
 from protoprop.data import DataReport
 from protoprop.data.readers.layouts import read_labels
-from protoprop.data.splits.ratio import unseen_percent
+from protoprop.data.splits.unseen_pairs import unseen_percent
 from protoprop.settings import DataConfig
 from protoprop.support.errors import FieldError, InputError
 from search.report.comparison.entries import ComparisonEntry, search_entry
@@ -85,7 +85,7 @@ def comparison_grid(runs: Sequence[Run]) -> list[ComparisonCell]:
 
 def _model_names(runs: Sequence[Run]) -> list[str]:
     """Each winner's model; where that does not tell them apart, the folder's name or its path."""
-    params = [best.params if (best := winner(run)) else run.space.priors() for run in runs]
+    params = [best.params if (best := winner(run)) else run.space.default_params() for run in runs]
     names = [run.space.settings(chosen).model for run, chosen in zip(runs, params, strict=True)]
     for fallback in (lambda run: run.folder.resolve().name, lambda run: str(run.folder)):
         pairs = zip(names, runs, strict=True)

@@ -7,7 +7,7 @@ import numpy as np
 import torch
 
 from protoprop.data import Dataset, Split
-from protoprop.data.images.views import evaluation_view, training_view
+from protoprop.data.images.transforms import evaluation_view, training_view
 from protoprop.settings import CACHEABLE
 from protoprop.support.devices import default_device, device_name
 from protoprop.training.loop import validation_epochs
@@ -52,7 +52,7 @@ def estimate(run: Run, dataset: Dataset) -> TimeEstimate:
     space = run.space
     device = torch.device("cpu") if space.resources.gpus_per_trial == 0 else default_device()
     threads, at_once = _share(space, on_gpu=device.type == "cuda")
-    settings = space.settings(space.priors())
+    settings = space.settings(space.default_params())
     quick = device.type == "cuda" or (
         settings.frozen_backbone and settings.augmentation in CACHEABLE
     )
@@ -76,7 +76,7 @@ def estimate(run: Run, dataset: Dataset) -> TimeEstimate:
     images = settings.epochs * train + _VALIDATION_COST * validations * val
     trial_hours = images * cost.seconds_per_epoch / len(sample.train) / 3600
     pricing = Pricing(run)
-    default = pricing.estimate(space.priors())
+    default = pricing.estimate(space.default_params())
     feature_hours = (train + val) * cost.feature_seconds / 3600
     if not settings.takes_steps:  # so no step was timed
         trial_hours = pricing.unit_seconds / 3600

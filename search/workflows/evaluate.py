@@ -8,13 +8,13 @@ from typing import Any
 
 from protoprop.data import Dataset, fingerprint, open_dataset, reopen_dataset, with_clean_test
 from protoprop.data.dataset import SplitName
-from protoprop.data.labels import MISSING, Labels, Row, named_pairs
+from protoprop.data.labels import MISSING, LabelRow, Labels, named_pairs
 from protoprop.data.opening import without_missing
 from protoprop.data.readers.columns import Columns, NoHeaderError
 from protoprop.data.readers.layouts import read_labels
+from protoprop.model.assessment import assess
 from protoprop.model.card import Card
 from protoprop.model.known_images import KnownImages
-from protoprop.model.labelled import assess
 from protoprop.model.predictor import Predictor
 from protoprop.model.stored import IMAGES_FILE, model_file, model_folder
 from protoprop.settings import DataConfig, World
@@ -39,7 +39,7 @@ def data_config(card: Card, root: str, columns: dict[str, str], **keys: Any) -> 
     Raises:
         InputError: The data has another column in place of one that the model was told to learn.
     """
-    trained, groups = card.recipe.data, list(card.vocabulary.sizes)
+    trained, groups = card.recipe.data, list(card.vocabulary.column_sizes)
     is_own = root == trained.root or Path(absolute(root)).resolve() == Path(trained.root).resolve()
     base = trained if is_own else replace(trained, columns={}, encoding=None, missing="error")
     named = ({"attribute": groups} if groups else {}) | base.columns | columns
@@ -121,12 +121,12 @@ def evaluate(
             f"use of the test set. {kept}"
         )
     with journal.locked(run) if met["test"] and run else nullcontext():
-        assessment = assess(model, _without(labels, blanked), world, new_share)
+        assessment = assess(model, _without(labels, blanked), world, new_share).as_dict()
         if met["test"] and run:
             from search.results.publish import count_test_use  # it loads the report's libraries
 
             count_test_use(run)
-    if assessment["world"] == "open" and card.rests_on_list:  # a stored model's own protocol
+    if assessment["world"] == "open" and card.depends_on_pair_list:  # a stored model's own protocol
         notes.append("These scores depend on the unseen pairs that the model's data lists.")
     return assessment | {"notes": notes}
 
@@ -162,7 +162,7 @@ def _nothing_new(card: Card, data: DataConfig) -> InputError:
 
 def _with_all_groups(model: Predictor, data: DataConfig) -> tuple[DataConfig, set[str]]:
     """And the groups not to score. With fewer columns, a table would split otherwise."""
-    groups, named = list(model.vocabulary.sizes), Columns(data.columns).attributes()
+    groups, named = list(model.vocabulary.column_sizes), Columns(data.columns).attributes()
     every, asked = ({name.casefold() for name in names} for names in (groups, named))
     if asked < every:
         with suppress(NoHeaderError):
@@ -172,7 +172,7 @@ def _with_all_groups(model: Predictor, data: DataConfig) -> tuple[DataConfig, se
 
 
 def _without(labels: Labels, groups: set[str]) -> Labels:
-    def kept(row: Row) -> Row:
+    def kept(row: LabelRow) -> LabelRow:
         return row._replace(pairs=tuple(p for p in row.pairs if p[-1].casefold() not in groups))
 
     return replace(labels, rows=list(map(kept, labels.rows))) if groups else labels
@@ -219,11 +219,14 @@ def _chosen(
     words, pairs = dataset.vocabulary, named_pairs(dataset.vocabulary)
     images = zip(split.files, words.objects_of(split.labels), split.pair_sets(), strict=True)
     rows = [
-        Row(file, words.objects[obj], tuple(pairs[p] for p in own)) for file, obj, own in images
+        LabelRow(file, words.objects[obj], tuple(pairs[p] for p in own))
+        for file, obj, own in images
     ]
     listed = {name: {pairs[p] for p in (split.candidate & ~words.seen).nonzero()[0]}}
     notes = list(dataset.warnings)
     if lost := clean.left_out.get(MISSING):
         notes.append(f"The data's split left out {counted(lost, 'row')} whose image is gone.")
-    groups = tuple(group.name for group in words.groups)
-    return Labels(dataset.name, split.root, rows, listed=listed, warnings=notes, groups=groups)
+    groups = tuple(group.name for group in words.columns)
+    return Labels(
+        dataset.name, split.root, rows, listed=listed, warnings=notes, attribute_columns=groups
+    )

@@ -8,9 +8,9 @@ from pathlib import Path
 from protoprop.data import Dataset, fingerprint
 from protoprop.data.opening import open_whole
 from protoprop.evaluation.calibration import with_expected_shares
-from protoprop.model.assembly import Trained, finish, published_backbones
+from protoprop.model.assembly import Trained, build_predictor, published_backbones
 from protoprop.model.card import Card, Member, read_card
-from protoprop.model.file import Backbones
+from protoprop.model.serialisation import Backbones
 from protoprop.model.stored import CONFIG_FILE, WEIGHTS_FILE, StoredModel, model_file
 from protoprop.settings import BUILTIN_ROOT
 from protoprop.support.errors import InputError
@@ -55,7 +55,7 @@ def refit(run: Run, data: str | None, workers: Workers, notify: Callable[[str], 
         notify(f"Training member {number} of {count}, to epoch {member.epoch:g}.")
         models.append(next(trained))
     result = {"dataset": dataset.name, "fingerprint": fingerprint(dataset), "refit": True}
-    names = [group.name for group in words.groups]  # a new table may spell them otherwise
+    names = [group.name for group in words.columns]  # a new table may spell them otherwise
     calibration = {
         world: dict(zip(names, by_column.values(), strict=True))
         for world, by_column in card.calibration.items()
@@ -74,7 +74,7 @@ def refit(run: Run, data: str | None, workers: Workers, notify: Callable[[str], 
         replace(work, title="the assembly of refit/", trains=False),
         [partial(_finish, card, models, backbones)],
     )
-    model.knowing(dataset).save(folder)
+    model.with_image_list(dataset).save(folder)
     return folder
 
 
@@ -85,7 +85,7 @@ def _train_member(member: Member, workplace: TaskContext) -> Trained:
 def _finish(
     card: Card, models: Sequence[Trained], backbones: Backbones, workplace: TaskContext
 ) -> StoredModel:
-    return finish(card, models, workplace.dataset(), backbones).stored
+    return build_predictor(card, models, workplace.dataset(), backbones).stored
 
 
 def delivered_card(run: Run) -> Card:

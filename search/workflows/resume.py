@@ -19,11 +19,12 @@ from protoprop.data import (
     reopen_dataset,
     split_rows,
 )
-from protoprop.data.identity import images_digest
+from protoprop.data.fingerprints import images_digest
 from protoprop.data.splits.folds import has_folds
 from protoprop.settings import DataConfig
 from protoprop.support.errors import FieldError, InputError
-from protoprop.support.files import checksum, encodable
+from protoprop.support.files import encodable
+from protoprop.support.hashing import checksum
 from protoprop.training.named_files import changed_files
 from search.errors import SearchError
 from search.space import Params, Space
@@ -98,9 +99,9 @@ def _chance(dataset: Dataset) -> float:
     """The harmonic mean of guessing, with the best share of the guesses on seen pairs."""
     return statistics.fmean(
         2
-        / (own.group.vocabulary.seen.sum() ** 0.5 + len(set(own.pairs[own.unseen, 0])) ** 0.5) ** 2
+        / (own.column.vocabulary.seen.sum() ** 0.5 + len(set(own.pairs[own.unseen, 0])) ** 0.5) ** 2
         for own in dataset.vocabulary.cells(dataset.val.labels)
-        if own.two_sided
+        if own.has_seen_and_unseen
     )
 
 

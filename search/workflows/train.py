@@ -6,13 +6,13 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from protoprop.compat import RELEASED_DEFAULTS
 from protoprop.methods.plugins.loading import find_plugin, names_code
 from protoprop.model.card import FORMAT, Card, Member, Recipe, read_card, settings_class
 from protoprop.model.stored import StoredModel
 from protoprop.settings import METHODS, DataConfig, Settings
-from protoprop.settings.fields import Checked, option
-from protoprop.settings.own_method import require_trust
-from protoprop.settings.released import RELEASED
+from protoprop.settings.fields import ValidatedConfig, option
+from protoprop.settings.plugins import require_trust
 from protoprop.support.errors import FieldError, InputError
 from search.errors import SearchError
 from search.space.document import read_document
@@ -35,7 +35,7 @@ _MAX_BYTES = 8 << 20  # a vocabulary of some 100,000 pairs
 
 
 @dataclass(frozen=True)
-class _File(Checked):
+class _File(ValidatedConfig):
     format: int = FORMAT
     settings: dict[str, Any] = field(default_factory=dict)
     data: dict[str, Any] = field(default_factory=dict)
@@ -69,7 +69,7 @@ def read_recipe(
             raise FieldError("rungs", f"rungs cannot be {file.rungs}. Give a list of epochs.")
     values, source = file.settings, file.data
     if "result" in document.values:  # a trained model's, which names all that it knew of
-        values, source = RELEASED["settings"] | values, RELEASED["data"] | source
+        values, source = RELEASED_DEFAULTS["settings"] | values, RELEASED_DEFAULTS["data"] | source
     try:
         plugins = settings_class(document.values).plugins
     except (KeyError, TypeError):
@@ -120,7 +120,7 @@ def train(
         warn(warning)
 
     from protoprop.methods.plugins.check import check_method
-    from protoprop.model.assembly import Candidate, assemble, finish
+    from protoprop.model.assembly import Candidate, assemble, build_predictor
     from protoprop.training.named_files import file_digests
 
     if recipe.settings.plugin:
@@ -137,9 +137,9 @@ def train(
     record["warnings"] = list(data.warnings)
     if card and same:
         again = replace(card, members=tuple(m.member for m in models), result=card.result | record)
-        return finish(again, models, data.dataset).stored.knowing(data.dataset)
+        return build_predictor(again, models, data.dataset).stored.with_image_list(data.dataset)
     record["files"] = file_digests([recipe.settings], data.dataset.vocabulary)
-    return assemble([Candidate(models)], data.dataset, record).stored.knowing(data.dataset)
+    return assemble([Candidate(models)], data.dataset, record).stored.with_image_list(data.dataset)
 
 
 def _best(

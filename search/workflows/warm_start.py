@@ -35,7 +35,7 @@ def warm_start(run: Run, old: Run) -> str:
     if run.fingerprint == old.fingerprint:
         run.earlier_test_uses = old.test_uses
     adopted = _adoptable(run, old) if _comparable(run, old) else []
-    priors = space.priors()
+    priors = space.default_params()
     # Trial 0 is the priors, trained to the end.
     baseline = next((t for t in adopted if t.params == priors and t.state == "complete"), None)
     run.trials = [baseline or Trial(0, priors, space.seed)]
@@ -95,7 +95,7 @@ def _comparable(run: Run, old: Run) -> bool:
     def terms(of: Run) -> tuple[object, ...]:
         space = of.space
         data = space.data
-        framing = data.image_size, data.decode_size, data.crop, data.white, data.spoken
+        framing = data.image_size, data.decode_size, data.crop, data.white, data.label_phrases
         return of.fingerprint, framing, space.seed, space.metric, space.plugins
 
     return terms(run) == terms(old) and not changed_files(old.digests, run.digests)

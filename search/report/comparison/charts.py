@@ -11,7 +11,7 @@ from typing import Any
 import matplotlib
 from matplotlib.figure import Figure
 
-from protoprop.support.files import replacing
+from protoprop.support.files import atomic_write
 from search.report import plot
 from search.report.comparison.differences import differences
 from search.report.comparison.entries import DIFFERENCED, MEASURES, Comparison, EntryScores
@@ -47,7 +47,7 @@ def save(figure: Figure | None, folder: Path, name: str, formats: Sequence[str])
         if figure is None:
             path.unlink(missing_ok=True)
             continue
-        with replacing(path) as scratch:
+        with atomic_write(path) as scratch:
             figure.savefig(scratch, format=path.suffix[1:], dpi=130)
 
 

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
-from protoprop.evaluation.noise import Noise, mean_totals, pair_noise
+from protoprop.evaluation.variance import VarianceEstimate, mean_totals, pair_variance
 from search.report.comparison.entries import Comparison, EntryScores
 from search.state.significance import t_test
 
@@ -22,7 +22,10 @@ class Difference(NamedTuple):
 
 
 def difference(
-    ours: Mapping[Any, float], theirs: Mapping[Any, float], family: int, pairs: Noise | None = None
+    ours: Mapping[Any, float],
+    theirs: Mapping[Any, float],
+    family: int,
+    pairs: VarianceEstimate | None = None,
 ) -> Difference:
     """A paired t-test where both have the same units, seeds or splits; else Welch's."""
     paired = ours.keys() == theirs.keys()
@@ -38,7 +41,9 @@ def difference(
 def _on_one_split(ours: EntryScores, theirs: EntryScores, key: str, family: int) -> Difference:
     """With the noise between pairs, if both tests recorded it."""
     known = key in ours.by_pair and key in theirs.by_pair and ours.comparable(theirs)
-    pairs = pair_noise(mean_totals([ours.by_pair[key]], [theirs.by_pair[key]])) if known else None
+    pairs = (
+        pair_variance(mean_totals([ours.by_pair[key]], [theirs.by_pair[key]])) if known else None
+    )
     return difference(ours.by_seed(key), theirs.by_seed(key), family, pairs)
 
 

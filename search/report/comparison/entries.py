@@ -5,7 +5,7 @@ from dataclasses import asdict, dataclass, field
 from functools import cached_property
 from typing import Any, Literal
 
-from protoprop.evaluation.noise import PairTotal
+from protoprop.evaluation.variance import PairTotal
 from search.space import Params
 from search.state.cost import cost
 from search.state.records import DeliveredScores, Run

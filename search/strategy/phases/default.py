@@ -26,7 +26,7 @@ class DefaultPhase(Phase):
         """Return the start of trial 0, of a probe, or of a trial that was cut short."""
         run, budget = self.run, self.budget
         if not run.trials:
-            first = self.pricing.priced(Trial(0, self.space.priors(), self.space.seed))
+            first = self.pricing.priced(Trial(0, self.space.default_params(), self.space.seed))
             if not self._is_tight(first):
                 return [Add(first)]
             first.state = "pruned"
@@ -67,6 +67,6 @@ class DefaultPhase(Phase):
         return min(settings.eval_every or 1, settings.epochs)
 
     def _probe(self, sample: int, until: float | None) -> Trial:
-        params, seed = self.space.priors(), self.space.seed
+        params, seed = self.space.default_params(), self.space.seed
         probe = Trial(0, params, seed, role=Role.PROBE, sample=sample, until=until)
         return self.pricing.priced(probe)

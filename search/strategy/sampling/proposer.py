@@ -72,7 +72,7 @@ class Proposer:
         with quiet_optuna(), _blaming(space):
             study = self._studies.build(trials, self._sampler(seed), tell=space.own_sampler)
             before = dict(_kept(study))
-            if is_new(priors := space.priors()):
+            if is_new(priors := space.default_params()):
                 study.enqueue_trial(self._axes.encode(priors))
             for attempt in range(2 * _ASKS):
                 if attempt == _ASKS:

@@ -54,7 +54,7 @@ class StudyBuilder:
     """
 
     def __init__(self, axes: Axes, rungs: Sequence[float]) -> None:
-        self._axes, self._rungs, self._priors = axes, rungs, axes.space.priors()
+        self._axes, self._rungs, self._priors = axes, rungs, axes.space.default_params()
         self._frozen: dict[int, tuple[Any, FrozenTrial]] = {}
         self._told: set[tuple[int, TrialState]] = set()
 

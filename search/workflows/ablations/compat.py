@@ -11,7 +11,7 @@ from search.workflows.ablations.rows import training_identity
 
 def adopt_seeds(old: Run, run: Run) -> None:
     """Give a row's new run the seeds that the old journal has finished for it."""
-    space, params = run.space, run.space.priors()
+    space, params = run.space, run.space.default_params()
     ended = [t for t in old.trials if t.model and t.state in ("complete", "diverged")]
     with suppress(DamagedFileError):  # that seed and those after it are trained again
         for number in range(int(space.finalists.seeds)):

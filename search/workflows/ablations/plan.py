@@ -6,7 +6,7 @@ from itertools import count
 from pathlib import Path
 from typing import Any
 
-from protoprop.data.identity import images_digest
+from protoprop.data.fingerprints import images_digest
 from protoprop.support.errors import InputError
 from search.space import Params, Space
 from search.space.overrides import Override, as_overrides
@@ -72,11 +72,13 @@ class AblationPlan:
 
     def add(self, row: AblationRow) -> ComparisonCell:
         """Rows of one configuration share the search of the first."""
-        params, held = row.params(self.base.priors()), self._held
+        params, held = row.params(self.base.default_params()), self._held
         wanted = training_identity(self.base, params, self.base.seed)
-        same = (p for p, s in held.items() if training_identity(s, s.priors(), s.seed) == wanted)
+        same = (
+            p for p, s in held.items() if training_identity(s, s.default_params(), s.seed) == wanted
+        )
         if place := next(same, None):
-            params = held[place].priors()  # it may spell them otherwise
+            params = held[place].default_params()  # it may spell them otherwise
         else:
             stem = folder_name(row.label).lower()[:60] or "row"
             places = (self.folder / (f"{stem}-{n}" if n > 1 else stem) for n in count(1))

@@ -6,7 +6,7 @@ from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
-from protoprop.data.splits.ratio import unseen_percent
+from protoprop.data.splits.unseen_pairs import unseen_percent
 from search.report.comparison import charts
 from search.report.comparison.entries import Comparison, ComparisonEntry
 from search.report.run_tables import WHOLE

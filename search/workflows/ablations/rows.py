@@ -102,7 +102,7 @@ def choose_tables(
     names: Sequence[str], own_rows: Sequence[str], space: Space, notify: Callable[[str], None]
 ) -> dict[str, list[AblationRow]]:
     """The tables for `--table` and `--row`; with neither, the paper's two. Each has the base."""
-    tables, base = {}, space.priors()
+    tables, base = {}, space.default_params()
     own = AblationRow(model_title(base))
     for name in names or ([] if own_rows else ["table2", "table3"]):
         key = f"table{name}" if name.isdigit() else name

@@ -84,7 +84,7 @@ class Case:
 @pytest.fixture(scope="module")
 def shipped_settings(tmp_path_factory):
     space = load_space("utzappos-authors", data=str(tmp_path_factory.mktemp("data")))
-    return space.settings(space.priors())
+    return space.settings(space.default_params())
 
 
 @pytest.fixture(params=["aoclevr", "utzappos"])

@@ -50,5 +50,5 @@ def test_a_missing_model_is_named(tmp_path, capsys):
 
 def test_the_authors_row_is_the_shipped_space(tmp_path):
     space, (crop, values) = load_space("utzappos-authors", data=str(tmp_path)), gpu.ROWS["authors"]
-    assert Settings(**values | {"backbone": "resnet18"}) == space.settings(space.priors())
+    assert Settings(**values | {"backbone": "resnet18"}) == space.settings(space.default_params())
     assert crop == space.data.crop

@@ -182,7 +182,7 @@ def test_a_warm_start_adopts_only_what_the_new_search_would_have_got(plan):
 
     moved = start(replace(plan("moved"), fingerprint="other data"))
     assert not any(trial.evaluations for trial in moved.trials)
-    assert moved.trials[0].params == moved.space.priors()
+    assert moved.trials[0].params == moved.space.default_params()
     assert leaderboard(old)[0].params in [trial.params for trial in moved.trials]
 
 

@@ -92,7 +92,7 @@ def store(folder, trials, space=None, **fields):
 def searched(folder, trials, seeds=0, space=None, **fields):
     """Random search with early stopping, then `seeds` fresh seeds for the best two and trial 0."""
     space, rng = space or make_space(), random.Random(0)
-    drawn = [space.priors(), *(draw(space, rng) for _ in range(trials - 1))]
+    drawn = [space.default_params(), *(draw(space, rng) for _ in range(trials - 1))]
     made = []
     for number, params in enumerate(drawn):
         scores = _curve(params, rng)
@@ -109,7 +109,7 @@ def searched(folder, trials, seeds=0, space=None, **fields):
 
 
 def failed(folder, error="RuntimeError: CUDA out of memory"):
-    params = make_space().priors()
+    params = make_space().default_params()
     return store(folder, [trained(n, params, [], "failed", error=error) for n in range(7)])
 
 

@@ -23,7 +23,7 @@ def made(folder, model, scores, split="4:6", fingerprint="f00dfeed", trials=1, *
     """A search whose priors score `scores` on fresh seeds."""
     parameters = {"epochs": {"value": 1}, "model": {"value": model}}
     space = runs.make_space(parameters=parameters, data={"root": "/data", "split": split})
-    params = space.priors()
+    params = space.default_params()
     searched = [runs.trained(0, params, [0.9])]
     searched += [runs.trained(n, params, [0.1], "diverged") for n in range(1, trials)]
     seeds = [

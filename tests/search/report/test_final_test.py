@@ -14,7 +14,7 @@ import pytest
 
 import protoprop
 from protoprop.data import fingerprint, open_dataset
-from protoprop.model.assembly import for_protocol
+from protoprop.model.assembly import benchmark_model
 from protoprop.settings import Settings
 from protoprop.support.errors import InputError
 from protoprop.training.loop import Trainer
@@ -28,6 +28,7 @@ from search.results.final_test import run_test
 from search.state.evidence import read_evidence
 from search.state.journal import Journal, read_run
 from search.state.records import Evaluation, Role, Run, Trial
+from search.state.result import SearchResult
 from search.state.store import open_store
 from search.workflows.resume import note_changed_test_images
 from tests.protoprop.data import builders
@@ -108,7 +109,7 @@ def predictions(run):
 def test_the_figures_are_means_and_standard_errors_over_the_fresh_seeds(run):
     (use,), dataset = run.tests, open_dataset(run.space.data)
     for reported, trials in ((use.test, (4, 5)), (use.details["baseline"]["test"], (0, 2, 3))):
-        models = [for_protocol(trained_model(run, run.trials[n]), dataset) for n in trials]
+        models = [benchmark_model(trained_model(run, run.trials[n]), dataset) for n in trials]
         closed = [model.evaluate(dataset.test) for model in models]
         expected = {
             "hm": [metrics.hm for metrics in closed],
@@ -281,7 +282,7 @@ def test_test_images_that_were_replaced_are_flagged(run, data, tmp_path):
     note_changed_test_images(run, dataset, said.append)
     assert "test images have changed" in said[0]
     use_test_set(folder, other)
-    assert "test images were changed" in cautions(read_run(folder))[0].title
+    assert "test images were changed" in cautions(SearchResult(read_run(folder)))[0].title
 
 
 def test_a_damaged_winner_is_exported_anew(run, tmp_path):

@@ -29,7 +29,7 @@ from search.state.ranking import winner
 from search.state.records import State
 from tests.search.report import runs
 
-PRIORS = runs.make_space().priors()
+PRIORS = runs.make_space().default_params()
 
 
 def text_of(run):
@@ -141,7 +141,7 @@ def test_any_state_of_a_search_has_a_report(tmp_path, seed):
     trials = [
         runs.trained(
             number,
-            space.priors() | rng.choice([{}, {"lr": 0.5, "lambda_hsic": 3.0}]),
+            space.default_params() | rng.choice([{}, {"lr": 0.5, "lambda_hsic": 3.0}]),
             [rng.choice([0.0, 1.0])] * rng.randint(0, 2),
             rng.choice(get_args(State)),
             source=0 if number > 3 else None,

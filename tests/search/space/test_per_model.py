@@ -29,15 +29,18 @@ def file(tmp_path):
 def test_a_model_gets_its_own_section_and_no_other(file):
     assert [p.name for p in load_space(file).searched] == ["lr", "lambda_hsic"]
     space = load_space(file, ["model=independent"])
-    assert (space.run_cap, space.priors()) == (7, {"lr": 0.3, "epochs": 3, "model": "independent"})
+    assert (space.run_cap, space.default_params()) == (
+        7,
+        {"lr": 0.3, "epochs": 3, "model": "independent"},
+    )
 
 
 def test_flags_go_over_a_section(file):
-    assert load_space(file, ["model=independent", "lr=0.5"]).priors()["lr"] == 0.5
+    assert load_space(file, ["model=independent", "lr=0.5"]).default_params()["lr"] == 0.5
 
 
 def test_a_variant_has_a_name_of_its_own(file):
-    priors = load_space(file, ["model=plain"]).priors()
+    priors = load_space(file, ["model=plain"]).default_params()
     assert (priors["model"], priors["lambda_hsic"]) == ("protoprop", 0)
 
 

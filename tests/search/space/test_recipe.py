@@ -22,7 +22,7 @@ def data(tmp_path_factory):
 
 
 def priors(space):
-    return space.settings(space.priors())
+    return space.settings(space.default_params())
 
 
 def test_custom_is_one_space_on_every_machine(data):

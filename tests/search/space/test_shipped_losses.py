@@ -32,7 +32,9 @@ def test_the_demos_corners_keep_a_positive_loss_and_an_object_head(
     monkeypatch.chdir(tmp_path)
     space, data = load_space("aoclevr"), DataConfig(image_size=16, images_per_pair=20)
     corner = {"lambda_clst": clst, "lambda_sep": sep, "lr": 5e-3, "weight_decay": 0}
-    settings = replace(space.settings(space.priors() | corner), epochs=20, augmentation="none")
+    settings = replace(
+        space.settings(space.default_params() | corner), epochs=20, augmentation="none"
+    )
     trainer = Trainer(settings, open_dataset(data), data)
     trainer.train_to(19)
     losses = trainer.train_to(20)

@@ -33,7 +33,7 @@ def test_exponents_are_numbers_and_ratios_are_splits(load, directive):
     space = load(directive + CLEAN)
     assert (space.data.split, space.parameters["lr"].range.low) == ("4:6", 5e-5)
     space = load(CLEAN, "lr=5e-5", "data.split=2:8", "epochs=[1, 2]", "method=bayes")
-    assert (space.data.split, space.priors()["lr"], space.sampler) == ("2:8", 5e-5, "tpe")
+    assert (space.data.split, space.default_params()["lr"], space.sampler) == ("2:8", 5e-5, "tpe")
     assert space.parameters["epochs"].values == (1, 2)
 
 
@@ -123,7 +123,7 @@ def test_the_demo_runs_only_when_neither_data_nor_a_cluster_is_there(load, tmp_p
     text += "demo: {run_cap: 2, parameters: {epochs: {value: 1}}}"
     demo = load(text, "epochs=3")
     assert (demo.name, demo.data.root, demo.run_cap) == ("mine-demo", BUILTIN_ROOT, 2)
-    assert demo.priors() == {"epochs": 3}
+    assert demo.default_params() == {"epochs": 3}
     for overrides, options in (
         ([], {"on_cluster": True}),
         ([], {"data": "real"}),
@@ -139,7 +139,7 @@ def test_the_demo_runs_only_when_neither_data_nor_a_cluster_is_there(load, tmp_p
 
 def test_an_inactive_parameter_is_left_out(load):
     space = load(CLEAN)
-    assert space.priors() == {"lr": 5e-4, "graph_layers": 2, "graph_hidden_dim": 512}
+    assert space.default_params() == {"lr": 5e-4, "graph_layers": 2, "graph_hidden_dim": 512}
     assert "graph_hidden_dim" not in space.complete({"graph_layers": 1, "graph_hidden_dim": 256})
 
 
@@ -181,7 +181,7 @@ def test_shipped_spaces_hold_the_appendixs_ranges_and_choices(name, rates, lr, b
         "lambda_clst": (costs, 0.01),
         "lambda_sep": (costs, 0.01),
     }
-    assert Settings.from_dict(space.priors()).batch_size == batch
+    assert Settings.from_dict(space.default_params()).batch_size == batch
     assert math.prod(len(p.values) for p in space.searched) == 60_750 * len(rates)
 
 

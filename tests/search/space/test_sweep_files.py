@@ -64,7 +64,7 @@ def test_a_sweep_file_is_translated_with_a_note_on_each_change(load):
         (13, "graph.graph_layers is read as graph_layers"),
     ]:
         assert any(f"sweep.yaml:{line}: " in note and words in note for note in notes), words
-    assert load(SWEEP, "lr=0.5").priors()["lr"] == 0.5
+    assert load(SWEEP, "lr=0.5").default_params()["lr"] == 0.5
 
 
 def test_a_step_that_wandb_counts_otherwise_is_warned_of_and_kept(load):

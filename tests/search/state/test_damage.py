@@ -18,10 +18,10 @@ from protoprop.data import View, Vocabulary
 from protoprop.evaluation.calibration import Calibration
 from protoprop.methods.word_vectors import extract
 from protoprop.model.card import Card, Member, Recipe, read_card
-from protoprop.model.file import read_verified
+from protoprop.model.serialisation import read_verified
 from protoprop.settings import DataConfig, Settings
 from protoprop.support.errors import InputError
-from protoprop.support.files import replacing
+from protoprop.support.files import atomic_write
 from search.results.publish import publish
 from search.state import journal
 from search.state.compat import parse_command
@@ -100,7 +100,7 @@ def test_damaged_word_vectors_in_the_cache_are_extracted_again(tmp_path):
 
 KILLED_WHILE_WRITING = """
 import os, pathlib, sqlite3, sys
-from protoprop.support.files import replacing
+from protoprop.support.files import atomic_write
 folder = pathlib.Path(sys.argv[1])
 db = sqlite3.connect(folder / "journal.sqlite")
 db.execute("PRAGMA cache_size = 1")
@@ -128,7 +128,7 @@ def test_the_next_writer_removes_what_a_killed_one_left(workspace):
 def test_outside_a_run_only_scratch_files_long_abandoned_are_removed(tmp_path):
     old, fresh = (tmp_path / f".{name}.0123abcd.partial" for name in ("old", "fresh"))
     old.touch(), fresh.touch(), os.utime(old, (0, 0))
-    with replacing(tmp_path / "file") as scratch:
+    with atomic_write(tmp_path / "file") as scratch:
         scratch.touch()
     assert (old.exists(), fresh.exists()) == (False, True)
 
@@ -209,4 +209,4 @@ def test_a_run_stored_before_there_were_limits_still_opens(tmp_path):
         opened.run.space = space
         opened.save_run()
     stored = journal.read_run(tmp_path).space
-    assert stored == space and stored.settings(stored.priors()).epochs == 1e7
+    assert stored == space and stored.settings(stored.default_params()).epochs == 1e7

@@ -17,7 +17,9 @@ from tests.search.report.runs import make_space
 
 
 def trying(run, **changes):
-    return replace(run, requested=[with_changes(run.space, run.space.priors(), changes, "--try")])
+    return replace(
+        run, requested=[with_changes(run.space, run.space.default_params(), changes, "--try")]
+    )
 
 
 def score_from_now_on(monkeypatch, hm):
@@ -84,14 +86,14 @@ def test_a_better_one_must_beat_the_winner_on_as_many_seeds_and_is_then_measured
 def test_a_change_that_cannot_work_is_refused(changes, message):
     space = make_space()
     with pytest.raises(InputError, match=f"--try: .*{message}"):
-        with_changes(space, space.priors(), changes, "--try")
+        with_changes(space, space.default_params(), changes, "--try")
 
 
 def test_a_change_switches_on_the_settings_that_depend_on_it():
     space = make_space()
-    shallow = with_changes(space, space.priors(), {"graph_layers": 1}, "")
+    shallow = with_changes(space, space.default_params(), {"graph_layers": 1}, "")
     assert "graph_hidden_dim" not in shallow
-    assert with_changes(space, shallow, {"graph_layers": 2}, "") == space.priors()
+    assert with_changes(space, shallow, {"graph_layers": 2}, "") == space.default_params()
 
 
 def test_a_long_and_poor_one_does_not_crowd_out_the_search(plan):
@@ -114,5 +116,5 @@ def test_an_unfinished_one_is_withdrawn_by_a_launch_without_it(plan):
 
 def test_a_change_keeps_the_other_values_of_a_configuration_beyond_the_space():
     space = load_space("custom", data="builtin:shapes")
-    tried = with_changes(space, space.priors(), {"lr": 0.05, "epochs": 40}, "")
+    tried = with_changes(space, space.default_params(), {"lr": 0.05, "epochs": 40}, "")
     assert with_changes(space, tried, {"lambda_hsic": 5}, "") == tried | {"lambda_hsic": 5}

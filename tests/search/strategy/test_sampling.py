@@ -85,7 +85,7 @@ EVERY_STATE += ("pruned", "failed", "complete", "pruned", "pending", "pruned")
 def test_priors_come_first_and_then_new_configurations_inside_the_space(method):
     space = make_space(method)
     configurations = [t.params for t in search(space, 15 if method == "gp" else 60, EVERY_STATE)]
-    assert configurations[0] == space.priors()
+    assert configurations[0] == space.default_params()
     for position, params in enumerate(configurations):
         assert params not in configurations[:position]
         assert params == space.complete(params)

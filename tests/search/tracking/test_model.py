@@ -20,7 +20,7 @@ import torch
 
 import protoprop
 from protoprop.data import open_dataset
-from protoprop.model.assembly import alone
+from protoprop.model.assembly import single_model
 from protoprop.model.card import Recipe
 from protoprop.training.loop import Trainer
 from search.tracking import sync, tracking_uri
@@ -43,7 +43,7 @@ def untrained(seed):
     settings = protoprop.Settings(backbone="small", weights="none", backbone_dim=16)
     shapes = open_dataset(data)
     weights = Trainer(settings, shapes, data, seed, (), torch.device("cpu")).weights()
-    return alone(Recipe(settings, data), shapes, weights, {})
+    return single_model(Recipe(settings, data), shapes, weights, {})
 
 
 def crown(journal, seed):

@@ -64,7 +64,7 @@ def test_another_model_is_never_called_protoprop():
     space = fixing(model="compcos")
     assert labels(["2"], space) == ["Frozen backbone", "compcos"]
     rows = choose_tables(["baselines"], [], space, lambda _: None)["baselines"]
-    models = {row.label: row.params(space.priors())["model"] for row in rows}
+    models = {row.label: row.params(space.default_params())["model"] for row in rows}
     assert (models["ProtoProp"], models["compcos"]) == ("protoprop", "compcos")
 
 
@@ -120,7 +120,7 @@ def test_an_ablation_of_format_2_opens_whole_and_gains_a_seed(workspace):
 @pytest.mark.xdist_group("finished")
 def test_from_gives_the_winner_whatever_the_space_fixes(finished):
     space, run = load_space("aoclevr", winning_overrides(finished.read())), finished.read()
-    assert (space.priors(), space.data) == (winner(run).params, run.space.data)
+    assert (space.default_params(), space.data) == (winner(run).params, run.space.data)
     assert space.seed not in {trial.seed for trial in run.trials}
 
 

@@ -136,7 +136,10 @@ def test_the_mlflow_model_reproduces_the_accuracy(shop, monkeypatch):
 @pytest.mark.slow
 def test_a_refit_keeps_the_groups_and_an_audit_finds_a_wrong_value_in_one(shop, copy, tmp_path):
     model = search.open_run(copy.run).refit()
-    assert model.vocabulary.seen.all() and model.vocabulary.sizes == {"colour": 4, "finish": 4}
+    assert model.vocabulary.seen.all() and model.vocabulary.column_sizes == {
+        "colour": 4,
+        "finish": 4,
+    }
     rows, test = shop.rows.copy(), set(shop.test.files)
     wrong = [n for n in rows.index[rows.finish == "wet"] if rows.image[n] not in test][:30:10]
     rows["split"] = "train"

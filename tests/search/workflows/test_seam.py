@@ -8,7 +8,7 @@ import pytest
 from protoprop import InputError
 from protoprop.data import open_dataset
 from protoprop.settings import METHOD_SETTINGS, DataConfig, Settings
-from protoprop.settings.own_method import Plugin
+from protoprop.settings.plugins import Plugin
 from protoprop.training.named_files import fetch_files
 from search.cluster.requirements import code
 from search.space import Space

@@ -26,7 +26,7 @@ pytestmark = pytest.mark.xdist_group("finished")
 def test_the_priors_run_to_the_end_and_others_stop_early(finished):
     run = finished.read()
     trials = run.search_trials
-    assert (trials[0].params, trials[0].state) == (run.space.priors(), "complete")
+    assert (trials[0].params, trials[0].state) == (run.space.default_params(), "complete")
     assert len({str(trial.params) for trial in trials}) == len(trials) == 6
     assert {trial.epochs for trial in trials if trial.state == "pruned"} & set(run.rungs)
     assert "DEMO" in finished.output.splitlines()[0]
