@@ -1,4 +1,4 @@
-"""Data input: layouts, splits, checks and the cache of decoded images. Imports no torch."""
+"""Reading, splitting and checking data sets, and caching their images, without importing torch."""
 
 from protoprop.data.check import DataReport, check_dataset
 from protoprop.data.dataset import Dataset, Split

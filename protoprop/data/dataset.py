@@ -1,4 +1,4 @@
-"""A data set as labels and file names. Nothing here opens an image."""
+"""The types that hold a data set as labels and file names. Nothing here opens an image."""
 
 from dataclasses import dataclass, field
 from itertools import compress
@@ -16,15 +16,22 @@ SplitName = Literal["train", "val", "test"]
 
 @dataclass(frozen=True, eq=False)
 class Split:
-    """The rows of one split.
+    """The images of one split (training, validation or test) and their labels.
 
-    files: paths under `root` with forward slashes, or absolute ones.
-    labels: (images, groups, most values in a cell) indices into the vocabulary's pairs. A place
-        with no value holds ~object, which is negative.
-    candidate: (pairs,) the closed world of this split: training pairs plus its own.
-    extras: further label columns (size, material), a value for each image.
-    group_ids: for each image its value in the `group` column, or ""; empty if there are none.
-    within: the split that it was selected from, whose caches it shares, and its rows there.
+    Args:
+        name: Which split this is.
+        root: The folder that `files` are relative to.
+        files: Each image's path, either below `root` with forward slashes, or absolute.
+        labels: Indices into the vocabulary's pairs, of shape (images, attribute columns, most
+            values in a cell). A slot with no value holds `~object_index`, which is negative. With
+            one attribute for each image, the shape is (images, 1, 1).
+        candidate: A mask of shape (pairs,) for this split's closed world, which consists of the
+            training pairs and the split's own.
+        extras: Further label columns, such as size or material, each with a value for each image.
+        group_ids: Each image's value in the table's `group` column, or "" if it has none. The tuple
+            is empty if no image has one.
+        within: If this split was made by `select`, the full split and the row numbers in
+            it. A selection shares the full split's caches of images and features.
     """
 
     name: SplitName
@@ -40,43 +47,70 @@ class Split:
         return len(self.files)
 
     def path(self, index: int) -> Path:
+        """Return the path of one image.
+
+        Args:
+            index: The image's row number in this split.
+
+        Returns:
+            Its file name joined to `root`.
+        """
         return self.root / self.files[index]
 
     def pair_sets(self) -> list[tuple[int, ...]]:
-        """Each image's pairs, of all groups."""
+        """Return the indices of each image's pairs, over all attribute columns, without padding."""
         rows = self.labels.reshape(len(self), np.prod(self.labels.shape[1:])).tolist()
         return [tuple(pair for pair in row if pair >= 0) for row in rows]
 
     def select(
         self, name: SplitName, keep: NDArray[np.bool_], candidate: NDArray[np.bool_] | None = None
     ) -> "Split":
-        whole, rows = self.within or (self, np.arange(len(self)))
+        """Return a split of some of this one's images, which shares this one's caches.
+
+        Args:
+            name: The name of the new split.
+            keep: A mask of shape (images,) that is true for the images to select.
+            candidate: The new split's closed world, or None to keep this one's.
+
+        Returns:
+            The selected images in their present order.
+        """
+        full_split, rows = self.within or (self, np.arange(len(self)))
         return Split(
-            name,
-            self.root,
-            tuple(compress(self.files, keep)),
-            self.labels[keep],
-            self.candidate if candidate is None else candidate,
-            {column: tuple(compress(values, keep)) for column, values in self.extras.items()},
-            tuple(compress(self.group_ids, keep)),
-            (whole, rows[keep]),
+            name=name,
+            root=self.root,
+            files=tuple(compress(self.files, keep)),
+            labels=self.labels[keep],
+            candidate=self.candidate if candidate is None else candidate,
+            extras={title: tuple(compress(values, keep)) for title, values in self.extras.items()},
+            group_ids=tuple(compress(self.group_ids, keep)),
+            within=(full_split, rows[keep]),
         )
 
 
 @dataclass(frozen=True, eq=False)
 class Dataset:
-    """Three splits over one vocabulary.
+    """A training, a validation and a test split whose labels index one vocabulary.
 
-    native_size: the images' side where a layout fixes it. They are cached no larger than that.
-    warnings: what the reader found odd but could read.
-    unused: the files of rows that are in no split.
-    left_out: how many of those rows we left out, by reason.
-    places: for each row of the source, its index in `labels.PLACES`.
-    copies: which images count as copies of each other.
-    white: the value that stands for white in images of more than 8 bits; see `View`.
-    skips_missing: whether a row whose image is gone is left out, and no error.
-    benchmark: whether its layout is a benchmark's, whose list of pairs is part of the task.
-    columns: the headers of a table's attribute and object, by those two roles.
+    Args:
+        name: What messages and reports call the data set.
+        vocabulary: Its attributes, objects and pairs.
+        train: The training split.
+        val: The validation split.
+        test: The test split.
+        native_size: The image size in pixels, if the layout fixes it. Images are never cached at a
+            larger size.
+        warnings: What was odd about the data, but did not prevent reading or splitting it.
+        unused: The files of the rows that are in no split.
+        left_out: How many of those rows were left out by us and not by the user, for each reason.
+        places: For each row of the source, its split or the reason why it is in none, as
+            an index into `labels.ASSIGNMENTS`.
+        copies: The rule that decides which images count as duplicates of each other.
+        white: The value that stands for white in images of more than 8 bits. See `View`.
+        skips_missing: Whether a row whose image file is missing is left out. Otherwise it is an
+            error.
+        benchmark: Whether the layout is a benchmark's, whose list of pairs is part of the task.
+        columns: For a table, the headers of its columns under the keys "attribute" and "object".
     """
 
     name: str
@@ -97,4 +131,5 @@ class Dataset:
 
     @property
     def splits(self) -> tuple[Split, Split, Split]:
+        """The training, validation and test splits, in that order."""
         return self.train, self.val, self.test

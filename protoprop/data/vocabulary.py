@@ -1,4 +1,4 @@
-"""The attributes, in one group or several; the objects; and the pairs that they make."""
+"""A data set's attributes, in one column or several, its objects, and the pairs that they make."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
@@ -9,11 +9,18 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-ATTRIBUTE = "attribute"  # the name of the group where there is only one
+ATTRIBUTE = "attribute"  # This is the attribute column's name when there is only one.
 
 
 class AttributeColumn(NamedTuple):
-    """An attribute column, such as colour, and its place among all attributes and all pairs."""
+    """One kind of attribute, such as colour, and the part of a vocabulary that belongs to it.
+
+    Args:
+        name: The column's name.
+        attributes: Where its attributes are in the full vocabulary's `attributes`.
+        pairs: Where its pairs are in the full vocabulary's `pairs`.
+        vocabulary: A vocabulary of this column alone, with indices from 0 and all the objects.
+    """
 
     name: str
     attributes: slice
@@ -22,11 +29,17 @@ class AttributeColumn(NamedTuple):
 
 
 class ColumnLabels(NamedTuple):
-    """What images are labelled with in one group.
+    """The labels of some images in one attribute column.
 
-    pairs: (images, most) the right ones, as indices into the group's own; its first fills a row up.
-    known: (images,) false where the cell is blank, and `pairs` means nothing.
-    seen, unseen: whether all of its pairs are so. An image with one of each is on neither side.
+    Args:
+        column: The attribute column.
+        pairs: Each image's correct pairs, as indices into the column's own pairs, of shape (images,
+            most values in a cell). A row with fewer pairs is padded with its first one.
+        known: A mask of shape (images,). It is false where the image's cell is blank, and there
+            `pairs` means nothing.
+        seen: A mask of the images whose pairs in this column are all seen.
+        unseen: A mask of the images whose pairs in this column are all unseen. An image with a pair
+            of each kind, or with a blank cell, is in neither mask.
     """
 
     column: AttributeColumn
@@ -37,23 +50,37 @@ class ColumnLabels(NamedTuple):
 
     @property
     def seen_or_unseen(self) -> NDArray[np.bool_]:
+        """A mask of the images that count towards either seen or unseen accuracy."""
         return self.seen | self.unseen
 
     @property
     def has_seen_and_unseen(self) -> bool:
-        """Whether there is a harmonic mean."""
+        """Whether there are both seen and unseen images, as the harmonic mean requires."""
         return bool(self.seen.any() and self.unseen.any())
 
 
 @dataclass(frozen=True, eq=False)
 class Vocabulary:
-    """Attributes and objects (each sorted by name), and the pairs that any split lists.
+    """The attributes and objects of a data set, and the pairs that any of its splits lists.
 
-    pairs: (pairs, 2) attribute and object indices, sorted.
-    seen: (pairs,) whether a pair is a training pair.
-    column_sizes: with several groups, how many attributes each has. They follow each other in
-        `attributes`, and so in `pairs`.
-    label_phrases: a label's words in a prompt, where the user gave them.
+    Args:
+        attributes: The attributes' names, sorted within each attribute column.
+        objects: The objects' names, sorted.
+        pairs: The attribute index and the object index of each pair, of shape (pairs, 2), sorted.
+        seen: A mask of shape (pairs,) that is true for the training pairs.
+        column_sizes: With several attribute columns, the number of attributes in each. The columns
+            follow each other in `attributes`, and so in `pairs`. With one column it is empty.
+        label_phrases: The text that stands for a label in a prompt, where the user gave one.
+
+    Example:
+        >>> vocabulary = Vocabulary(
+        ...     attributes=("blue", "red"),
+        ...     objects=("cube", "sphere"),
+        ...     pairs=np.array([[0, 0], [0, 1], [1, 0]]),
+        ...     seen=np.array([True, False, True]),
+        ... )
+        >>> vocabulary.pair_name(1)
+        ('blue', 'sphere')
     """
 
     attributes: tuple[str, ...]
@@ -65,14 +92,21 @@ class Vocabulary:
 
     @cached_property
     def columns(self) -> tuple[AttributeColumn, ...]:
-        sizes, groups = self.column_sizes or {ATTRIBUTE: len(self.attributes)}, []
+        """The attribute columns in order, of which there is at least one."""
+        sizes = self.column_sizes or {ATTRIBUTE: len(self.attributes)}
+        columns = []
         for (name, size), stop in zip(sizes.items(), accumulate(sizes.values()), strict=True):
-            own = slice(stop - size, stop)
-            span = slice(*self.pairs[:, 0].searchsorted([own.start, stop]).tolist())
-            pairs = self.pairs[span] - np.array([own.start, 0])
-            alone = Vocabulary(self.attributes[own], self.objects, pairs, self.seen[span])
-            groups.append(AttributeColumn(name, own, span, alone))
-        return tuple(groups)
+            start = stop - size
+            attribute_span = slice(start, stop)
+            pair_span = slice(*self.pairs[:, 0].searchsorted([start, stop]).tolist())
+            column_vocabulary = Vocabulary(
+                attributes=self.attributes[attribute_span],
+                objects=self.objects,
+                pairs=self.pairs[pair_span] - np.array([start, 0]),
+                seen=self.seen[pair_span],
+            )
+            columns.append(AttributeColumn(name, attribute_span, pair_span, column_vocabulary))
+        return tuple(columns)
 
     @property
     def groups(self) -> tuple[AttributeColumn, ...]:
@@ -80,36 +114,79 @@ class Vocabulary:
         return self.columns
 
     def cells(self, labels: NDArray[np.int64]) -> Iterator[ColumnLabels]:
-        """labels: as a `Split` has them."""
-        for group, own in zip(self.columns, labels.swapaxes(0, 1), strict=True):
-            known = own[:, 0] >= 0
-            pairs = (np.where(own < 0, own[:, :1], own) - group.pairs.start).clip(min=0)
-            seen = group.vocabulary.seen[pairs]
+        """Separate images' labels by attribute column.
+
+        Args:
+            labels: Indices into this vocabulary's pairs, laid out as in `Split.labels`.
+
+        Yields:
+            For each attribute column, the images' pairs in it and whether those are seen.
+        """
+        for column, indices in zip(self.columns, labels.swapaxes(0, 1), strict=True):
+            known = indices[:, 0] >= 0
+            padded_with_first = np.where(indices < 0, indices[:, :1], indices)
+            pairs = (padded_with_first - column.pairs.start).clip(min=0)
+            is_seen = column.vocabulary.seen[pairs]
             yield ColumnLabels(
-                group, pairs, known, known & seen.all(axis=1), known & ~seen.any(axis=1)
+                column=column,
+                pairs=pairs,
+                known=known,
+                seen=known & is_seen.all(axis=1),
+                unseen=known & ~is_seen.any(axis=1),
             )
 
     def objects_of(self, labels: NDArray[np.int64]) -> NDArray[np.int64]:
+        """Return each image's object, which is known even if its attributes are blank.
+
+        Args:
+            labels: Indices into this vocabulary's pairs, laid out as in `Split.labels`.
+
+        Returns:
+            Indices into `objects`, of shape (images,).
+        """
         first = labels[:, 0, 0]
         return np.where(first < 0, ~first, self.pairs[first.clip(min=0), 1])
 
     def open_labels(self, labels: NDArray[np.int64]) -> NDArray[np.int64]:
+        """Convert labels to indices into the open world's pairs.
+
+        Args:
+            labels: Indices into this vocabulary's pairs, laid out as in `Split.labels`.
+
+        Returns:
+            An array of the same shape, in which the negative padding is unchanged.
+        """
         return np.where(labels < 0, labels, self.open_indices()[labels.clip(min=0)])
 
     def has_unseen(self, labels: NDArray[np.int64]) -> NDArray[np.bool_]:
-        """For each image, whether any of its pairs is unseen."""
+        """Return for each image whether any of its pairs, in any attribute column, is unseen.
+
+        Args:
+            labels: Indices into this vocabulary's pairs, laid out as in `Split.labels`.
+
+        Returns:
+            A mask of shape (images,).
+        """
         return ((labels >= 0) & ~self.seen[labels.clip(min=0)]).any(axis=(1, 2))
 
     def pair_name(self, index: int) -> tuple[str, str]:
+        """Return the names that make up a pair.
+
+        Args:
+            index: An index into `pairs`.
+
+        Returns:
+            The attribute's name and the object's.
+        """
         attribute, obj = self.pairs[index]
         return self.attributes[attribute], self.objects[obj]
 
     def open_indices(self) -> NDArray[np.int64]:
-        """Where each pair stands in the open world."""
+        """Return the index of each of this vocabulary's pairs among the open world's pairs."""
         return self.pairs[:, 0] * len(self.objects) + self.pairs[:, 1]
 
     def opened(self) -> "Vocabulary":
-        """The open world: every attribute × object."""
+        """Return the vocabulary whose pairs are every attribute × object. Added ones are unseen."""
         grid = np.indices((len(self.attributes), len(self.objects))).reshape(2, -1).T
         seen = np.zeros(len(grid), dtype=bool)
         seen[self.open_indices()] = self.seen

@@ -1,1 +1,1 @@
-"""From image files to batches of pixels: decoding, caching and augmentation."""
+"""Decoding, caching and augmenting images, from their files to batches of pixels."""

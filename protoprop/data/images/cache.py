@@ -1,7 +1,7 @@
-"""Images decoded once into a file that all trials map into memory.
+"""A cache in which a split's images are decoded once, into a file that all trials map into memory.
 
 A cache is named after its content, so a stale one is never found. Its pixels appear under that
-name only when they are complete, and are rebuilt if their checksum no longer fits.
+name only when they are complete, and are rebuilt if their checksum no longer matches.
 """
 
 from dataclasses import astuple, dataclass
@@ -23,10 +23,15 @@ _VERSION = 1
 
 @dataclass(frozen=True, eq=False)
 class CachedImages:
-    """pixels: (images, size, size, 3), read-only. aspects: width / height of each original.
+    """The decoded images of one split, in the split's order.
 
-    key: changes with the images' content, their order or the view.
-    digests, framing: each image's content, and what else decides its pixels.
+    Args:
+        pixels: A read-only memory map of uint8 RGB values, of shape (images, size, size, 3).
+        aspects: Each original image's width divided by its height.
+        key: A hash that changes with the images' content, their order or the view.
+        digests: The checksum of each image's file.
+        framing: A hash of the view and the cache's version. Together with an image's checksum, it
+            determines that image's pixels.
     """
 
     pixels: np.memmap
@@ -37,42 +42,69 @@ class CachedImages:
 
 
 def cached_images(split: Split, view: View) -> CachedImages:
-    findings = scan_images(split.root, split.files)
-    for index, finding in enumerate(findings):
-        if finding.problem:
-            raise ImageError(str(split.path(index)), finding.problem)
-    digests = tuple(finding.digest for finding in findings)
-    key, framing = short_hash(_VERSION, astuple(view), digests), short_hash(_VERSION, astuple(view))
-    place = short_hash(str(split.root.resolve()), astuple(view), split.files)
-    folder = cache_dir() / f"images-v{_VERSION}" / place
-    paths = folder / f"{key}.pixels.npy", folder / f"{key}.aspects.npy"
-    if not all(map(is_intact, paths)):
+    """Return a split's decoded images, and first write them to the cache if they are not in it.
+
+    Processes that need the same images wait for the one that decodes them.
+
+    Args:
+        split: The split.
+        view: How each image becomes a square.
+
+    Returns:
+        The images, mapped into memory from the cache's file.
+
+    Raises:
+        ImageError: An image is missing or cannot be decoded.
+    """
+    infos = scan_images(split.root, split.files)
+    for index, info in enumerate(infos):
+        if info.problem:
+            raise ImageError(str(split.path(index)), info.problem)
+    digests = tuple(info.digest for info in infos)
+    key = short_hash(_VERSION, astuple(view), digests)
+    folder_name = short_hash(str(split.root.resolve()), astuple(view), split.files)
+    folder = cache_dir() / f"images-v{_VERSION}" / folder_name
+    pixels_path = folder / f"{key}.pixels.npy"
+    aspects_path = folder / f"{key}.aspects.npy"
+
+    def is_cached() -> bool:
+        return is_intact(pixels_path) and is_intact(aspects_path)
+
+    if not is_cached():
         with filling_cache(folder):
-            if not all(map(is_intact, paths)):  # Another process may have built it meanwhile.
-                _build(paths, split, view)
-    return CachedImages(np.load(paths[0], mmap_mode="r"), np.load(paths[1]), key, digests, framing)
+            if not is_cached():  # Another process may have built it meanwhile.
+                _write_cache(pixels_path, aspects_path, split, view)
+    return CachedImages(
+        pixels=np.load(pixels_path, mmap_mode="r"),
+        aspects=np.load(aspects_path),
+        key=key,
+        digests=digests,
+        framing=short_hash(_VERSION, astuple(view)),
+    )
 
 
-def _build(paths: tuple[Path, Path], split: Split, view: View) -> None:
-    # Whatever lies here is stale or left by a killed process. Open maps survive the unlinking.
-    for leftover in paths[0].parent.glob("*.npy*"):
+def _write_cache(pixels_path: Path, aspects_path: Path, split: Split, view: View) -> None:
+    # Any file here is stale or was left by a killed process. Open maps survive the unlinking.
+    for leftover in pixels_path.parent.glob("*.npy*"):
         leftover.unlink()
 
     def decode(index: int) -> tuple[bytes, float]:
         image = decode_rgb(split.path(index), view.white)
         return fit_to_view(image, view).tobytes(), image.width / image.height
 
-    aspects, shape = [], (len(split), view.size, view.size, 3)
+    aspects = []
+    shape = (len(split), view.size, view.size, 3)
     header = {"descr": "|u1", "fortran_order": False, "shape": shape}
-    # Written, not mapped: the process stays small, and a full disk is an error, not a SIGBUS.
-    with atomic_write(paths[0]) as scratch, scratch.open("wb") as file:
+    # The file is written and not mapped, so that the process stays small, and a full disk raises an
+    # error in place of a SIGBUS.
+    with atomic_write(pixels_path) as scratch, scratch.open("wb") as file:
         np.lib.format.write_array_header_1_0(file, header)
         for pixels, aspect in parallel_map(
             decode, range(len(split)), f"Caching {split.name} images"
         ):
             file.write(pixels)
             aspects.append(aspect)
-    with atomic_write(paths[1]) as scratch, scratch.open("wb") as file:
+    with atomic_write(aspects_path) as scratch, scratch.open("wb") as file:
         np.save(file, np.array(aspects, dtype=np.float32))
-    for path in paths:
-        write_checksum(path)
+    write_checksum(pixels_path)
+    write_checksum(aspects_path)

@@ -1,1 +1,1 @@
-"""Which images train, validate and test."""
+"""Deciding which images are for training, for validation and for the test."""

@@ -1,9 +1,9 @@
 """The seeded compositional split, for data that brings none.
 
-Chance comes from hashes, so a split depends neither on the order of the rows nor on any library's
-random generator. `fair.py` has the default method. Stored runs and models rest on the two older
-ones, so keep those as they are: `stable` lets each pair's and each unit's own draw decide, and
-`balanced` meets every share exactly, so that one more row may move many.
+Randomness comes from hashes, so a split depends neither on the order of the rows nor on any
+library's random generator. `fair.py` has the default method. Stored runs and models rest on the two
+older ones, so keep those as they are: `stable` lets each pair's and each unit's own random draw
+decide, and `balanced` meets every share exactly, so that one more row may move many.
 """
 
 from collections.abc import Iterator, Mapping, Sequence
@@ -15,10 +15,10 @@ from protoprop.data.splits.assignment import (
     UnseenPairs,
     assign_splits,
     assign_validation,
-    missing_kinds,
+    describe_missing_kinds,
 )
-from protoprop.data.splits.fair import canonical, fair_split, most_hidden
-from protoprop.data.splits.leaks import HOW_TO_LOOSEN
+from protoprop.data.splits.fair import casefold_column_names, fair_split, max_hidden_image_share
+from protoprop.data.splits.leaks import HOW_TO_RELAX_GROUPING
 from protoprop.data.splits.unseen_pairs import (
     ConnectedCoverage,
     choose_unseen_by_column,
@@ -32,115 +32,159 @@ from protoprop.support.wording import counted, short_list
 
 SHARED_PAIRS = (
     "There are too few pairs or groups to give the test unseen pairs of its own, so it shares "
-    "validation's. A search is tuned on those, which may flatter its test."
+    "validation's. A search is tuned on those, so its test scores may be too optimistic."
 )
-_VAL_SHARE = 0.15  # of a given training set's pairs, and of each remaining pair's images
+# Validation takes this fraction of a given training set's pairs, and of each other pair's images.
+_VAL_SHARE = 0.15
 
 
-def split_labels(labels: Labels, config: DataConfig, copies: Mapping[str, str]) -> Labels:
-    """Give every row a side.
+def split_labels(labels: Labels, config: DataConfig, duplicate_ids: Mapping[str, str]) -> Labels:
+    """Choose unseen pairs, and assign every row to training, validation or the test.
 
     Args:
-        labels: The data, with no split.
-        config: The split's keys.
-        copies: By file, a name that its copies share.
+        labels: Data that has no split. It is not changed.
+        config: Gives `unseen`, `unseen_pairs`, `split_seed` and `split_method`.
+        duplicate_ids: For each file, an id that it shares with its duplicates.
 
     Returns:
-        The labels with their sides, and with warnings of any share that could not be met.
+        A copy with each row's `split` set, and with warnings where the request could not be met.
+        Some rows may be left out, with `UNSEEN_PAIRS` as their split.
 
     Raises:
-        InputError: The data cannot be split so that each side has what it needs.
+        InputError: The data cannot be divided so that each split has what it needs.
     """
-    fair = config.split_method == "fair"
-    rows, share = canonical(labels.rows) if fair else labels.rows, config.unseen or DEFAULT_UNSEEN
-    # With very few pairs or groups, only a later one of these gives each side what it needs.
-    methods = [config.split_method] if fair else [config.split_method, "balanced"]
+    is_fair = config.split_method == "fair"
+    rows = casefold_column_names(labels.rows) if is_fair else labels.rows
+    share = config.unseen or DEFAULT_UNSEEN
+    # With very few pairs or groups, only a fallback gives each split what it needs.
+    methods = [config.split_method] if is_fair else [config.split_method, "balanced"]
     for unseen_pairs, method in dict.fromkeys(product((config.unseen_pairs, "same"), methods)):
-        way = replace(config, unseen_pairs=unseen_pairs, split_method=method)
-        if fair:
-            placed, share, flaw = fair_split(rows, way, copies)
+        attempt = replace(config, unseen_pairs=unseen_pairs, split_method=method)
+        if is_fair:
+            assigned, share, problem = fair_split(rows, attempt, duplicate_ids)
         else:
-            placed = _older_sides(rows, share, way, copies)
-            flaw = next(iter(missing_kinds(placed, SPLITS[1:])), "")
-        if not flaw:
+            assigned = _split_by_older_method(rows, share, attempt, duplicate_ids)
+            problems = describe_missing_kinds(assigned, ("val", "test"))
+            problem = problems[0] if problems else ""
+        if not problem:
             break
-    if flaw:
-        raise _refusal(labels.name, flaw)
-    sides = zip(labels.rows, placed, strict=True)
-    split = replace(labels, rows=[row._replace(split=dealt.split) for row, dealt in sides])
-    return replace(split, warnings=[*labels.warnings, *_notes(split, share, config)])
+    if problem:
+        raise _cannot_split_error(labels.name, problem)
+    # The original rows still have their columns' names as the user spelt them.
+    new_rows = [
+        row._replace(split=assigned_row.split)
+        for row, assigned_row in zip(labels.rows, assigned, strict=True)
+    ]
+    labels = replace(labels, rows=new_rows)
+    return replace(labels, warnings=[*labels.warnings, *_split_warnings(labels, share, config)])
 
 
-def _older_sides(
-    rows: Sequence[LabelRow], share: float, config: DataConfig, copies: Mapping[str, str]
+def _split_by_older_method(
+    rows: Sequence[LabelRow], share: float, config: DataConfig, duplicate_ids: Mapping[str, str]
 ) -> list[LabelRow]:
-    seed, stable = config.split_seed, config.split_method == "stable"
-    exclusive, hidden = config.unseen_pairs == "different", UnseenPairs()
-    for unseen in choose_unseen_by_column([row.pairs for row in rows], share, seed, stable=stable):
-        lone_in_its_column = len(unseen) == 1 and len(unseen[0]) > 2
-        if not exclusive or lone_in_its_column:
-            hidden.add(unseen, unseen)
+    """Return the rows with the splits that the method `stable` or `balanced` gives them."""
+    seed = config.split_seed
+    stable = config.split_method == "stable"
+    exclusive = config.unseen_pairs == "different"
+    unseen = UnseenPairs()
+    for pairs in choose_unseen_by_column([row.pairs for row in rows], share, seed, stable=stable):
+        is_alone_in_one_of_several_columns = len(pairs) == 1 and len(pairs[0]) > 2
+        if not exclusive or is_alone_in_one_of_several_columns:
+            unseen.add(pairs, pairs)
+        elif stable:
+            unseen.add(*halve_pairs(pairs, seed))
         else:
-            hidden.add(*(halve_pairs(unseen, seed) if stable else (unseen[::2], unseen[1::2])))
-    return assign_splits(rows, hidden, copies, seed, config.split_method, exclusive)
+            unseen.add(pairs[::2], pairs[1::2])
+    return assign_splits(
+        rows, unseen, duplicate_ids, seed=seed, method=config.split_method, exclusive=exclusive
+    )
 
 
-def _notes(split: Labels, share: float, config: DataConfig) -> Iterator[str]:
+def _split_warnings(labels: Labels, share: float, config: DataConfig) -> Iterator[str]:
     """Yield, for each attribute column, how the split differs from what was asked for."""
     if share != (config.unseen or DEFAULT_UNSEEN):
         yield (
             f"About {share:.0%} of the pairs are unseen, not {DEFAULT_UNSEEN:.0%}: the groups span "
             "several pairs, so more would leave many rows unused. data.unseen sets the share."
         )
-    seen, val, test = (pairs_in(split.rows, side) for side in SPLITS)
-    each = share_per_column(share, len(split.attribute_columns))
-    for number, column in enumerate(split.attribute_columns):
-        pairs = {pair for pair in pairs_in(split.rows) if split.column_of(pair) == number}
-        unseen, where = pairs - seen, f"In {column}: " if split.attribute_columns[1:] else ""
+    seen, val, test = (pairs_in(labels.rows, split) for split in SPLITS)
+    column_share = share_per_column(share, len(labels.attribute_columns))
+    for index, column in enumerate(labels.attribute_columns):
+        pairs = {pair for pair in pairs_in(labels.rows) if labels.column_of(pair) == index}
+        unseen = pairs - seen
+        prefix = f"In {column}: " if len(labels.attribute_columns) > 1 else ""
         if config.unseen_pairs == "different" and unseen & val & test:
-            yield where + SHARED_PAIRS
-        wanted = round(each * len(pairs))
-        allowance = 0 if config.split_method == "balanced" else count_tolerance(wanted, len(pairs))
-        if 0 < len(unseen) < wanted - allowance:
+            yield prefix + SHARED_PAIRS
+        wanted = round(column_share * len(pairs))
+        tolerance = 0 if config.split_method == "balanced" else count_tolerance(wanted, len(pairs))
+        if 0 < len(unseen) < wanted - tolerance:
             yield (
-                f"{where}Only {len(unseen)} of {len(pairs)} pairs are unseen, not {each:.0%}, "
-                "so that every attribute and object can still be learned."
+                f"{prefix}Only {len(unseen)} of {len(pairs)} pairs are unseen, not "
+                f"{column_share:.0%}, so that every attribute and object can still be learned."
             )
 
 
 def lacks_validation(labels: Labels) -> bool:
-    """Return whether the data has training and test rows, and none for validation."""
+    """Return whether the data has training and test rows, but none for validation.
+
+    Args:
+        labels: The data.
+
+    Returns:
+        True if it needs `take_validation`, and False if it has no split or all three.
+    """
     return {row.split for row in labels.rows} & set(SPLITS) == {"train", "test"}
 
 
-def take_validation(labels: Labels, config: DataConfig, copies: Mapping[str, str]) -> Labels:
-    """Divide the training rows between training and validation. The test rows stay as they are."""
-    indices = [index for index, row in enumerate(labels.rows) if row.split == "train"]
-    rows, placed = [labels.rows[index] for index in indices], list(labels.rows)
-    seed, method, guard = config.split_seed, config.split_method, None
+def take_validation(labels: Labels, config: DataConfig, duplicate_ids: Mapping[str, str]) -> Labels:
+    """Make a validation split from the training rows. The test rows stay as they are.
+
+    Validation gets about 15% of the training pairs whole, which thereby become unseen, and 15% of
+    the other pairs' images.
+
+    Args:
+        labels: Data with training and test rows only. It is not changed.
+        config: Gives `split_seed` and `split_method`.
+        duplicate_ids: For each file, an id that it shares with its duplicates.
+
+    Returns:
+        A copy with the new splits, and with a warning that names the pairs that became unseen.
+
+    Raises:
+        InputError: Validation would have no images of seen pairs, or none of unseen pairs.
+    """
+    train_indices = [index for index, row in enumerate(labels.rows) if row.split == "train"]
+    rows = [labels.rows[index] for index in train_indices]
+    seed, method = config.split_seed, config.split_method
+    coverage = None
     if method == "fair":
-        rows = canonical(rows)
-        guard = ConnectedCoverage([row.pairs for row in rows], most_hidden(_VAL_SHARE))
-    hidden = choose_unseen_by_column([row.pairs for row in rows], _VAL_SHARE, seed, stock=guard)
-    unseen = set().union(*hidden)
-    sides = assign_validation(rows, unseen, _VAL_SHARE, copies, seed, method)
-    for index, side in zip(indices, sides, strict=True):
-        placed[index] = placed[index]._replace(split=side)
-    if missing := missing_kinds(placed, ("val",)):
-        raise _refusal(labels.name, missing[0])
-    named = short_list(" ".join(pair[:2]) for pair in sorted(unseen))
-    note = (
-        f"There is no validation split, so {counted(sides.count('val'), 'training image')} became "
-        "one. The test images are as given. Validation needs unseen pairs, so these are not "
-        f"trained on, and count as unseen in the test too: {named}."
+        rows = casefold_column_names(rows)
+        max_hidden = max_hidden_image_share(_VAL_SHARE)
+        coverage = ConnectedCoverage([row.pairs for row in rows], max_hidden)
+    unseen_by_column = choose_unseen_by_column(
+        [row.pairs for row in rows], _VAL_SHARE, seed, coverage=coverage
     )
-    return replace(labels, rows=placed, warnings=[*labels.warnings, note])
+    unseen = set().union(*unseen_by_column)
+    splits = assign_validation(rows, unseen, _VAL_SHARE, duplicate_ids, seed=seed, method=method)
+    assigned = list(labels.rows)
+    for index, split in zip(train_indices, splits, strict=True):
+        assigned[index] = assigned[index]._replace(split=split)
+    problems = describe_missing_kinds(assigned, ("val",))
+    if problems:
+        raise _cannot_split_error(labels.name, problems[0])
+    unseen_names = short_list(" ".join(pair[:2]) for pair in sorted(unseen))
+    warning = (
+        f"There is no validation split, so {counted(splits.count('val'), 'training image')} became "
+        "one. The test images are as given. Validation needs unseen pairs, so these are not "
+        f"trained on, and count as unseen in the test too: {unseen_names}."
+    )
+    return replace(labels, rows=assigned, warnings=[*labels.warnings, warning])
 
 
-def _refusal(name: str, flaw: str) -> InputError:
+def _cannot_split_error(name: str, problem: str) -> InputError:
     return InputError(
-        f"{name}: cannot be split: {flaw}. "
+        f"{name}: cannot be split: {problem}. "
         "A split needs attributes and objects that occur in several pairs, and "
         "3 or more distinct images or groups a pair. Add images, try another seed, or "
-        f"give a split column. {HOW_TO_LOOSEN}"
+        f"give a split column. {HOW_TO_RELAX_GROUPING}"
     )

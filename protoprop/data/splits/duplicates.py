@@ -1,8 +1,9 @@
-"""Which images are copies of one photograph: identical files, and near-duplicates.
+"""Finding the images that are duplicates of each other: identical files, and near-duplicates.
 
-Joining two distinct images of one label costs little, as they only stay on one side of a split.
-Joining labels costs much: an image of an unseen pair then keeps the other from training. So the
-rule `similar` is generous within a label, and strict across labels. docs/data.md has its figures.
+Wrongly joining two distinct images of one label costs little, as they only stay in one split.
+Joining images of different labels costs much: an image of an unseen pair then keeps the other from
+training. So the rule `similar` is generous within a label, and strict across labels. docs/data.md
+has its figures.
 """
 
 from collections import Counter, defaultdict
@@ -15,101 +16,126 @@ from protoprop.data.images.signatures import loose_near_duplicates, strict_near_
 from protoprop.settings.data import CopyRule
 from protoprop.support.hashing import short_hash
 
-# More images than this within twice the strict tolerance are look-alikes, and not copies.
-_MOST_COPIES, _NEIGHBOURHOOD = 8, 2
-# Within a label a larger set, such as a burst of frames, stays whole if it leaves enough to split.
-_LARGEST_SHARE = 1 / 3
+# If more images than this are connected at twice the strict tolerance, they are look-alikes, such
+# as product shots on white, and not duplicates.
+_MAX_DUPLICATES = 8
+_LOOK_ALIKE_SLACK = 2
+# Within a label, a larger set such as a burst of frames still stays together if it is no more than
+# this fraction of the label's images, which leaves enough to split.
+_MAX_BURST_SHARE = 1 / 3
 _VERSION = 1
 
 _Link = tuple[int, int]
 
 
-def duplicate_ids(
-    findings: Sequence[ImageInfo], labels: Sequence[str], rule: CopyRule
-) -> list[str]:
-    """Return for each image a name that its copies share.
+def duplicate_ids(infos: Sequence[ImageInfo], labels: Sequence[str], rule: CopyRule) -> list[str]:
+    """Return for each image an id that it shares with its duplicates, and with no other image.
+
+    The search for near-duplicates is cached on disk.
 
     Args:
-        findings: The images, from a scan that compares them unless the rule is `identical`.
-        labels: For each image, a text that stands for all its labels.
-        rule: `data.copies`.
+        infos: The images, as `scan_for_duplicates` returns them for the same rule.
+        labels: For each image, a string that stands for all its labels, such as its `label_key`.
+        rule: The value of `data.copies`. "identical" joins only identical files, "alike" also
+            strict near-duplicates, and "similar" also loose ones within a label.
 
     Returns:
-        The least digest among each image's copies, which no move or renaming changes. An image
-        that cannot be read has "".
+        The smallest checksum among each image's duplicates, which no move or renaming of files
+        changes. An image that cannot be read has "".
     """
-    compared = rule != "identical"
-    signatures = sorted(
-        {finding.signature for finding in findings if compared and finding.signature}
-    )
-    places = {look: place for place, look in enumerate(signatures)}
-    by_label: dict[str, set[int]] = defaultdict(set)
-    for finding, label in zip(findings, labels, strict=True):
-        if finding.signature in places:
-            by_label[label].add(places[finding.signature])
-    sets = (
-        _sets_of_copies(signatures, sorted(map(sorted, by_label.values())), rule)
-        if signatures
-        else []
-    )
+    signatures = []
+    if rule != "identical":
+        signatures = sorted({info.signature for info in infos if info.signature})
+    signature_indices = {signature: index for index, signature in enumerate(signatures)}
+    members_by_label: dict[str, set[int]] = defaultdict(set)
+    for info, label in zip(infos, labels, strict=True):
+        if info.signature in signature_indices:
+            members_by_label[label].add(signature_indices[info.signature])
+    components = []
+    if signatures:
+        label_members = sorted(map(sorted, members_by_label.values()))
+        components = _near_duplicate_components(signatures, label_members, rule)
 
-    keys = [sets[places[f.signature]] if f.signature in places else f.digest for f in findings]
-    least: dict[int | str, str] = {}
-    for key, finding in zip(keys, findings, strict=True):
-        least[key] = min(least.get(key, finding.digest), finding.digest)
-    return [least[key] for key in keys]
+    def duplicate_key(info: ImageInfo) -> int | str:
+        if info.signature in signature_indices:
+            return components[signature_indices[info.signature]]
+        return info.digest
+
+    keys = [duplicate_key(info) for info in infos]
+    smallest_digest: dict[int | str, str] = {}
+    for key, info in zip(keys, infos, strict=True):
+        smallest_digest[key] = min(smallest_digest.get(key, info.digest), info.digest)
+    return [smallest_digest[key] for key in keys]
 
 
 def connected_components(count: int, links: Iterable[_Link]) -> list[int]:
-    """Return for each of `count` nodes a number that it shares with all that it is linked to."""
+    """Find the connected components of an undirected graph.
+
+    Args:
+        count: The number of nodes, which are numbered from 0.
+        links: The edges, each as the numbers of two nodes.
+
+    Returns:
+        The number of each node's component.
+    """
     from scipy.sparse import coo_array, csgraph
 
-    ends = np.array(list(links), dtype=np.int64).reshape(-1, 2).T
-    graph = coo_array((np.ones(ends.shape[1]), ends), shape=(count, count))
+    endpoints = np.array(list(links), dtype=np.int64).reshape(-1, 2).T
+    graph = coo_array((np.ones(endpoints.shape[1]), endpoints), shape=(count, count))
     return csgraph.connected_components(graph, directed=False)[1].tolist()
 
 
-def _sets_of_copies(signatures: list[str], labelled: list[list[int]], rule: CopyRule) -> list[int]:
-    memory = f"copies-{short_hash(_VERSION, rule, signatures, labelled)}.json.gz"
-    sets = read_scan_cache(memory)
-    if sets is None:
+def _near_duplicate_components(
+    signatures: list[str], label_members: list[list[int]], rule: CopyRule
+) -> list[int]:
+    """Return for each signature a number that its near-duplicates share, from the cache if it can.
+
+    `label_members` has, for each label, the indices of its images' signatures.
+    """
+    cache_name = f"copies-{short_hash(_VERSION, rule, signatures, label_members)}.json.gz"
+    components = read_scan_cache(cache_name)
+    if components is None:
         strict = list(strict_near_duplicates(signatures))
-        links = strict if rule == "alike" else _similar(signatures, labelled, strict)
-        sets = connected_components(len(signatures), links)
-        write_scan_cache(memory, sets)
-    return sets
+        links = strict if rule == "alike" else _similar_links(signatures, label_members, strict)
+        components = connected_components(len(signatures), links)
+        write_scan_cache(cache_name, components)
+    return components
 
 
-def _similar(
-    signatures: list[str], labelled: list[list[int]], strict: list[_Link]
+def _similar_links(
+    signatures: list[str], label_members: list[list[int]], strict_links: list[_Link]
 ) -> Iterator[_Link]:
-    around = connected_components(
-        len(signatures), strict_near_duplicates(signatures, slack=_NEIGHBOURHOOD)
+    """Yield the strict links that are not between look-alikes, and each label's own links."""
+    neighbourhoods = connected_components(
+        len(signatures), strict_near_duplicates(signatures, slack=_LOOK_ALIKE_SLACK)
     )
-    crowd = Counter(around)
-    crowded: dict[int, list[int]] = defaultdict(list)
-    for one, other in strict:
-        if crowd[around[one]] <= _MOST_COPIES:
-            yield one, other
+    neighbourhood_sizes = Counter(neighbourhoods)
+    look_alikes: dict[int, list[int]] = defaultdict(list)
+    for first, second in strict_links:
+        if neighbourhood_sizes[neighbourhoods[first]] <= _MAX_DUPLICATES:
+            yield first, second
         else:
-            crowded[one].append(other)
-    for members in (members for members in labelled if len(members) > 1):
-        yield from _bursts(members, crowded)
-        for one, other in loose_near_duplicates([signatures[member] for member in members]):
-            yield members[one], members[other]
+            look_alikes[first].append(second)
+    for members in label_members:
+        if len(members) > 1:
+            yield from _burst_links(members, look_alikes)
+            for first, second in loose_near_duplicates([signatures[index] for index in members]):
+                yield members[first], members[second]
 
 
-def _bursts(members: list[int], crowded: dict[int, list[int]]) -> Iterator[_Link]:
-    """Yield the strict links within one label, but for those of a set that is much of the label."""
-    places = {member: place for place, member in enumerate(members)}
+def _burst_links(members: list[int], look_alikes: dict[int, list[int]]) -> Iterator[_Link]:
+    """Yield the links between one label's look-alikes, unless they join much of the label."""
+    positions = {member: position for position, member in enumerate(members)}
     links = [
-        (places[one], places[other])
-        for one in members
-        for other in crowded.get(one, ())
-        if other in places
+        (positions[first], positions[second])
+        for first in members
+        for second in look_alikes.get(first, ())
+        if second in positions
     ]
-    sets = connected_components(len(members), links) if links else []
-    sizes = Counter(sets)
-    for one, other in links:
-        if sizes[sets[one]] <= _LARGEST_SHARE * len(members):
-            yield members[one], members[other]
+    if not links:
+        return
+    components = connected_components(len(members), links)
+    sizes = Counter(components)
+    for first, second in links:
+        if sizes[components[first]] <= _MAX_BURST_SHARE * len(members):
+            yield members[first], members[second]

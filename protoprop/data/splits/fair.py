@@ -1,24 +1,24 @@
-"""The default split, which is fit to learn from and to judge by, or else is refused.
+"""The default split method, whose result is either fit to learn from and to judge by, or refused.
 
-It has these properties:
+The split has these properties:
 
-1. Training has every attribute and object, and its pairs link them all as the table's do. Without
-   that, an attribute that is only ever seen with one object could not be told from it.
-2. The unseen pairs take no more than `most_hidden` of the images, and leave each attribute and
-   object a good part of its own (`unseen_pairs.KEPT`).
+1. Training has every attribute and object, and its pairs connect them all as the table's do.
+   Otherwise an attribute that is only ever seen with one object could not be told from it.
+2. The unseen pairs take no more than `max_hidden_image_share` of the images, and leave each
+   attribute and object a good part of its own (`unseen_pairs.MIN_KEPT`).
 3. Validation and test each have seen and unseen pairs, and show much the same attributes and
    objects.
 4. Where groups span several pairs, few rows are left unused, unless a share of unseen pairs is set.
 
-Chance comes from hashes of labels, groups and the images' content. So a split stays as it is when
-files are moved or renamed, or a header changes its case, and stays nearly so when rows are added.
+Randomness comes from hashes of labels, groups and the images' content. So a split stays as it is
+when files are moved or renamed, or a header changes its case, and nearly so when rows are added.
 """
 
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 
-from protoprop.data.labels import SPLITS, UNSEEN_PAIRS, LabelRow, Pair, pairs_in
-from protoprop.data.splits.assignment import UnseenPairs, assign_splits, missing_kinds
+from protoprop.data.labels import UNSEEN_PAIRS, LabelRow, Pair, pairs_in
+from protoprop.data.splits.assignment import UnseenPairs, assign_splits, describe_missing_kinds
 from protoprop.data.splits.unseen_pairs import (
     ConnectedCoverage,
     choose_unseen_by_column,
@@ -29,127 +29,168 @@ from protoprop.data.splits.unseen_pairs import (
 )
 from protoprop.settings.data import DEFAULT_UNSEEN, DataConfig
 
-# With no share set, fewer pairs are hidden until this share of the rows at most is unused.
-_MOST_UNUSED = 0.15
-_LOWER_SHARES = 0.3, 0.2, 0.15, 0.1
-_FEWEST_UNSEEN = 4  # pairs, below which validation and test would each rest on one
-# Of each held-out side's images, so many must have labels that the other side shows too.
-_LEAST_OVERLAP = 2 / 3
-_SEEDS_TRIED, _SEED_STEP = 6, 1_000_003
+# If the user sets no share of unseen pairs, lower shares are tried until at most this fraction of
+# the rows is unused.
+_MAX_UNUSED_SHARE = 0.15
+_LOWER_UNSEEN_SHARES = 0.3, 0.2, 0.15, 0.1
+_MIN_UNSEEN_PAIRS = 4  # With fewer, validation and test would each rest on one.
+# This fraction of validation's images must have labels that the test shows too, and vice versa.
+_MIN_OVERLAP = 2 / 3
+_SEEDS_TRIED = 6
+_SEED_STEP = 1_000_003
 
 
-def most_hidden(share: float) -> float:
-    """Return the most of the images that may belong to a `share` of the pairs."""
+def max_hidden_image_share(share: float) -> float:
+    """Return the largest fraction of the images that the unseen pairs may take.
+
+    Args:
+        share: The fraction of the pairs that is to be unseen.
+
+    Returns:
+        1.5 times `share`, but no more than halfway from `share` to 1.
+    """
     return min(1.5 * share, (1 + share) / 2)
 
 
-def canonical(rows: Sequence[LabelRow]) -> list[LabelRow]:
-    """Return the rows with the names of their attribute columns spelt in one way."""
+def casefold_column_names(rows: Sequence[LabelRow]) -> list[LabelRow]:
+    """Casefold the attribute column's name in each pair, so that a header's case affects no hash.
 
-    def spelt(pair: Pair) -> Pair:
+    Args:
+        rows: A table's rows. With one attribute column, their pairs name none and do not change.
+
+    Returns:
+        New rows, in the same order.
+    """
+
+    def casefolded(pair: Pair) -> Pair:
         return *pair[:2], *(column.casefold() for column in pair[2:])
 
-    return [row._replace(pairs=tuple(map(spelt, row.pairs))) for row in rows]
+    return [row._replace(pairs=tuple(map(casefolded, row.pairs))) for row in rows]
 
 
 def fair_split(
-    rows: Sequence[LabelRow], config: DataConfig, copies: Mapping[str, str]
+    rows: Sequence[LabelRow], config: DataConfig, duplicate_ids: Mapping[str, str]
 ) -> tuple[list[LabelRow], float, str]:
-    """Give every row a side.
+    """Assign every row to a split, trying a few seeds until the result is fit for use.
+
+    If `config.unseen` is None and many rows would be unused, it also tries hiding fewer pairs.
 
     Args:
-        rows: A table's, as `canonical` gives them.
-        config: The split's keys.
-        copies: By file, a name that its copies share.
+        rows: A table's rows, after `casefold_column_names`.
+        config: Gives `unseen`, `unseen_pairs` and `split_seed`.
+        duplicate_ids: For each file, an id that it shares with its duplicates.
 
     Returns:
-        The rows with their sides, the share of unseen pairs that was aimed at, and why the split
-        is not fit for use, which is empty if it is.
+        The rows with their `split` set, the share of unseen pairs that was aimed at, and the reason
+        why the split is not fit for use, which is "" if it is.
     """
     share = config.unseen or DEFAULT_UNSEEN
     for attempt in range(_SEEDS_TRIED):
         seed = config.split_seed + attempt * _SEED_STEP
-        placed = _place(rows, share, seed, config, copies)
-        if not (flaw := _flaw(placed)):
+        assigned = _split_once(rows, share, seed, config, duplicate_ids)
+        problem = _first_problem(assigned)
+        if not problem:
             break
-    for lower in _LOWER_SHARES if config.unseen is None and not flaw else ():
-        if _unused(placed) <= _MOST_UNUSED * len(rows):
+    if problem or config.unseen is not None:
+        return assigned, share, problem
+    for lower_share in _LOWER_UNSEEN_SHARES:
+        if _count_unused(assigned) <= _MAX_UNUSED_SHARE * len(rows):
             break
-        thriftier = _place(rows, lower, seed, config, copies)
-        unseen = pairs_in(thriftier, "val") | pairs_in(thriftier, "test")
-        enough = len(unseen - pairs_in(thriftier, "train")) >= _FEWEST_UNSEEN
-        if enough and not _flaw(thriftier) and _unused(thriftier) < _unused(placed):
-            placed, share = thriftier, lower
-    return placed, share, flaw
+        alternative = _split_once(rows, lower_share, seed, config, duplicate_ids)
+        held_out_pairs = pairs_in(alternative, "val") | pairs_in(alternative, "test")
+        if (
+            len(held_out_pairs - pairs_in(alternative, "train")) >= _MIN_UNSEEN_PAIRS
+            and not _first_problem(alternative)
+            and _count_unused(alternative) < _count_unused(assigned)
+        ):
+            assigned = alternative
+            share = lower_share
+    return assigned, share, problem
 
 
-def _place(
-    rows: Sequence[LabelRow], share: float, seed: int, config: DataConfig, copies: Mapping[str, str]
+def _split_once(
+    rows: Sequence[LabelRow],
+    share: float,
+    seed: int,
+    config: DataConfig,
+    duplicate_ids: Mapping[str, str],
 ) -> list[LabelRow]:
+    """Choose the unseen pairs and assign the rows, for one seed and one share of unseen pairs."""
     images = [row.pairs for row in rows]
-    guard = ConnectedCoverage(images, most_hidden(share))
-    hidden = UnseenPairs()
-    for unseen in choose_unseen_by_column(images, share, seed, stable=True, stock=guard):
-        if config.unseen_pairs == "different" and len(unseen) > 1:
-            hidden.add(*_balanced_halves(unseen, seed))
+    exclusive = config.unseen_pairs == "different"
+    coverage = ConnectedCoverage(images, max_hidden_image_share(share))
+    unseen = UnseenPairs()
+    for pairs in choose_unseen_by_column(images, share, seed, stable=True, coverage=coverage):
+        if exclusive and len(pairs) > 1:
+            unseen.add(*_balanced_halves(pairs, seed))
         else:
-            hidden.add(unseen, unseen)
-    return assign_splits(
-        rows, hidden, copies, seed, "fair", exclusive=config.unseen_pairs == "different"
-    )
+            unseen.add(pairs, pairs)
+    return assign_splits(rows, unseen, duplicate_ids, seed=seed, method="fair", exclusive=exclusive)
 
 
 def _balanced_halves(unseen: list[Pair], seed: int) -> tuple[list[Pair], list[Pair]]:
     """Return validation's unseen pairs and the test's.
 
-    Each pair's draw decides, but pairs change sides while that gives more attributes and objects an
-    unseen pair on both.
+    Each pair's random draw decides at first. Then pairs change their split for as long as that
+    gives more attributes and objects an unseen pair in both.
     """
-    in_test = dict.fromkeys(unseen, False) | dict.fromkeys(halve_pairs(unseen, seed)[1], True)
+    _, drawn_for_test = halve_pairs(unseen, seed)
+    in_test = dict.fromkeys(unseen, False) | dict.fromkeys(drawn_for_test, True)
     pairs_with: dict[Pair, list[Pair]] = defaultdict(list)
     for pair in unseen:
         for primitive in primitives_of(pair):
             pairs_with[primitive].append(pair)
 
-    def one_sided(pair: Pair) -> int:
-        siblings = (pairs_with[primitive] for primitive in primitives_of(pair))
-        return sum(len(own) > 1 and len({in_test[p] for p in own}) == 1 for own in siblings)
+    def is_one_sided(primitive: Pair) -> bool:
+        """Return whether an attribute or object has several unseen pairs, all in one split."""
+        pairs = pairs_with[primitive]
+        return len(pairs) > 1 and len({in_test[pair] for pair in pairs}) == 1
 
-    # Those whose draw was nearest to the other side move first.
+    def count_one_sided(pair: Pair) -> int:
+        return sum(map(is_one_sided, primitives_of(pair)))
+
+    # The pairs whose draws were nearest to the other split move first.
     order = sorted(unseen, key=lambda pair: abs(hash_uniform(seed, "side", *pair) - 0.5))
     moved = True
     while moved:
         moved = False
         for pair in order:
-            before = one_sided(pair)
+            before = count_one_sided(pair)
             in_test[pair] = not in_test[pair]
-            if one_sided(pair) < before:
+            if count_one_sided(pair) < before:
                 moved = True
             else:
                 in_test[pair] = not in_test[pair]
-    return [p for p in unseen if not in_test[p]], [p for p in unseen if in_test[p]]
+    val_pairs = [pair for pair in unseen if not in_test[pair]]
+    test_pairs = [pair for pair in unseen if in_test[pair]]
+    return val_pairs, test_pairs
 
 
-def _unused(rows: Iterable[LabelRow]) -> int:
+def _count_unused(rows: Iterable[LabelRow]) -> int:
     return sum(row.split == UNSEEN_PAIRS for row in rows)
 
 
-def _flaw(rows: Sequence[LabelRow]) -> str:
+def _first_problem(rows: Sequence[LabelRow]) -> str:
     """Return the first property that the split lacks, in words, or "" if it has them all."""
-    if missing := missing_kinds(rows, SPLITS[1:]):
-        return missing[0]
-    everything = {primitive for pair in pairs_in(rows) for primitive in primitives_of(pair)}
-    if count_components(pairs_in(rows, "train"), everything) > count_components(
-        pairs_in(rows), everything
-    ):
+    problems = describe_missing_kinds(rows, ("val", "test"))
+    if problems:
+        return problems[0]
+    all_pairs = pairs_in(rows)
+    primitives = {primitive for pair in all_pairs for primitive in primitives_of(pair)}
+    training_components = count_components(pairs_in(rows, "train"), primitives)
+    if training_components > count_components(all_pairs, primitives):
         return "training would lack a label, or could not tell an attribute from its object"
-    shown: dict[str, Counter[Pair]] = {
-        side: Counter(pair for row in rows if row.split == side for pair in row.pairs)
-        for side in SPLITS[1:]
+    pair_counts: dict[str, Counter[Pair]] = {
+        split: Counter(pair for row in rows if row.split == split for pair in row.pairs)
+        for split in ("val", "test")
     }
-    for side, other in ("val", "test"), ("test", "val"):
-        known = {primitive for pair in shown[other] for primitive in primitives_of(pair)}
-        shared = sum(n for pair, n in shown[side].items() if known.issuperset(primitives_of(pair)))
-        if shared < _LEAST_OVERLAP * shown[side].total():
+    for split, other in ("val", "test"), ("test", "val"):
+        in_other = {primitive for pair in pair_counts[other] for primitive in primitives_of(pair)}
+        overlap = sum(
+            count
+            for pair, count in pair_counts[split].items()
+            if in_other.issuperset(primitives_of(pair))
+        )
+        if overlap < _MIN_OVERLAP * pair_counts[split].total():
             return "validation and test would show different attributes or objects"
     return ""

@@ -1,4 +1,4 @@
-"""Keeping a photograph, and a group, on one side of a split."""
+"""Preventing leaks between splits, by keeping duplicate images and each `group` in one split."""
 
 import re
 from collections import Counter
@@ -14,7 +14,6 @@ from protoprop.data.labels import (
     COPIES,
     GROUPS,
     MISSING,
-    SPLITS,
     UNSEEN_PAIRS,
     LabelRow,
     Labels,
@@ -26,92 +25,168 @@ from protoprop.data.splits.duplicates import connected_components, duplicate_ids
 from protoprop.data.vocabulary import Vocabulary
 from protoprop.settings.data import CopyRule
 
-HOW_TO_LOOSEN = (
+HOW_TO_RELAX_GROUPING = (
     "If groups need not stay together, give --column group=. If distinct images look the same, "
     "give --copies identical (in a space file, data.copies)."
 )
 
 
 def scan_for_duplicates(root: Path, files: Sequence[str], rule: CopyRule) -> list[ImageInfo]:
-    """Survey the files, as far as that rule needs to tell their copies."""
+    """Scan image files for what `duplicate_ids` needs to know about them.
+
+    Args:
+        root: The folder that the files are relative to.
+        files: The files' paths.
+        rule: The value of `data.copies`.
+
+    Returns:
+        Each file's checksum and, unless the rule is "identical", its perceptual signature.
+    """
     return scan_images(root, files, compare=rule != "identical")
 
 
 def duplicate_ids_in_splits(
     splits: Sequence[Split], vocabulary: Vocabulary, rule: CopyRule
 ) -> list[str]:
-    """Return for each image of each split a name that its copies share; "" if it is unreadable."""
-    findings = [
-        found for split in splits for found in scan_for_duplicates(split.root, split.files, rule)
+    """Find the duplicates among the images of some splits, both within and across them.
+
+    Args:
+        splits: The splits.
+        vocabulary: The vocabulary that their labels index.
+        rule: The value of `data.copies`.
+
+    Returns:
+        For each image, one split after the other, an id that it shares with its duplicates. An
+        image that cannot be read has "".
+    """
+    infos = [
+        info for split in splits for info in scan_for_duplicates(split.root, split.files, rule)
     ]
     labels = [key for split in splits for key in label_keys(vocabulary, split)]
-    groups = [group for split in splits for group in split.group_ids or [""] * len(split)]
-    return duplicate_ids(findings, duplicate_search_keys(labels, groups), rule)
+    groups = [group for split in splits for group in group_ids_of(split)]
+    return duplicate_ids(infos, duplicate_search_keys(labels, groups), rule)
 
 
 def duplicate_ids_by_file(labels: Labels) -> dict[str, str]:
-    """Return for each file that can be read a name that its copies share."""
-    files, keys = [row.file for row in labels.rows], [label_key(row.pairs) for row in labels.rows]
-    keys = duplicate_search_keys(keys, [row.group_id for row in labels.rows])
-    names = duplicate_ids(
-        scan_for_duplicates(labels.root, files, labels.copies), keys, labels.copies
+    """Find the duplicates among all of a data set's images, by the rule `labels.copies`.
+
+    Args:
+        labels: The data, which need not have a split.
+
+    Returns:
+        For each file that can be read, an id that it shares with its duplicates.
+    """
+    files = [row.file for row in labels.rows]
+    keys = duplicate_search_keys(
+        [label_key(row.pairs) for row in labels.rows], [row.group_id for row in labels.rows]
     )
-    return {file: name for file, name in zip(files, names, strict=True) if name}
+    infos = scan_for_duplicates(labels.root, files, labels.copies)
+    ids = duplicate_ids(infos, keys, labels.copies)
+    return {file: image_id for file, image_id in zip(files, ids, strict=True) if image_id}
 
 
 def duplicate_search_keys(labels: Sequence[str], group_ids: Sequence[str]) -> list[str]:
-    """Return the labels, made unlike each other for images in groups that span several labels.
+    """Return the keys within which `duplicate_ids` looks for loose near-duplicates.
 
-    Joining such an image would join its whole group, so it is compared as strictly as labels are.
+    Joining an image whose group spans several labels would join that whole group. So it is compared
+    with other groups' images as strictly as if it had another label.
+
+    Args:
+        labels: Each image's `label_key`.
+        group_ids: Each image's value in the `group` column, or "".
+
+    Returns:
+        Each image's label, with its group appended if that group spans several labels.
     """
-    keys = list(map(group_key, group_ids))
-    spans = Counter(key for key, _ in set(zip(keys, labels, strict=True)) if key)
+    groups = list(map(group_key, group_ids))
+    labels_per_group = Counter(group for group, _ in set(zip(groups, labels, strict=True)) if group)
     return [
-        f"{label}\n{key}" if spans[key] > 1 else label
-        for label, key in zip(labels, keys, strict=True)
+        f"{label}\n{group}" if labels_per_group[group] > 1 else label
+        for label, group in zip(labels, groups, strict=True)
     ]
 
 
 def group_key(group: str) -> str:
-    """Spelt one way: people vary a name's case, and spreadsheets write 017 as 17 or 17.0."""
+    """Normalise a group id, as people vary its case, and spreadsheets write 017 as 17 or 17.0.
+
+    Args:
+        group: A value in the `group` column.
+
+    Returns:
+        The value casefolded and, if it is a whole number, without leading zeros or a final ".0".
+    """
     return re.sub(r"^0*(\d+)(\.0)?$", r"\1", group.casefold())
 
 
+def group_ids_of(split: Split) -> tuple[str, ...]:
+    """Return a group id for each of a split's images, even if the split has no groups.
+
+    Args:
+        split: The split.
+
+    Returns:
+        Its `group_ids` as they are spelt, or "" for each image if it has none.
+    """
+    return split.group_ids or ("",) * len(split)
+
+
 def linked_components(images: Sequence[str], group_ids: Sequence[str]) -> list[int]:
-    """For each row, a number that it shares with all that a photograph or a group links it to."""
-    first: dict[tuple[str, str], int] = {}
-    links = [
-        (index, first.setdefault((kind, name), index))
-        for kind, names in (("image", images), ("group", group_ids))
-        for index, name in enumerate(names)
-        if name
-    ]
+    """Find the sets of rows that are connected through duplicate images or through groups.
+
+    Args:
+        images: Each row's duplicate id. An id of "" connects nothing.
+        group_ids: Each row's `group_key`, or "" if it has no group. It may be empty if none has.
+
+    Returns:
+        For each row, a number that it shares with all rows that it is connected to.
+    """
+    first_row_with: dict[tuple[str, str], int] = {}
+    links = []
+    for kind, names in (("image", images), ("group", group_ids)):
+        for index, name in enumerate(names):
+            if name:
+                links.append((index, first_row_with.setdefault((kind, name), index)))
     return connected_components(len(images), links)
 
 
-def without_leaks(labels: Labels, names: Mapping[str, str]) -> Labels:
-    """A given split, less the rows that would give away a later side or an unseen pair.
+def without_leaks(labels: Labels, ids_by_file: Mapping[str, str]) -> Labels:
+    """Leave out the training and validation rows that would give away a later split or unseen pair.
 
-    names: from `duplicate_ids_by_file`.
+    A row leaks if a later split has a duplicate of its image, or has its group. A training row also
+    leaks if any row gives its image, or a duplicate, an unseen pair. Test rows are never left out.
+
+    Args:
+        labels: Data with a split. It is not changed.
+        ids_by_file: The result of `duplicate_ids_by_file`.
+
+    Returns:
+        A copy in which such rows have `COPIES`, `GROUPS` or `UNSEEN_PAIRS` as their split.
     """
     rows = list(labels.rows)
-    images = [names.get(row.file, row.file) for row in rows]
-    for reason, keys in ((COPIES, images), (GROUPS, [group_key(row.group_id) for row in rows])):
-        for side, earlier in (("test", SPLITS[:2]), ("val", SPLITS[:1])):
-            held = {key for key, row in zip(keys, rows, strict=True) if key and row.split == side}
-            rows = _without(rows, [key in held for key in keys], earlier, reason)
-    while True:  # Leaving out a pair's last training image makes it unseen too.
+    images = [ids_by_file.get(row.file, row.file) for row in rows]
+    groups = [group_key(row.group_id) for row in rows]
+    for reason, keys in ((COPIES, images), (GROUPS, groups)):
+        for later, earlier in (("test", ("train", "val")), ("val", ("train",))):
+            later_keys = {
+                key for key, row in zip(keys, rows, strict=True) if key and row.split == later
+            }
+            rows = _leave_out(rows, [key in later_keys for key in keys], earlier, reason)
+    while True:  # Leaving out a pair's last training image makes that pair unseen too.
         seen = labels.listed.get("train") or pairs_in(rows, "train")
-        shown = {i for i, row in zip(images, rows, strict=True) if not seen.issuperset(row.pairs)}
-        kept = _without(rows, [image in shown for image in images], SPLITS[:1], UNSEEN_PAIRS)
-        if kept == rows:
+        images_with_unseen = {
+            image for image, row in zip(images, rows, strict=True) if not seen.issuperset(row.pairs)
+        }
+        leaks = [image in images_with_unseen for image in images]
+        updated = _leave_out(rows, leaks, ("train",), UNSEEN_PAIRS)
+        if updated == rows:
             return replace(labels, rows=rows)
-        rows = kept
+        rows = updated
 
 
-def _without(
+def _leave_out(
     rows: list[LabelRow], leaks: list[bool], splits: Sequence[str], reason: str
 ) -> list[LabelRow]:
+    """Return the rows, with `reason` as the split of those that leak and are in `splits`."""
     return [
         row._replace(split=reason) if leak and row.split in splits else row
         for row, leak in zip(rows, leaks, strict=True)
@@ -119,24 +194,32 @@ def _without(
 
 
 def with_clean_test(dataset: Dataset) -> Dataset:
-    """`dataset` less the test images that share a photograph or a group with an earlier split.
+    """Leave out the test images that have a duplicate, or their group, in training or validation.
 
-    `open_dataset` gives none such, but a stored run's split may. The fingerprint changes.
-    If the data skips missing images, those that have gone since are left out too.
+    `open_dataset` gives no such images, but a stored run's split may have some. If the data set
+    skips missing images, the test images that have gone missing since are left out too.
+
+    Args:
+        dataset: The data set.
+
+    Returns:
+        The same object if its test is clean. Otherwise a copy with a smaller test, and so with
+        another fingerprint, whose `left_out` counts those images under "test" or "missing".
     """
-    test, splits = dataset.test, dataset.splits
-    images = duplicate_ids_in_splits(splits, dataset.vocabulary, dataset.copies)
-    start = len(images) - len(test)
-    met, groups = (
-        set(images[:start]) - {""},
-        {*dataset.train.group_ids, *dataset.val.group_ids} - {""},
-    )
-    lost = missing_files(test.root, test.files) if dataset.skips_missing else set()
-    own = zip(test.files, images[start:], test.group_ids or [""] * len(test), strict=True)
-    reasons = [
-        MISSING if file in lost else "test" if image in met or group in groups else ""
-        for file, image, group in own
-    ]
+    test = dataset.test
+    images = duplicate_ids_in_splits(dataset.splits, dataset.vocabulary, dataset.copies)
+    test_start = len(images) - len(test)
+    earlier_images = set(images[:test_start]) - {""}
+    earlier_groups = {*dataset.train.group_ids, *dataset.val.group_ids} - {""}
+    missing = missing_files(test.root, test.files) if dataset.skips_missing else set()
+    reasons = []
+    for file, image, group in zip(test.files, images[test_start:], group_ids_of(test), strict=True):
+        if file in missing:
+            reasons.append(MISSING)
+        elif image in earlier_images or group in earlier_groups:
+            reasons.append("test")
+        else:
+            reasons.append("")
     keep = [not reason for reason in reasons]
     if all(keep):
         return dataset
