@@ -1,9 +1,15 @@
-"""Feature extractors: the one place that knows timm, torchvision, transformers and peft."""
+"""Backbones turn images into features. Only they use timm, torchvision, transformers and peft."""
 
-# The settings that decide whether a backbone can be built,
+# These settings decide whether a backbone can be built.
 SHAPING = (
-    *("backbone", "weights", "image_size", "freeze", "tuned_blocks", "adapter"),
-    *("scales", "pooled_blocks"),
+    "backbone",
+    "weights",
+    "image_size",
+    "freeze",
+    "tuned_blocks",
+    "adapter",
+    "scales",
+    "pooled_blocks",
 )
-# and those that decide what is cached of its frozen part.
-CACHING = *SHAPING, "patch_grid", "augmentation", "precision"
+# These settings decide which features of a backbone's frozen part are cached.
+CACHING = (*SHAPING, "patch_grid", "augmentation", "precision")

@@ -1,4 +1,7 @@
-"""Small trainable additions to a frozen network, from peft. A stored model has them merged in."""
+"""Adapters (LoRA and IA3, from peft) are small trainable additions to a frozen network.
+
+A stored model has them merged into its weights.
+"""
 
 import re
 from pathlib import Path
@@ -16,13 +19,19 @@ Network = TypeVar("Network", bound=nn.Module)
 
 
 def add_adapters(backbone: Backbone) -> None:
-    """Freezes the network, and adapts each linear layer and convolution after the cut."""
+    """Freeze a backbone's weights, and add trainable adapters to it in place.
+
+    Each linear layer and ungrouped convolution in `backbone.adaptable` gets one.
+
+    Args:
+        backbone: The backbone, whose settings give the kind of adapter and its rank.
+    """
     settings = backbone.settings
-    inside = {module for block in backbone.adaptable for module in block.modules()}
+    adaptable_modules = {module for block in backbone.adaptable for module in block.modules()}
     targets = [
         name
         for name, module in backbone.named_modules()
-        if module in inside
+        if module in adaptable_modules
         and isinstance(module, nn.Linear | nn.Conv2d)
         and getattr(module, "groups", 1) == 1
     ]
@@ -35,28 +44,55 @@ def add_adapters(backbone: Backbone) -> None:
     peft.inject_adapter_in_model(config, backbone)
 
 
-def merge_saved(backbone: LibraryBackbone, folder: Path) -> None:
-    """Merges in the adapter that peft saved there, less its part in a head or a text tower."""
-    network, saved = backbone.network, read_weights(folder)
-    parts = {name.partition(".")[0] for name in network.state_dict()}
+def merge_saved_adapter(backbone: LibraryBackbone, folder: Path) -> None:
+    """Merge an adapter that peft saved into a backbone's weights, in place.
+
+    The parts of the adapter that belong to a classifier head or a text tower are ignored.
+
+    Args:
+        backbone: The backbone, with the weights of the adapter's base model.
+        folder: The folder that holds the adapter's configuration and weights.
+
+    Raises:
+        InputError: If the adapter cannot be read, or does not fit the backbone.
+    """
+    network = backbone.network
+    saved = read_weights(folder)
+    top_level_names = {name.partition(".")[0] for name in network.state_dict()}
     with translate_load_errors(backbone.settings):
-        names = {backbone.library_name(key.removeprefix("base_model.model.")): key for key in saved}
-        state = {name: saved[key] for name, key in names.items() if name.split(".")[0] in parts}
+        state = {}
+        for saved_key, tensor in saved.items():
+            key = backbone.network_key(saved_key.removeprefix("base_model.model."))
+            if key.split(".")[0] in top_level_names:
+                state[key] = tensor
         if not state:
             raise ValueError("the adapter changes none of its layers")
+
         config: Any = peft.PeftConfig.from_pretrained(str(folder))
-        config.modules_to_save = None  # whose tensors simply take the network's place
+        config.modules_to_save = None  # Their saved tensors simply replace the network's.
         peft.inject_adapter_in_model(config, network, state_dict=state)
         for pattern in getattr(config, "alpha_pattern", ()):
-            if not any(re.fullmatch(rf"(.*\.)?{pattern}", n) for n, _ in network.named_modules()):
+            module_names = (name for name, _ in network.named_modules())
+            if not any(re.fullmatch(rf"(.*\.)?{pattern}", name) for name in module_names):
                 raise ValueError(f"the adapter's alpha_pattern {pattern} names no layer")
         report: Any = peft.set_peft_model_state_dict(network, state)
-        check_keys([k for k in report.missing_keys if ".default" in k], report.unexpected_keys)
-        del merged(network).requires_grad_().peft_config
+        missing_adapter_keys = [key for key in report.missing_keys if ".default" in key]
+        check_keys(missing_adapter_keys, report.unexpected_keys)
+
+        merge_adapters(network)
+        network.requires_grad_()
+        del network.peft_config
 
 
-def merged(network: Network) -> Network:
-    """Brings it back to its own shape, in which it computes the same."""
+def merge_adapters(network: Network) -> Network:
+    """Fold each adapter into the layer that it adapts, and remove it, in place.
+
+    Args:
+        network: A network with peft's adapters.
+
+    Returns:
+        The same network, which has its original layers again and gives the same output.
+    """
     for name, module in list(network.named_modules()):
         if isinstance(module, BaseTunerLayer):
             module.merge()

@@ -1,4 +1,7 @@
-"""Finding a backbone's files, here or on the hub. Weights that cannot be had are an error."""
+"""Find a backbone's files, on this machine or on the Hugging Face Hub.
+
+Weights that cannot be obtained are an error.
+"""
 
 import json
 import re
@@ -13,136 +16,272 @@ from protoprop.support.errors import InputError
 Config = dict[str, Any]
 
 _TORCHVISION_URL = "https://download.pytorch.org/models/resnet18-f37072fd.pth"  # IMAGENET1K_V1
-CONFIG, OPEN_CLIP, _ADAPTER = "config.json", "open_clip_config.json", "adapter_config.json"
-_CONFIGS = CONFIG, OPEN_CLIP, _ADAPTER
-PROCESSORS = "preprocessor_config.json", "processor_config.json"
-_WEIGHTS = (
-    *("model.safetensors", "model.safetensors.index.json"),
-    *("pytorch_model.bin", "pytorch_model.bin.index.json"),
-    *("open_clip_model.safetensors", "open_clip_pytorch_model.bin"),
-    *("adapter_model.safetensors", "adapter_model.bin"),
+CONFIG = "config.json"
+OPEN_CLIP_CONFIG = "open_clip_config.json"
+_ADAPTER_CONFIG = "adapter_config.json"
+_CONFIG_FILES = CONFIG, OPEN_CLIP_CONFIG, _ADAPTER_CONFIG
+PROCESSOR_FILES = "preprocessor_config.json", "processor_config.json"
+# The first of these that a folder has is the one that is read.
+_WEIGHT_FILES = (
+    "model.safetensors",
+    "model.safetensors.index.json",
+    "pytorch_model.bin",
+    "pytorch_model.bin.index.json",
+    "open_clip_model.safetensors",
+    "open_clip_pytorch_model.bin",
+    "adapter_model.safetensors",
+    "adapter_model.bin",
 )
-# The last is fetched last, so that it stands for all.
-_TOKENIZER = (
-    *("tokenizer.json", "spiece.model", "tokenizer.model", "vocab.json", "merges.txt"),
-    *("special_tokens_map.json", "tokenizer_config.json"),
+# Each tokenizer has only some of these files.
+_OPTIONAL_TOKENIZER_FILES = (
+    "tokenizer.json",
+    "spiece.model",
+    "tokenizer.model",
+    "vocab.json",
+    "merges.txt",
+    "special_tokens_map.json",
 )
-_WITH_TEXT = "google/siglip-base-patch16-224"
-_ALTERNATIVES = "Set weights to hf:<repo>, a file, or none to start from scratch."
+# This file is downloaded last, so its presence shows that the tokenizer is complete.
+_TOKENIZER_CONFIG = "tokenizer_config.json"
+_EXAMPLE_WITH_TEXT_TOWER = "google/siglip-base-patch16-224"
+_WEIGHTS_ADVICE = "Set weights to hf:<repo>, a file, or none to start from scratch."
 
 
 class DownloadError(InputError):
-    """A file that is not on this machine cannot be fetched."""
+    """A file that is not on this machine cannot be downloaded."""
 
 
 def fetch_repository(settings: Settings) -> Path:
-    """The folder that describes a backbone which is a Hugging Face name or a path.
+    """Return the local folder with a backbone's configuration, downloading that if need be.
 
-    For an adapter, that of the model which it adapts, with its weights.
+    Args:
+        settings: The settings, whose `backbone` is a Hugging Face name or a folder's path.
+
+    Returns:
+        The folder, which need not hold the weights yet. If the backbone is an adapter, it is the
+        folder of the adapter's base model, with that model's weights.
+
+    Raises:
+        InputError: If the backbone, or an adapter's base model, cannot be found.
     """
-    place = f"backbone: {settings.backbone}"
-    folder = _folder(settings.backbone, place, _CONFIGS)
+    error_prefix = f"backbone: {settings.backbone}"
+    folder = _fetch_folder(settings.backbone, error_prefix, _CONFIG_FILES)
     if is_adapter(folder):
-        base = read_json(folder / _ADAPTER).get("base_model_name_or_path")
+        base_model = str(read_json(folder / _ADAPTER_CONFIG).get("base_model_name_or_path"))
         try:
-            return _folder(str(base), str(base), _WEIGHTS)
+            return _fetch_folder(base_model, error_prefix=base_model, needed=_WEIGHT_FILES)
         except InputError as error:
             raise InputError(
-                f"{place} is an adapter of a model that cannot be had. Name that model as "
+                f"{error_prefix} is an adapter of a model that cannot be had. Name that model as "
                 f"backbone, and the adapter as weights. {error}"
             ) from None
     return folder
 
 
 def fetch_weights(settings: Settings) -> Path | None:
-    """The local file or folder that holds them. The network is used only if it is not here yet."""
-    backbone, weights = settings.backbone, settings.weights
+    """Return the local path of a backbone's starting weights, downloading them if they are missing.
+
+    Args:
+        settings: The settings, of which `weights` and `backbone` are read.
+
+    Returns:
+        The file or folder that holds the weights, or None if `weights` is "none".
+
+    Raises:
+        InputError: If the weights cannot be found. A failed download is a `DownloadError`.
+    """
+    weights = settings.weights
     if weights == "none":
         return None
-    if weights == "torchvision":  # the default, which for a repository means its own
-        return own_weights(settings) if settings.from_repository else _from_torchvision()
+    if weights == "torchvision":
+        # This is the default, which for a repository means the repository's own weights.
+        if settings.from_repository:
+            return fetch_repository_weights(settings)
+        return _fetch_from_torchvision()
+
     path = Path(weights).expanduser().absolute()
+    error_prefix = f"weights: {weights}"
     if weights.startswith("hf:"):
-        path = _from_hub(weights.removeprefix("hf:"), f"weights: {weights}", _WEIGHTS)
+        path = _fetch_from_hub(weights.removeprefix("hf:"), error_prefix, _WEIGHT_FILES)
     elif path.is_dir():
-        _folder(weights, f"weights: {weights}", _WEIGHTS)
+        _fetch_folder(weights, error_prefix, _WEIGHT_FILES)  # This only checks its content.
     elif not path.is_file():
-        raise InputError(f"weights for {backbone}: there is no file {path}. {_ALTERNATIVES}")
-    elif path.name in _WEIGHTS and config_files(path.parent) and path in weight_files(path.parent):
-        path = path.parent  # which says how its images are normalised
+        raise InputError(
+            f"weights for {settings.backbone}: there is no file {path}. {_WEIGHTS_ADVICE}"
+        )
+    elif (
+        path.name in _WEIGHT_FILES
+        and config_files(path.parent)
+        and path in weight_files(path.parent)
+    ):
+        path = path.parent  # The folder also says how the images are normalised.
     if is_adapter(path):
-        own_weights(settings)
+        fetch_repository_weights(settings)  # An adapter needs its base model's weights too.
     return path
 
 
 def require_text_tower(settings: Settings) -> str:
-    """The name or folder that has it. Only its description is fetched."""
+    """Check that the settings name a model with a text tower, fetching only its configuration.
+
+    Args:
+        settings: The settings. The model is their `text_encoder`, or `backbone` if that is "auto".
+
+    Returns:
+        The model's Hugging Face name or folder, as the settings give it.
+
+    Raises:
+        InputError: If it is not a SigLIP or a CLIP from transformers, or cannot be found.
+    """
     key = "backbone" if settings.text_encoder == "auto" else "text_encoder"
     name = getattr(settings, key)
-    folder = _folder(name, f"{key}: {name}", _CONFIGS) if "/" in name else None
-    config = read_json(folder / CONFIG) if folder and (folder / CONFIG).is_file() else {}
+    config = {}
+    if "/" in name:
+        folder = _fetch_folder(name, f"{key}: {name}", _CONFIG_FILES)
+        if (folder / CONFIG).is_file():
+            config = read_json(folder / CONFIG)
     if config.get("model_type") not in ("siglip", "clip") or "text_config" not in config:
         raise InputError(
             f"{key}: {name} has no text tower that we can read. Set "
             f"{key if settings.towers_only else 'text_encoder'} to a SigLIP or "
-            f"a CLIP from transformers, such as {_WITH_TEXT}."
+            f"a CLIP from transformers, such as {_EXAMPLE_WITH_TEXT_TOWER}."
         )
     return name
 
 
 def fetch_text_tower(settings: Settings) -> Path:
-    """The folder with its weights and its tokenizer."""
+    """Return the local folder of the settings' text tower, downloading what is missing.
+
+    Args:
+        settings: The settings that name the model, as for `require_text_tower`.
+
+    Returns:
+        The folder, which holds the model's weights and its tokenizer.
+
+    Raises:
+        InputError: If the model has no text tower, or its weights or tokenizer cannot be found.
+    """
     name = require_text_tower(settings)
-    folder = _folder(name, place := f"text_encoder: {name}", _WEIGHTS)
-    if not (folder / _TOKENIZER[-1]).is_file() and not Path(name).expanduser().exists():
-        for file in _TOKENIZER[:-1]:
-            with suppress(InputError):  # each tokenizer has only some
-                _download(name, place, [file])
-        _download(name, place, _TOKENIZER[-1:])
-    if not (folder / _TOKENIZER[-1]).is_file():
-        raise InputError(f"{place} has no {_TOKENIZER[-1]}. Save its tokenizer beside it.")
+    error_prefix = f"text_encoder: {name}"
+    folder = _fetch_folder(name, error_prefix, _WEIGHT_FILES)
+    if not (folder / _TOKENIZER_CONFIG).is_file() and not Path(name).expanduser().exists():
+        for file in _OPTIONAL_TOKENIZER_FILES:
+            with suppress(InputError):
+                _download(name, error_prefix, [file])
+        _download(name, error_prefix, [_TOKENIZER_CONFIG])
+    if not (folder / _TOKENIZER_CONFIG).is_file():
+        raise InputError(
+            f"{error_prefix} has no {_TOKENIZER_CONFIG}. Save its tokenizer beside it."
+        )
     return folder
 
 
 def text_files(path: Path) -> list[Path]:
-    """`files_of`, and any tokenizer."""
-    return files_of(path) + [path / name for name in _TOKENIZER if (path / name).is_file()]
+    """List the files of a fetched model, its tokenizer included.
+
+    Args:
+        path: A model's folder, or a single file.
+
+    Returns:
+        The result of `files_of`, followed by the tokenizer's files if there are any.
+    """
+    tokenizer_files = [path / name for name in (*_OPTIONAL_TOKENIZER_FILES, _TOKENIZER_CONFIG)]
+    return files_of(path) + [file for file in tokenizer_files if file.is_file()]
 
 
-def own_weights(settings: Settings) -> Path:
+def fetch_repository_weights(settings: Settings) -> Path:
+    """Fetch the weights that the backbone's own repository holds, whatever `weights` says.
+
+    Args:
+        settings: The settings, whose `backbone` is a Hugging Face name or a folder's path.
+
+    Returns:
+        The local folder that holds the weights.
+
+    Raises:
+        InputError: If they cannot be found, or if the backbone is not a repository. The latter
+            happens only when `weights` is an adapter, whose base model is wanted.
+    """
     if not settings.from_repository:
         raise InputError(
             f"weights: {settings.weights} is an adapter. Name the folder or the Hugging Face name "
             "of the model that it adapts as backbone."
         )
-    return _folder(settings.backbone, f"backbone: {settings.backbone}", _WEIGHTS)
+    return _fetch_folder(settings.backbone, f"backbone: {settings.backbone}", _WEIGHT_FILES)
 
 
 def is_adapter(folder: Path) -> bool:
-    return (folder / _ADAPTER).is_file()
+    """Tell whether a folder holds an adapter that peft saved.
+
+    Args:
+        folder: A local path, which may also be a file.
+
+    Returns:
+        True if it has an adapter_config.json.
+    """
+    return (folder / _ADAPTER_CONFIG).is_file()
 
 
 def files_of(path: Path) -> list[Path]:
-    """What a backbone reads of a fetched file or folder."""
-    return config_files(path) + weight_files(path) if path.is_dir() else [path]
+    """List the files that building a backbone reads at a fetched path.
+
+    Args:
+        path: A model's folder, or a single file.
+
+    Returns:
+        The folder's configuration files and then its weight files, or else the single file.
+    """
+    if path.is_dir():
+        return config_files(path) + weight_files(path)
+    return [path]
 
 
 def config_files(folder: Path) -> list[Path]:
-    """The files that give a network's shape and its preprocessing."""
-    return [folder / name for name in (*_CONFIGS, *PROCESSORS) if (folder / name).is_file()]
+    """List the files that give a network's architecture and its preprocessing.
+
+    Args:
+        folder: A model's folder.
+
+    Returns:
+        Those of the known configuration files that exist there.
+    """
+    candidates = [folder / name for name in (*_CONFIG_FILES, *PROCESSOR_FILES)]
+    return [file for file in candidates if file.is_file()]
 
 
 def weight_files(folder: Path) -> list[Path]:
-    """One file, or the index and the shards of one."""
-    for name in _WEIGHTS:
-        if (file := folder / name).is_file():
+    """List the files that hold a model's weights.
+
+    Args:
+        folder: A model's folder.
+
+    Returns:
+        One file, or an index followed by the shards that it names, which need not exist yet. A file
+        without a standard name counts if it is the folder's only checkpoint. The list is empty if
+        no weights are found.
+    """
+    for name in _WEIGHT_FILES:
+        file = folder / name
+        if file.is_file():
             shards = read_json(file).get("weight_map", {}) if file.suffix == ".json" else {}
             return [file, *sorted({folder / Path(shard).name for shard in shards.values()})]
-    others = [f for f in folder.iterdir() if f.suffix in (".safetensors", ".pth", ".pt", ".ckpt")]
-    return others if len(others) == 1 else []
+    checkpoints = [
+        file for file in folder.iterdir() if file.suffix in (".safetensors", ".pth", ".pt", ".ckpt")
+    ]
+    return checkpoints if len(checkpoints) == 1 else []
 
 
 def read_json(file: Path) -> Config:
+    """Read one of a model's JSON files.
+
+    Args:
+        file: The file's path.
+
+    Returns:
+        The object that it holds.
+
+    Raises:
+        InputError: If the file is missing, or does not hold a JSON object.
+    """
     try:
         return dict(json.loads(file.read_bytes()))
     except (OSError, ValueError, TypeError) as error:
@@ -152,38 +291,43 @@ def read_json(file: Path) -> Config:
         ) from None
 
 
-def _folder(name: str, place: str, needed: Sequence[str]) -> Path:
-    """A folder here, or else a repository of the hub, with one of the files `needed`."""
+def _fetch_folder(name: str, error_prefix: str, needed: Sequence[str]) -> Path:
+    """Return the local folder `name`, or else fetch one of the files `needed` from the Hub."""
     folder = Path(name).expanduser().absolute()
     if not folder.exists() and re.fullmatch(r"\w[\w.-]*/[\w.-]+", name):
-        return _from_hub(name, place, needed)
+        return _fetch_from_hub(name, error_prefix, needed)
     if not folder.is_dir():
         raise InputError(
-            f"{place}: there is no folder {folder}. Give one that holds {CONFIG} and the "
+            f"{error_prefix}: there is no folder {folder}. Give one that holds {CONFIG} and the "
             "weights, or a Hugging Face name such as facebook/dinov2-small."
         )
-    if needed is _WEIGHTS and not weight_files(folder):
+    if needed is _WEIGHT_FILES and not weight_files(folder):
         raise InputError(
-            f"{place} holds no model.safetensors or pytorch_model.bin. {_ALTERNATIVES}"
+            f"{error_prefix} holds no model.safetensors or pytorch_model.bin. {_WEIGHTS_ADVICE}"
         )
-    if is_adapter(folder) and any("adapter" not in f.name for f in weight_files(folder)):
-        raise InputError(f"{place} holds both a model and an adapter. Give each its own folder.")
+    if is_adapter(folder) and any("adapter" not in file.name for file in weight_files(folder)):
+        raise InputError(
+            f"{error_prefix} holds both a model and an adapter. Give each its own folder."
+        )
     return folder
 
 
-def _from_hub(repo: str, place: str, needed: Sequence[str]) -> Path:
-    file = _download(repo, place, needed)
-    for shard in weight_files(file.parent)[1:] if needed is _WEIGHTS else ():
-        _download(repo, place, [shard.name])
-    with suppress(InputError):  # Whoever reads them says what is missing.
-        config = read_json(_download(repo, place, _CONFIGS))
-        if "architecture" not in config and "model_cfg" not in config:  # timm's, and open_clip's
-            _download(repo, place, PROCESSORS)
-    return file.parent
+def _fetch_from_hub(repo: str, error_prefix: str, needed: Sequence[str]) -> Path:
+    """Fetch one of the files `needed`, any shards and the configuration; return their folder."""
+    folder = _download(repo, error_prefix, needed).parent
+    if needed is _WEIGHT_FILES:
+        for shard in weight_files(folder)[1:]:
+            _download(repo, error_prefix, [shard.name])
+    with suppress(InputError):  # The code that reads these files reports what is missing.
+        config = read_json(_download(repo, error_prefix, _CONFIG_FILES))
+        # timm's and open_clip's configurations include their preprocessing.
+        if "architecture" not in config and "model_cfg" not in config:
+            _download(repo, error_prefix, PROCESSOR_FILES)
+    return folder
 
 
-def _download(repo: str, place: str, names: Sequence[str]) -> Path:
-    """The first of `names` that the repository has."""
+def _download(repo: str, error_prefix: str, names: Sequence[str]) -> Path:
+    """Return the first of `names` in the Hub's local cache, or else the first that downloads."""
     from huggingface_hub import hf_hub_download
 
     errors = []
@@ -191,16 +335,18 @@ def _download(repo: str, place: str, names: Sequence[str]) -> Path:
         for name in names:
             try:
                 return Path(hf_hub_download(repo, name, local_files_only=local_only))
-            except Exception as error:  # the client's errors share no base class
+            except Exception as error:  # The client's errors share no base class.
                 errors.append(error)
-    cause = str(errors[len(names)]).strip().splitlines()[0]
+    first_online_error = errors[len(names)]
+    cause = str(first_online_error).strip().splitlines()[0]
     raise DownloadError(
-        f"{place}: cannot be downloaded ({cause}). "
+        f"{error_prefix}: cannot be downloaded ({cause}). "
         "Check the name and the network, or give the path of a copy on this machine."
     )
 
 
-def _from_torchvision() -> Path:
+def _fetch_from_torchvision() -> Path:
+    """Return ResNet-18's ImageNet weights in torch's cache, and download them if need be."""
     import torch
 
     path = Path(torch.hub.get_dir()) / "checkpoints" / _TORCHVISION_URL.rpartition("/")[2]
@@ -212,6 +358,6 @@ def _from_torchvision() -> Path:
         except (OSError, RuntimeError) as error:
             raise DownloadError(
                 f"weights: torchvision: cannot download {_TORCHVISION_URL} ({error}). "
-                f"Put that file at {path}. Or: {_ALTERNATIVES}"
+                f"Put that file at {path}. Or: {_WEIGHTS_ADVICE}"
             ) from None
     return path

@@ -1,4 +1,4 @@
-"""Any timm model whose features are a map, or a square of patch tokens."""
+"""Any timm model can be a backbone, if its features are a map or a square of patch tokens."""
 
 import math
 import re
@@ -9,6 +9,7 @@ import timm
 import torch
 from torch import Tensor, nn
 from torch.nn.modules.module import register_module_module_registration_hook
+from typing_extensions import override
 
 from protoprop.backbones.base import BlockOutput
 from protoprop.backbones.library import LibraryBackbone, patches_as_map
@@ -18,30 +19,42 @@ from protoprop.settings import Settings
 from protoprop.support.errors import InputError
 
 _BLOCK_LISTS = "blocks", "stages", "layers"
-# A buffer of the networks whose `token` has to leave out other tokens. A model stored without it
-# was trained with those, and must go on seeing them.
+# This buffer marks a network whose `token` has to leave out the tokens before the patches. A model
+# that was stored without it was trained with those tokens, and must go on seeing them.
 _PATCHES_ONLY = "patches_only"
 
 
 class TimmBackbone(LibraryBackbone):
-    capturable = False  # unknown, and a failed capture cannot be undone
+    """A backbone that wraps a network from timm.
+
+    Args:
+        network: The network, without a classifier.
+        channels: The number of channels of its input, 1 or 3.
+        settings: The training's settings.
+    """
+
+    # Whether a timm network suits a CUDA graph is unknown, and a failed capture cannot be undone.
+    capturable = False
 
     def __init__(self, network: Any, channels: int, settings: Settings) -> None:
-        super().__init__(network, _blocks(network), channels, settings)
-        self._prefix = getattr(network, "num_prefix_tokens", 0)
-        self._mark_token(settings)
+        super().__init__(network, _find_blocks(network), channels, settings)
+        self._prefix_tokens = getattr(network, "num_prefix_tokens", 0)
+        self._mark_patches_only(settings)
 
+    @override
     def shared(self, settings: Settings) -> Self:
-        if self.settings.pooling == "mean":  # which reads no token, and so has not marked it
-            self._mark_token(settings)
+        # Mean pooling reads no token, so it has not marked the network.
+        if self.settings.pooling == "mean":
+            self._mark_patches_only(settings)
         return super().shared(settings)
 
-    def _mark_token(self, settings: Settings) -> None:
+    def _mark_patches_only(self, settings: Settings) -> None:
+        """Register the buffer `_PATCHES_ONLY`, if this network and this pooling call for it."""
         if getattr(self.network, "attn_pool", None) is not None:
             patches_only = not getattr(self.network, "pool_include_prefix", True)
-        else:  # Registers are no summary of the image.
+        else:  # Register tokens are no summary of the image.
             patches_only = not any("cls_token" in name for name in self.network.state_dict())
-        if patches_only and self._prefix and settings.pooling != "mean":
+        if patches_only and self._prefix_tokens and settings.pooling != "mean":
             self.network.register_buffer(_PATCHES_ONLY, torch.ones(1))
 
     def _load_from_state_dict(self, state: State, prefix: str, *others: Any) -> None:
@@ -49,41 +62,57 @@ class TimmBackbone(LibraryBackbone):
             self.network._buffers.pop(_PATCHES_ONLY, None)
         super()._load_from_state_dict(state, prefix, *others)
 
-    def _outputs(self, network: Any, images: Tensor, hidden: list[Tensor]) -> list[BlockOutput]:
+    @override
+    def _run_network(self, network: Any, images: Tensor, hidden: list[Tensor]) -> list[BlockOutput]:
         if self.depth > 1:
-            last, (*earlier, _) = network.forward_intermediates(images, indices=self.depth)
+            last, intermediates = network.forward_intermediates(images, indices=self.depth)
+            *earlier_maps, _ = intermediates
         else:
-            last, earlier = network.forward_features(images), []
+            last = network.forward_features(images)
+            earlier_maps = []
+        earlier = [BlockOutput(feature_map) for feature_map in earlier_maps]
         if last.ndim == 3:
-            side = math.isqrt(last.shape[1] - self._prefix)
-            return [
-                *map(BlockOutput, earlier),
-                BlockOutput(patches_as_map(last, side), self._token(last)),
-            ]
+            grid_size = math.isqrt(last.shape[1] - self._prefix_tokens)
+            return [*earlier, BlockOutput(patches_as_map(last, grid_size), self._token(last))]
         if last.ndim != 4:
             raise ValueError("it has no spatial feature map")
         if last.shape[1] != network.num_features or getattr(network, "output_fmt", "") == "NHWC":
             last = last.permute(0, 3, 1, 2)
-        return [*map(BlockOutput, earlier), BlockOutput(last)]
+        return [*earlier, BlockOutput(last)]
 
     def _token(self, tokens: Tensor) -> Tensor | None:
-        """A transformer's attention pooling, or else its class token."""
-        skipped = self._prefix if hasattr(self.network, _PATCHES_ONLY) else 0
+        """Return a transformer's attention pooling, or else its class token, or else None."""
+        skipped = self._prefix_tokens if hasattr(self.network, _PATCHES_ONLY) else 0
         if getattr(self.network, "attn_pool", None) is not None:
             return self.network.attn_pool(tokens[:, skipped:])
-        return tokens[:, 0] if self._prefix > skipped else None
+        return tokens[:, 0] if self._prefix_tokens > skipped else None
 
 
-def _blocks(network: nn.Module) -> list[nn.Module]:
+def _find_blocks(network: nn.Module) -> list[nn.Module]:
+    """Return a network's blocks by timm's usual names for them, or none if it uses others."""
     children = dict(network.named_children())
     for name in _BLOCK_LISTS:
-        if isinstance(blocks := children.get(name), nn.Sequential | nn.ModuleList):
+        blocks = children.get(name)
+        if isinstance(blocks, nn.Sequential | nn.ModuleList):
             return list(blocks)
     return [child for name, child in children.items() if re.fullmatch(r"(layer|s)\d", name)]
 
 
 def build(config: Config, image_size: int, settings: Settings, state: State | None) -> TimmBackbone:
-    """config: a config.json as timm writes it, or just its `architecture`."""
+    """Build a backbone from a timm model.
+
+    Args:
+        config: A config.json as timm writes it, or a dict with only its `architecture`.
+        image_size: The width and height of the input images, in pixels.
+        settings: The training's settings.
+        state: The weights, or None for random ones.
+
+    Returns:
+        The backbone, which `build_backbone` goes on to measure and freeze.
+
+    Raises:
+        InputError: If timm does not know the architecture, or the weights do not fit it.
+    """
     name = config["architecture"]
     if not timm.is_model(name):
         raise InputError(
@@ -92,33 +121,45 @@ def build(config: Config, image_size: int, settings: Settings, state: State | No
         )
     with translate_load_errors(settings):
         # A downloaded config.json may shape the network, but not name files to read.
-        given = config.get("model_args") or {}
-        arguments = {k: v for k, v in given.items() if not re.match("pretrained|checkpoint", k)}
-        shape = config.get("pretrained_cfg", config).get("input_size") or [3]
-        arguments = {"in_chans": shape[0]} | arguments | {"num_classes": 0}
+        model_args = {
+            key: value
+            for key, value in (config.get("model_args") or {}).items()
+            if not re.match("pretrained|checkpoint", key)
+        }
+        input_shape = config.get("pretrained_cfg", config).get("input_size") or [3]
+        arguments = {"in_chans": input_shape[0]} | model_args | {"num_classes": 0}
         if getattr(timm.get_pretrained_cfg(name), "fixed_input_size", False):
             arguments["img_size"] = image_size
-        network = _create(name, arguments, state)
+        network = _create_network(name, arguments, state)
     backbone = TimmBackbone(network, arguments["in_chans"], settings)
     backbone.normalise_by(network.pretrained_cfg["mean"], network.pretrained_cfg["std"])
     return backbone
 
 
-def _create(name: str, arguments: Config, state: State | None) -> Any:
-    """timm's loader renames old keys and resizes position embeddings, but passes over tensors that
-    are missing or left over. So each module that it makes reports what torch found on loading."""
+def _create_network(name: str, arguments: Config, state: State | None) -> Any:
+    """Create a timm model, and check that any weights fit it."""
     if state is None:
         return timm.create_model(name, **arguments)
+    # timm's loader renames old keys and resizes position embeddings, but passes over tensors that
+    # are missing or left over. So each module that it makes reports what torch found on loading.
     reports = []
 
-    def listen(module: nn.Module, *_: object) -> None:
+    def report_loading(module: nn.Module, *_: object) -> None:
         hook = module.register_load_state_dict_post_hook(lambda _, keys: reports.append(keys))
         hooks.enter_context(hook)
 
     source = {"state_dict": dict(state), "custom_load": False}
-    with ExitStack() as hooks, register_module_module_registration_hook(listen):
-        network: Any = timm.create_model(name, True, pretrained_cfg_overlay=source, **arguments)
+    with ExitStack() as hooks, register_module_module_registration_hook(report_loading):
+        network: Any = timm.create_model(
+            name, pretrained=True, pretrained_cfg_overlay=source, **arguments
+        )
     classifiers = network.pretrained_cfg.get("classifier") or ()
-    missing, unused = ([k for k in keys if not k.startswith(classifiers)] for keys in reports[-1])
-    check_keys(missing, [key for key in unused if hasattr(network, key.partition(".")[0])])
+    missing_keys, unexpected_keys = reports[-1]
+    missing = [key for key in missing_keys if not key.startswith(classifiers)]
+    unused = [
+        key
+        for key in unexpected_keys
+        if not key.startswith(classifiers) and hasattr(network, key.partition(".")[0])
+    ]
+    check_keys(missing, unused)
     return network

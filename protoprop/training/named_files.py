@@ -1,4 +1,4 @@
-"""The files that settings name: fetched once by a driver, and then found by each training."""
+"""Settings name files, such as weights, which the driver fetches once and each training finds."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -23,9 +23,14 @@ from protoprop.support.hashing import checksum, file_sha256, sha256_hex
 
 @dataclass(frozen=True)
 class NamedFiles:
-    """Each setting's values -> the file or folder that each means. Weights go by backbone too.
+    """The fetched file or folder for each value of the settings that name one.
 
-    texts: by `_text_key`, a text tower's folder and the file with the labels' features.
+    Args:
+        weights: The weights, for each pair of `backbone` and `weights`.
+        word_vectors: The vocabulary's part of the word vectors, for each `word_vectors`.
+        backbones: The folder with the configuration, for each `backbone` that is a repository.
+        texts: The text tower's folder and the file with the labels' text features, for each
+            combination of `backbone`, `weights`, `text_encoder` and `prompt`.
     """
 
     weights: dict[tuple[str, str], Path]
@@ -35,16 +40,24 @@ class NamedFiles:
 
     @property
     def paths(self) -> set[Path]:
-        texts = (path for both in self.texts.values() for path in both)
+        """All the fetched files and folders."""
+        text_paths = (path for tower_and_file in self.texts.values() for path in tower_and_file)
         return {
-            *texts,
+            *text_paths,
             *self.backbones.values(),
             *self.weights.values(),
             *self.word_vectors.values(),
         }
 
     def localise(self, settings: Settings) -> Settings:
-        """`settings` with paths on this machine in place of those names."""
+        """Replace the names of files in settings by their paths on this machine.
+
+        Args:
+            settings: Settings that name the same files as one of the variants that were fetched.
+
+        Returns:
+            A copy of the settings with local paths, so that a training downloads nothing.
+        """
         paths = {
             "backbone": self.backbones.get(settings.backbone),
             "weights": self.weights.get((settings.backbone, settings.weights)),
@@ -52,11 +65,13 @@ class NamedFiles:
         }
         if settings.uses_text:
             paths["text_encoder"], paths["text_features_file"] = self.texts[_text_key(settings)]
-        here: dict[str, Any] = {name: str(self._here(p)) for name, p in paths.items() if p}
-        return replace(settings, **here)
+        local_paths: dict[str, Any] = {
+            name: str(self._here(path)) for name, path in paths.items() if path
+        }
+        return replace(settings, **local_paths)
 
     def _here(self, path: Path) -> Path:
-        """For a subclass whose files are on another machine."""
+        """Return where a fetched path is on this machine. A remote worker's subclass copies it."""
         return path
 
 
@@ -65,22 +80,57 @@ def _text_key(settings: Settings) -> tuple[str, ...]:
 
 
 def fetch_files(variants: Sequence[Settings], vocabulary: Vocabulary) -> NamedFiles:
-    """Downloads what is missing. Word vectors are cut down to this vocabulary."""
-    words = sorted({s.word_vectors for s in variants if s.uses_words and s.word_vectors})
-    files = NamedFiles({}, {name: extract(name, vocabulary).absolute() for name in words})
-    for key, settings in sorted({(s.backbone, s.weights): s for s in variants}.items()):
+    """Fetch every file that some settings name, downloading those that are missing.
+
+    This also writes the vocabulary's word vectors and text features to the cache.
+
+    Args:
+        variants: Settings for each combination of files that the trainings may name.
+        vocabulary: The labels, to which word vectors are cut down.
+
+    Returns:
+        The absolute path of each file.
+
+    Raises:
+        InputError: If a file cannot be found, downloaded or read.
+    """
+    vector_names = {
+        settings.word_vectors
+        for settings in variants
+        if settings.uses_words and settings.word_vectors
+    }
+    files = NamedFiles(
+        weights={},
+        word_vectors={name: extract(name, vocabulary).absolute() for name in sorted(vector_names)},
+    )
+    by_weights = {(settings.backbone, settings.weights): settings for settings in variants}
+    for key, settings in sorted(by_weights.items()):
         if settings.from_repository:
             files.backbones[settings.backbone] = fetch_repository(settings).absolute()
-        if path := fetch_weights(settings):
-            files.weights[key] = path.absolute()
-    for settings in (settings for settings in variants if settings.uses_text):
-        features = text_features.extract(settings, vocabulary).absolute()
-        files.texts[_text_key(settings)] = fetch_text_tower(settings).absolute(), features
+        weights_path = fetch_weights(settings)
+        if weights_path:
+            files.weights[key] = weights_path.absolute()
+    for settings in variants:
+        if settings.uses_text:
+            features_file = text_features.extract(settings, vocabulary).absolute()
+            files.texts[_text_key(settings)] = fetch_text_tower(settings).absolute(), features_file
     return files
 
 
 def file_digests(variants: Sequence[Settings], vocabulary: Vocabulary) -> dict[str, str]:
-    """A readable name -> a digest of what training reads there, and then any hub revision."""
+    """Fetch the files that some settings name, and checksum what a training reads of them.
+
+    Args:
+        variants: Settings for each combination of files that the trainings may name.
+        vocabulary: The labels. Only their word vectors count.
+
+    Returns:
+        A checksum under each readable name, such as "backbone facebook/dinov2-small". That of a
+        folder from the Hub is followed by its revision.
+
+    Raises:
+        InputError: If a file cannot be found, downloaded or read.
+    """
     files = fetch_files(variants, vocabulary)
     digests = {
         f"backbone {name}": _digest(folder, config_files(folder))
@@ -95,12 +145,25 @@ def file_digests(variants: Sequence[Settings], vocabulary: Vocabulary) -> dict[s
     for name in files.word_vectors:
         vectors = node_features(name, vocabulary).tobytes()
         digests[f"word_vectors {name}"] = sha256_hex(vectors)[:16]
-    towers = {name if name != "auto" else own: t[0] for (own, _, name, _), t in files.texts.items()}
-    return digests | {f"text_encoder {n}": _digest(f, text_files(f)) for n, f in towers.items()}
+
+    tower_folders = {}
+    for (backbone, _, text_encoder, _), (folder, _) in files.texts.items():
+        tower_folders[backbone if text_encoder == "auto" else text_encoder] = folder
+    for name, folder in tower_folders.items():
+        digests[f"text_encoder {name}"] = _digest(folder, text_files(folder))
+    return digests
 
 
 def changed_files(recorded: Mapping[str, str], current: Mapping[str, str]) -> list[str]:
-    """The names in both whose content differs. A new revision of the same content is no change."""
+    """Compare two results of `file_digests`.
+
+    Args:
+        recorded: The earlier result.
+        current: The later one.
+
+    Returns:
+        The names in both whose content differs. A new revision of the same content is no change.
+    """
     return [
         name
         for name, digest in recorded.items()
@@ -108,11 +171,19 @@ def changed_files(recorded: Mapping[str, str], current: Mapping[str, str]) -> li
     ]
 
 
-def _digest(place: Path, files: list[Path]) -> str:
+def _digest(source: Path, files: list[Path]) -> str:
+    """Return the files' checksum, with the revision if `source` is a snapshot from the Hub."""
     digest = checksum(list(map(file_sha256, files)))
-    return f"{digest} (revision {place.name})" if place.parent.name == "snapshots" else digest
+    return f"{digest} (revision {source.name})" if source.parent.name == "snapshots" else digest
 
 
 def without_unread_files(settings: Settings) -> Settings:
-    """The same training, naming no file that it does not open."""
+    """Drop `word_vectors` from settings whose training would not open that file.
+
+    Args:
+        settings: Any settings.
+
+    Returns:
+        Settings for the same training.
+    """
     return settings if settings.uses_words else replace(settings, word_vectors=None)

@@ -1,4 +1,4 @@
-"""One optimisation step: forward, loss, backward and Adam, with no wait for the device."""
+"""An optimisation step runs forward, loss, backward and Adam, and never waits for the device."""
 
 import math
 from collections.abc import Callable, Iterator
@@ -15,22 +15,20 @@ from protoprop.settings import Settings
 from protoprop.support.devices import training_dtype
 
 _ALGORITHMS = {"adam": torch.optim.Adam, "adamw": torch.optim.AdamW}
-_WARMUP_STEPS = 3
+_STEPS_BEFORE_CAPTURE = 3
 
 
 @cache
 def _side_stream() -> torch.cuda.Stream:
-    # One for all trials: cuBLAS keeps a workspace for each stream that it has seen.
+    # All trials share one stream, as cuBLAS keeps a workspace for each stream that it has seen.
     return torch.cuda.Stream()
 
 
 class GraphedStep:
-    """A training step as one CUDA graph, which spares a fast GPU the launch of each kernel.
+    """Run a training step as one CUDA graph, which spares a fast GPU the launch of each kernel.
 
-    It calls `step` plainly a few times, so that lazy state exists, then captures and replays it.
-
-    `step` must take tensors of fixed shapes, and never wait for the device. It is passed at each
-    call, not kept: a reference cycle would hold a finished trial's GPU memory.
+    The first few calls run the step plainly, so that its lazily created state exists. The next call
+    captures it, and from then on the graph is replayed.
     """
 
     def __init__(self) -> None:
@@ -39,9 +37,16 @@ class GraphedStep:
         self._arguments: list[Tensor] = []
 
     def __call__(self, step: Callable[[list[Tensor]], None], arguments: list[Tensor]) -> None:
+        """Take one step.
+
+        Args:
+            step: The same function at every call, which must never wait for the device. It is not
+                kept, as a reference cycle would hold a finished trial's GPU memory.
+            arguments: Its tensors, which must have the same shapes at every call.
+        """
         self._calls += 1
         stream = _side_stream()
-        if self._calls <= _WARMUP_STEPS:
+        if self._calls <= _STEPS_BEFORE_CAPTURE:
             stream.wait_stream(torch.cuda.current_stream())
             with torch.cuda.stream(stream):
                 step(arguments)
@@ -50,7 +55,7 @@ class GraphedStep:
         if self._graph is None:
             self._graph = torch.cuda.CUDAGraph()
             self._arguments = [argument.clone() for argument in arguments]
-            # thread_local: the prefetching threads go on pinning memory meanwhile.
+            # The mode is thread_local, as the prefetching threads go on pinning memory meanwhile.
             with torch.cuda.graph(self._graph, stream=stream, capture_error_mode="thread_local"):
                 step(self._arguments)
         torch._foreach_copy_(self._arguments, arguments)
@@ -58,12 +63,15 @@ class GraphedStep:
 
 
 class EMA:
-    """An exponential moving average of a model's weights and batch statistics.
+    """An exponential moving average of a model's trained weights and batch statistics.
 
-    With a decay of 0 it holds nothing, and does nothing.
+    Args:
+        model: The model, in training mode. The statistics of its frozen modules are left out.
+        decay: The weight of the old average at each update. With 0, it holds and does nothing.
 
-    sums: they start at 0 and are scaled up when used, as Adam's moments are, so that the starting
-    weights have no part in the average.
+    Attributes:
+        sums: The running averages. They start at 0 and are scaled up when used, as Adam's moments
+            are, so that the starting weights have no part in the average.
     """
 
     def __init__(self, model: nn.Module, decay: float) -> None:
@@ -74,50 +82,89 @@ class EMA:
             for buffer in module.buffers()
             if buffer.is_floating_point()
         ]
-        trained = [p.detach() for p in model.parameters() if p.requires_grad]
-        self._live, self._decay = trained + statistics if decay else [], decay
-        self.sums = [torch.zeros_like(tensor) for tensor in self._live]
+        trained = [
+            parameter.detach() for parameter in model.parameters() if parameter.requires_grad
+        ]
+        self._model_tensors = trained + statistics if decay else []
+        self._decay = decay
+        self.sums = [torch.zeros_like(tensor) for tensor in self._model_tensors]
 
     def update(self) -> None:
+        """Move the average toward the model's current values, once after each step."""
         if self.sums:
-            torch._foreach_lerp_(self.sums, self._live, 1 - self._decay)
+            torch._foreach_lerp_(self.sums, self._model_tensors, 1 - self._decay)
 
     def load(self, sums: list[Tensor]) -> None:
-        for ours, theirs in zip(self.sums, sums, strict=True):
-            ours.copy_(theirs)
+        """Restore the average from a checkpoint.
+
+        Args:
+            sums: The saved `sums`, which are copied in place.
+        """
+        for tensor, saved in zip(self.sums, sums, strict=True):
+            tensor.copy_(saved)
 
     @contextmanager
     def applied(self, steps: int) -> Iterator[None]:
-        """The model holds the average meanwhile; in place, as a CUDA graph knows the addresses."""
+        """Give the model the averaged values within the context, and its own values back after it.
+
+        The values are copied in place, as a CUDA graph relies on the tensors' addresses.
+
+        Args:
+            steps: The number of updates so far, for the bias correction. With 0, nothing changes.
+        """
         if not (self.sums and steps):
             yield
             return
-        current = [tensor.clone() for tensor in self._live]
-        torch._foreach_copy_(self._live, torch._foreach_div(self.sums, 1 - self._decay**steps))
+        current = [tensor.clone() for tensor in self._model_tensors]
+        torch._foreach_copy_(
+            self._model_tensors, torch._foreach_div(self.sums, 1 - self._decay**steps)
+        )
         try:
             yield
         finally:
-            torch._foreach_copy_(self._live, current)
+            torch._foreach_copy_(self._model_tensors, current)
 
 
 def lr_factor(settings: Settings, step: int, steps: int) -> float:
+    """Return the fraction of the peak learning rate that a step uses.
+
+    Args:
+        settings: The settings, of which `schedule` and `warmup` are read.
+        step: The step's number, from 0.
+        steps: The number of steps in the whole training.
+
+    Returns:
+        1 on the constant schedule. On the cosine schedule, it rises linearly to 1 during the
+        warm-up, and then falls toward 0.
+    """
     if settings.schedule == "constant":
         return 1.0
-    warmup = round(settings.warmup * steps)
-    if step < warmup:
-        return (step + 1) / warmup
-    return (1 + math.cos(math.pi * (step - warmup) / (steps - warmup))) / 2
+    warmup_steps = round(settings.warmup * steps)
+    if step < warmup_steps:
+        return (step + 1) / warmup_steps
+    return (1 + math.cos(math.pi * (step - warmup_steps) / (steps - warmup_steps))) / 2
 
 
 class Optimizer:
-    """Trains `model` on batches of `inputs`, and adds up the losses on the device.
+    """Take a model's training steps, with the schedule, precision and EMA that its settings give.
 
-    steps: the length of the whole training, which the schedules span.
+    Args:
+        model: The model to train, on its device.
+        inputs: The source of the training batches.
+        steps: The number of steps in the whole training, which the schedules span.
+
+    Attributes:
+        totals: Each loss's sum since the last `take_totals`, on the device.
+        ema: The moving average of the weights.
+        graph: The step as a CUDA graph, or None on a CPU or if the model cannot be captured.
     """
 
     def __init__(self, model: Model, inputs: BackboneInputs, steps: int) -> None:
-        self.model, self.inputs, self.steps = model, inputs, steps
-        settings, device = model.settings, inputs.device
+        self.model = model
+        self.inputs = inputs
+        self.steps = steps
+        settings = model.settings
+        device = inputs.device
         on_gpu = device.type == "cuda"
         self.totals: dict[str, Tensor] = {}
         self._dtype = training_dtype(settings.precision, device)
@@ -126,37 +173,56 @@ class Optimizer:
         capturable = model.backbone.capturable or (model.backbone.is_frozen and inputs.precomputed)
         self.graph = GraphedStep() if on_gpu and capturable and model.capturable else None
         # A graph has one shape, so an epoch's last, partial batch is trained on without it.
-        self._whole_batch = min(settings.batch_size, len(inputs.chosen))
+        self._full_batch_size = min(settings.batch_size, len(inputs.image_indices))
 
-        tuned = [p for p in model.backbone.parameters() if p.requires_grad]
-        rest = [p for name, p in model.named_parameters() if not name.startswith("backbone.")]
-        groups = [
-            # A captured step reads its rate from a tensor.
-            {"params": params, "peak": lr, "lr": torch.tensor(lr, device=device)}
-            for params, lr in ((rest, settings.lr), (tuned, settings.backbone_lr or settings.lr))
-            if params or not (rest or tuned)
+        backbone_parameters = [
+            parameter for parameter in model.backbone.parameters() if parameter.requires_grad
         ]
+        head_parameters = [
+            parameter
+            for name, parameter in model.named_parameters()
+            if not name.startswith("backbone.")
+        ]
+        # Adam needs a group even for a model that has nothing to train.
+        has_no_parameters = not (head_parameters or backbone_parameters)
+        groups = []
+        for parameters, peak_lr in (
+            (head_parameters, settings.lr),
+            (backbone_parameters, settings.backbone_lr or settings.lr),
+        ):
+            if parameters or has_no_parameters:
+                # A captured step reads its learning rate from a tensor.
+                lr = torch.tensor(peak_lr, device=device)
+                groups.append({"params": parameters, "peak": peak_lr, "lr": lr})
         self.ema = EMA(model, settings.ema_decay)
         self._adam = _ALGORITHMS[settings.optimizer](
             groups, weight_decay=settings.weight_decay, fused=True, capturable=on_gpu
         )
 
     def step(self, number: int, rows: list[Tensor], labels: Tensor, windows: Tensor) -> None:
-        """windows: (batch, 4) from `draw_windows`, or (batch, 0) without augmentation."""
+        """Train on one batch, and add its losses to `totals`.
+
+        Args:
+            number: The step's number, from 0, which decides the learning rate.
+            rows: A batch of pixels or cached features, from `BackboneInputs.batches`.
+            labels: The batch's rows of the training split's labels.
+            windows: The augmentation: (batch, 4) from `draw_windows`, or (batch, 0) for none.
+        """
         settings = self.model.settings
         for group in self._adam.param_groups:
             group["lr"].fill_(group["peak"] * lr_factor(settings, number, self.steps))
         self.model.before_step(number, self.steps)
-        if self.graph is None or len(labels) < self._whole_batch:
+        if self.graph is None or len(labels) < self._full_batch_size:
             self._step([labels, windows, *rows])
         else:
             self.graph(self._step, [labels, windows, *rows])
 
     def _step(self, batch: list[Tensor]) -> None:
+        """Run the part of a step that a CUDA graph can capture."""
         labels, windows, *rows = batch
         self._adam.zero_grad()
-        mixed = self._dtype != torch.float32
-        with torch.autocast(labels.device.type, self._dtype, mixed, cache_enabled=False):
+        is_mixed = self._dtype != torch.float32
+        with torch.autocast(labels.device.type, self._dtype, enabled=is_mixed, cache_enabled=False):
             features = self._backbone(
                 self.inputs.features(rows, windows if windows.numel() else None)
             )
@@ -167,16 +233,17 @@ class Optimizer:
         self.ema.update()
         if not self.totals:
             self.totals = {name: torch.zeros_like(loss) for name, loss in losses.items()}
-        torch._foreach_add_(list(self.totals.values()), [v.detach() for v in losses.values()])
+        torch._foreach_add_(list(self.totals.values()), [loss.detach() for loss in losses.values()])
 
     def take_totals(self) -> dict[str, float]:
-        """The losses summed since the last call. This waits for the device."""
+        """Return each loss's sum since the last call, and reset it. This waits for the device."""
         totals = {name: total.item() for name, total in self.totals.items()}
         for total in self.totals.values():
             total.zero_()
         return totals
 
     def state_dict(self) -> dict[str, Any]:
+        """Return the states of Adam, the gradient scaler and the EMA, for a checkpoint."""
         return {
             "adam": self._adam.state_dict()["state"],
             "scaler": self._scaler.state_dict(),
@@ -184,7 +251,12 @@ class Optimizer:
         }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        # The groups stay this optimiser's own: the checkpoint may come from another device.
+        """Restore the states of Adam, the gradient scaler and the EMA.
+
+        Args:
+            state: A result of `state_dict`, possibly from another device.
+        """
+        # The parameter groups stay this optimizer's own, as they depend on the device.
         self._adam.load_state_dict(self._adam.state_dict() | {"state": state["adam"]})
         self.ema.load(state["average"])
         if state["scaler"]:
