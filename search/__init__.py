@@ -1,4 +1,17 @@
-"""The search harness: Ray Tune, Optuna and MLflow around the methods of `protoprop`."""
+"""Hyperparameter search for the methods of `protoprop`, on Ray Tune, Optuna and MLflow.
+
+`tune` starts or resumes a search, `open_run` opens the folder of an earlier one, and `compare`
+compares methods. `Trainable` and `SurrogateSampler` are for a Ray Tune or Optuna setup of your own.
+docs/python.md is the manual, and `search.engine` explains how a search runs and resumes.
+
+Example:
+    Search a space on a table of labelled images, and predict with the final model::
+
+        import search
+
+        run = search.tune("spaces/custom.yaml", data="labels.csv", out="runs/mine", budget=20)
+        run.model().predict(["photo.jpg"])
+"""
 
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
@@ -21,7 +34,8 @@ __all__ = [
     "tune",
 ]
 
-# Resolved on first use: a node imports parts of this package before it is known to have the rest.
+# Each name is imported from its module on first use, because a node imports parts of this package
+# before it is known to have the libraries that the rest needs.
 _HOMES = {
     "SearchError": "errors",
     "SearchRun": "api.runs",

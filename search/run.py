@@ -5,8 +5,9 @@ from pathlib import Path
 
 if __name__ == "__main__":
     # With this folder on the path, its modules would shadow the standard library's, on workers too.
-    here = Path(__file__).resolve().parent
-    sys.path[:] = [str(here.parent), *(p for p in sys.path if Path(p).resolve() != here)]
+    package_folder = Path(__file__).resolve().parent
+    other_paths = [path for path in sys.path if Path(path).resolve() != package_folder]
+    sys.path[:] = [str(package_folder.parent), *other_paths]
 
     from search.cli import main
 

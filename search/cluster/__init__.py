@@ -1,6 +1,9 @@
-"""Where trials run: a private Ray on this machine, or a cluster. docs/clusters.md is the manual.
+"""Where trials run: on a private Ray on this machine, or on a cluster.
 
 A launch enters `connect`, calls `prepare` once, and hands the placement's `context` to each trial.
+A private Ray is one that the driver starts for itself, and that ends with it. docs/clusters.md is
+the manual.
+
 Importing this package loads neither Ray nor torch.
 """
 
@@ -23,6 +26,7 @@ __all__ = [
     "uses_cluster",
 ]
 
+# Each of these names is imported from its module on first use.
 _LAZY = {
     "connect": "connection",
     "Placement": "placement",

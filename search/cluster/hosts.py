@@ -1,4 +1,4 @@
-"""Which nodes can run a search's work, and the wait until there is one."""
+"""Finds the hosts, which are the nodes that can run a trial, and waits until there is one."""
 
 import time
 from collections.abc import Callable, Sequence
@@ -10,9 +10,9 @@ import ray
 from protoprop.support.devices import training_device
 from protoprop.support.errors import InputError
 from search.cluster.connection import connect
-from search.cluster.nodes import Node, Pool, live_nodes, may_surprise, worker_pools
+from search.cluster.nodes import Node, Pool, live_nodes, unknown_worker_may_join, worker_pools
 from search.cluster.ray_internals import cluster_age, is_private
-from search.cluster.sizing import NodeShape, ResourceRequest, amounts
+from search.cluster.sizing import NodeShape, ResourceRequest, describe_resources
 from search.errors import interruptible
 from search.space.sections import Resources
 
@@ -22,23 +22,36 @@ _POLL_SECONDS = 0.25
 
 
 def least_request(
-    wanted: Resources, nodes: Sequence[Node], pools: Sequence[Pool] = ()
+    resources: Resources, nodes: Sequence[Node], pools: Sequence[Pool] = ()
 ) -> ResourceRequest:
-    """Return what a node must have to be of use. With `auto`, that is a GPU if any has one."""
-    cpus = 1 if wanted.cpus_per_trial == "auto" else wanted.cpus_per_trial
-    if wanted.gpus_per_trial != "auto":
-        return ResourceRequest(cpus, wanted.gpus_per_trial)
-    offers = _offers(nodes, pools).values()
-    return ResourceRequest(cpus, 1 if any(shape.cpus and shape.gpus for shape in offers) else 0)
+    """Return the least that a node must have to run a trial.
+
+    Args:
+        resources: The space's `resources` section.
+        nodes: The live nodes.
+        pools: The workers that an autoscaler may start.
+
+    Returns:
+        What `resources` asks for. There, `auto` counts as one CPU, and as one GPU if any node or
+        pool has both CPUs and GPUs.
+    """
+    cpus = 1 if resources.cpus_per_trial == "auto" else resources.cpus_per_trial
+    if resources.gpus_per_trial != "auto":
+        return ResourceRequest(cpus, resources.gpus_per_trial)
+    shapes = _known_shapes(nodes, pools).values()
+    has_gpus = any(shape.cpus and shape.gpus for shape in shapes)
+    return ResourceRequest(cpus, 1 if has_gpus else 0)
 
 
 def await_hosts(
-    wanted: Resources, pools: Sequence[Pool], notify: Callable[[str], None]
+    resources: Resources, pools: Sequence[Pool], notify: Callable[[str], None]
 ) -> tuple[ResourceRequest, list[Node]]:
-    """Wait until some node can run a trial. Ctrl-C and SIGTERM end the wait.
+    """Wait until some node can run a trial, and ask the autoscaler for one if there is none.
+
+    Ctrl-C and SIGTERM end the wait.
 
     Args:
-        wanted: The space's `resources`.
+        resources: The space's `resources` section.
         pools: The workers that an autoscaler may start.
         notify: Is told what the wait is for.
 
@@ -48,14 +61,15 @@ def await_hosts(
     Raises:
         InputError: No node has it, and none that has is expected.
     """
-    _refuse_broken_local_gpu(wanted)
-    announced, demand = None, None
+    _refuse_broken_local_gpu(resources)
+    announced = None
+    placeholder_task = None
     with interruptible(at_once=False) as check_signals:
         while True:
             nodes = live_nodes()
-            least = least_request(wanted, nodes, pools)
-            hosts = [node for node in nodes if least.slots(node.shape)]
-            if hosts and not _expects_gpus(wanted, least, nodes):
+            minimum = least_request(resources, nodes, pools)
+            hosts = [node for node in nodes if minimum.slots(node.shape)]
+            if hosts and not _expects_gpus(resources, minimum, nodes):
                 break
             if hosts:
                 reason = (
@@ -63,27 +77,39 @@ def await_hosts(
                     "minutes for a worker to join; resources.gpus_per_trial: 0 would not wait."
                 )
             else:
-                _refuse_impossible(least, nodes, pools)
-                reason = f"Waiting for the cluster to start a node with {least}."
-                demand = demand or _ask_autoscaler_for(least)
+                _refuse_impossible(minimum, nodes, pools)
+                reason = f"Waiting for the cluster to start a node with {minimum}."
+                if not placeholder_task:
+                    placeholder_task = _ask_autoscaler_for(minimum)
             if reason != announced:
                 notify(reason)
                 announced = reason
             check_signals()
             time.sleep(_POLL_SECONDS)
-    if demand:
-        ray.cancel(demand)
-    return least, hosts
+    if placeholder_task:
+        ray.cancel(placeholder_task)
+    return minimum, hosts
 
 
 def is_node_of_gpu_cluster(logs: Path) -> bool:
-    """Return whether `--address auto` would join a cluster that has GPUs, or may start some."""
-    with suppress(InputError), connect("auto", logs):  # what it finds may be another search's Ray
+    """Return whether `--address auto` would join a cluster that has GPUs, or may start some.
+
+    It joins that cluster for a moment to find out.
+
+    Args:
+        logs: The folder for Ray's messages.
+
+    Returns:
+        False also if no cluster can be joined from this machine.
+    """
+    # What it finds may be another search's private Ray, which refuses it.
+    with suppress(InputError), connect("auto", logs):
         return least_request(Resources(), live_nodes(), worker_pools()).gpus > 0
     return False
 
 
-def _offers(nodes: Sequence[Node], pools: Sequence[Pool]) -> dict[str, NodeShape]:
+def _known_shapes(nodes: Sequence[Node], pools: Sequence[Pool]) -> dict[str, NodeShape]:
+    """Return the resources of each live node and each pool, by a name for messages."""
     running = {f"node {node.name}": node.shape for node in nodes}
     return running | {f"node type {pool.name}": pool.shape for pool in pools if pool.shape}
 
@@ -93,39 +119,42 @@ def _is_head_alone(nodes: Sequence[Node]) -> bool:
 
 
 def _is_forming(nodes: Sequence[Node]) -> bool:
+    """Return whether the cluster is so new that its first workers may still be on their way."""
     # A head in another time zone may seem to start in the future.
     return _is_head_alone(nodes) and 0 <= cluster_age() < 60 * _FORMING_MINUTES
 
 
-def _expects_gpus(wanted: Resources, least: ResourceRequest, nodes: Sequence[Node]) -> bool:
-    return wanted.gpus_per_trial == "auto" and not least.gpus and _is_forming(nodes)
+def _expects_gpus(resources: Resources, minimum: ResourceRequest, nodes: Sequence[Node]) -> bool:
+    return resources.gpus_per_trial == "auto" and not minimum.gpus and _is_forming(nodes)
 
 
-def _ask_autoscaler_for(least: ResourceRequest) -> ray.ObjectRef:
+def _ask_autoscaler_for(request: ResourceRequest) -> ray.ObjectRef:
     """Submit an empty task, since an autoscaler starts nodes only for work that is waiting."""
-    return ray.remote(num_cpus=least.cpus, num_gpus=least.gpus)(lambda: None).remote()
+    return ray.remote(num_cpus=request.cpus, num_gpus=request.gpus)(lambda: None).remote()
 
 
 def _refuse_impossible(
-    least: ResourceRequest, nodes: Sequence[Node], pools: Sequence[Pool]
+    request: ResourceRequest, nodes: Sequence[Node], pools: Sequence[Pool]
 ) -> None:
-    """Refuse a request for which Ray would wait for ever."""
-    offers = _offers(nodes, pools)
-    if any(map(least.slots, offers.values())) or may_surprise(nodes, pools):
+    """Raise `InputError` for a request that Ray would wait on for ever."""
+    shapes = _known_shapes(nodes, pools)
+    if any(map(request.slots, shapes.values())) or unknown_worker_may_join(nodes, pools):
         return
-    # Without an autoscaler, workers are started by hand. A head with no CPUs is made to have some.
+    # Without an autoscaler, workers are started by hand. A head with no CPUs is meant to get some.
     head_takes_no_work = _is_head_alone(nodes) and not nodes[0].shape.cpus
     if not pools and (head_takes_no_work or _is_forming(nodes)):
         return
-    have = "; ".join(f"{name} has {amounts(s.cpus, s.gpus)}" for name, s in offers.items())
+    available = "; ".join(
+        f"{name} has {describe_resources(shape.cpus, shape.gpus)}" for name, shape in shapes.items()
+    )
     raise InputError(
-        f"resources: no node can give a trial {least}: {have}. "
+        f"resources: no node can give a trial {request}: {available}. "
         "Lower resources.cpus_per_trial or resources.gpus_per_trial, or add a larger node."
     )
 
 
-def _refuse_broken_local_gpu(wanted: Resources) -> None:
+def _refuse_broken_local_gpu(resources: Resources) -> None:
     """Raise if this machine has a GPU with a broken driver, which Ray would count as none."""
-    uncounted = is_private() and not any(node.shape.gpus for node in live_nodes())
-    if uncounted and wanted.gpus_per_trial != 0 and any(Path("/dev").glob("nvidia[0-9]*")):
-        training_device()
+    ray_sees_no_gpu = is_private() and not any(node.shape.gpus for node in live_nodes())
+    if ray_sees_no_gpu and resources.gpus_per_trial != 0 and any(Path("/dev").glob("nvidia[0-9]*")):
+        training_device()  # It raises an error that says what is wrong with the GPU.

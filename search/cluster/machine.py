@@ -12,30 +12,54 @@ _CGROUPS = Path("/sys/fs/cgroup")
 
 
 def usable_cpus(membership: Path = _MEMBERSHIP, cgroups: Path = _CGROUPS) -> int:
-    """The least that the affinity mask, the cgroups and SLURM allow."""
+    """Return how many CPUs this process may use.
+
+    Args:
+        membership: The file that lists this process's cgroups.
+        cgroups: The folder at which the cgroups are mounted.
+
+    Returns:
+        The lowest of the limits of the affinity mask, the cgroups and SLURM. It is rounded down,
+        but is at least 1.
+    """
     affinity = os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else None
-    limits: list[float] = [len(affinity) if affinity else os.cpu_count() or 1]
-    limits += _slurm("SLURM_CPUS_PER_TASK") or _slurm("SLURM_CPUS_ON_NODE")
-    for group in _groups("cpu", membership, cgroups):
-        quota = _numbers(group, "cpu.max") or _numbers(
-            group, "cpu.cfs_quota_us", "cpu.cfs_period_us"
-        )
-        if quota:
-            limits.append(quota[0] / quota[1])
+    limits: list[float] = [len(affinity) if affinity else (os.cpu_count() or 1)]
+    limits += _slurm_limit("SLURM_CPUS_PER_TASK") or _slurm_limit("SLURM_CPUS_ON_NODE")
+    for cgroup in _cgroup_folders("cpu", membership, cgroups):
+        quota_and_period = _read_limits(cgroup, "cpu.max")
+        if not quota_and_period:
+            quota_and_period = _read_limits(cgroup, "cpu.cfs_quota_us", "cpu.cfs_period_us")
+        if quota_and_period:
+            limits.append(quota_and_period[0] / quota_and_period[1])
     return max(1, int(min(limits)))
 
 
 def usable_memory(membership: Path = _MEMBERSHIP, cgroups: Path = _CGROUPS) -> int:
-    """Bytes: the least that the machine, the cgroups and SLURM allow."""
+    """Return how much main memory this process may use, whether or not it is free now.
+
+    Args:
+        membership: The file that lists this process's cgroups.
+        cgroups: The folder at which the cgroups are mounted.
+
+    Returns:
+        The lowest of the limits of the machine, the cgroups and SLURM, in bytes.
+    """
     limits = [psutil.virtual_memory().total]
-    limits += [megabytes * 2**20 for megabytes in _slurm("SLURM_MEM_PER_NODE")]
-    for group in _groups("memory", membership, cgroups):
-        limits += _numbers(group, "memory.max") or _numbers(group, "memory.limit_in_bytes")
+    limits += [megabytes * 2**20 for megabytes in _slurm_limit("SLURM_MEM_PER_NODE")]
+    for cgroup in _cgroup_folders("memory", membership, cgroups):
+        limits += _read_limits(cgroup, "memory.max") or _read_limits(
+            cgroup, "memory.limit_in_bytes"
+        )
     return min(limits)
 
 
 def system_metrics() -> dict[str, float]:
-    """Return the machine's load under MLflow's names. The CPU's is since this thread last asked."""
+    """Measure the machine's load and this process's memory.
+
+    Returns:
+        The figures under MLflow's names for system metrics. The CPU's load is the mean since this
+        thread's previous call, so that of a first call means nothing.
+    """
     memory = psutil.virtual_memory()
     return {
         "cpu_utilization_percentage": psutil.cpu_percent(),
@@ -45,27 +69,33 @@ def system_metrics() -> dict[str, float]:
     }
 
 
-def _slurm(name: str) -> list[int]:
-    return _positive([os.environ.get(name, "")])
+def _slurm_limit(variable: str) -> list[int]:
+    """Return the limit in one of SLURM's variables as a list, which is empty if there is none."""
+    return _parse_limits([os.environ.get(variable, "")])
 
 
-def _groups(controller: str, membership: Path, cgroups: Path) -> Iterator[Path]:
-    """Our cgroup and those above it, in versions 1 and 2. Ray reads only the topmost."""
+def _cgroup_folders(controller: str, membership: Path, cgroups: Path) -> Iterator[Path]:
+    """Yield our cgroup and those above it, in versions 1 and 2. Ray reads only the topmost."""
     with suppress(OSError):
         for line in membership.read_text().splitlines():
             _, controllers, path = line.split(":", 2)
             if not controllers or controller in controllers.split(","):
-                own = Path(path.lstrip("/"))
-                yield from (cgroups / controllers / group for group in (own, *own.parents))
+                innermost = Path(path.lstrip("/"))
+                for cgroup in (innermost, *innermost.parents):
+                    yield cgroups / controllers / cgroup
 
 
-def _numbers(group: Path, *files: str) -> list[int]:
+def _read_limits(cgroup: Path, *files: str) -> list[int]:
+    """Return the numbers in a cgroup's files, or none if a file is missing or sets no limit."""
     try:
-        return _positive([word for file in files for word in (group / file).read_text().split()])
+        fields = [field for file in files for field in (cgroup / file).read_text().split()]
+        return _parse_limits(fields)
     except OSError:
         return []
 
 
-def _positive(words: list[str]) -> list[int]:
-    """Nothing unless all are positive numbers: `max`, -1 and 0 each mean no limit."""
-    return [int(word) for word in words] if all(w.isdigit() and int(w) for w in words) else []
+def _parse_limits(fields: list[str]) -> list[int]:
+    """Return the fields as numbers if all are positive, as `max`, -1 and 0 each mean no limit."""
+    if all(field.isdigit() and int(field) for field in fields):
+        return [int(field) for field in fields]
+    return []

@@ -17,7 +17,7 @@ from protoprop.support.errors import InputError
 from protoprop.training.probe import probe
 from search.cluster import requirements, sizing
 from search.cluster.hosts import await_hosts
-from search.cluster.nodes import Node, Pool, awaited, capacity, live_nodes, worker_pools
+from search.cluster.nodes import Node, Pool, await_result, capacity, live_nodes, worker_pools
 from search.cluster.preflight import Inventory, Notify, check_nodes
 from search.cluster.ray_internals import is_private
 from search.cluster.remote_context import share_with_nodes
@@ -27,22 +27,24 @@ from search.privacy import redact
 from search.space import Space
 from search.state.store import Store
 
-_MOST_PROBED = 16
-_PROBED_IMAGES = 2048  # of which half are validated on: the largest batch without gradients
+_MAX_MEASURED_CONFIGURATIONS = 16
+# Half as many are validated on, which fills the largest batch that is computed without gradients.
+_MEASURED_IMAGES = 2048
 
 
 @dataclass(frozen=True)
 class Placement:
-    """What each trial of a launch gets, and where.
+    """The resources, data and files that each trial of a launch gets.
 
     Args:
-        request: Its cores and its share of a GPU.
+        request: A trial's cores and its share of a GPU.
         gpu: Its part of a GPU's memory.
         context: Its data and files.
-        hardware: A line for the report.
+        hardware: A line about the nodes, for the report.
         pools: The workers that an autoscaler may start.
-        limit: The space's own concurrency, if it has one.
-        preferred: What a node with a GPU needs, if trials are on CPUs only as there is none yet.
+        max_concurrency: The space's `resources.concurrency`, or None if that is `auto`.
+        preferred_request: What a node with a GPU must have for the trials to move to it. It is None
+            unless they are on CPUs only because the cluster has no GPU yet.
     """
 
     request: ResourceRequest
@@ -50,28 +52,31 @@ class Placement:
     context: WorkerContext
     hardware: str
     pools: Sequence[Pool] = ()
-    limit: int | None = None
-    preferred: ResourceRequest | None = None
+    max_concurrency: int | None = None
+    preferred_request: ResourceRequest | None = None
 
     @property
     def resources(self) -> dict[str, float]:
+        """A trial's CPUs and GPUs, under Ray's names."""
         return self.request.resources
 
     @property
     def threads(self) -> int:
+        """The number of CPU threads that a trial uses."""
         return self.request.cpus
 
     def concurrency(self) -> int:
-        """How many trials to have under way. It follows the nodes as they come and go."""
-        room = capacity(self.request, live_nodes(), self.pools)
-        return max(1, min(room, self.limit or room))
+        """Return how many trials to have under way, which changes as nodes come and go."""
+        available = capacity(self.request, live_nodes(), self.pools)
+        return max(1, min(available, self.max_concurrency or available))
 
     def has_host(self) -> bool:
+        """Return whether any live node is large enough for a trial."""
         return any(self.request.slots(node.shape) for node in live_nodes())
 
     def is_outdated(self) -> bool:
         """Return whether a node with a GPU has joined, so that trials should be placed anew."""
-        preferred = self.preferred
+        preferred = self.preferred_request
         return preferred is not None and any(preferred.slots(node.shape) for node in live_nodes())
 
 
@@ -83,112 +88,173 @@ def prepare(
     notify: Notify,
     queued: Sequence[Settings] = (),
 ) -> Placement:
-    """Checks the nodes, gets them the data, and sizes a trial. Call it inside `connect`.
+    """Get the nodes ready for a search, and decide what resources each trial gets.
 
-    queued: configurations that wait to be trained; an ablation's lie outside its space.
+    It fetches the files that the settings name, waits for a node that can run a trial, checks each
+    such node and gets it the data, and may measure a trial's GPU memory. Call it inside `connect`.
+
+    Args:
+        space: The search space.
+        dataset: The run's data, with the driver's paths.
+        fingerprint: The checksum of the data that the run began with.
+        store: The run's checkpoint store.
+        notify: Shows a message to the user.
+        queued: The configurations that wait to be trained. Their files are fetched too, as an
+            ablation's may lie outside its space.
+
+    Returns:
+        What each trial gets.
+
+    Raises:
+        InputError: No node can give a trial what it asks for, or a node fails its check.
     """
+    resources = space.resources
     pools = [] if is_private() else worker_pools()
     context = local_context(space, dataset, fingerprint, store, queued)
-    modules: list[str] = []
+    installed_modules: list[str] = []
     if not is_private():
-        needs = requirements.code([*requirements.variants_naming_files(space), *queued])
-        context, modules = share_with_nodes(context, space, needs.loose, notify), [*needs.installed]
+        imports = requirements.code([*requirements.variants_naming_files(space), *queued])
+        context = share_with_nodes(context, space, imports.loose, notify)
+        installed_modules = list(imports.installed)
 
-    least, hosts = await_hosts(space.resources, pools, notify)
-    storage = store if space.checkpoints.storage else None
-    found = check_nodes(hosts, context, modules, bool(least.gpus), storage, notify)
+    minimum, hosts = await_hosts(resources, pools, notify)
+    inventories = check_nodes(
+        hosts,
+        context,
+        installed_modules,
+        with_gpus=bool(minimum.gpus),
+        shared_store=store if space.checkpoints.storage else None,
+        notify=notify,
+    )
 
-    gpu = gpu_part(space, context, found, notify) if least.gpus else GpuPart(0)
+    gpu = gpu_part(space, context, inventories, notify) if minimum.gpus else GpuPart(0)
     memory = requirements.main_memory(space, on_gpu=bool(gpu.share))
-    request = sizing.request(space.resources, [node.shape for node in hosts], gpu.share, memory)
-    limit = None if space.resources.concurrency == "auto" else space.resources.concurrency
-    preferred = None
-    if not is_private() and not least.gpus and space.resources.gpus_per_trial == "auto":
-        preferred = ResourceRequest(least.cpus, gpus=1)
+    request = sizing.request(resources, [node.shape for node in hosts], gpu.share, memory)
+    limit = None if resources.concurrency == "auto" else resources.concurrency
+    preferred_request = None
+    if not is_private() and not minimum.gpus and resources.gpus_per_trial == "auto":
+        preferred_request = ResourceRequest(minimum.cpus, gpus=1)
         notify("No node has a GPU, so trials train on CPUs. They move to a GPU when one joins.")
-    placement = Placement(request, gpu, context, _describe(found), pools, limit, preferred)
-    if limit and not pools and (room := placement.concurrency()) < limit:
-        notify(f"resources.concurrency is {limit}, but with {request} a trial only {room} can run.")
+    placement = Placement(
+        request=request,
+        gpu=gpu,
+        context=context,
+        hardware=_describe_hardware(inventories),
+        pools=pools,
+        max_concurrency=limit,
+        preferred_request=preferred_request,
+    )
+    if limit and not pools:
+        possible = placement.concurrency()
+        if possible < limit:
+            notify(
+                f"resources.concurrency is {limit}, but with {request} a trial only {possible} "
+                "can run."
+            )
     return placement
 
 
-def _describe(found: dict[Node, Inventory]) -> str:
-    """Such as `2 nodes, 16 CPUs (AMD EPYC 7R32), 2 × NVIDIA A10G`."""
-    processors = ", ".join(sorted({inventory.processor for inventory in found.values()}))
-    cards = Counter(name for inventory in found.values() for name, _ in inventory.gpus)
-    parts = [] if is_private() else [counted(len(found), "node")]
-    parts.append(f"{counted(sum(node.shape.cpus for node in found), 'CPU')} ({processors})")
-    return ", ".join(parts + [f"{count} × {name}" for name, count in cards.items()])
+def _describe_hardware(inventories: dict[Node, Inventory]) -> str:
+    """Return a line such as `2 nodes, 16 CPUs (AMD EPYC 7R32), 2 × NVIDIA A10G`."""
+    processors = ", ".join(sorted({inventory.processor for inventory in inventories.values()}))
+    cpus = sum(node.shape.cpus for node in inventories)
+    gpu_counts = Counter(name for inventory in inventories.values() for name, _ in inventory.gpus)
+    parts = [] if is_private() else [counted(len(inventories), "node")]
+    parts.append(f"{counted(cpus, 'CPU')} ({processors})")
+    parts += [f"{count} × {name}" for name, count in gpu_counts.items()]
+    return ", ".join(parts)
 
 
 def gpu_part(
-    space: Space, context: WorkerContext, found: dict[Node, Inventory], notify: Notify
+    space: Space, context: WorkerContext, inventories: dict[Node, Inventory], notify: Notify
 ) -> GpuPart:
-    """Return a trial's part of a GPU, given the nodes that have GPUs by Ray's count."""
-    hollow = [node for node, inventory in found.items() if not inventory.gpus]
-    for node in hollow:
+    """Decide how much of a GPU each trial gets.
+
+    That is `resources.gpus_per_trial`, unless it is `auto`. Then, if sharing a GPU could help, the
+    largest configurations train for a few batches on one, to measure how many fit in its memory.
+
+    Args:
+        space: The search space.
+        context: The data and files, for the measurement.
+        inventories: What the preflight check found on each node that has GPUs by Ray's count.
+        notify: Is told of the measurement, and of nodes on which torch finds no GPU.
+
+    Returns:
+        A trial's share of a GPU and, if it was measured, the memory that its training leaves free.
+    """
+    without_cuda = [node for node, inventory in inventories.items() if not inventory.gpus]
+    for node in without_cuda:
         notify(
             f"Node {node.name} declares {counted(node.shape.gpus, 'GPU')}, but torch finds no "
             "CUDA there, so its trials train on the CPU. Check its driver and its build of torch."
         )
     if space.resources.gpus_per_trial != "auto":
         return GpuPart(space.resources.gpus_per_trial)
-    if hollow or not found:
+    if without_cuda or not inventories:
         # On a cluster, the declaration still says which nodes are meant for trials.
         return GpuPart(0 if is_private() else 1)
 
-    def share(fitting: int) -> float:
-        return sizing.gpu_share(space.resources, [n.shape for n in found], fitting, space.run_cap)
+    def share_if_memory_holds(trials: int) -> float:
+        shapes = [node.shape for node in inventories]
+        return sizing.gpu_share(space.resources, shapes, trials, space.run_cap)
 
-    if share(fitting=2) == 1:
+    if share_if_memory_holds(2) == 1:  # Trials would not share anyway, so nothing is measured.
         return GpuPart(1)
-    peak = _measure_peak(space, context, notify)
-    if peak is None:
+    peak_bytes = _measure_peak(space, context, notify)
+    if peak_bytes is None:
         return GpuPart(1)
     # Ray gives every trial the same share, on whichever GPU.
-    least_free = min(free for inventory in found.values() for _, free in inventory.gpus)
-    fitting = sizing.trials_in_gpu_memory(peak, least_free)
+    free_bytes = min(free for inventory in inventories.values() for _, free in inventory.gpus)
+    trials_per_gpu = sizing.trials_in_gpu_memory(peak_bytes, free_bytes)
     notify(
-        f"The largest configuration takes {peak / GIB:.1f} GiB of GPU memory, "
-        f"so the {least_free / GIB:.0f} GiB free on the fullest GPU hold up to "
-        f"{counted(fitting, 'trial')}."
+        f"The largest configuration takes {peak_bytes / GIB:.1f} GiB of GPU memory, "
+        f"so the {free_bytes / GIB:.0f} GiB free on the fullest GPU hold up to "
+        f"{counted(trials_per_gpu, 'trial')}."
     )
-    return sizing.measured_part(share(fitting), peak, least_free)
+    return sizing.measured_part(share_if_memory_holds(trials_per_gpu), peak_bytes, free_bytes)
 
 
 def _peak_bytes(context: WorkerContext, configurations: list[Settings]) -> int:
-    limit_resident_rows(gpu_share=0)  # images get only the memory that training leaves
+    """Train each configuration briefly on this worker's GPU, and return the highest peak."""
+    limit_resident_rows(gpu_share=0)  # Images get only the memory that training leaves.
     peak = 0
     for settings in configurations:
         # A few batches show the peak, and all the images would cost each backbone's features.
-        sample = image_sample(context.dataset(), max(2 * settings.batch_size, _PROBED_IMAGES))
+        sample = image_sample(context.dataset(), max(2 * settings.batch_size, _MEASURED_IMAGES))
         peak = max(peak, probe(context.localise(settings), sample, context.data).peak_bytes)
         gc.collect()
         torch.cuda.empty_cache()
     return peak
 
 
-def _largest(space: Space) -> list[Settings]:
-    """Return the configurations to measure. Of many, those are each method's largest network."""
-    configurations = [replace(each, head_epochs=0) for each in requirements.most_demanding(space)]
-    if len(configurations) <= _MOST_PROBED:
+def _configurations_to_measure(space: Space) -> list[Settings]:
+    """Return the most demanding configurations or, if they are many, each method's largest."""
+    configurations = [
+        replace(settings, head_epochs=0) for settings in requirements.most_demanding(space)
+    ]
+    if len(configurations) <= _MAX_MEASURED_CONFIGURATIONS:
         return configurations
-    networks = {settings.backbone: settings for settings in configurations}
-    sizes = {name: count_parameters(own, space.data.image_size) for name, own in networks.items()}
+    by_backbone = {settings.backbone: settings for settings in configurations}
+    parameter_counts = {
+        backbone: count_parameters(settings, space.data.image_size)
+        for backbone, settings in by_backbone.items()
+    }
 
-    def demand(settings: Settings) -> tuple[bool, int]:
+    def memory_demand(settings: Settings) -> tuple[bool, int]:
         pixels = space.data.sized_for(settings).image_size ** 2
-        return not settings.frozen_backbone, sizes[settings.backbone] * pixels
+        return not settings.frozen_backbone, parameter_counts[settings.backbone] * pixels
 
-    return list({each.model: each for each in sorted(configurations, key=demand)}.values())
+    smallest_first = sorted(configurations, key=memory_demand)
+    largest_by_method = {settings.model: settings for settings in smallest_first}
+    return list(largest_by_method.values())
 
 
 def _measure_peak(space: Space, context: WorkerContext, notify: Notify) -> int | None:
-    """Return the GPU memory that the largest configuration takes, or None if it fails."""
+    """Return the bytes of GPU memory that the largest configuration takes, or None if it fails."""
     measure = ray.remote(num_gpus=1, max_calls=1)(_peak_bytes)
-    call = measure.remote(context, _largest(space))
+    call = measure.remote(context, _configurations_to_measure(space))
     try:
-        return awaited(call, "a trial's GPU memory to be measured", notify)
+        return await_result(call, "a trial's GPU memory to be measured", notify)
     except InputError:
         raise
     except Exception as error:

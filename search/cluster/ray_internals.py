@@ -17,13 +17,13 @@ from ray.job_config import JobConfig
 
 from protoprop.support.files import encodable
 
-# One machine only: every process takes 127.0.0.1 as its address.
+# This keeps Ray to one machine, where every process takes 127.0.0.1 as its address.
 LOOPBACK_ONLY = {ray_constants.ENABLE_RAY_CLUSTERS_ENV_VAR: "0"}
-# Ray read these from the environment when it was imported.
+# Ray read these from the environment when it was imported, so they must be patched.
 _CONSTANTS: dict[str, Any] = {
-    # Else the driver finds its own address by aiming a socket at a public DNS server.
+    # Otherwise the driver finds its own address by aiming a socket at a public DNS server.
     "ENABLE_RAY_CLUSTER": False,
-    # Else, under `uv run`, Ray uploads the whole directory and rebuilds the environment.
+    # Otherwise, under `uv run`, Ray uploads the whole directory and rebuilds the environment.
     "RAY_ENABLE_UV_RUN_RUNTIME_ENV": False,
 }
 # The first asks three cloud metadata services where it runs, even with the dashboard off.
@@ -36,23 +36,34 @@ _SYSTEM_CONFIG = {
 }
 
 
-class _Job(JobConfig):
-    """Ray puts the driver's directory first on workers' paths, where it may shadow our code."""
+class _JobConfigWithPaths(JobConfig):
+    """Sets the workers' import paths.
+
+    Ray would put the driver's directory first on them, where it may shadow our code.
+    """
 
     import_paths: Sequence[str] = ()
 
     def _serialize(self) -> Any:
-        self._py_driver_sys_path = list(reversed(self.import_paths))  # each is inserted in front
+        # Ray inserts each of them at the front.
+        self._py_driver_sys_path = list(reversed(self.import_paths))
         return super()._serialize()
 
 
 def init(address: str, import_paths: Sequence[str] = (), **options: Any) -> None:
-    """`ray.init`, leaving the terminal and the SIGTERM handler to the caller."""
-    handler, job = signal.getsignal(signal.SIGTERM), _Job()
-    job.import_paths = import_paths
+    """Call `ray.init`, but keep workers' logs off the terminal and keep the SIGTERM handler.
+
+    Args:
+        address: The head's HOST:PORT, or "local" to start a new Ray.
+        import_paths: The folders to put first on each worker's `sys.path`, in this order.
+        **options: Further arguments of `ray.init`.
+    """
+    handler = signal.getsignal(signal.SIGTERM)
+    job_config = _JobConfigWithPaths()
+    job_config.import_paths = import_paths
     try:
         with connecting():
-            ray.init(address, job_config=job, log_to_driver=False, **options)
+            ray.init(address, job_config=job_config, log_to_driver=False, **options)
     finally:
         if handler is not None and threading.current_thread() is threading.main_thread():
             signal.signal(signal.SIGTERM, handler)
@@ -60,9 +71,14 @@ def init(address: str, import_paths: Sequence[str] = (), **options: Any) -> None
 
 @contextmanager
 def connecting() -> Iterator[None]:
+    """Patch Ray for a `ray.init` within the block.
+
+    Ray then reads its token afresh, contacts no outside host to find its own address, ignores
+    `uv run`, and accepts a command line that is not UTF-8.
+    """
     # An earlier connection of this process may have used another token.
     AuthenticationTokenLoader.instance().reset_cache()
-    # Ray sends on the command line, and fails if it names a file that is not UTF-8.
+    # Ray sends the command line to the head, and fails if a file's name in it is not UTF-8.
     command = encodable(utils.get_entrypoint_name())
     with (
         patch.multiple(ray_constants, **_CONSTANTS),
@@ -72,24 +88,41 @@ def connecting() -> Iterator[None]:
 
 
 @contextmanager
-def bare_head(folder: Path, memory: int) -> Iterator[dict[str, Any]]:
-    """To hold around the `ray.init` of a private Ray. Yields further options for it."""
-    skipped: dict[str, Any] = dict.fromkeys(_UNWANTED_PROCESSES, lambda *_, **__: None)
-    with patch.multiple(Node, **skipped):
+def minimal_head(folder: Path, memory: int) -> Iterator[dict[str, Any]]:
+    """Make a `ray.init` within the block start no API server, autoscaler or log monitor.
+
+    Args:
+        folder: The folder for the private Ray's own files.
+        memory: The bytes of main memory that its node declares.
+
+    Yields:
+        Further options for that `ray.init`.
+    """
+    no_ops: dict[str, Any] = dict.fromkeys(_UNWANTED_PROCESSES, lambda *_, **__: None)
+    with patch.multiple(Node, **no_ops):
         yield {"_memory": memory, "_temp_dir": str(folder), "_system_config": dict(_SYSTEM_CONFIG)}
 
 
-def news_to(log: Callable[[str], None]) -> AbstractContextManager[Any]:
-    """Ray prints news of dead nodes and workers even when told to keep logs from the driver."""
+def redirect_notices(log: Callable[[str], None]) -> AbstractContextManager[Any]:
+    """Keep Ray's notices of dead nodes and workers off the terminal.
 
-    def relay(news: dict[str, Any], ignore_prefix: bool) -> None:
-        log("\n".join(news["lines"]))
+    Ray prints those even when it is told to keep logs from the driver.
+
+    Args:
+        log: Is given the text of each notice.
+
+    Returns:
+        A context manager, within which the notices are redirected.
+    """
+
+    def relay(notice: dict[str, Any], ignore_prefix: bool) -> None:
+        log("\n".join(notice["lines"]))
 
     return patch.object(worker, "print_to_stdstream", relay)
 
 
 def is_private() -> bool:
-    """Whether this process started the Ray that it is connected to."""
+    """Return whether this process started the Ray that it is connected to."""
     return worker._global_node is not None and worker._global_node.head
 
 
@@ -101,15 +134,24 @@ def cluster_age() -> float:
 
 
 def local_head() -> str | None:
-    """The address that `auto` means, if a Ray runs here."""
+    """Return the head's address that `auto` stands for, or None if no Ray runs on this machine."""
     with suppress(ConnectionError):
         return services.canonicalize_bootstrap_address("auto")
     return None
 
 
 def is_on_a_node() -> bool:
+    """Return whether a Ray node is running on this machine."""
     return bool(services.find_node_ids())
 
 
 def actor_of(tune_trial: Any) -> Any:
+    """Return the Ray actor that runs a Tune trial.
+
+    Args:
+        tune_trial: Tune's record of the trial.
+
+    Returns:
+        The actor's handle, or None if the trial has no actor now.
+    """
     return tune_trial.temporary_state.ray_actor

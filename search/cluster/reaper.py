@@ -1,7 +1,8 @@
 """Cleans up after a private Ray, however its driver ends.
 
 When a driver is killed, Ray's agents go on trying to report it, and its folder stays. So a small
-process waits for the driver's end of a pipe to close. It runs this file, and imports none of ours.
+process, the reaper, waits for the driver's end of a pipe to close. It runs this file as a script,
+which must therefore import no other module of this project.
 """
 
 import shutil
@@ -13,32 +14,46 @@ from pathlib import Path
 
 import psutil
 
-_MARK = "PROTOPROP_RAY_FOLDER"
+_MARKER_VARIABLE = "PROTOPROP_RAY_FOLDER"
 
 
-def marks(folder: Path) -> dict[str, str]:
-    """The environment that tells the processes of this Ray from all others."""
+def marker_variables(folder: Path) -> dict[str, str]:
+    """Return the environment variables by which the reaper recognises one Ray's processes.
+
+    Args:
+        folder: That Ray's session folder.
+
+    Returns:
+        The variables to set while that Ray starts, so that its processes inherit them.
+    """
     # Without SPT_NOENV, a process that sets its title overwrites its visible environment.
-    return {_MARK: str(folder), "SPT_NOENV": "1"}
+    return {_MARKER_VARIABLE: str(folder), "SPT_NOENV": "1"}
 
 
 @contextmanager
-def watching(folder: Path) -> Iterator[None]:
-    """Afterwards, no process with the folder's `marks` is left, and neither is the folder."""
+def cleaning_up(folder: Path) -> Iterator[None]:
+    """Start a reaper, which cleans up when the block ends or this process dies.
+
+    It kills every process that has the folder's `marker_variables`, and then deletes the folder.
+    Leaving the block waits for that.
+
+    Args:
+        folder: The private Ray's session folder.
+    """
     command = [sys.executable, "-P", __file__, str(folder)]
     with subprocess.Popen(command, stdin=subprocess.PIPE, start_new_session=True):
         yield
 
 
-def _marked(folder: str) -> Iterator[psutil.Process]:
+def _marked_processes(folder: str) -> Iterator[psutil.Process]:
     for process in psutil.process_iter(["environ"]):
-        if (process.info["environ"] or {}).get(_MARK) == folder:
+        if (process.info["environ"] or {}).get(_MARKER_VARIABLE) == folder:
             yield process
 
 
 def _clean_up(folder: str) -> None:
-    # Again until none is found, as one of them may be starting another.
-    while processes := list(_marked(folder)):
+    # This repeats until none is found, as one of them may be starting another.
+    while processes := list(_marked_processes(folder)):
         for process in processes:
             with suppress(psutil.NoSuchProcess):
                 process.kill()
@@ -47,5 +62,5 @@ def _clean_up(folder: str) -> None:
 
 
 if __name__ == "__main__":
-    sys.stdin.read()
+    sys.stdin.read()  # It returns when the driver's end of the pipe closes.
     _clean_up(sys.argv[1])

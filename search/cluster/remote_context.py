@@ -15,33 +15,39 @@ from protoprop.data.fingerprints import images_digest
 from protoprop.methods.plugins.modules import files_in
 from protoprop.support.errors import InputError
 from search.cluster import staging
-from search.cluster.nodes import pinned_to, result
-from search.cluster.staging import Shards
+from search.cluster.nodes import get_result, pinned_to
+from search.cluster.staging import ShardSource
 from search.cluster.worker_context import WorkerContext
 from search.space import Space
 from search.space.loading import absolute
 from search.state.records import StoredFile
 from search.state.store import Store, Transport, within
 
-# So that a node's staging does not hold up the others' checkpoints.
-_THREADS = 8
+# The server has several threads, so that one node's staging does not hold up others' checkpoints.
+_SERVER_THREADS = 8
 
 
 class _Server:
-    def run(self, work: Callable[[], Any]) -> Any:
-        return work()
+    """The actor behind a `FileServer`, which calls whatever function it is sent."""
+
+    def run(self, function: Callable[[], Any]) -> Any:
+        return function()
 
 
 class FileServer:
-    """A handle on that actor. It stands in for the driver's store on any node.
+    """Gives any node access to the driver's files, and stands in for the driver's store there.
 
+    Constructing it starts a Ray actor on the driver's node, and it can then be sent to any worker.
     The actor imports no torch, so it starts quickly and takes little of the head's memory.
+
+    Args:
+        store: The driver's checkpoint store.
     """
 
     def __init__(self, store: Transport) -> None:
-        # It keeps no state, and each call may be repeated, so its death costs only time.
+        # The actor keeps no state, and each call may be repeated, so its death costs only time.
         options = pinned_to(ray.get_runtime_context().get_node_id()) | {
-            "max_concurrency": _THREADS,
+            "max_concurrency": _SERVER_THREADS,
             "max_restarts": -1,
             "max_task_retries": 3,
         }
@@ -49,82 +55,153 @@ class FileServer:
         self._store = store
 
     def put(self, name: str, data: bytes) -> StoredFile:
-        """Write a file to the driver's store."""
-        return self._ask(partial(self._store.put, name, data))
+        """Write a file to the driver's store.
+
+        Args:
+            name: Its name in the store.
+            data: Its content.
+
+        Returns:
+            Its name, size and checksum.
+        """
+        return self._call_on_driver(partial(self._store.put, name, data))
 
     def get(self, stored: StoredFile) -> bytes:
-        """Read a file from the driver's store."""
-        return self._ask(partial(self._store.get, stored))
+        """Read a file from the driver's store.
+
+        Args:
+            stored: What `put` returned for it.
+
+        Returns:
+            Its content.
+
+        Raises:
+            DamagedFileError: The file is missing, or does not match its checksum.
+        """
+        return self._call_on_driver(partial(self._store.get, stored))
 
     def read(self, file: Path) -> bytes:
-        """Read any file of the driver's machine."""
-        return self._ask(file.read_bytes)
+        """Read any file of the driver's machine.
+
+        Args:
+            file: Its path there.
+
+        Returns:
+            Its content.
+        """
+        return self._call_on_driver(file.read_bytes)
 
     def shards(self, splits: Sequence[Split]) -> Iterator[bytes]:
-        """Fetch the images of these splits from the driver's machine, a shard at a time."""
-        for shard in self._ask(partial(staging.plan_shards, splits)):
-            yield self._ask(partial(staging.pack, shard))
+        """Fetch images from the driver's machine, one shard at a time.
 
-    def _ask(self, work: Callable[[], Any]) -> Any:
-        return result(self._actor.run.remote(work))
+        Args:
+            splits: The splits whose images to fetch, with the driver's paths.
+
+        Yields:
+            Each shard, as the content of a zip file.
+        """
+        for shard in self._call_on_driver(partial(staging.plan_shards, splits)):
+            yield self._call_on_driver(partial(staging.pack, shard))
+
+    def _call_on_driver(self, function: Callable[[], Any]) -> Any:
+        return get_result(self._actor.run.remote(function))
 
 
 @dataclass(frozen=True, kw_only=True)
 class RemoteWorkerContext(WorkerContext):
-    """copies: the SHA-256 of each file of each of the driver's paths.
+    """A `WorkerContext` that copies to a node whatever images and files it lacks, on first use.
 
-    modules: the paths of those that a user's method imports, and that are not installed.
+    A node that has the same content at the driver's path uses that.
+
+    Args:
+        file_server: Reads files on the driver's machine.
+        checksums: For each file or folder of the driver that trials need, the SHA-256 of each of
+            its files.
+        modules: The driver's paths of the modules that a user's method imports, and that are not
+            installed.
+        shards: Fetches the training and validation images.
     """
 
     file_server: FileServer
-    copies: dict[Path, dict[Path, str]]
+    checksums: dict[Path, dict[Path, str]]
     modules: list[Path]
-    shards: Shards
+    shards: ShardSource
 
     def _open(self) -> Dataset:
+        """Make the user's modules importable, and stage the images that this node lacks."""
         sys.path.extend(str(self._here(module).parent) for module in self.modules)
         dataset = self.source
         if fingerprint(dataset) != self.fingerprint:
             dataset = staging.staged(dataset, self.fingerprint, self.shards)
         if self.test_digest and images_digest(dataset.test) != self.test_digest:
-            shards = partial(self.file_server.shards, [dataset.test])
-            test = staging.staged_test(dataset.test, self.test_digest, shards)
+            test_shards = partial(self.file_server.shards, [dataset.test])
+            test = staging.stage_test_split(dataset.test, self.test_digest, test_shards)
             dataset = replace(dataset, test=test)
         return dataset
 
     def _here(self, path: Path) -> Path:
-        key = path, *self.copies[path].values()
-        if key not in _found:
-            _found[key] = staging.staged_path(path, self.copies[path], self.file_server.read)
-        return _found[key]
+        """Return this node's path for a file or folder of the driver, and copy it if need be."""
+        checksums = self.checksums[path]
+        key = path, *checksums.values()
+        if key not in _local_paths:
+            _local_paths[key] = staging.staged_path(path, checksums, self.file_server.read)
+        return _local_paths[key]
 
 
-_found: dict[tuple[object, ...], Path] = {}
+# This lets a process verify each of the driver's paths only once.
+_local_paths: dict[tuple[object, ...], Path] = {}
 
 
 def share_with_nodes(
     context: WorkerContext, space: Space, modules: list[Path], notify: Callable[[str], None]
 ) -> WorkerContext:
-    """Makes the driver's `context` available to every node."""
-    file_server, storage = FileServer(context.store), space.resources.data_storage
-    files = {path: text_files(path) for path in context.paths} | {m: files_in(m) for m in modules}
-    shards: Shards = partial(file_server.shards, [context.source.train, context.source.val])
-    if storage:
-        shards = _upload(storage, context.source, context.fingerprint, notify)
+    """Make the driver's data, files and checkpoint store available to every node of a cluster.
+
+    It starts a `FileServer`, through which checkpoints go unless the space has a
+    `checkpoints.storage`. If the space has a `resources.data_storage`, it uploads the images there.
+
+    Args:
+        context: The driver's own context.
+        space: The search space.
+        modules: The paths of the modules that a user's method imports, and that are not installed.
+        notify: Is told of an upload.
+
+    Returns:
+        A context that works on any node.
+
+    Raises:
+        InputError: `resources.data_storage` cannot be written to.
+    """
+    file_server = FileServer(context.store)
+    files_by_path = {path: text_files(path) for path in context.paths}
+    files_by_path |= {module: files_in(module) for module in modules}
+    shards: ShardSource = partial(file_server.shards, [context.source.train, context.source.val])
+    data_storage = space.resources.data_storage
+    if data_storage:
+        shards = _upload_images(data_storage, context.source, context.fingerprint, notify)
+    if not space.checkpoints.storage:
+        context = replace(context, store=file_server)
+    checksums = {}
+    for path, files in files_by_path.items():
+        checksums[path] = {file: str(staging.file_digest(file)) for file in files}
     return RemoteWorkerContext(
-        **vars(context if space.checkpoints.storage else replace(context, store=file_server)),
+        **vars(context),
         file_server=file_server,
-        copies={path: {f: str(staging.file_digest(f)) for f in files[path]} for path in files},
+        checksums=checksums,
         modules=modules,
         shards=shards,
     )
 
 
-def _upload(storage: str, dataset: Dataset, name: str, notify: Callable[[str], None]) -> Shards:
-    place = within(storage if "://" in storage else absolute(storage), f"{staging.FORMAT}-{name}")
-    notify(f"Putting the images to train and validate on in {place}, unless they are there.")
+def _upload_images(
+    storage: str, dataset: Dataset, data_fingerprint: str, notify: Callable[[str], None]
+) -> ShardSource:
+    """Upload the training and validation images, and return a function that fetches them again."""
+    root = storage if "://" in storage else absolute(storage)
+    location = within(root, f"{staging.FORMAT}-{data_fingerprint}")
+    notify(f"Putting the images to train and validate on in {location}, unless they are there.")
     try:
-        store = Store(place)
+        store = Store(location)
         return partial(map, store.get, tuple(staging.upload(dataset, store)))
     except (OSError, InputError) as error:
         raise InputError(

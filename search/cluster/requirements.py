@@ -1,4 +1,4 @@
-"""What the configurations of a space need: files, and memory."""
+"""What the configurations of a space need: files, packages and memory."""
 
 from collections.abc import Sequence
 
@@ -7,78 +7,140 @@ from protoprop.settings import CACHEABLE, COUPLED, Settings
 from search.cluster.sizing import GIB
 from search.space import Parameter, Space, Value
 
-# Of each setting, the values that take most memory, the heaviest first.
-_HEAVY = {
+# These are the values of each setting that take most memory, the heaviest first.
+_HEAVY_VALUES = {
     "freeze": ("none", "stage1", "stage2", "stage3"),
     "pooling": ("token_mean_max",),
     "precision": ("float32",),
     "world": ("open",),
     "augmentation": ("crop", "flip_shift", "shift", "flip"),
 }
-# Adapters are lighter than tuning the backbone, and heavier than leaving it frozen.
+# The values of these settings have no order of size, so each must be considered. Adapters are
+# lighter than fine-tuning the backbone, and heavier than leaving it frozen.
 _UNORDERED = (*COUPLED, "adapter")
 
-# What ResNet-18 holds of one input pixel in float32, with a backward pass and without.
-_TUNED_BYTES, _FROZEN_BYTES = 600, 150
-_TEXT_TOWER_BYTES = 4 * GIB  # SigLIP's, with a backward pass
+# ResNet-18 holds this much for one input pixel in float32, with a backward pass and without.
+_TUNED_BYTES_PER_PIXEL = 600
+_FROZEN_BYTES_PER_PIXEL = 150
+# This is what SigLIP's text tower takes, with a backward pass.
+_TEXT_TOWER_BYTES = 4 * GIB
 
 
 def variants_naming_files(space: Space) -> list[Settings]:
-    """Configurations that, between them, name every file and package of the space."""
-    return list(space.variants({*_UNORDERED, *_switches(space)}))
+    """Return configurations that, between them, name every file and package that a space can need.
+
+    Args:
+        space: The search space.
+
+    Returns:
+        One for each combination of method, backbone, weights, word vectors and the like. The other
+        settings are those of the default configuration.
+    """
+    return list(space.variants({*_UNORDERED, *_file_conditions(space)}))
 
 
-def _switches(space: Space) -> set[str]:
-    """Those on which a file can depend."""
-    named = (p for p in space.parameters.values() if p.name in _UNORDERED)
-    return {name for parameter in named for name in parameter.conditions}
+def _file_conditions(space: Space) -> set[str]:
+    """Return the names of the parameters on which a parameter that names a file is conditional."""
+    names: set[str] = set()
+    for parameter in space.parameters.values():
+        if parameter.name in _UNORDERED:
+            names.update(parameter.conditions)
+    return names
 
 
-def code(variants: Sequence[Settings]) -> ImportRequirements:
-    """What these configurations may import only once they train."""
+def code(configurations: Sequence[Settings]) -> ImportRequirements:
+    """Return the modules that some configurations may import only once they train.
+
+    Args:
+        configurations: The configurations, whose methods may be a user's own.
+
+    Returns:
+        The installed modules, which a node must have too, and the paths of the others, which are
+        copied to it.
+    """
     names = {"timm", "torch_geometric", "torchvision"}
-    for settings in variants:
-        names |= {"transformers"} if settings.from_repository else set()
-        names |= {"peft"} if settings.has_adapters else set()
-        names |= settings.plugin.imports if settings.plugin else set()
+    for settings in configurations:
+        if settings.from_repository:
+            names.add("transformers")
+        if settings.has_adapters:
+            names.add("peft")
+        if settings.plugin:
+            names |= settings.plugin.imports
     return import_requirements(names)
 
 
 def most_demanding(space: Space) -> list[Settings]:
-    """The largest configuration for each combination of the choices that have no order of size.
+    """Return the configurations of a space that are likely to take most memory.
 
-    Those are also the ones that switch other parameters on, and any that may be left unset. Other
-    choices by name, such as a method's own, are varied one at a time.
+    Each setting whose values have an order of size takes its heaviest. The others are tried in all
+    combinations: method, backbone and the like, parameters that switch others on, and any that may
+    be left unset. The remaining choices by name, such as a method's own, are varied one at a time.
+
+    Args:
+        space: The search space.
+
+    Returns:
+        The configurations, without repeats.
     """
-    switches = {name for parameter in space.searched for name in parameter.conditions}
-    unset = {parameter.name for parameter in space.searched if None in parameter.hull.values}
-    named = [p.name for p in space.searched if isinstance(p.prior, str) and p.name not in _HEAVY]
-    heaviest = {parameter.name: _heaviest(parameter.hull) for parameter in space.searched}
-    groups = ({*_UNORDERED, *switches, *unset, name} for name in ("model", *named))
-    return list(dict.fromkeys(s for group in groups for s in space.variants(group, heaviest)))
+    searched = space.searched
+    conditions = {name for parameter in searched for name in parameter.conditions}
+    optional = {parameter.name for parameter in searched if None in parameter.hull.values}
+    named_choices = [
+        parameter.name
+        for parameter in searched
+        if isinstance(parameter.prior, str) and parameter.name not in _HEAVY_VALUES
+    ]
+    heaviest = {parameter.name: _heaviest_value(parameter.hull) for parameter in searched}
+    configurations: list[Settings] = []
+    for name in ("model", *named_choices):
+        configurations += space.variants({*_UNORDERED, *conditions, *optional, name}, heaviest)
+    return list(dict.fromkeys(configurations))
 
 
 def main_memory(space: Space, on_gpu: bool) -> int:
-    """An estimate of a trial's bytes. The decoded images are mapped, so trials share them."""
+    """Estimate the main memory that the largest trial of a space takes.
+
+    The decoded images are not counted, as they are memory-mapped and trials share them.
+
+    Args:
+        space: The search space.
+        on_gpu: Whether trials train on a GPU, in which case the estimate is a constant.
+
+    Returns:
+        The estimate in bytes.
+    """
     if on_gpu:
         return 2 * GIB
-    return GIB + max(
-        s.batch_size * space.data.sized_for(s).image_size ** 2 * _bytes_a_pixel(s)
-        + _TEXT_TOWER_BYTES * (s.method.trains_through_text_tower)
-        for s in most_demanding(space)
-    )
+    return GIB + max(_training_bytes(space, settings) for settings in most_demanding(space))
 
 
-def _bytes_a_pixel(settings: Settings) -> int:
+def _training_bytes(space: Space, settings: Settings) -> int:
+    """Estimate the memory for one batch's activations, and for a text tower that trains."""
+    pixels = settings.batch_size * space.data.sized_for(settings).image_size ** 2
+    total = pixels * _bytes_per_pixel(settings)
+    if settings.method.trains_through_text_tower:
+        total += _TEXT_TOWER_BYTES
+    return total
+
+
+def _bytes_per_pixel(settings: Settings) -> int:
     if not settings.frozen_backbone:
-        return _TUNED_BYTES
-    return 0 if settings.augmentation in CACHEABLE else _FROZEN_BYTES
+        return _TUNED_BYTES_PER_PIXEL
+    return 0 if settings.augmentation in CACHEABLE else _FROZEN_BYTES_PER_PIXEL
 
 
-def _heaviest(parameter: Parameter) -> Value:
-    """Of numbers the largest, as a loss of weight 0 may be skipped; and of switches, on."""
-    if span := parameter.range:
-        return span.nearest(span.high)
-    if numbers := [value for value in parameter.values if isinstance(value, int | float)]:
+def _heaviest_value(parameter: Parameter) -> Value:
+    """Return the value that takes most memory, or the default if the values have no order.
+
+    Of numbers that is the largest, as a loss of weight 0 may be skipped. Of a switch it is on.
+    """
+    value_range = parameter.range
+    if value_range:
+        return value_range.nearest(value_range.high)
+    numbers = [value for value in parameter.values if isinstance(value, int | float)]
+    if numbers:
         return max(numbers)
-    return next(filter(parameter.allows, _HEAVY.get(parameter.name, ())), parameter.prior)
+    for value in _HEAVY_VALUES.get(parameter.name, ()):
+        if parameter.allows(value):
+            return value
+    return parameter.prior

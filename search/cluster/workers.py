@@ -1,7 +1,7 @@
 """Where the work around a search runs: assembling `best/`, the test, `refit` and the audit.
 
 Such work is a list of tasks. A task is a function of its `TaskContext` that reads no file of the
-run and returns a value, so it gives the same in this process as on a cluster's worker.
+run and returns a value, so it gives the same result in this process as on a cluster's worker.
 """
 
 from collections.abc import Callable, Iterator, Sequence
@@ -24,7 +24,14 @@ class TaskContext(Protocol):
         """Return the data set, with images that can be opened here."""
 
     def localise(self, settings: Settings) -> Settings:
-        """Return `settings` with this machine's paths for the files that they name."""
+        """Make the files that a configuration names usable on this machine.
+
+        Args:
+            settings: The configuration, as the driver has it.
+
+        Returns:
+            The same configuration, with this machine's paths for its weights and word vectors.
+        """
 
 
 @dataclass(frozen=True)
@@ -32,11 +39,11 @@ class TaskNeeds:
     """What a list of tasks needs on the machine that runs them.
 
     Args:
-        title: What the tasks are, for messages: "the test".
+        title: What the tasks are, for messages, such as "the test".
         dataset: Their data.
         settings: The configurations whose code they run.
         trains: Whether they need those configurations' pretrained weights and word vectors too.
-        tests: Whether they open the images of the data's test split, which are else not sent.
+        tests: Whether they open the images of the test split, which are otherwise not sent.
     """
 
     title: str
@@ -47,18 +54,26 @@ class TaskNeeds:
 
 
 class Workers:
-    """Runs tasks in this process, one after another."""
+    """Runs tasks in this process, one after another. `RemoteWorkers` runs them on a cluster."""
 
     def map(
-        self, work: TaskNeeds, tasks: Sequence[Callable[[TaskContext], Result]]
+        self, needs: TaskNeeds, tasks: Sequence[Callable[[TaskContext], Result]]
     ) -> Iterator[Result]:
-        """Yield each task's result, in order. A task's error is raised here."""
-        here = _ThisMachine(work.dataset)
-        return (task(here) for task in tasks)
+        """Run each task when its result is asked for.
+
+        Args:
+            needs: The data and files that the tasks need.
+            tasks: The functions to call. For a cluster, they must be picklable.
+
+        Returns:
+            An iterator over the results, in the order of the tasks. It raises a task's error.
+        """
+        context = _LocalTaskContext(needs.dataset)
+        return (task(context) for task in tasks)
 
 
 @dataclass(frozen=True)
-class _ThisMachine:
+class _LocalTaskContext:
     data: Dataset
 
     def dataset(self) -> Dataset:
@@ -73,9 +88,17 @@ THIS_PROCESS = Workers()
 
 @contextmanager
 def open_workers(run: Run, address: str | None, notify: Callable[[str], None]) -> Iterator[Workers]:
-    """Yield the workers of the cluster that `address` names, or else this process.
+    """Choose where a run's tasks are to run: on a cluster if one is named, or in this process.
 
-    The cluster is joined only when there is a task for it.
+    The cluster is joined only when there is a task for it, and is left when the block ends.
+
+    Args:
+        run: The run that the tasks belong to.
+        address: The value of `--address`. With None, RAY_ADDRESS or a Ray job may name a cluster.
+        notify: Shows a message to the user.
+
+    Yields:
+        The workers, whose `map` runs tasks.
     """
     if not uses_cluster(address):
         yield THIS_PROCESS

@@ -1,4 +1,7 @@
-"""The driver's decisions. Each is journalled before it takes effect."""
+"""The coordinator, which turns the scheduler's decisions into jobs and journals their results.
+
+The docstring of `search.engine` explains the life of a trial, and how a killed search resumes.
+"""
 
 import math
 import time
@@ -13,204 +16,360 @@ from search.engine.jobs import Job, StepReport, WorkerConfig
 from search.errors import SearchError
 from search.state.journal import Journal
 from search.state.ranking import NO_SCORE, leaderboard, score
-from search.state.records import Evaluation, Role, State, StoredFile, Trial
+from search.state.records import Evaluation, Role, Score, State, StoredFile, Trial
 from search.state.store import Store, trial_files
 from search.strategy.actions import Action, Decide
 from search.strategy.budget import TimeBudget
 from search.strategy.scheduler import Scheduler
 
-# Failures in a row that stop a launch: before any trial has reported, and after.
-_FAILURES_AT_START, _FAILURES_LATER = 3, 10
-# The automatic limit on a trial's silence: so many of the slowest epoch seen, within these seconds.
-_SILENT_EPOCHS, _LEAST_SILENCE, _UNKNOWN_SILENCE = 10, 30 * 60, 12 * 3600
+# This many failed trials in a row stop a launch: before any trial has trained, and afterwards.
+_MAX_FAILURES_AT_START = 3
+_MAX_FAILURES_LATER = 10
+# The automatic timeout is this many times what a report would take at the slowest epoch so far.
+_TIMEOUT_FACTOR = 10
+_MIN_TIMEOUT_SECONDS = 30 * 60
+# This timeout applies where nothing tells how long the work takes.
+_UNKNOWN_TIMEOUT_SECONDS = 12 * 3600
+# Repeating a trial's recorded epochs may take this many times as long as they first did.
 _REPLAY_MARGIN = 3
 
 
 class Observer(Protocol):
-    def changed(self, trial: Trial) -> None:
-        """Called after each commit of a trial."""
+    """A listener to the coordinator, such as the terminal's live leaderboard."""
 
-    def notify(self, message: str) -> None: ...
+    def changed(self, trial: Trial) -> None:
+        """Take note of a trial that has just been committed to the journal.
+
+        Args:
+            trial: The coordinator's own record, which it goes on changing.
+        """
+
+    def notify(self, message: str) -> None:
+        """Show a message to the user.
+
+        Args:
+            message: One or more whole sentences.
+        """
 
 
 class Coordinator:
-    """Hands out the jobs that the scheduler asks for, and journals their outcomes."""
+    """Hands out the jobs that the scheduler asks for, and journals what the workers report.
+
+    An executor takes a job with `next_job`, calls `started` once a worker has it, and then passes
+    each of the worker's reports to `record` until that returns False. If no report comes, it calls
+    `lost`, `fail` or `requeue`.
+
+    Constructing a coordinator is what resumes a search. It queues the trials that the journal has
+    as pending or running, reopens a finished search whose limits were raised, and deletes the
+    stored files that are no longer needed. So no worker of the run may be training at that time.
+
+    Args:
+        journal: The run's journal, whose lock this process holds.
+        store: The run's store of checkpoints and weights.
+        observer: Is told of each commit of a trial, and shows messages to the user.
+
+    Attributes:
+        run: The journal's records, which the coordinator changes in place.
+        store: The store that was given.
+        notify: The observer's `notify`.
+    """
 
     def __init__(self, journal: Journal, store: Store, observer: Observer) -> None:
-        self._journal, self.store, self._observer = journal, store, observer
+        self._journal = journal
+        self._observer = observer
+        self.store = store
         self.notify = observer.notify
-        self.run = run = journal.run
-        self._scheduler = Scheduler(run)
-        self._queue = deque(trial for trial in run.trials if trial.active)
-        self._has_asked = False  # Tune asks many times a second while a worker idles
-        self._leaders = [trial for trial in leaderboard(run) if not trial.active]
-        self._losses: Counter[int] = Counter()  # of a trial's worker, since it last got further
-        self._advised: set[str] = set()
-        self._caching: set[int] = set()
-        self._failures = 0
-        self._slowest_epoch = 0.0
+        self.run = journal.run
+        self._scheduler = Scheduler(self.run)
+        # These trials wait for a worker. One that is still `running` was left by an earlier launch.
+        self._queue = deque(trial for trial in self.run.trials if trial.active)
+        # Tune asks for work many times a second while a worker idles. So once the scheduler has
+        # had nothing to do, it is not asked again until something changes.
+        self._scheduler_is_idle = False
+        # These are the best search trials that are not training. Their weights are kept.
+        self._leaders = [trial for trial in leaderboard(self.run) if not trial.active]
+        # This counts, by trial number, the workers lost since the trial last made progress.
+        self._workers_lost_in_a_row: Counter[int] = Counter()
+        self._advice_shown: set[str] = set()
+        self._trials_caching: set[int] = set()
+        self._failures_in_a_row = 0
+        self._slowest_epoch_seconds = 0.0
         for action in self._scheduler.first_actions():
             self._apply(action)
-        self._retain_leaders()
+        self._keep_only_leaders_weights()
         self.remove_orphans()
 
     def has_work(self) -> bool:
-        """Return whether a job is ready, after asking the scheduler if anything has changed."""
-        while not (self._queue or self._has_asked):
+        """Ask the scheduler for work if none is queued, and apply and journal what it decides.
+
+        Returns:
+            Whether a job is ready. If not, the search has ended or waits for a running trial.
+        """
+        while not (self._queue or self._scheduler_is_idle):
             actions = self._scheduler.next_actions()
             for action in actions:
                 self._apply(action)
-            self._has_asked = not actions
+            self._scheduler_is_idle = not actions
         return bool(self._queue)
 
     def is_out_of_time(self) -> bool:
-        """Return whether the trials must stop, so that the export ends within the budget."""
+        """Return whether the trials must stop, so that the export ends within a time budget."""
         return self._scheduler.budget.is_over
 
     def cut_short(self) -> None:
-        """End the trials that are under way, whose workers have stopped, and name the winner.
+        """Mark all pending and running trials as pruned, and have the scheduler name the winner.
 
-        They keep their checkpoints, from which a higher budget goes on.
+        Call it when the time budget is spent and the workers have stopped. The trials keep their
+        checkpoints, from which a launch with a higher budget continues.
         """
         self._queue.clear()
         for trial in self.run.trials:
             if trial.active:
-                trial.state, trial.ended = "pruned", time.time()
+                trial.state = "pruned"
+                trial.ended = time.time()
                 self._commit(trial)
         self._leaders = leaderboard(self.run)
-        self._retain_leaders()
-        self._has_asked = False
-        self.has_work()
+        self._keep_only_leaders_weights()
+        self._scheduler_is_idle = False
+        self.has_work()  # The scheduler's answer now is to name the winner.
 
     def worker_config(self, threads: int) -> WorkerConfig:
-        run, space = self.run, self.run.space
-        every = space.checkpoints.every_seconds
-        return WorkerConfig(run.metric, run.rungs, threads, every, space.plugins, space.unlisted)
+        """Return the configuration that all workers of this launch share.
 
-    def queued(self) -> list[Settings]:
-        return [self.run.space.settings(t.params) for t in self.run.trials if not t.finished]
+        Args:
+            threads: The number of CPU threads for each trial.
 
-    def placed(self, hardware: str, concurrency: int) -> None:
+        Returns:
+            What a `TrialRunner` needs of the run and its space, besides the job.
+        """
+        space = self.run.space
+        return WorkerConfig(
+            metric=self.run.metric,
+            rungs=self.run.rungs,
+            threads=threads,
+            checkpoint_seconds=space.checkpoints.every_seconds,
+            plugins=space.plugins,
+            unlisted=space.unlisted,
+        )
+
+    def unfinished_settings(self) -> list[Settings]:
+        """Return the settings of each trial that is pending, running or paused."""
+        unfinished = (trial for trial in self.run.trials if not trial.finished)
+        return [self.run.space.settings(trial.params) for trial in unfinished]
+
+    def record_hardware(self, hardware: str, concurrency: int) -> None:
+        """Note on the current launch what it trains on, and tell the user.
+
+        Args:
+            hardware: A description of the machines, for the report.
+            concurrency: How many trials run at once, which the scheduler plans by.
+        """
         launch = self.run.launches[-1]
-        launch.hardware, launch.concurrency = hardware, concurrency
-        self._has_asked = False
+        launch.hardware = hardware
+        launch.concurrency = concurrency
+        self._scheduler_is_idle = False
         self.notify(f"Training on {hardware}, {concurrency} at a time.")
 
     def next_job(self) -> Job | None:
+        """Take the next trial from the queue, and describe how a worker starts or resumes it.
+
+        Returns:
+            The job, or None if there is nothing to train now. There may be more once a running
+            trial has reported.
+        """
         if not self.has_work():
             return None
         trial = self._queue.popleft()
-        metric, full = self.run.metric, len(self._leaders) == self.run.space.checkpoints.keep
-        save_threshold = (
-            score(self._leaders[-1], metric) if full and not self._always_kept(trial) else NO_SCORE
+        return Job(
+            trial=trial.number,
+            params=trial.params,
+            seed=trial.seed,
+            checkpoint=trial.checkpoint,
+            recorded=len(trial.evaluations),
+            best=score(trial, self.run.metric),
+            save_threshold=self._save_threshold(trial),
+            until=trial.until,
+            fold=trial.fold,
+            sample=trial.sample,
         )
-        if not trial.competes and not self._always_kept(trial):
-            save_threshold = math.inf, math.inf
-        progress = trial.checkpoint, len(trial.evaluations), score(trial, metric)
-        part = trial.until, trial.fold, trial.sample
-        return Job(trial.number, trial.params, trial.seed, *progress, save_threshold, *part)
 
     def started(self, number: int) -> None:
+        """Journal that a worker has begun a trial's job. The time of its first start is kept.
+
+        Args:
+            number: The trial's number.
+        """
         trial = self.run.trials[number]
-        trial.state, trial.started = "running", trial.started or time.time()
+        trial.state = "running"
+        trial.started = trial.started or time.time()
         self._commit(trial)
 
-    def record(self, number: int, outcome: StepReport) -> bool:
-        """Returns whether the trial goes on."""
+    def record(self, number: int, report: StepReport) -> bool:
+        """Journal one step of a trial, and then delete the stored files that it has replaced.
+
+        Args:
+            number: The trial's number.
+            report: What its worker reported.
+
+        Returns:
+            True if the worker should take another step, and False if the trial has paused or ended.
+
+        Raises:
+            SearchError: The worker could not read or write its files, or too many trials in a row
+                have failed.
+        """
         trial = self.run.trials[number]
-        if outcome.state == "unstored":
+        if report.state == "unstored":
             raise SearchError(
-                f"trial {number} could not read or write its files on {outcome.node}: "
-                f"{outcome.message}. Nothing is lost: make room or restore access, then run the "
+                f"trial {number} could not read or write its files on {report.node}: "
+                f"{report.message}. Nothing is lost: make room or restore access, then run the "
                 "same command to resume."
             )
-        trial.node, trial.device, trial.threads = outcome.node, outcome.device, outcome.threads
-        trial.feature_seconds += outcome.feature_seconds
-        trial.feature_images += outcome.feature_images
-        self._caching.discard(number)
-        if outcome.state == "caching":
-            self._caching.add(number)
-        elif outcome.state in ("diverged", "failed"):
-            self._end_badly(trial, outcome.state, outcome.message, outcome.trace)
-        if outcome.evaluation is None:
+        trial.node = report.node
+        trial.device = report.device
+        trial.threads = report.threads
+        trial.feature_seconds += report.feature_seconds
+        trial.feature_images += report.feature_images
+        self._trials_caching.discard(number)
+        if report.state == "caching":
+            self._trials_caching.add(number)
+        elif report.state in ("diverged", "failed"):
+            self._end_with_error(trial, report.state, report.message, report.trace)
+        if report.evaluation is None:
             return trial.active
-        if outcome.message:
-            self.notify(f"Trial {number}: {outcome.message}.")
-        self.advise(outcome.advice)
+        if report.message:
+            self.notify(f"Trial {number}: {report.message}.")
+        self.advise(report.advice)
 
-        files = [*trial.files, *filter(None, [outcome.checkpoint])]
-        evaluation = replace(outcome.evaluation, time=time.time())
+        # The new checkpoint is listed too, as a trial that is complete does not keep it.
+        files_before = list(trial.files)
+        if report.checkpoint:
+            files_before.append(report.checkpoint)
+        evaluation = replace(report.evaluation, time=time.time())
         self._note_progress(trial, evaluation)
         if evaluation.beats(trial.best(self.run.metric), self.run.metric):
-            trial.model, trial.scores = outcome.model, outcome.scores
-        trial.checkpoint = outcome.checkpoint or trial.checkpoint
+            trial.model = report.model
+            trial.scores = report.scores
+        trial.checkpoint = report.checkpoint or trial.checkpoint
         trial.evaluations.append(evaluation)
-        if outcome.state == "complete":
-            _end(trial, "complete")
-        elif outcome.state == "paused":
+        if report.state == "complete":
+            _mark_ended(trial, "complete")
+        elif report.state == "paused":
             trial.state = "paused"
-        self._commit(trial, evaluation, files)
+        self._commit(trial, evaluation, files_before)
         if trial.competes and not trial.active:
             self._leaders.append(trial)
-            self._retain_leaders()
+            self._keep_only_leaders_weights()
         return trial.active
 
     def advise(self, advice: str | None) -> None:
-        if advice and advice not in self._advised:
-            self._advised.add(advice)
+        """Show advice to the user, unless this coordinator has shown the same before.
+
+        Args:
+            advice: The text. None shows nothing.
+        """
+        if advice and advice not in self._advice_shown:
+            self._advice_shown.add(advice)
             self.notify(advice)
 
     def lost(self, number: int, cause: str) -> None:
-        """The trial's worker or node died, which need not be the trial's fault."""
+        """Journal that a trial's worker or node died, and put the trial first in the queue.
+
+        That need not be the trial's fault. It fails only once it has lost more workers than
+        `faults.retries` without making progress in between.
+
+        Args:
+            number: The trial's number.
+            cause: What is known of the death, for the trial's log file.
+
+        Raises:
+            SearchError: The trial has failed, and so have too many before it in a row.
+        """
         trial = self.run.trials[number]
         trial.workers_lost += 1
-        self._losses[number] += 1
-        if (times := self._losses[number]) > self.run.space.faults.retries:
+        self._workers_lost_in_a_row[number] += 1
+        times = self._workers_lost_in_a_row[number]
+        if times > self.run.space.faults.retries:
             advice = "If the system killed it for memory, lower batch_size or the concurrency."
             self.fail(number, f"its worker died {times} time(s) in a row. {advice}", cause)
             return
-        self._log(trial, cause)
+        self._append_to_log(trial, cause)
         self._commit(trial)
         self._queue.appendleft(trial)
         origin = "its checkpoint" if trial.checkpoint else "the start"
         self.notify(f"Trial {number} lost its worker, and goes on from {origin}.")
 
     def requeue(self, number: int) -> None:
-        """Start a trial again, from its checkpoint, since its worker was stopped on purpose."""
+        """Put a trial whose worker was stopped on purpose first in the queue.
+
+        It resumes from its checkpoint, and uses up none of its retries.
+
+        Args:
+            number: The trial's number.
+        """
         self._queue.appendleft(self.run.trials[number])
 
     def fail(self, number: int, message: str, trace: str | None = None) -> None:
-        self._end_badly(self.run.trials[number], "failed", message, trace)
+        """Journal a trial as failed, write its log file and tell the user. It is not retried.
+
+        Args:
+            number: The trial's number.
+            message: Why it failed, which is stored as the trial's error.
+            trace: Further details for the log file, such as a traceback.
+
+        Raises:
+            SearchError: Too many trials in a row have failed.
+        """
+        self._end_with_error(self.run.trials[number], "failed", message, trace)
 
     def allowed_silence(self, number: int) -> float:
-        """The seconds between two of a trial's reports after which it counts as hung."""
+        """Return how long a trial may go without a report before it counts as hung.
+
+        That is `faults.timeout_minutes` or, if that is `auto`, a multiple of the slowest epoch so
+        far. A trial gets more while it computes features, or if it has epochs to repeat.
+
+        Args:
+            number: The trial's number.
+
+        Returns:
+            The timeout in seconds.
+        """
         trial = self.run.trials[number]
-        if number in self._caching:
-            return _UNKNOWN_SILENCE
+        if number in self._trials_caching:
+            return _UNKNOWN_TIMEOUT_SECONDS
         # With no checkpoint, it first trains its recorded epochs again and reports none of them.
-        replay = 0 if trial.checkpoint else _REPLAY_MARGIN * trial.seconds
-        if (minutes := self.run.space.faults.timeout_minutes) != "auto":
-            return replay + 60 * minutes
-        if not self._slowest_epoch:
-            return replay + _UNKNOWN_SILENCE
-        epochs = max(1.0, float((self.run.space.unlisted | trial.params)["eval_every"] or 1))
-        return replay + max(_LEAST_SILENCE, _SILENT_EPOCHS * epochs * self._slowest_epoch)
+        replay_seconds = 0 if trial.checkpoint else _REPLAY_MARGIN * trial.seconds
+        minutes = self.run.space.faults.timeout_minutes
+        if minutes != "auto":
+            return replay_seconds + 60 * minutes
+        if not self._slowest_epoch_seconds:
+            return replay_seconds + _UNKNOWN_TIMEOUT_SECONDS
+        eval_every = (self.run.space.unlisted | trial.params)["eval_every"]
+        epochs_per_report = max(1.0, float(eval_every or 1))
+        timeout = _TIMEOUT_FACTOR * epochs_per_report * self._slowest_epoch_seconds
+        return replay_seconds + max(_MIN_TIMEOUT_SECONDS, timeout)
 
     def remove_orphans(self) -> None:
-        """Deletes the files that the journal does not point at. No worker may be running."""
-        kept = {f.name for trial in self.run.trials for f in trial.files}
-        with suppress(OSError):  # they only take room, and the next launch gets them
-            for name in trial_files(self.store.names()) - kept:
+        """Delete the trials' files in the store that the journal does not name.
+
+        A kill leaves such files behind. No worker may be running, as a file that it has written
+        but not yet reported would be deleted too.
+        """
+        in_journal = {file.name for trial in self.run.trials for file in trial.files}
+        with suppress(OSError):  # They only take up space, and the next launch tries again.
+            for name in trial_files(self.store.names()) - in_journal:
                 self.store.delete(name)
 
     def _apply(self, action: Action) -> None:
+        """Apply and journal one of the scheduler's actions, and queue its trial if that trains."""
         budget = self._scheduler.budget
         if isinstance(action, Decide):
             action.apply(self.run)
         else:
-            trial, files = action.trial, action.trial.files
+            trial = action.trial
+            files_before = trial.files
             action.apply(self.run)
-            self._commit(trial, files=files)
+            self._commit(trial, files_before=files_before)
             if trial.active:
                 self._leaders = [leader for leader in self._leaders if leader is not trial]
                 self._queue.append(trial)
@@ -220,26 +379,41 @@ class Coordinator:
             self._journal.save_run()
 
     def _commit(
-        self, trial: Trial, new: Evaluation | None = None, files: Sequence[StoredFile] = ()
+        self,
+        trial: Trial,
+        new_evaluation: Evaluation | None = None,
+        files_before: Sequence[StoredFile] = (),
     ) -> None:
-        """Journals the trial, and only then deletes those of `files` that it has let go of."""
-        self._journal.save_trial(trial, new)
-        self._has_asked = False
+        """Journal the trial, and only then delete those of `files_before` that it no longer has."""
+        self._journal.save_trial(trial, new_evaluation)
+        self._scheduler_is_idle = False
         self._observer.changed(trial)
-        for file in files:
+        for file in files_before:
             if file not in trial.files:
-                with suppress(OSError):  # the next `remove_orphans` gets it
+                with suppress(OSError):  # The next `remove_orphans` tries again.
                     self.store.delete(file.name)
 
     def _note_progress(self, trial: Trial, evaluation: Evaluation) -> None:
+        """Reset the counts of faults and time the epochs, before the evaluation is appended."""
         if not evaluation.epoch:
-            return  # it has not trained yet
-        self._failures = self._losses[trial.number] = 0
-        per_epoch = evaluation.seconds / (evaluation.epoch - trial.epochs)
-        self._slowest_epoch = max(self._slowest_epoch, per_epoch)
+            return  # This validation came before any training.
+        self._failures_in_a_row = 0
+        self._workers_lost_in_a_row[trial.number] = 0
+        seconds_per_epoch = evaluation.seconds / (evaluation.epoch - trial.epochs)
+        self._slowest_epoch_seconds = max(self._slowest_epoch_seconds, seconds_per_epoch)
 
-    def _always_kept(self, trial: Trial) -> bool:
-        """Whether the test or `best/` may need its file, however it ranks."""
+    def _save_threshold(self, trial: Trial) -> Score:
+        """Return the score that the trial must reach for its weights to be worth storing."""
+        if self._always_keeps_weights(trial):
+            return NO_SCORE
+        if not trial.competes:
+            return math.inf, math.inf
+        if len(self._leaders) == self.run.space.checkpoints.keep:
+            return score(self._leaders[-1], self.run.metric)
+        return NO_SCORE
+
+    def _always_keeps_weights(self, trial: Trial) -> bool:
+        """Return whether the test or `best/` may need the trial's files, however it ranks."""
         decision = self.run.decision
         if trial.role == Role.SWEEP:
             return False
@@ -247,38 +421,43 @@ class Coordinator:
             return True
         return trial.number == 0 or trial.role not in (Role.SEARCH, Role.SELECTION)
 
-    def _retain_leaders(self) -> None:
-        metric, keep = self.run.metric, self.run.space.checkpoints.keep
+    def _keep_only_leaders_weights(self) -> None:
+        """Cut the leaders down to the best `checkpoints.keep`, and delete the others' weights."""
+        metric = self.run.metric
+        keep = self.run.space.checkpoints.keep
         self._leaders.sort(key=lambda trial: (score(trial, metric), -trial.number), reverse=True)
         for trial in self._leaders[keep:]:
-            if trial.model and not self._always_kept(trial):
-                files = trial.files
+            if trial.model and not self._always_keeps_weights(trial):
+                files_before = trial.files
                 trial.model = trial.scores = None
-                self._commit(trial, files=files)
+                self._commit(trial, files_before=files_before)
         del self._leaders[keep:]
 
-    def _end_badly(
+    def _end_with_error(
         self, trial: Trial, state: State, message: str | None, trace: str | None
     ) -> None:
-        files = trial.files
-        _end(trial, state)
+        """Journal a trial as diverged or failed, and stop the launch after too many failures."""
+        files_before = trial.files
+        _mark_ended(trial, state)
         trial.error = message
-        if not self._always_kept(trial):
+        if not self._always_keeps_weights(trial):
             trial.model = trial.scores = None
-        self._commit(trial, files=files)
+        self._commit(trial, files_before=files_before)
         if state != "failed":
             return
-        log = self._log(trial, f"{message}\n{trace or ''}")
+        log = self._append_to_log(trial, f"{message}\n{trace or ''}")
         self.notify(f"Trial {trial.number} failed: {message} (log: {log})")
-        self._failures += 1
-        reported = any(other.epochs for other in self.run.trials)
-        if self._failures >= (_FAILURES_LATER if reported else _FAILURES_AT_START):
+        self._failures_in_a_row += 1
+        any_trained = any(other.epochs for other in self.run.trials)
+        limit = _MAX_FAILURES_LATER if any_trained else _MAX_FAILURES_AT_START
+        if self._failures_in_a_row >= limit:
             raise SearchError(
-                f"the {'last' if reported else 'first'} {self._failures} trials all failed, so "
-                f"the search has stopped. Trial {trial.number}: {message} (log: {log})"
+                f"the {'last' if any_trained else 'first'} {self._failures_in_a_row} trials all "
+                f"failed, so the search has stopped. Trial {trial.number}: {message} (log: {log})"
             )
 
-    def _log(self, trial: Trial, text: str) -> str:
+    def _append_to_log(self, trial: Trial, text: str) -> str:
+        """Add an entry to the trial's log file, and return the file's path."""
         path = self.run.folder / "logs" / f"trial-{trial.number}.log"
         path.parent.mkdir(exist_ok=True)
         with path.open("a", encoding="utf-8") as log:
@@ -286,5 +465,7 @@ class Coordinator:
         return str(path)
 
 
-def _end(trial: Trial, state: State) -> None:
-    trial.state, trial.ended, trial.checkpoint = state, time.time(), None
+def _mark_ended(trial: Trial, state: State) -> None:
+    trial.state = state
+    trial.ended = time.time()
+    trial.checkpoint = None

@@ -12,17 +12,25 @@ from search.space import Space
 
 
 def shares_features(settings: Settings) -> bool:
-    """Without pretrained weights, each seed has features of its own."""
+    """Return whether a configuration's backbone has frozen features that other trials can reuse.
+
+    Args:
+        settings: The configuration.
+
+    Returns:
+        True if at least a part of the backbone is frozen, and it has pretrained weights. Without
+        those, each seed has features of its own.
+    """
     return settings.weights != "none" and (settings.freeze != "none" or settings.tunes_part)
 
 
 class CacheFill(NamedTuple):
-    """What filling the cache took.
+    """What it cost to fill the feature cache.
 
     Args:
-        seconds: The time, without loading the backbone.
-        images: How many were not cached yet, and were computed by this process.
-        advice: For the user.
+        seconds: The time that it took, without loading the backbone.
+        images: How many images were not cached yet, and were computed by this process.
+        advice: A message for the user about the cache, if there is one.
     """
 
     seconds: float
@@ -31,28 +39,46 @@ class CacheFill(NamedTuple):
 
 
 def fill_cache(settings: Settings, dataset: Dataset, data: DataConfig, device: str) -> CacheFill:
-    """Compute the features on the device that will train."""
+    """Compute the features of the training and validation images that the cache on disk lacks.
+
+    Args:
+        settings: The configuration, which names the backbone.
+        dataset: The images.
+        data: The space's `data` section.
+        device: The type of the device that will train, such as "cpu" or "cuda".
+
+    Returns:
+        The time that it took, and how many images were computed.
+    """
     from protoprop.backbones.deferred import training_backbone
     from protoprop.training.loop import training_inputs
 
     backbone = training_backbone(settings, data.sized_for(settings).image_size).to(device)
     started = time.monotonic()
-    inputs, _ = training_inputs(backbone, dataset, data)
-    return CacheFill(time.monotonic() - started, backbone.images_cached, inputs.advice)
+    train_inputs, _ = training_inputs(backbone, dataset, data)
+    return CacheFill(time.monotonic() - started, backbone.images_cached, train_inputs.advice)
 
 
 def cache_features(space: Space, dataset: Dataset, advise: Callable[[str | None], None]) -> None:
-    """Compute a space's only features on all of the driver's cores, as few trials might share them.
+    """Fill the feature cache on the driver's CPU, if all trials of a space use the same features.
 
-    Other features are computed by the trials that need them, so that the budget pays for those, and
-    a deadline can stop them.
+    The driver has all of the machine's cores, where a trial may have only a few. It does nothing if
+    the space has several sets of features, if its budget is in wall time, or if trials will use a
+    GPU. The trials that need the features then compute them, so that the budget pays for that and
+    a deadline can stop it.
+
+    Args:
+        space: The search space.
+        dataset: The images.
+        advise: Is given the cache's advice for the user, or None if it has none.
     """
     variants = list(itertools.islice(space.variants(CACHING), 2))
-    if len(variants) > 1 or isinstance(space.budget, str):
+    has_time_budget = isinstance(space.budget, str)
+    if len(variants) > 1 or has_time_budget:
         return
     for settings in filter(shares_features, variants):
         from protoprop.support.devices import default_device
 
         if default_device().type == "cuda" and space.resources.gpus_per_trial != 0:
-            return  # a GPU is quick, and the driver would keep its memory
+            return  # A GPU is quick, and the driver would hold on to some of its memory.
         advise(fill_cache(settings, dataset, space.data, "cpu").advice)

@@ -1,6 +1,7 @@
-"""Trains one trial at a time in this process, for tests and for stepping through a method.
+"""The executor that trains one trial at a time in this process, for tests and for debugging.
 
-It gives the results that Ray gives at concurrency 1, but survives no crash and ends no hang.
+`PROTOPROP_EXECUTOR=inline` selects it. It gives the results that Ray gives at concurrency 1, but a
+trial that crashes the process or hangs takes the launch with it.
 """
 
 from collections.abc import Callable
@@ -17,18 +18,32 @@ from search.engine.trial_runner import TrialRunner
 def execute(
     coordinator: Coordinator, dataset: Dataset, address: str | None, tick: Callable[[], None]
 ) -> None:
+    """Train the coordinator's jobs one after another, until it has no job or no time left.
+
+    Args:
+        coordinator: Hands out the jobs, and journals their reports.
+        dataset: The run's data.
+        address: Not used. It is there so that both executors are called alike.
+        tick: Is called after each step of a trial.
+
+    Raises:
+        SearchError: Files cannot be stored, or too many trials in a row have failed.
+    """
     run = coordinator.run
     cpus = run.space.resources.cpus_per_trial
     worker_config = coordinator.worker_config(torch.get_num_threads() if cpus == "auto" else cpus)
     context = local_context(
-        run.space, dataset, run.fingerprint, coordinator.store, coordinator.queued()
+        run.space, dataset, run.fingerprint, coordinator.store, coordinator.unfinished_settings()
     )
     torch.set_num_threads(worker_config.threads)
-    coordinator.placed("this process", 1)
-    while not coordinator.is_out_of_time() and (job := coordinator.next_job()):
+    coordinator.record_hardware("this process", concurrency=1)
+    while not coordinator.is_out_of_time():
+        job = coordinator.next_job()
+        if job is None:
+            return
         coordinator.started(job.trial)
-        with closing(TrialRunner(job, context, worker_config)) as attempt:
-            while coordinator.record(job.trial, attempt.step()):
+        with closing(TrialRunner(job, context, worker_config)) as runner:
+            while coordinator.record(job.trial, runner.step()):
                 tick()
                 if coordinator.is_out_of_time():
                     return

@@ -9,8 +9,10 @@ from search.state.records import Evaluation, Score, StoredFile
 
 Status = Literal["caching", "running", "paused", "complete", "diverged", "failed", "unstored"]
 
-# The keys under which a `Job` travels in a Tune trial's config, and an `StepReport` in its results.
-JOB, OUTCOME = "_job", "_outcome"
+# A `Job` travels under this key in a Tune trial's config.
+JOB_KEY = "_job"
+# A `StepReport` travels under this key in a Tune trial's results.
+REPORT_KEY = "_outcome"
 
 OUT_OF_MEMORY = (
     "out of memory. Lower batch_size or data.image_size, or run fewer trials at once "
@@ -20,7 +22,16 @@ OUT_OF_MEMORY = (
 
 @dataclass(frozen=True)
 class WorkerConfig:
-    """What all jobs of a launch share. unlisted: the settings that their `params` leave out."""
+    """What all jobs of a launch share.
+
+    Args:
+        metric: The key of the validation metric that the search maximises, such as "hm".
+        rungs: The epochs at which trials may be paused. Every trial validates there.
+        threads: The number of CPU threads for each trial.
+        checkpoint_seconds: A validation stores a checkpoint if the last one is at least this old.
+        plugins: The user's own methods that the space names.
+        unlisted: The values of the settings that a job's `params` leave out.
+    """
 
     metric: str
     rungs: tuple[float, ...]
@@ -32,17 +43,26 @@ class WorkerConfig:
 
 @dataclass(frozen=True)
 class Job:
-    """A trial to start, or to go on with.
+    """An order to start a trial or to resume it, and to train it up to a rung or to its end.
 
-    checkpoint: where to resume; None starts from the beginning.
-    recorded: how many evaluations the journal has. Training passes those without validating.
-    best: the best score among them.
-    save_threshold: weights that score below this cannot be among the leaders', and are not stored.
-    until: the rung at which to pause, with a checkpoint. fold, sample: as in `Trial`.
+    Args:
+        trial: The trial's number.
+        params: Its configuration.
+        seed: Its random seed.
+        checkpoint: The checkpoint to resume from. None starts from the beginning.
+        recorded: How many evaluations the journal has of it. Training passes those points without
+            validating, so that none is reported twice.
+        best: The best score among those evaluations.
+        save_threshold: Weights that score below this cannot be among the `checkpoints.keep` best,
+            and are not stored.
+        until: The rung, in epochs, at which to store a checkpoint and pause. None trains to the
+            end.
+        fold: The pair fold to train and validate on. None uses the data's own split.
+        sample: For a probe, how many training images to use. None uses all.
     """
 
     trial: int
-    params: Params = field(repr=False)  # Tune shows them by name
+    params: Params = field(repr=False)  # Tune already shows each of them by name.
     seed: int
     checkpoint: StoredFile | None
     recorded: int
@@ -55,14 +75,27 @@ class Job:
 
 @dataclass(frozen=True)
 class StepReport:
-    """One step of a job: a validation, or the fault that came first.
+    """A worker's report of one step of a job: a validation, or the fault that came before it.
 
-    state: `unstored` means that the fault is the disk's or the store's, and not the trial's.
-    `caching` has no evaluation, and nor has the `running` after it: in between, the worker computes
-    a frozen backbone's features.
-    model, scores: the weights and the validation scores, if this evaluation is the trial's best
-    and clears the job's bar.
-    message: for the user. advice: the same, but said once a launch. trace: for the trial's log.
+    Args:
+        state: `running` if more steps follow, `paused` at the job's rung, and `complete` after the
+            last epoch. `diverged` and `failed` end the trial. `unstored` is a fault of the disk or
+            the store, and not the trial's. `caching` announces that the worker now computes a
+            frozen backbone's features, and a `running` report says when it has.
+        evaluation: The validation. It is None after a fault, and in the two reports of caching.
+        checkpoint: The checkpoint that this step stored, if it stored one.
+        model: The stored weights, if this evaluation is the trial's best so far and reaches the
+            job's `save_threshold`. A training on a pair fold stores none.
+        message: A fault's cause, or another notice about this trial, for the user.
+        trace: A fault's traceback, for the trial's log file.
+        node: The worker's host name.
+        device: The name of the device that it trains on.
+        threads: Its number of CPU threads.
+        advice: A message for the user that is shown only once, however many trials report it.
+        scores: The stored scores on the validation images. They come with `model` unless they are
+            too many, and with each new best on a pair fold.
+        feature_seconds: The time that this step spent on filling the feature cache.
+        feature_images: The number of images whose features it computed.
     """
 
     state: Status

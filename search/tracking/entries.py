@@ -32,10 +32,11 @@ EVALUATIONS_TAG = "protoprop.evaluations"
 ATTEMPT_TAG = "protoprop.attempt"
 WINNER_PREFIX = "best."
 
-_CURVES = ("hm", "auc", "hm_seen", "hm_unseen")
-_DELIVERED = ("accuracy", "seen_accuracy", "unseen_accuracy", "hm", "auc", "ece")
-_LONGEST_NAME, _LONGEST_TEXT = 200, 4000
-_STATUS = {
+_CURVE_METRICS = ("hm", "auc", "hm_seen", "hm_unseen")
+_FINAL_MODEL_METRICS = ("accuracy", "seen_accuracy", "unseen_accuracy", "hm", "auc", "ece")
+_MAX_NAME_LENGTH = 200
+_MAX_TEXT_LENGTH = 4000
+_MLFLOW_STATUS = {
     "pending": "SCHEDULED",
     "running": "RUNNING",
     "paused": "SCHEDULED",
@@ -54,6 +55,15 @@ GUIDE = (
 
 
 class MetricPoint(NamedTuple):
+    """One value of a metric, with the fields of MLflow's `Metric` in their order.
+
+    Args:
+        key: The metric's name.
+        value: Its value.
+        timestamp: When it was recorded, in Unix milliseconds.
+        step: For a trial, thousandths of an epoch. For a search, its number of trials.
+    """
+
     key: str
     value: float
     timestamp: int
@@ -61,8 +71,18 @@ class MetricPoint(NamedTuple):
 
 
 @dataclass(frozen=True)
-class RunRecord:
-    """An MLflow run. Its params can never change, so whatever can is a tag. Times are in ms."""
+class RunEntry:
+    """What one MLflow run should hold.
+
+    Args:
+        name: Its name in the UI.
+        status: One of MLflow's statuses, such as "RUNNING".
+        started: When it started, in Unix milliseconds, or None if it has not.
+        ended: When it ended, in the same way.
+        params: The values that can never change, as MLflow allows no change to a param.
+        tags: The values that can change.
+        points: The metric values to write.
+    """
 
     name: str
     status: str
@@ -73,15 +93,27 @@ class RunRecord:
     points: list[MetricPoint]
 
 
-def trial_entry(run: Run, trial: Trial, known: int, live: bool) -> RunRecord:
-    """known: how many of its evaluations MLflow has. live: whether the launch is still going."""
-    finalist = trial.is_finalist
-    name = f"trial {trial.source} ({trial.variation})" if finalist else f"trial {trial.number}"
+def trial_entry(run: Run, trial: Trial, written_evaluations: int, live: bool) -> RunEntry:
+    """Describe the child run of one trial.
+
+    Args:
+        run: The search.
+        trial: One of its trials.
+        written_evaluations: How many of the trial's evaluations MLflow already has.
+        live: Whether the launch is still running. If not, an unfinished trial is shown as KILLED.
+
+    Returns:
+        The entry, with metric points only for the evaluations that MLflow lacks.
+    """
+    if trial.is_finalist:
+        name = f"trial {trial.source} ({trial.variation})"
+    else:
+        name = f"trial {trial.number}"
     tags = {
         TRIAL_TAG: trial.number,
-        "kind": "finalist" if finalist else run.kind,
+        "kind": "finalist" if trial.is_finalist else run.kind,
         "role": trial.role.value,
-        LABEL_TAG: label(run),
+        LABEL_TAG: search_label(run),
         "state": trial.state,
         "source_trial": trial.source,
         "fold": trial.fold,
@@ -89,21 +121,31 @@ def trial_entry(run: Run, trial: Trial, known: int, live: bool) -> RunRecord:
         "node": trial.node,
         "device": trial.device,
         ERROR_TAG: trial.error,
-        ATTEMPT_TAG: attempt(trial),
+        ATTEMPT_TAG: attempt_id(trial),
         EVALUATIONS_TAG: len(trial.evaluations),
     }
-    return RunRecord(
-        name=f"{name} of {label(run)}",
-        status=_STATUS[trial.state] if live or trial.finished else "KILLED",
+    return RunEntry(
+        name=f"{name} of {search_label(run)}",
+        status=_MLFLOW_STATUS[trial.state] if live or trial.finished else "KILLED",
         started=_milliseconds(trial.started),
         ended=_milliseconds(trial.ended),
-        params=_texts({**trial.params, "seed": trial.seed}),
-        tags=_texts(tags),
-        points=list(_trial_points(run, trial, known)),
+        params=_as_strings({**trial.params, "seed": trial.seed}),
+        tags=_as_strings(tags),
+        points=list(_trial_points(run, trial, written_evaluations)),
     )
 
 
-def search_entry(run: Run, status: str, effects: Effects | None = None) -> RunRecord:
+def search_entry(run: Run, status: str, effects: Effects | None = None) -> RunEntry:
+    """Describe the parent run of a search.
+
+    Args:
+        run: The search.
+        status: The MLflow status to give it.
+        effects: The estimated effects of its settings, whose importances become metrics.
+
+    Returns:
+        The entry. It has the winner's settings and metrics unless the status is "RUNNING".
+    """
     space = run.space
     params = {
         "dataset": run.dataset_name,
@@ -115,109 +157,166 @@ def search_entry(run: Run, status: str, effects: Effects | None = None) -> RunRe
     }
     tags: dict[str, object] = {
         "kind": "parent",
-        LABEL_TAG: label(run),
+        LABEL_TAG: search_label(run),
         "folder": run.folder.absolute(),
         "run_cap": space.run_cap,
         SEARCH_TAG: run.id,
-        HISTORY_TAG: " ".join(marks[-1] for marks in history(run) if marks),
+        HISTORY_TAG: " ".join(marks[-1] for marks in history_marks(run) if marks),
     }
     if run.launches:
         tags |= {"command": run.launches[-1].command, "hardware": run.launches[-1].hardware}
-    values = {}
+    metrics = {}
     result = SearchResult(run)
-    if status != "RUNNING" and run.kind == "search" and (best := result.winner):
-        chosen = {"trial": best.trial.number, **best.params}
-        tags |= {WINNER_PREFIX + name: value for name, value in chosen.items()}
-        values = _headline("best_val", best.val, run.metric) | _test_values(result)
-        for effect in effects.settings if effects else ():
-            values[f"importance/{_legal(effect.name)}"] = effect.importance
+    has_results = status != "RUNNING" and run.kind == "search"
+    winner = result.winner if has_results else None
+    if winner:
+        winner_tags = {"trial": winner.trial.number, **winner.params}
+        tags |= {WINNER_PREFIX + name: value for name, value in winner_tags.items()}
+        metrics = _headline_metrics("best_val", winner.val, run.metric) | _test_metrics(result)
+        if effects:
+            for effect in effects.settings:
+                metrics[f"importance/{_valid_name(effect.name)}"] = effect.importance
     times = [launch.seen for launch in run.launches] + [use.time for use in run.tests]
-    return RunRecord(
-        name=label(run),
+    return RunEntry(
+        name=search_label(run),
         status=status,
         started=_milliseconds(run.launches[0].started if run.launches else None),
         ended=_milliseconds(run.launches[-1].seen if run.launches else None),
-        params=_texts(params),
-        tags=_texts(tags),
-        points=list(_points(values, max(times, default=0), step=len(run.trials))),
+        params=_as_strings(params),
+        tags=_as_strings(tags),
+        points=list(_points(metrics, max(times, default=0), step=len(run.trials))),
     )
 
 
-def label(run: Run) -> str:
-    """Return a name that tells this search from the others in its experiment."""
+def search_label(run: Run) -> str:
+    """Return a name that tells a search from the others in its experiment.
+
+    Args:
+        run: The search.
+
+    Returns:
+        Its folder's name and the start of its id, such as "shoes #3fa2". If the run was given an
+        experiment to share with others, its space's name stands in place of the folder's.
+    """
     name = run.space.name if run.experiment else run.folder.resolve().name
     return f"{encodable(name)} #{run.id[:4]}"
 
 
 def rung_metric(run: Run, rung: float) -> str:
-    """Return the name of the metric that holds a trial's best score up to that epoch."""
+    """Return the name of the metric that holds a trial's best score up to a rung.
+
+    Args:
+        run: The search.
+        rung: The rung's epoch.
+
+    Returns:
+        A name such as "val_hm_at_epoch_5".
+    """
     return f"{run.space.metric.name}_at_epoch_{rung:g}"
 
 
 def description(run: Run, effects: Effects | None) -> str:
-    """Return the parent run's description in Markdown: the headline results, and a guide."""
+    """Compose the description that MLflow shows on the parent run's page.
+
+    Args:
+        run: The search.
+        effects: The estimated effects of its settings, if there are any.
+
+    Returns:
+        Markdown with the headline results, and a guide to the metrics.
+    """
     result = SearchResult(run)
-    top = headline(result)
+    summary = headline(result)
     lines = [f"**{notice.title}** {notice.text}" for notice in demo(run)]
-    lines += [f"**{r.label}: {r.value}.** {' '.join(r.notes)}" for r in top.results]
+    for figure in summary.results:
+        lines.append(f"**{figure.label}: {figure.value}.** {' '.join(figure.notes)}")
     if result.final_model:
         made_of = composition(run, result.final_model)
         lines.append(f"**Model to use:** this run's logged model, which is `best/`: {made_of}.")
-    if top.results and run.space.searched:
+    if summary.results and run.space.searched:
         finding = as_markdown(settings.finding(run, effects))
-        lines.append(f"**Settings:** {top.title}. {finding}")
+        lines.append(f"**Settings:** {summary.title}. {finding}")
     lines.append(f"Scores here are in percent, and metrics are fractions. {METRICS_LEGEND}")
     return "\n\n".join([*lines, GUIDE])
 
 
-def attempt(trial: Trial) -> str | None:
-    """Tells a trial from one that was trained again under its number, after losing its weights."""
+def attempt_id(trial: Trial) -> str | None:
+    """Return an id that changes if a trial starts over, as it does after losing its weights.
+
+    Args:
+        trial: The trial.
+
+    Returns:
+        The time of its first evaluation as a string, or None if it has no evaluation yet.
+    """
     return str(trial.evaluations[0].time) if trial.evaluations else None
 
 
-def history(run: Run) -> tuple[list[str], list[str]]:
-    """A mark for each launch and each test. Copies of a run share those from before the copy."""
+def history_marks(run: Run) -> tuple[list[str], list[str]]:
+    """Return a unique mark for each launch of a search, and for each of its tests.
+
+    Copies of a run folder have the same id, but share only the marks from before the copy.
+
+    Args:
+        run: The search.
+
+    Returns:
+        The launches' marks and the tests' marks, each oldest first.
+    """
     return (
         [f"launch@{launch.started}" for launch in run.launches],
         [f"test@{use.time}" for use in run.tests],
     )
 
 
-def _test_values(result: SearchResult) -> dict[str, float]:
-    """The winner's test. A metric cannot be deleted, so an earlier winner's figures turn NaN."""
+def _test_metrics(result: SearchResult) -> dict[str, float]:
+    """Return the metrics of the last test, for the winner and for the final model.
+
+    MLflow cannot delete a metric, so they are all NaN if that test is no longer the current one.
+    """
     if not result.run.tests:
         return {}
-    last = result.run.tests[-1]
-    values = _headline("test", last.test, result.run.metric)
-    delivered: Mapping[str, Any] = last.details.get("delivered") or {}
-    values |= {f"delivered_{key}": delivered[key] for key in _DELIVERED if key in delivered}
-    for name, own in delivered.get("groups", {}).items():
-        values |= {_legal(f"delivered_{name}/{key}"): own[key] for key in _DELIVERED if key in own}
-    return values if result.test else dict.fromkeys(values, math.nan)
+    last_test = result.run.tests[-1]
+    metrics = _headline_metrics("test", last_test.test, result.run.metric)
+    final_scores: Mapping[str, Any] = last_test.details.get("delivered") or {}
+    for key in _FINAL_MODEL_METRICS:
+        if key in final_scores:
+            metrics[f"delivered_{key}"] = final_scores[key]
+    for column, column_scores in final_scores.get("groups", {}).items():
+        for key in _FINAL_MODEL_METRICS:
+            if key in column_scores:
+                metrics[_valid_name(f"delivered_{column}/{key}")] = column_scores[key]
+    return metrics if result.test else dict.fromkeys(metrics, math.nan)
 
 
-def _headline(prefix: str, figures: Mapping[str, float], metric: str) -> dict[str, float]:
-    """The few figures that people quote. summary.json has all, and here they would bury these."""
-    shown = (*_CURVES, "hm_at_val_bias", metric)
-    return {f"{prefix}_{k}": v for k, v in figures.items() if k.removesuffix("_se") in shown}
+def _headline_metrics(prefix: str, figures: Mapping[str, float], metric: str) -> dict[str, float]:
+    """Return the few figures that people quote. The rest, in summary.json, would bury them."""
+    shown = (*_CURVE_METRICS, "hm_at_val_bias", metric)
+    return {
+        f"{prefix}_{name}": value
+        for name, value in figures.items()
+        if name.removesuffix("_se") in shown
+    }
 
 
-def _trial_points(run: Run, trial: Trial, known: int) -> Iterator[MetricPoint]:
+def _trial_points(run: Run, trial: Trial, written_evaluations: int) -> Iterator[MetricPoint]:
+    """Yield the metric points of the trial's evaluations that MLflow does not have yet."""
     best: Evaluation | None = None
-    metric, seconds = run.metric, 0.0
+    metric = run.metric
+    seconds = 0.0
     for index, evaluation in enumerate(trial.evaluations):
         seconds += evaluation.seconds
         if evaluation.beats(best, metric):
             best = evaluation
-        if index < known:
+        if index < written_evaluations:
             continue
         val = evaluation.val
-        values = {"epoch": evaluation.epoch, "seconds": seconds}
-        values |= {f"curve/val_{key}": val[key] for key in (*_CURVES, metric) if key in val}
-        values = {f"curve/{_legal(k)}": loss for k, loss in evaluation.losses.items()} | values
+        values = {f"curve/{_valid_name(name)}": loss for name, loss in evaluation.losses.items()}
+        values |= {"epoch": evaluation.epoch, "seconds": seconds}
+        values |= {f"curve/val_{key}": val[key] for key in (*_CURVE_METRICS, metric) if key in val}
         # MLflow's tables show a metric's last point, so these only move when the trial improves.
         if evaluation is best:
-            values |= {_legal(f"val_{key}"): value for key, value in val.items()}
+            values |= {_valid_name(f"val_{key}"): value for key, value in val.items()}
             values["best_epoch"] = evaluation.epoch
         if best and evaluation.epoch in run.rungs:
             values[rung_metric(run, evaluation.epoch)] = best.val[metric]
@@ -225,23 +324,32 @@ def _trial_points(run: Run, trial: Trial, known: int) -> Iterator[MetricPoint]:
         yield from _points(values, evaluation.time, round(evaluation.epoch * STEPS_PER_EPOCH))
 
 
-def _legal(name: str) -> str:
-    """MLflow refuses a whole request for one odd name. The checksum keeps such names apart."""
-    if len(name) <= _LONGEST_NAME and re.fullmatch(r"\w[\w.: -]*(/\w[\w.: -]*)*", name):
+def _valid_name(name: str) -> str:
+    """Return the name in a form that MLflow accepts, as one odd name fails a whole request.
+
+    A name that has to be changed gets a checksum, which keeps such names apart.
+    """
+    if len(name) <= _MAX_NAME_LENGTH and re.fullmatch(r"\w[\w.: -]*(/\w[\w.: -]*)*", name):
         return name
     plain = re.sub(r"\W+", "_", name)
-    return f"{plain[:_LONGEST_NAME]}-{checksum(name)[:4]}"
+    return f"{plain[:_MAX_NAME_LENGTH]}-{checksum(name)[:4]}"
 
 
 def _points(values: Mapping[str, float], time: float, step: int) -> Iterator[MetricPoint]:
-    # MLflow stores an infinity as 1.8e308, which flattens every chart that it is in.
-    kept = {key: value for key, value in values.items() if not math.isinf(value)}
-    return (MetricPoint(key, value, round(time * 1000), step) for key, value in kept.items())
+    """Yield a point for each value that is not infinite. `time` is in Unix seconds."""
+    for key, value in values.items():
+        # MLflow stores an infinity as 1.8e308, which flattens every chart that it is in.
+        if not math.isinf(value):
+            yield MetricPoint(key, value, round(time * 1000), step)
 
 
-def _texts(values: Mapping[str, object]) -> dict[str, str]:
-    texts = {key: encodable(str(value)) for key, value in values.items() if value is not None}
-    return {key: redact(text)[:_LONGEST_TEXT] for key, text in texts.items()}
+def _as_strings(values: Mapping[str, object]) -> dict[str, str]:
+    """Return the values that are not None as text for MLflow, shortened and without credentials."""
+    return {
+        key: redact(encodable(str(value)))[:_MAX_TEXT_LENGTH]
+        for key, value in values.items()
+        if value is not None
+    }
 
 
 def _milliseconds(seconds: float | None) -> int | None:

@@ -7,38 +7,57 @@ from search.state.records import Run
 from search.strategy.curves import common_rung
 from search.tracking.entries import LABEL_TAG, rung_metric
 
-_KEY = "leaderboard"
-TAG = f"mlflow.sharedViewState.{_KEY}"
+_VIEW_KEY = "leaderboard"
+# MLflow reads the view from this tag of the experiment.
+TAG = f"mlflow.sharedViewState.{_VIEW_KEY}"
 WINNER_TAG = "winner"
-# In px: what a window of 1,600 px leaves for the table, and the least for a setting's column.
-_TABLE_WIDTH, _NARROWEST = 1270, 72
-_NAME, _STATUS = "attributes.`Run Name`", "runDateAndNestInfo"
+# Widths are in pixels. This is what a window of 1,600 leaves for the table.
+_TABLE_WIDTH = 1270
+_MIN_SETTING_WIDTH = 72
+_NAME_COLUMN = "attributes.`Run Name`"
+_STATUS_COLUMN = "runDateAndNestInfo"
 
 
-def page(experiment: str) -> str:
-    """The view's address within the UI. Without the workflow type, it opens on LLM traces."""
-    return f"#/experiments/{experiment}/runs?workflowType=machine_learning&viewStateShareKey={_KEY}"
+def page(experiment_id: str) -> str:
+    """Return the address of an experiment's saved view within MLflow's UI.
+
+    Args:
+        experiment_id: MLflow's id for the experiment.
+
+    Returns:
+        The part of the URL that follows the UI's own address, from the `#` on.
+    """
+    # Without the workflow type, the UI opens on LLM traces.
+    query = f"workflowType=machine_learning&viewStateShareKey={_VIEW_KEY}"
+    return f"#/experiments/{experiment_id}/runs?{query}"
 
 
-def leaderboard(run: Run, effects: Effects | None = None, is_shared: bool = False) -> str:
-    """Return the value of the experiment's `TAG`: the search trials, best first.
+def leaderboard_view(run: Run, effects: Effects | None = None, is_shared: bool = False) -> str:
+    """Lay out a view of the search trials, best first, with learning curves and parallel axes.
 
     Args:
         run: The search whose settings get columns.
         effects: What its settings do. If not all have room, the most important are shown.
-        is_shared: Whether the experiment has other searches, so that a column must name each one's.
+        is_shared: Whether the experiment has other searches, so that a column must say which search
+            each trial belongs to.
+
+    Returns:
+        The view as JSON, which is the value of the experiment's `TAG`.
     """
     metric = run.space.metric.name
-    ranked = [effect.parameter.name for effect in effects.settings] if effects else []
-    searched = list(dict.fromkeys([*ranked, *(p.name for p in run.space.searched)]))
-    widths = {_NAME: 110, _STATUS: 44, f"tags.`{WINNER_TAG}`": 66, "tags.`state`": 90}
-    widths |= {f"tags.`{LABEL_TAG}`": 170} if is_shared else {}
+    by_importance = [effect.parameter.name for effect in effects.settings] if effects else []
+    searched = [parameter.name for parameter in run.space.searched]
+    setting_names = list(dict.fromkeys(by_importance + searched))
+    widths = {_NAME_COLUMN: 110, _STATUS_COLUMN: 44, f"tags.`{WINNER_TAG}`": 66, "tags.`state`": 90}
+    if is_shared:
+        widths[f"tags.`{LABEL_TAG}`"] = 170
     widths |= {f"metrics.`{metric}`": 80, "metrics.`epoch`": 60}
-    room = _TABLE_WIDTH - sum(widths.values())
-    searched = searched[: room // _NARROWEST]
-    widths |= {f"params.`{name}`": width for name, width in _fitted(searched, room).items()}
+    free_width = _TABLE_WIDTH - sum(widths.values())
+    setting_names = setting_names[: free_width // _MIN_SETTING_WIDTH]
+    for name, width in _column_widths(setting_names, free_width).items():
+        widths[f"params.`{name}`"] = width
     # Parallel coordinates leave out a trial that lacks one of their parameters.
-    axes = [name for name in searched if not run.space.parameters[name].when]
+    axes = [name for name in setting_names if not run.space.parameters[name].when]
     rung = common_rung(run)
     at_equal_training = rung_metric(run, run.rungs[rung]) if rung < len(run.rungs) else metric
     charts: list[dict[str, object]] = [
@@ -55,25 +74,29 @@ def leaderboard(run: Run, effects: Effects | None = None, is_shared: bool = Fals
         "searchFilter": f"tags.kind = '{run.kind}'",
         "orderByKey": f"metrics.`{metric}`",
         "orderByAsc": False,
-        "selectedColumns": [column for column in widths if column not in (_NAME, _STATUS)],
+        "selectedColumns": [
+            column for column in widths if column not in (_NAME_COLUMN, _STATUS_COLUMN)
+        ],
         "columnOrder": [*widths, "duration"],
         "columnWidths": widths,
         "runsHiddenMode": "FIRST_20_RUNS",
         "globalLineChartConfig": {"xAxisKey": "metric", "selectedXAxisMetricKey": "epoch"},
-        "isAccordionReordered": True,  # or this section is sorted in among the generated ones
-        "compareRunSections": [{"uuid": _KEY, "name": "Search", "display": True, "columns": 1}],
+        "isAccordionReordered": True,  # Otherwise our section is sorted among the generated ones.
+        "compareRunSections": [
+            {"uuid": _VIEW_KEY, "name": "Search", "display": True, "columns": 1}
+        ],
         "compareRunCharts": [
-            chart | {"uuid": chart["type"], "metricSectionId": _KEY} for chart in charts
+            chart | {"uuid": chart["type"], "metricSectionId": _VIEW_KEY} for chart in charts
         ],
     }
     created = round(run.launches[0].started * 1000) if run.launches else 0
     return json.dumps({"name": "Leaderboard", "createdAt": created, "state": json.dumps(state)})
 
 
-def _fitted(names: list[str], room: int) -> dict[str, int]:
+def _column_widths(names: list[str], total_width: int) -> dict[str, int]:
     """Return a width for each column that shows its name, or as much of it as there is room for."""
-    wanted = {name: max(24 + 7 * len(name), _NARROWEST) for name in names}
-    widest = max(wanted.values(), default=0)
-    while sum(min(width, widest) for width in wanted.values()) > room:
-        widest -= 1
-    return {name: min(width, widest) for name, width in wanted.items()}
+    full_widths = {name: max(24 + 7 * len(name), _MIN_SETTING_WIDTH) for name in names}
+    max_width = max(full_widths.values(), default=0)
+    while sum(min(width, max_width) for width in full_widths.values()) > total_width:
+        max_width -= 1
+    return {name: min(width, max_width) for name, width in full_widths.items()}
