@@ -1,5 +1,6 @@
-"""What each searched setting does to the score, from trials that trained for unequal lengths.
+"""The effect of each searched setting on the score, from trials of unequal lengths.
 
+`estimate_effects` fits the Gaussian process in `model` to a run's learning curves.
 docs/search-method.md describes the model, and how well it agrees with full-length trainings.
 """
 

@@ -1,4 +1,4 @@
-"""From a run's trials to each setting's effect and importance, with intervals."""
+"""Estimates of each setting's effect and importance from a run's trials, with 95% intervals."""
 
 import random
 from collections.abc import Sequence
@@ -19,12 +19,14 @@ from search.strategy.sampling.cube import UnitCube
 from search.strategy.sampling.gaussian_process import Array
 
 FEWEST_TRIALS = 8
-# The fit takes the cube of the number of scores, so a larger search is sampled.
-MOST_TRIALS = 250
-# An effect is negligible if its best and its worst value are surely closer than this.
-NEGLIGIBLE = 0.01
-_DRAWS = 1000
-_GRID_VALUES = 12
+# The time of the fit grows as the cube of the number of scores, so a larger search is sampled.
+_MAX_TRIALS = 250
+# An effect is negligible if its best and its worst score are surely closer than this.
+_NEGLIGIBLE_DIFFERENCE = 0.01
+_POSTERIOR_DRAWS = 1000
+# The effect of a range is given at so many values.
+_GRID_SIZE = 12
+# An effect is averaged over so many random configurations, unless the caller gives others.
 _REFERENCE_CONFIGURATIONS = 200
 _QUANTILES = (1 - CONFIDENCE) / 2, (1 + CONFIDENCE) / 2
 
@@ -33,15 +35,18 @@ Finding = Literal["matters", "negligible", "unclear"]
 
 @dataclass(frozen=True)
 class Effect:
-    """What one setting does to the score of a whole training, averaged over the other settings.
+    """The effect of one setting on the score of a whole training, averaged over the other settings.
+
+    Scores and shares are fractions.
 
     Args:
         name: The setting and, if it has cases, the one meant, such as `lr (model=crm)`.
         parameter: Its entry in the space.
         values: The values at which the effect is given, numbers in rising order.
         mean: The expected score at each value.
-        low: The lower end of each score's interval, relative to the mean over all values.
-        high: The upper end.
+        low: The lower end of each score's interval. The interval shows the uncertainty relative to
+            the mean over all values, and not that of the mean itself.
+        high: The upper end of each score's interval.
         importance: Its share in the variance that all settings' main effects have.
         importance_interval: The interval of that share.
         finding: Whether the trials show that it matters, show that it does not, or cannot tell.
@@ -65,65 +70,77 @@ class Effect:
 
 @dataclass(frozen=True)
 class Effects:
-    """What a search has found out about its settings.
+    """The estimated effects of a search's settings.
 
     Args:
         settings: Each searched setting that the trials varied, the most important first.
-        full_length: By trial number, the score that it has or should have when trained to the end.
+        full_length: Each modelled trial's expected score if it is trained to the end, by number.
     """
 
     settings: list[Effect]
     full_length: dict[int, float]
 
 
-def estimate_effects(run: Run, among: Sequence[Params] = ()) -> Effects | None:
-    """Estimate each setting's effect on the run's metric at full length.
+def estimate_effects(run: Run, configurations: Sequence[Params] = ()) -> Effects | None:
+    """Estimate each setting's effect on the run's metric at the end of a training.
+
+    Trials that were pruned count too, with their scores at the rungs that they reached.
 
     Args:
         run: The search, which need not have ended.
-        among: The configurations to average over, if they are not all those of the space.
+        configurations: The configurations to average over. If empty, a random sample of the space.
 
     Returns:
-        The effects, or None if too few trials have a score, or all have the same.
+        The effects. None if too few trials have a score, all have the same, or no setting varies.
     """
     axes = Axes(run.space, dense=True)
     points = {trial.number: axes.encode(trial.params) for trial in run.search_trials}
     trials = [
         trial
         for trial in run.trials_in_space
-        if _curve(run, trial) and len(points[trial.number]) == len(axes.by_name)
+        if _learning_curve(run, trial) and len(points[trial.number]) == len(axes.by_name)
     ]
-    if len(trials) > MOST_TRIALS:
-        trials = random.Random(0).sample(trials, MOST_TRIALS)
-    curves = [_curve(run, trial) for trial in trials]
+    if len(trials) > _MAX_TRIALS:
+        trials = random.Random(0).sample(trials, _MAX_TRIALS)
+    curves = [_learning_curve(run, trial) for trial in trials]
     tried = [points[trial.number] for trial in trials]
-    varied = [axis for name, axis in axes.by_name.items() if len({p[name] for p in tried}) > 1]
-    if len(trials) < FEWEST_TRIALS or not varied or len({curve[-1] for curve in curves}) == 1:
+    varied_axes = [
+        axis for name, axis in axes.by_name.items() if len({point[name] for point in tried}) > 1
+    ]
+    last_scores = {curve[-1] for curve in curves}
+    if len(trials) < FEWEST_TRIALS or not varied_axes or len(last_scores) == 1:
         return None
 
     # Until a trial is complete, the furthest rung that any has reached stands for the end.
     epochs = [*run.rungs, run.space.largest("epochs")][: max(map(len, curves))]
-    reference = [axes.encode(params) for params in among or _random_configurations(axes)]
-    grids = [_grid(axis) for axis in varied]
-    factors = [_factor(a, g, tried, reference) for a, g in zip(varied, grids, strict=True)]
-    with threadpool_limits(1):  # the same sums on any number of cores
-        model = LearningCurveModel(factors, curves, epochs)
-        draws = model.draw_effects(_DRAWS)
-    variances = np.column_stack([d**2 @ f.weights for d, f in zip(draws, factors, strict=True)])
-    shares = variances / variances.sum(axis=1, keepdims=True)
-    effects = [
-        _effect(axis, grid, own, share, model.full_length_mean())
-        for axis, grid, own, share in zip(varied, grids, draws, shares.T, strict=True)
+    reference = [axes.encode(params) for params in configurations or _random_configurations(axes)]
+    grids = [_grid_values(axis) for axis in varied_axes]
+    factors = [
+        _create_factor(axis, grid, tried, reference)
+        for axis, grid in zip(varied_axes, grids, strict=True)
     ]
-    expected = zip(trials, model.full_length_scores().clip(0, 1).tolist(), strict=True)
+    with threadpool_limits(1):  # One thread gives the same sums on any number of cores.
+        model = LearningCurveModel(factors, curves, epochs)
+        draws_by_axis = model.draw_effects(_POSTERIOR_DRAWS)
+    variances = np.column_stack(
+        [draws**2 @ factor.weights for draws, factor in zip(draws_by_axis, factors, strict=True)]
+    )
+    variance_shares = variances / variances.sum(axis=1, keepdims=True)
+    effects = [
+        _summarize_effect(axis, grid, draws, shares, model.full_length_mean())
+        for axis, grid, draws, shares in zip(
+            varied_axes, grids, draws_by_axis, variance_shares.T, strict=True
+        )
+    ]
+    scores = model.full_length_scores().clip(0, 1).tolist()
     return Effects(
-        sorted(effects, key=lambda effect: -effect.importance),
-        {trial.number: score for trial, score in expected},
+        settings=sorted(effects, key=lambda effect: -effect.importance),
+        full_length={trial.number: score for trial, score in zip(trials, scores, strict=True)},
     )
 
 
-def _curve(run: Run, trial: Trial) -> tuple[float, ...]:
-    """Return its score at each rung that it reached. One that diverged gets no better."""
+def _learning_curve(run: Run, trial: Trial) -> tuple[float, ...]:
+    """Return a trial's score at each rung that it reached. One that diverged gets no better."""
     if trial.state == "diverged":
         return (best_score_until(trial, run.metric),) * (len(run.rungs) + 1)
     return () if trial.state == "failed" else scores_by_rung(trial, run.metric, run.rungs)
@@ -135,48 +152,56 @@ def _random_configurations(axes: Axes) -> list[Params]:
     return [axes.decode(cube.point(unit)) for unit in units]
 
 
-def _grid(axis: Axis) -> list[Any]:
-    """Return all of an axis's values, or so many spread over its range, as Optuna has them."""
+def _grid_values(axis: Axis) -> list[Any]:
+    """Return all of an axis's values, or some spread over its range, as Optuna has them."""
     cube = UnitCube({axis.name: axis.distribution})
     count = len(axis.parameter.values)
-    units = (np.arange(count) + 0.5) / count if count else np.linspace(0, 1, _GRID_VALUES)
+    units = (np.arange(count) + 0.5) / count if count else np.linspace(0, 1, _GRID_SIZE)
     return list(dict.fromkeys(cube.point(unit[None])[axis.name] for unit in units))
 
 
-def _factor(
+def _create_factor(
     axis: Axis, grid: list[Any], tried: list[dict[str, Any]], reference: list[dict[str, Any]]
 ) -> Factor:
+    """Return an axis as a factor, with each grid value weighted by the reference points near it."""
     cube = UnitCube({axis.name: axis.distribution})
 
-    def located(points: list[dict[str, Any]]) -> Array:
+    def features_of(points: list[dict[str, Any]]) -> Array:
         return cube.features(cube.locate(points))
 
-    on_grid = located([{axis.name: value} for value in grid])
-    nearest = cdist(located(reference), on_grid).argmin(axis=1)
+    grid_features = features_of([{axis.name: value} for value in grid])
+    nearest = cdist(features_of(reference), grid_features).argmin(axis=1)
     weights = np.bincount(nearest, minlength=len(grid)) / len(reference)
-    return Factor(located(tried), on_grid, weights)
+    return Factor(features_of(tried), grid_features, weights)
 
 
-def _effect(axis: Axis, grid: list[Any], draws: Array, shares: Array, average: float) -> Effect:
-    low, high = np.quantile(average + draws, _QUANTILES, axis=0).clip(0, 1)
-    least, most = np.quantile(shares, _QUANTILES).tolist()
+def _summarize_effect(
+    axis: Axis, grid: list[Any], draws: Array, variance_shares: Array, mean_score: float
+) -> Effect:
+    """Return the means and intervals of posterior draws of a main effect and of its importance."""
+    low, high = np.quantile(mean_score + draws, _QUANTILES, axis=0).clip(0, 1)
+    low_share, high_share = np.quantile(variance_shares, _QUANTILES).tolist()
     return Effect(
-        axis.name,
-        axis.parameter,
-        [axis.decode(value) for value in grid],
-        (average + draws.mean(axis=0)).clip(0, 1).tolist(),
-        low.tolist(),
-        high.tolist(),
-        float(shares.mean()),
-        (least, most),
-        _finding(draws),
+        name=axis.name,
+        parameter=axis.parameter,
+        values=[axis.decode(value) for value in grid],
+        mean=(mean_score + draws.mean(axis=0)).clip(0, 1).tolist(),
+        low=low.tolist(),
+        high=high.tolist(),
+        importance=float(variance_shares.mean()),
+        importance_interval=(low_share, high_share),
+        finding=_classify_effect(draws),
     )
 
 
-def _finding(draws: Array) -> Finding:
-    """Say that it matters if some value is surely off the mean, allowing for looking at all."""
-    if np.quantile(np.ptp(draws, axis=1), CONFIDENCE) < NEGLIGIBLE:
+def _classify_effect(draws: Array) -> Finding:
+    """Return whether an effect is surely small, surely not zero at some value, or neither.
+
+    The test for zero allows for multiple comparisons, since it looks at all the values.
+    """
+    if np.quantile(np.ptp(draws, axis=1), CONFIDENCE) < _NEGLIGIBLE_DIFFERENCE:
         return "negligible"
-    mean, deviation = draws.mean(axis=0), draws.std(axis=0) + 1e-12
-    by_chance = np.quantile((np.abs(draws - mean) / deviation).max(axis=1), CONFIDENCE)
-    return "matters" if (np.abs(mean) / deviation).max() > by_chance else "unclear"
+    mean = draws.mean(axis=0)
+    deviation = draws.std(axis=0) + 1e-12
+    critical_value = np.quantile((np.abs(draws - mean) / deviation).max(axis=1), CONFIDENCE)
+    return "matters" if (np.abs(mean) / deviation).max() > critical_value else "unclear"

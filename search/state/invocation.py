@@ -1,4 +1,4 @@
-"""How a launch was asked for, kept as data so that the command to resume it can be printed."""
+"""The command that started a launch, kept as data so that the one to resume it can be printed."""
 
 import shlex
 from collections.abc import Mapping
@@ -9,13 +9,13 @@ from typing import Any, Self
 
 from search.privacy import redact
 
-# The key of the arguments that no flag names.
+# This key of `Invocation.arguments` holds the positional arguments, which no flag names.
 POSITIONAL = ""
 
 
 @dataclass(frozen=True)
 class Invocation:
-    """A command or a Python call.
+    """A shell command or a Python call. Its fields are stored in the journal.
 
     Args:
         name: The subcommand, such as "search", or the function, such as "tune".
@@ -29,66 +29,85 @@ class Invocation:
 
     @classmethod
     def of(cls, name: str, arguments: Mapping[str, Any], is_python: bool = False) -> Self:
-        """Record these arguments, with any credentials in them masked."""
+        """Create an invocation that is safe to store, with any credentials masked.
+
+        Args:
+            name: The subcommand or the function.
+            arguments: The values by flag or keyword. Paths and NumPy numbers become plain data.
+            is_python: Whether it is a Python call.
+
+        Returns:
+            The invocation.
+        """
         return cls(name, _storable(arguments), is_python)
 
     def __str__(self) -> str:
-        """Return it as one would type it."""
+        """Return the command or the call as one would type it."""
         if self.is_python:
             keywords = ", ".join(f"{name}={value!r}" for name, value in self.arguments.items())
             return f"search.{self.name}({keywords})"
-        words = ["protoprop", self.name]
+        tokens = ["protoprop", self.name]
         for flag, values in self.arguments.items():
             for value in values if isinstance(values, list) else [values]:
                 if flag != POSITIONAL:
-                    words.append(f"--{flag}")
+                    tokens.append(f"--{flag}")
                 if value is not True:
-                    words.append(str(value))
-        return shlex.join(words)
+                    tokens.append(str(value))
+        return shlex.join(tokens)
 
-    def resuming(self, folder: Path, began: Path, data: Path) -> str:
-        """Return what resumes its run, from wherever the run and its reader now are.
+    def resume_command(self, folder: Path, launch_directory: Path, data_root: Path) -> str:
+        """Return the command that resumes the run, even if the run or its project has moved.
 
         Args:
-            folder: Where the run is now.
-            began: The working directory of the launch.
-            data: The absolute path of the run's data.
+            folder: The absolute path at which the run is now.
+            launch_directory: The working directory of the launch.
+            data_root: The absolute path of the run's data.
+
+        Returns:
+            A Python call, or a shell command. That begins with `cd` if it must be run in another
+            directory than the current one.
         """
         if self.is_python:
             return str(self._with_out(folder) if self.name == "tune" else self)
-        directory = self._project_directory(folder, began, data)
+        directory = self._project_directory(folder, launch_directory, data_root)
         command = self
-        if self.name in ("search", "ablate"):  # the others' --out holds several runs
+        if self.name in ("search", "ablate"):  # The other commands' --out holds several runs.
             is_inside = folder.is_relative_to(directory)
             command = self._with_out(folder.relative_to(directory) if is_inside else folder)
-        move = "" if directory == Path.cwd() else f"cd {shlex.quote(str(directory))} && "
-        return f"{move}{command}"
+        if directory == Path.cwd():
+            return str(command)
+        return f"cd {shlex.quote(str(directory))} && {command}"
 
     def _with_out(self, out: Path) -> Self:
+        """Return a copy whose last argument, `out`, names that folder."""
         others = {name: value for name, value in self.arguments.items() if name != "out"}
         return replace(self, arguments=others | {"out": str(out)})
 
-    def _project_directory(self, folder: Path, began: Path, data: Path) -> Path:
+    def _project_directory(self, folder: Path, launch_directory: Path, data_root: Path) -> Path:
         """Return where the launch began or, if the whole project has moved, where that is now."""
         space = self.arguments.get("space")
-        named = [Path(space)] if space and not Path(space).is_absolute() else []
-        if data.is_relative_to(began):
-            named.append(data.relative_to(began))
+        relative_paths = [Path(space)] if space and not Path(space).is_absolute() else []
+        if data_root.is_relative_to(launch_directory):
+            relative_paths.append(data_root.relative_to(launch_directory))
 
-        def count_found(directory: Path) -> int:
-            return sum((directory / path).exists() for path in named)
+        def count_existing(directory: Path) -> int:
+            return sum((directory / path).exists() for path in relative_paths)
 
-        # A run that has left the directory has most likely taken its project along.
-        around = [] if folder.is_relative_to(began) else list(filter(count_found, folder.parents))
-        candidates = (path for path in (*around, began, Path.cwd()) if path.is_dir())
-        return max(candidates, key=count_found)
+        candidates = [launch_directory, Path.cwd()]
+        if not folder.is_relative_to(launch_directory):
+            # A run that has left the directory has most likely taken its project along.
+            parents = [parent for parent in folder.parents if count_existing(parent)]
+            candidates = parents + candidates
+        return max((path for path in candidates if path.is_dir()), key=count_existing)
 
 
 def _storable(value: Any) -> Any:
+    """Return a value as plain data for JSON, with any credentials masked."""
     if isinstance(value, str | PathLike):
         return redact(fspath(value))
     if isinstance(value, Mapping):
         return {key: _storable(item) for key, item in value.items()}
     if isinstance(value, list | tuple):
         return [_storable(item) for item in value]
-    return value.item() if hasattr(value, "item") else value  # a NumPy number
+    is_numpy_number = hasattr(value, "item")
+    return value.item() if is_numpy_number else value

@@ -1,4 +1,10 @@
-"""`journal.sqlite`, the source of truth of a run. docs/run-folder.md gives the format."""
+"""The file `journal.sqlite`, the source of truth of a run. docs/run-folder.md gives the format.
+
+Each row holds one record of `search.state.records`, as JSON with a checksum. Any number of
+processes may call `read_run`, while one holds `locked` and writes through a `Journal`. Each write
+is one transaction, so a killed process leaves the state of its last whole write. The docstring of
+`search.state` explains how a search resumes from there.
+"""
 
 import fcntl
 import json
@@ -33,12 +39,22 @@ from search.state.records import (
     TrialTest,
 )
 
-FORMAT = 4  # `migration` reads the others. Format 1 also lacks checksums and the table `files`.
+# `search.state.compat` reads the earlier formats. Format 1 also lacks checksums and `files`.
+FORMAT = 4
 FILE = "journal.sqlite"
-_LOCK = "journal.lock"
-_ROWS = "split"  # in the table `files`, beside the last test's
-_CHECKSUM = ', "crc32": '  # a record's last key
-_DAMAGE = sqlite3.DatabaseError, zlib.error, ValueError, LookupError, TypeError, AttributeError
+_LOCK_FILE = "journal.lock"
+# The table `files` holds the split under this name, beside the files of the last test.
+_SPLIT_FILE = "split"
+# This text introduces the checksum, which is a record's last key.
+_CHECKSUM_KEY = ', "crc32": '
+_DAMAGE_ERRORS = (
+    sqlite3.DatabaseError,
+    zlib.error,
+    ValueError,
+    LookupError,
+    TypeError,
+    AttributeError,
+)
 
 _SCHEMA = f"""
 PRAGMA user_version = {FORMAT};
@@ -50,32 +66,52 @@ CREATE TABLE evaluations (
     id INTEGER PRIMARY KEY, trial INTEGER NOT NULL REFERENCES trials, record TEXT NOT NULL
 );
 """
-_FILES = "CREATE TABLE IF NOT EXISTS files (name TEXT PRIMARY KEY, content BLOB NOT NULL)"
+_CREATE_FILES = "CREATE TABLE IF NOT EXISTS files (name TEXT PRIMARY KEY, content BLOB NOT NULL)"
 
 
 def exists(folder: Path) -> bool:
+    """Return whether a folder is a run.
+
+    Args:
+        folder: The folder, which need not exist.
+
+    Returns:
+        True if it has a journal. The journal is not opened.
+    """
     return (folder / FILE).exists()
 
 
 @contextmanager
 def locked(folder: Path) -> Iterator[None]:
-    """Makes this process the run's only writer. The system frees the lock however it ends."""
+    """Make this process the run's only writer for the duration of the block.
+
+    The operating system releases the lock however the process ends. At the end of the block, the
+    files that an earlier, killed process left half written are deleted.
+
+    Args:
+        folder: The run's folder.
+
+    Yields:
+        Nothing, while the lock is held.
+
+    Raises:
+        InputError: The run is read-only, or another process holds its lock.
+    """
     if not all(os.access(path, os.W_OK) for path in (folder, folder / FILE) if path.exists()):
         raise InputError(
             f"{folder}: is read-only, and this command writes to the run. Copy the run to a "
             "folder that you can write to, and give that."
         )
-    lock = FileLock(folder / _LOCK)
+    lock = FileLock(folder / _LOCK_FILE)
     try:
-        # Long enough to outwait `is_active`, which holds the lock for an instant.
+        # This is long enough to outwait `is_active`, which holds the lock for an instant.
         lock.acquire(timeout=1)
     except Timeout:
         raise InputError(
             f"{folder}: another process is working on this run. Wait for it or stop it, "
             "or pass another --out."
         ) from None
-    # What a killed process left half written. It goes last, as a `report`, which takes no lock,
-    # may still be writing one.
+    # These are deleted last, since `report` takes no lock and may still be writing one of them.
     leftovers = [*folder.glob(f"{SCRATCH_PATTERN}*"), *folder.glob(f"*/{SCRATCH_PATTERN}")]
     try:
         yield
@@ -87,9 +123,16 @@ def locked(folder: Path) -> Iterator[None]:
 
 
 def is_active(folder: Path) -> bool:
-    """Whether a process holds the run's lock. Asking needs no right to write."""
+    """Return whether a process is working on a run.
+
+    Args:
+        folder: The run's folder, which may be read-only.
+
+    Returns:
+        True if a process holds the run's lock.
+    """
     try:
-        with (folder / _LOCK).open("rb") as lock:
+        with (folder / _LOCK_FILE).open("rb") as lock:
             fcntl.flock(lock, fcntl.LOCK_SH | fcntl.LOCK_NB)
     except OSError as error:
         return isinstance(error, BlockingIOError)
@@ -97,8 +140,18 @@ def is_active(folder: Path) -> bool:
 
 
 def read_run(folder: Path) -> Run:
-    """A consistent snapshot; safe while a search is writing."""
-    with _reading(folder) as db:
+    """Read a consistent snapshot of a run. This needs no lock, and is safe during a search.
+
+    Args:
+        folder: The run's folder.
+
+    Returns:
+        The run. One in an earlier format is migrated in memory, and its file stays as it is.
+
+    Raises:
+        InputError: The folder has no journal, or one that is damaged or in a later format.
+    """
+    with _read_transaction(folder) as db:
         rows = {
             table: db.execute(f"SELECT * FROM {table} ORDER BY id").fetchall()
             for table in ("run", "trials", "evaluations", "launches", "tests")
@@ -106,54 +159,69 @@ def read_run(folder: Path) -> Run:
         for table in "run", "trials", "launches", "tests":
             if [row[0] for row in rows[table]] != list(range(len(rows[table]))):
                 raise ValueError(f"a row of {table} is missing")
-        # A page that has lost rows reads without an error.
-        if (finding := db.execute("PRAGMA quick_check(1)").fetchone()[0]) != "ok":
-            raise ValueError(finding.splitlines()[-1])
-        version, split = _version(db), _files(db, _ROWS)
-        db.rollback()  # a writer need not wait for the decoding
-        run = _decode(folder, rows, version)
-        run.rows = split.get(_ROWS)
+        # A page that has lost rows reads without an error, so SQLite must check the file.
+        integrity = db.execute("PRAGMA quick_check(1)").fetchone()[0]
+        if integrity != "ok":
+            raise ValueError(integrity.splitlines()[-1])
+        version = _format_version(db)
+        files = _get_files(db, _SPLIT_FILE)
+        db.rollback()  # A writer need not wait for the decoding.
+        run = _decode_run(folder, rows, version)
+        run.rows = files.get(_SPLIT_FILE)
         return run
 
 
 def read_files(folder: Path) -> dict[str, bytes]:
-    """The files of the last test, by their path in the run's folder; none in format 1."""
-    with _reading(folder) as db:
-        return _files(db, "test/*")
+    """Read the journal's copies of the last test's files.
+
+    Args:
+        folder: The run's folder.
+
+    Returns:
+        Each file's content, by its path in the run's folder. Format 1 has none.
+
+    Raises:
+        InputError: The folder has no journal, or one that is damaged or in a later format.
+    """
+    with _read_transaction(folder) as db:
+        return _get_files(db, "test/*")
 
 
-def _files(db: sqlite3.Connection, pattern: str) -> dict[str, bytes]:
+def _get_files(db: sqlite3.Connection, pattern: str) -> dict[str, bytes]:
+    """Return the contents of the stored files whose names match a glob pattern."""
     if not db.execute("SELECT 1 FROM sqlite_master WHERE name = 'files'").fetchone():
         return {}
-    found = db.execute("SELECT * FROM files WHERE name GLOB ?", (pattern,))
-    return {name: zlib.decompress(data) for name, data in found}
+    rows = db.execute("SELECT * FROM files WHERE name GLOB ?", (pattern,))
+    return {name: zlib.decompress(data) for name, data in rows}
 
 
-def _version(db: sqlite3.Connection) -> int:
+def _format_version(db: sqlite3.Connection) -> int:
     return db.execute("PRAGMA user_version").fetchone()[0]
 
 
 @contextmanager
-def _reading(folder: Path) -> Iterator[sqlite3.Connection]:
-    """One transaction. Whatever fails in it is taken for damage."""
+def _read_transaction(folder: Path) -> Iterator[sqlite3.Connection]:
+    """Yield a connection within one transaction, and report any failure in it as damage."""
     path = folder / FILE
     if not exists(folder):
         raise InputError(f"{folder}: not a run, as it has no {FILE}. Give a search's --out folder.")
     with ExitStack() as stack:
-        if not os.access(folder, os.W_OK) and (undo := folder / f"{FILE}-journal").exists():
-            # SQLite must undo a killed writer's last transaction, which it cannot do here.
+        rollback_file = folder / f"{FILE}-journal"
+        if not os.access(folder, os.W_OK) and rollback_file.exists():
+            # SQLite must undo a killed writer's last transaction, which it can do only in a copy.
             copy = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="protoprop-")))
-            with suppress(FileNotFoundError):  # the writer was alive, and has committed
+            with suppress(FileNotFoundError):  # The writer was alive, and has committed since.
                 shutil.copyfile(path, copy / FILE)
-                shutil.copyfile(undo, copy / undo.name)
+                shutil.copyfile(rollback_file, copy / rollback_file.name)
                 path = copy / FILE
         try:
             db = stack.enter_context(closing(_connect(path)))
             db.execute("BEGIN")
-            if (version := _version(db)) <= FORMAT:
+            version = _format_version(db)
+            if version <= FORMAT:
                 yield db
                 return
-        except _DAMAGE as error:
+        except _DAMAGE_ERRORS as error:
             cause = " ".join(str(error).split())[:200]
             raise InputError(
                 f"{folder / FILE}: cannot be read ({cause}). Restore it from a copy. The model in "
@@ -166,148 +234,231 @@ def _reading(folder: Path) -> Iterator[sqlite3.Connection]:
 
 
 class Journal:
-    """Writes a run's records through to disk, each call in one transaction. Hold `locked`."""
+    """The writer of a run's journal. Each call is one transaction, committed before it returns.
+
+    The caller holds `locked`, changes the records in `run`, and then saves what it has changed.
+
+    Args:
+        folder: The folder of an existing run.
+
+    Attributes:
+        run: The run as it was read, with the changes made since.
+
+    Raises:
+        InputError: The folder has no journal, or one that is damaged or in a later format.
+    """
 
     def __init__(self, folder: Path) -> None:
         self.run = read_run(folder)
         self._db = _connect(folder / FILE)
-        self._old = _version(self._db) < FORMAT
+        self._needs_upgrade = _format_version(self._db) < FORMAT
 
     @classmethod
     def create(cls, run: Run) -> "Journal":
-        """Stores a new run with the trials that it starts with, whole or not at all."""
+        """Write the journal of a new run atomically, and replace any that its folder has.
+
+        Args:
+            run: The run, with its split and any trials that it starts with.
+
+        Returns:
+            The open journal. Its `run` is read back from the file, and is not the given object.
+        """
         with atomic_write(run.folder / FILE) as scratch, closing(sqlite3.connect(scratch)) as db:
             db.executescript(_SCHEMA)
-            _put(db, "run", 0, _encode_run(run))
+            _put_record(db, "run", 0, _encode_run(run))
             for trial in run.trials:
                 _put_trial(db, trial, trial.evaluations)
-            _put_files(db, {_ROWS: run.rows} if run.rows else {})
+            _put_files(db, {_SPLIT_FILE: run.rows} if run.rows else {})
             db.commit()
         return cls(run.folder)
 
     def close(self) -> None:
+        """Close the connection to the file, without saving anything."""
         self._db.close()
 
     def save_run(self) -> None:
-        with self._writing() as db:
-            _put(db, "run", 0, _encode_run(self.run))
+        """Store the run's own fields, such as its decision: not its trials, launches or tests."""
+        with self._write_transaction() as db:
+            _put_record(db, "run", 0, _encode_run(self.run))
 
     def add_trial(self, trial: Trial) -> None:
+        """Store a new trial, and append it to the run.
+
+        Args:
+            trial: The trial, whose number is the next one. Its evaluations are not stored.
+        """
         self.save_trial(trial)
         self.run.trials.append(trial)
 
     def save_trial(self, trial: Trial, new: Evaluation | None = None) -> None:
-        """Stores the trial as it is now, with the evaluation just appended to it, if any."""
-        with self._writing() as db:
+        """Store a trial as it is now.
+
+        Args:
+            trial: The trial.
+            new: The evaluation that has just been appended to it, if any. No other is written.
+        """
+        with self._write_transaction() as db:
             _put_trial(db, trial, [new] if new else [])
 
     def restart_trial(self, trial: Trial) -> None:
-        fresh = trial.restarted()
-        with self._writing() as db:
+        """Make a trial pending again, with no evaluations and no pointers to files.
+
+        Args:
+            trial: The trial, which is reset both in the journal and in place.
+        """
+        restarted = trial.restarted()
+        with self._write_transaction() as db:
             db.execute("DELETE FROM evaluations WHERE trial = ?", (trial.number,))
-            _put_trial(db, fresh, [])
-        vars(trial).update(vars(fresh))
+            _put_trial(db, restarted, [])
+        vars(trial).update(vars(restarted))
 
     def add_launch(self, launch: Launch) -> None:
+        """Append a launch to the run, and store it.
+
+        Args:
+            launch: The launch that is beginning.
+        """
         self.run.launches.append(launch)
         self.touch_launch(launch.seen)
 
     def touch_launch(self, now: float) -> None:
-        self.run.launches[-1].seen = now
-        with self._writing() as db:
-            _put(db, "launches", len(self.run.launches) - 1, asdict(self.run.launches[-1]))
+        """Store the current launch with a new sign of life, up to which its wall time is counted.
+
+        Args:
+            now: The current time, in Unix seconds.
+        """
+        launches = self.run.launches
+        launches[-1].seen = now
+        with self._write_transaction() as db:
+            _put_record(db, "launches", len(launches) - 1, asdict(launches[-1]))
 
     def add_test(self, use: TestUse, files: Mapping[str, bytes] | None = None) -> None:
-        """files: what else it found, in place of the previous test's; see `read_files`."""
-        with self._writing() as db:
-            _put(db, "tests", len(self.run.tests), asdict(use))
+        """Store a use of the test set with its files, and append it to the run.
+
+        Args:
+            use: The record of the test.
+            files: The content of each of its files, by path in the run's folder. They replace the
+                previous test's in the journal, and `read_files` gives them back.
+        """
+        with self._write_transaction() as db:
+            _put_record(db, "tests", len(self.run.tests), asdict(use))
             _put_files(db, files or {})
         self.run.tests.append(use)
 
     @contextmanager
-    def _writing(self) -> Iterator[sqlite3.Connection]:
-        """The first write to a journal of an earlier format stores all of it in today's."""
+    def _write_transaction(self) -> Iterator[sqlite3.Connection]:
+        """Yield the connection within one transaction, which also upgrades an earlier format."""
         with self._db as db:
-            if self._old:
-                _put(db, "run", 0, _encode_run(self.run))
+            if self._needs_upgrade:
+                _put_record(db, "run", 0, _encode_run(self.run))
                 for trial in self.run.trials:
                     _put_trial(db, trial, [])
                 db.execute(f"PRAGMA user_version = {FORMAT}")
             yield db
-        self._old = False
+        self._needs_upgrade = False
 
 
 def _connect(path: Path) -> sqlite3.Connection:
-    # The default rollback journal, not WAL: it works on NFS, and leaves one file to copy.
+    # SQLite's default rollback journal, unlike WAL, works on NFS and leaves one file to copy.
     return sqlite3.connect(path, timeout=60)
 
 
-def _put(db: sqlite3.Connection, table: str, key: int, record: dict[str, Any]) -> None:
-    db.execute(f"REPLACE INTO {table} VALUES (?, ?)", (key, _sealed(key, record)))
+def _put_record(db: sqlite3.Connection, table: str, key: int, record: dict[str, Any]) -> None:
+    db.execute(f"REPLACE INTO {table} VALUES (?, ?)", (key, _dump_record(key, record)))
 
 
 def _put_files(db: sqlite3.Connection, files: Mapping[str, bytes]) -> None:
-    db.execute(_FILES)
-    db.execute("DELETE FROM files WHERE name != ?", (_ROWS,))
-    packed = [(name, zlib.compress(content)) for name, content in files.items()]
-    db.executemany("INSERT INTO files VALUES (?, ?)", packed)
+    """Store these files in place of all the earlier ones, except for the split."""
+    db.execute(_CREATE_FILES)
+    db.execute("DELETE FROM files WHERE name != ?", (_SPLIT_FILE,))
+    compressed = [(name, zlib.compress(content)) for name, content in files.items()]
+    db.executemany("INSERT INTO files VALUES (?, ?)", compressed)
 
 
-def _sealed(key: int, record: dict[str, Any]) -> str:
-    """JSON with a checksum that covers its row's key too. SQLite keeps none of its own."""
+def _dump_record(key: int, record: dict[str, Any]) -> str:
+    """Return a record as JSON with a checksum, since SQLite keeps none of its own."""
     body = json.dumps(record, default=asdict).removesuffix("}")
-    return body + _seal(key, body)
+    return body + _checksum_suffix(key, body)
 
 
-def _seal(key: int, body: str) -> str:
-    return f"{_CHECKSUM}{zlib.crc32(f'{key}{body}'.encode())}}}"
+def _checksum_suffix(key: int, body: str) -> str:
+    """Return the end of a record's JSON, with a checksum of the rest and of the row's key."""
+    crc32 = zlib.crc32(f"{key}{body}".encode())
+    return f"{_CHECKSUM_KEY}{crc32}}}"
 
 
-def _unsealed(table: str, key: int, text: str) -> dict[str, Any]:
-    body, sealed, _ = text.rpartition(_CHECKSUM)
-    if sealed and text != body + _seal(key, body):
+def _load_record(table: str, key: int, text: str) -> dict[str, Any]:
+    """Return the record in a row's JSON, after verifying its checksum if it has one."""
+    body, has_checksum, _ = text.rpartition(_CHECKSUM_KEY)
+    if not has_checksum:
+        return json.loads(text)
+    if text != body + _checksum_suffix(key, body):
         raise ValueError(f"a record in {table} does not fit its checksum")
-    return json.loads(body + "}" if sealed else text)
+    return json.loads(body + "}")
 
 
-def _put_trial(db: sqlite3.Connection, trial: Trial, new: list[Evaluation]) -> None:
-    record = {f.name: getattr(trial, f.name) for f in fields(trial) if f.name != "evaluations"}
-    _put(db, "trials", trial.number, record)
-    db.executemany(
-        "INSERT INTO evaluations (trial, record) VALUES (?, ?)",
-        [(trial.number, _sealed(trial.number, asdict(evaluation))) for evaluation in new],
-    )
+def _put_trial(db: sqlite3.Connection, trial: Trial, new_evaluations: list[Evaluation]) -> None:
+    """Replace a trial's record, and add a row for each of its new evaluations."""
+    names = [field.name for field in fields(trial) if field.name != "evaluations"]
+    _put_record(db, "trials", trial.number, {name: getattr(trial, name) for name in names})
+    rows = [
+        (trial.number, _dump_record(trial.number, asdict(evaluation)))
+        for evaluation in new_evaluations
+    ]
+    db.executemany("INSERT INTO evaluations (trial, record) VALUES (?, ?)", rows)
 
 
 def _encode_run(run: Run) -> dict[str, Any]:
-    apart = "folder", "trials", "launches", "tests", "rows"
-    plain = {f.name: getattr(run, f.name) for f in fields(run) if f.name not in apart}
-    return plain | {"space": run.space.to_dict()}
+    """Return the record for the table `run`, without the folder and what other tables hold."""
+    excluded = "folder", "trials", "launches", "tests", "rows"
+    names = [field.name for field in fields(run) if field.name not in excluded]
+    return {name: getattr(run, name) for name in names} | {"space": run.space.to_dict()}
 
 
-def _decode(folder: Path, rows: dict[str, list[Any]], version: int) -> Run:
-    records: dict[str, list[Any]]
-    records = {table: [_unsealed(table, *row[-2:]) for row in rows[table]] for table in rows}
-    (head,) = records["run"]
+def _decode_run(folder: Path, rows: dict[str, list[Any]], version: int) -> Run:
+    """Return the run that the tables' rows hold, migrated if it is in an earlier format."""
+    # A row ends with the key that its checksum covers, and then its JSON.
+    records: dict[str, list[Any]] = {
+        table: [_load_record(table, *row[-2:]) for row in rows[table]] for table in rows
+    }
+    (run_record,) = records["run"]
     if version < FORMAT:
-        migrate_records(version, head, records["trials"])
-    head["space"] = stored_space(head["space"])
-    head |= {name: tuple(head[name]) for name in head.keys() & {"rungs", "data_warnings", "images"}}
-    head["final_model"] = head.get("final_model") and FinalModel(**head["final_model"])
-    head["decision"] = head.get("decision") and Decision(**head["decision"])
-    head["trial_tests"] = [TrialTest(**use) for use in head.get("trial_tests", ())]
-    run = Run(folder, **head)
-    for record in records["trials"]:
-        files = {k: StoredFile(**record[k]) for k in ("checkpoint", "model", "scores") if record[k]}
-        run.trials.append(Trial(**record | files | {"role": Role(record["role"])}))
+        migrate_records(version, run_record, records["trials"])
+    run = Run(folder, **_decode_run_fields(run_record))
+    run.trials = [_decode_trial(record) for record in records["trials"]]
     for (_, number, _), record in zip(rows["evaluations"], records["evaluations"], strict=True):
         run.trials[number].evaluations.append(Evaluation(**record))
-    for record in records["launches"]:
-        git = record.get("git") and Commit(**record["git"])
-        stored = record.get("invocation")
-        invocation = Invocation(**stored) if stored else parse_command(record["command"])
-        run.launches.append(Launch(**record | {"git": git, "invocation": invocation}))
+    run.launches = [_decode_launch(record) for record in records["launches"]]
     run.tests = [TestUse(**record) for record in records["tests"]]
     if version < FORMAT:
         migrate_run(version, run)
     return run
+
+
+def _decode_run_fields(record: dict[str, Any]) -> dict[str, Any]:
+    """Return the record of the table `run`, with each value in the type that `Run` has for it."""
+    decoded = record | {"space": stored_space(record["space"])}
+    for name in record.keys() & {"rungs", "data_warnings", "images"}:
+        decoded[name] = tuple(record[name])
+    if record.get("final_model"):
+        decoded["final_model"] = FinalModel(**record["final_model"])
+    if record.get("decision"):
+        decoded["decision"] = Decision(**record["decision"])
+    decoded["trial_tests"] = [TrialTest(**use) for use in record.get("trial_tests", ())]
+    return decoded
+
+
+def _decode_trial(record: dict[str, Any]) -> Trial:
+    files = {
+        name: StoredFile(**record[name])
+        for name in ("checkpoint", "model", "scores")
+        if record[name]
+    }
+    return Trial(**record | files | {"role": Role(record["role"])})
+
+
+def _decode_launch(record: dict[str, Any]) -> Launch:
+    git = Commit(**record["git"]) if record.get("git") else None
+    stored = record.get("invocation")
+    invocation = Invocation(**stored) if stored else parse_command(record["command"])
+    return Launch(**record | {"git": git, "invocation": invocation})

@@ -1,4 +1,4 @@
-"""Which of a run's trainings `best/` is chosen from."""
+"""The trainings of a run from which the final model, `best/`, is chosen."""
 
 from typing import NamedTuple
 
@@ -8,10 +8,11 @@ from search.state.records import Role, Run, Trial
 
 
 class ConfigurationTrials(NamedTuple):
-    """One configuration's trainings.
+    """The trainings of one configuration.
 
     Args:
-        models: Those on the data's own split, best first.
+        models: Those on the data's own split. For the winner, the seeds that it is judged by come
+            first, best first.
         folds: Those on pair folds.
     """
 
@@ -20,33 +21,62 @@ class ConfigurationTrials(NamedTuple):
 
 
 def final_model_sources(run: Run) -> list[ConfigurationTrials]:
-    """Return the winner, and then every other configuration whose weights were kept."""
-    if (best := winner(run)) is None:
+    """Collect the trainings from which the final model may be made.
+
+    Args:
+        run: The search.
+
+    Returns:
+        Those of the winner, and then those of every other configuration whose weights were kept,
+        in the order of the leaderboard. It is empty if no trial has a score.
+    """
+    best = winner(run)
+    if best is None:
         return []
-    found = []
-    for trial in best.trial, *(t for t in leaderboard(run) if t is not best.trial and t.model):
-        models = list(best.seeds) if trial is best.trial else []
-        for each in trial, *run.repeats(trial.number, Role.EVALUATION):
-            usable = each.state == "complete" or (each is trial and trial is not best.trial)
-            if usable and each.model and not any(each is model for model in models):
-                models.append(each)
+    runners_up = [trial for trial in leaderboard(run) if trial is not best.trial and trial.model]
+    sources = []
+    for trial in best.trial, *runners_up:
+        is_winner = trial is best.trial
+        models = list(best.seeds) if is_winner else []
+        for training in trial, *run.repeats(trial.number, Role.EVALUATION):
+            # A runner-up's search trial will do even if it was stopped early.
+            is_usable = training.state == "complete" or (training is trial and not is_winner)
+            if is_usable and training.model and not any(training is model for model in models):
+                models.append(training)
         folds = [
-            t for t in run.repeats(trial.number, Role.FOLD) if t.state != "pruned" and t.scores
+            fold
+            for fold in run.repeats(trial.number, Role.FOLD)
+            if fold.state != "pruned" and fold.scores
         ]
-        found.append(ConfigurationTrials(models, folds))
-    return found
+        sources.append(ConfigurationTrials(models, folds))
+    return sources
 
 
 def made_from(run: Run) -> str:
-    """Return a digest that changes whenever `best/` may."""
+    """Return the digest that the final model and its test must have stored to be up to date.
+
+    Args:
+        run: The search.
+
+    Returns:
+        `trainings_digest` or, where that is known to give the same model as an earlier digest did,
+        the earlier one. It changes whenever `best/` may.
+    """
     digest = trainings_digest(run)
     return run.earlier_digests.get(digest, digest)
 
 
 def trainings_digest(run: Run) -> str:
-    """Return a digest of the candidates' files, and of the keys that choose among them."""
-    files = [
-        [file and file.sha256 for file in (*(t.model for t in models), *(t.scores for t in folds))]
-        for models, folds in final_model_sources(run)
-    ]
-    return checksum([run.space.ensemble, run.space.limits.model_dump(), files])
+    """Return a digest of everything that the choice of the final model depends on.
+
+    Args:
+        run: The search.
+
+    Returns:
+        A digest of the files of `final_model_sources`, and of the keys `ensemble` and `limits`.
+    """
+    checksums = []
+    for models, folds in final_model_sources(run):
+        files = [trial.model for trial in models] + [trial.scores for trial in folds]
+        checksums.append([file.sha256 if file else None for file in files])
+    return checksum([run.space.ensemble, run.space.limits.model_dump(), checksums])

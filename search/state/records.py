@@ -1,4 +1,10 @@
-"""What a search remembers. The journal stores these; everything else is derived from them."""
+"""The records that the journal stores. Everything else about a run is derived from them.
+
+The fields of these classes are the keys of the stored JSON, so renaming one changes the journal's
+format. A new field needs a default, which the records of earlier runs then get.
+
+A metric is a fraction from 0 to 1, and a point in time is in Unix seconds.
+"""
 
 import json
 from dataclasses import dataclass, field, replace
@@ -10,26 +16,45 @@ from protoprop.evaluation.variance import PairTotal
 from search.space import Params, Space
 from search.state.invocation import Invocation
 
+# The docstring of `Trial` explains each state.
 State = Literal["pending", "running", "paused", "complete", "pruned", "diverged", "failed"]
+# A score is the run's metric, followed by the exact AUC, which breaks ties.
 Score = tuple[float, float]
 
 
 class Role(StrEnum):
-    """Why a trial is trained."""
+    """The reason why a trial is trained.
 
-    SEARCH = "search"  # the default configuration, which is trial 0, or a sampler's proposal
-    PORTFOLIO = "portfolio"  # a configuration that the space lists, which is never stopped early
-    REQUESTED = "requested"  # a configuration that the user asked for with --try, trained whole
-    SWEEP = "sweep"  # the winner with one setting changed, in a sweep's own journal
-    PROBE = "probe"  # a configuration on a sample of the images, to see whether it is worth all
-    SELECTION = "selection"  # a leader on a fresh seed, to choose the winner
-    EVALUATION = "evaluation"  # a fresh seed that measures a configuration, and chooses none
-    FOLD = "fold"  # the winner on a pair fold, to calibrate the final model
+    Attributes:
+        SEARCH: The default configuration, which is trial 0, or a sampler's proposal.
+        PORTFOLIO: A configuration that the space lists. It is never stopped early.
+        REQUESTED: A configuration that the user asked for with `--try`. It is trained to the end.
+        SWEEP: The winner with one setting changed, in a sweep's own journal.
+        PROBE: A configuration on a sample of the images, to see whether it is worth all of them.
+        SELECTION: A candidate of the final selection on a fresh seed, to choose the winner.
+        EVALUATION: An evaluation seed, which measures a configuration and takes part in no choice.
+        FOLD: The winner on a pair fold, to calibrate the final model.
+    """
+
+    SEARCH = "search"
+    PORTFOLIO = "portfolio"
+    REQUESTED = "requested"
+    SWEEP = "sweep"
+    PROBE = "probe"
+    SELECTION = "selection"
+    EVALUATION = "evaluation"
+    FOLD = "fold"
 
 
 @dataclass(frozen=True)
 class StoredFile:
-    """A file in the run's checkpoint store."""
+    """A pointer to a file in the run's checkpoint store.
+
+    Args:
+        name: The file's name in the store.
+        size: Its size in bytes.
+        sha256: The checksum of its content, by which damage is found.
+    """
 
     name: str
     size: int
@@ -38,15 +63,18 @@ class StoredFile:
 
 @dataclass(frozen=True)
 class Evaluation:
-    """One validation, and the training that led up to it.
+    """One validation of a trial, and the training that led up to it.
 
-    epoch: the planned point, such as a rung, rather than the whole step that it was rounded to.
-    val: the validation metrics: hm, auc, hm_exact, auc_exact, hm_seen, hm_unseen, bias and so on.
-    losses: means since the previous evaluation: loss, and loss_<name> for each of its terms.
-    seconds: spent on training and validation since the previous evaluation.
-    time: when it was recorded, in Unix seconds.
-    noise: the variance of the run's metric between pairs, and its degrees of freedom.
-    system: the load of the worker's machine, under MLflow's names for system metrics.
+    Args:
+        epoch: The planned point, such as a rung, rather than the whole step that it was rounded to.
+        val: The validation metrics: `hm`, `auc`, `hm_exact`, `auc_exact`, `hm_seen`, `hm_unseen`,
+            `bias` and so on.
+        losses: The means since the previous evaluation: `loss`, and `loss_<name>` for each term.
+        seconds: The time spent on training and validation since the previous evaluation.
+        time: When it was recorded.
+        noise: The variance of the run's metric between pairs, and its degrees of freedom. None if
+            there are too few pairs to tell, and in journal formats 1 and 2.
+        system: The load of the worker's machine, under MLflow's names for system metrics.
     """
 
     epoch: float
@@ -58,16 +86,31 @@ class Evaluation:
     system: dict[str, float] = field(default_factory=dict, compare=False)
 
     def score(self, metric: str) -> Score:
-        """What is maximised everywhere: the metric, with ties broken by exact AUC."""
+        """Return the score that a search maximises.
+
+        Args:
+            metric: A key of `val`, such as "hm".
+
+        Returns:
+            That metric, and the exact AUC to break ties.
+        """
         return self.val[metric], self.val["auc_exact"]
 
     def by_name(self) -> dict[str, float]:
-        """Return every figure under the name that tables and Ray Tune show: `val_hm`, `loss`."""
+        """Return every figure under the name that tables and Ray Tune show, such as `val_hm`."""
         metrics = {f"val_{name}": value for name, value in self.val.items()}
         return {"epoch": self.epoch, "seconds": self.seconds} | self.losses | metrics
 
     def beats(self, other: "Evaluation | None", metric: str) -> bool:
-        """Of equals the earlier stays the best, as in `Trial.best`."""
+        """Return whether this evaluation replaces an earlier one as a trial's best.
+
+        Args:
+            other: The best evaluation so far, or None if there is none.
+            metric: The key of `val` to compare by.
+
+        Returns:
+            True if this score is strictly higher. A tie keeps the earlier one, as in `Trial.best`.
+        """
         return other is None or self.score(metric) > other.score(metric)
 
 
@@ -75,20 +118,43 @@ class Evaluation:
 class Trial:
     """One configuration trained with one seed.
 
-    params: every active parameter, fixed ones too. Settings not named keep their defaults.
-    source: for a finalist, the search trial whose configuration it trains on a fresh seed.
-    origin: for a result carried over by --warm-start, the run that it came from.
-    checkpoint: what a running trial resumes from. model: the weights of its best evaluation.
-    scores: its scores on its validation images then, from which the final model is chosen.
-    workers_lost: how often its worker died. node, device, threads: where it last ran.
-    until: the rung at which it pauses; None if it runs to its end.
-    starts: how often it was started or promoted. repeated: epochs trained again for a promotion.
-    sample: for a probe, how many training images it has. entry: its place in the portfolio.
-    rate: what one of its epochs costs, relative to the default configuration's.
-    features: what it is charged for a backbone's features, in full trainings, as their first user.
-    feature_seconds, feature_images: what it spent on computing them, and for how many images.
-    fold: the pair fold that it trains and validates on, in place of the data's own split.
-    notes: what its sampler left in Optuna's storage, under `trial` and `study`.
+    A trial is `pending` until a worker takes it, and then `running`. At the rung `until` it is
+    `paused`, from where it is promoted, which makes it `pending` again, or ends as `pruned`. A
+    deadline also leaves the trials under way `pruned`. Otherwise it ends as `complete`, as
+    `diverged` if its training gave values that are not finite, or as `failed` after an error. A
+    trial of a killed search stays `running` in the journal, and the next launch queues it again.
+
+    Args:
+        number: Its index in `Run.trials`. A new trial gets it when it is added to the run.
+        params: Every active parameter, fixed ones too. Settings not named keep their defaults.
+        seed: The random seed of its training.
+        source: For a finalist, the number of the search trial whose configuration it trains again.
+        origin: For a result carried over by `--warm-start`, the id of the run that it came from.
+        state: Where it is in the lifecycle above.
+        evaluations: Its validations so far, in order.
+        error: Why it diverged or failed.
+        started: When a worker first began it.
+        ended: When it ended.
+        checkpoint: The training state from which it resumes.
+        model: The weights at its best evaluation, if they were kept.
+        workers_lost: How often its worker died.
+        node: The host name of the machine on which it last ran.
+        device: The name of the device on which it last ran.
+        threads: The number of CPU threads with which it last ran.
+        until: The epoch of the rung at which it pauses, or None if it runs to its end.
+        starts: How many starts and promotions it is charged for.
+        repeated: The epochs that it trained again, since it was promoted without a checkpoint.
+        role: Why it is trained.
+        fold: The pair fold that it trains and validates on, in place of the data's own split.
+        notes: What its sampler left in Optuna's storage, under the keys `trial` and `study`.
+        scores: Its scores for its validation images at its best evaluation, from which the final
+            model is chosen.
+        sample: For a probe, the number of its training images.
+        entry: Its index in the space's portfolio, if it comes from there.
+        rate: The cost of one of its epochs, relative to one of the default configuration.
+        features: What it is charged as the first user of a backbone's features, in full trainings.
+        feature_seconds: The time that it spent on computing such features.
+        feature_images: The number of images for which it computed them.
     """
 
     number: int
@@ -128,60 +194,77 @@ class Trial:
 
     @property
     def is_finalist(self) -> bool:
-        """Whether it trains the configuration of its `source` again."""
+        """Whether it trains the configuration of its `source` again, on a fresh seed or a fold."""
         return self.role in (Role.SELECTION, Role.EVALUATION, Role.FOLD)
 
     @property
     def files(self) -> list[StoredFile]:
-        """Those that it holds in the store."""
+        """The files that it has in the checkpoint store."""
         return [file for file in (self.checkpoint, self.model, self.scores) if file]
 
     @property
     def active(self) -> bool:
+        """Whether it is running or waiting for a worker. A paused trial is not active."""
         return self.state in ("pending", "running")
 
     @property
     def finished(self) -> bool:
+        """Whether it has ended: it is complete, was pruned, diverged or failed."""
         return self.state not in ("pending", "running", "paused")
 
     @property
     def epochs(self) -> float:
+        """The epoch of its last evaluation, or 0 if it has none."""
         return self.evaluations[-1].epoch if self.evaluations else 0.0
 
     @property
     def seconds(self) -> float:
+        """The time that its training and validation have taken, without computing features."""
         return sum(evaluation.seconds for evaluation in self.evaluations)
 
     @property
     def variation(self) -> str:
-        """What sets a finalist apart from its search trial."""
+        """The text that sets a finalist apart from its search trial: "seed 2" or "fold 0"."""
         return f"seed {self.seed}" if self.fold is None else f"fold {self.fold}"
 
     def restarted(self) -> "Trial":
-        """Pending again, with no evaluations and no files."""
-        lost: dict[str, Any] = dict.fromkeys(
-            (
-                "error",
-                "started",
-                "ended",
-                "checkpoint",
-                "model",
-                "scores",
-                "node",
-                "device",
-                "threads",
-            )
+        """Return a copy that is pending again, with no evaluations and no files."""
+        return replace(
+            self,
+            state="pending",
+            evaluations=[],
+            workers_lost=0,
+            error=None,
+            started=None,
+            ended=None,
+            checkpoint=None,
+            model=None,
+            scores=None,
+            node=None,
+            device=None,
+            threads=None,
         )
-        return replace(self, state="pending", evaluations=[], workers_lost=0, **lost)
 
     def best(self, metric: str) -> Evaluation | None:
-        """The evaluation that this trial is judged by; of equals, the earliest."""
-        return max(self.evaluations, key=lambda e: e.score(metric), default=None)
+        """Return the evaluation with the highest score, by which this trial is judged.
+
+        Args:
+            metric: The validation metric to compare by, such as "hm".
+
+        Returns:
+            The best evaluation, and the earliest if several tie. None if it has none.
+        """
+        return max(self.evaluations, key=lambda evaluation: evaluation.score(metric), default=None)
 
 
 @dataclass(frozen=True)
 class Commit:
-    """dirty: whether tracked files had changed since."""
+    """The state of the git repository in which a launch ran.
+
+    Args:
+        commit: The hash of the commit that was checked out.
+        dirty: Whether tracked files had changed since that commit.
+    """
 
     commit: str
     dirty: bool
@@ -189,9 +272,18 @@ class Commit:
 
 @dataclass
 class Launch:
-    """One start of the command on this run.
+    """One start of the command on a run. Each resume adds another.
 
-    seen: its last sign of life, in Unix seconds. versions: package -> version.
+    Args:
+        started: When the command began.
+        seen: Its last sign of life. Its wall time is counted up to then.
+        command: The command as text, with any credentials masked.
+        versions: The versions of Python and of the main packages, by name.
+        hardware: A description of what it trained on.
+        concurrency: How many trials it trained at a time.
+        git: The commit that it ran in, or None outside a repository.
+        directory: Its working directory, if that was recorded.
+        invocation: `command` as data, or None if an earlier format's text cannot be parsed.
     """
 
     started: float
@@ -201,12 +293,18 @@ class Launch:
     hardware: str
     concurrency: int = 1
     git: Commit | None = None
-    directory: str | None = None  # the working directory
-    invocation: Invocation | None = None  # `command` as data, unless an old one cannot be read
+    directory: str | None = None
+    invocation: Invocation | None = None
 
 
 class SeedTest(TypedDict):
-    """The test metrics of one training, which has this trial number and seed."""
+    """The test metrics of one training.
+
+    Attributes:
+        trial: The trial's number.
+        seed: Its random seed.
+        test: Its metrics, by name.
+    """
 
     trial: int
     seed: int
@@ -214,14 +312,19 @@ class SeedTest(TypedDict):
 
 
 class ConfigurationTest(TypedDict):
-    """The test metrics of one configuration: their means with standard errors, and each seed's."""
+    """The test metrics of one configuration.
+
+    Attributes:
+        test: Each metric's mean over the seeds, with its standard error as `<name>_se`.
+        seeds: The metrics of each seed.
+    """
 
     test: dict[str, float]
     seeds: list[SeedTest]
 
 
 class DeliveredScores(TypedDict):
-    """What a model does on the test images as `predict` answers; docs/delivered.md has each key."""
+    """The test metrics of a model as `predict` answers. docs/delivered.md describes each key."""
 
     accuracy: float
     seen_accuracy: float
@@ -253,13 +356,13 @@ class TestDetails(TypedDict):
         metric: The metric that the search maximised.
         world: The pairs that the single models chose among.
         topk: Among how many of the best answers the truth had to be.
-        seeds: The winner's trainings.
-        baseline: The default configuration's, unless that is the winner.
-        verdict: The t-test of the winner against it, as the fields of `Verdict`.
+        seeds: The metrics of each of the winner's trainings.
+        baseline: The metrics of the default configuration, or None if that is the winner.
+        verdict: The t-test of the winner against the baseline, as the fields of `TTestResult`.
         images: A digest of the test images.
-        interval: For the winner's metric, over pairs and seeds.
+        interval: The confidence interval of the winner's metric, over pairs and seeds.
         by_pair: For `hm` and `auc`, each pair's part in the winner's mean.
-        delivered: The figures of `best/`.
+        delivered: The metrics of the final model, `best/`.
         made_from: The digest of the trainings that `best/` was made from.
         left_out: How many test images were not scored, by reason.
     """
@@ -279,7 +382,15 @@ class TestDetails(TypedDict):
 
 
 class MemberRecord(TypedDict):
-    """One member of the final model, with its share of the vote as `weight`."""
+    """One member of the final model.
+
+    Attributes:
+        trial: The number of the trial that trained it, if any.
+        backbone: The name of its backbone.
+        image_size: The size of its input, in pixels.
+        method: The name of its method.
+        weight: Its share of the ensemble's vote.
+    """
 
     trial: int | None
     backbone: str
@@ -289,7 +400,13 @@ class MemberRecord(TypedDict):
 
 
 class CandidateRecord(TypedDict):
-    """A trial that could have been a member, with its latency alone and its validation AUC."""
+    """A trial that could have been a member of the final model.
+
+    Attributes:
+        trial: Its number.
+        latency_ms: Its time for one image, if it is used alone.
+        auc: Its validation AUC, in the final model's world.
+    """
 
     trial: int
     latency_ms: float
@@ -298,13 +415,17 @@ class CandidateRecord(TypedDict):
 
 @dataclass(frozen=True)
 class TestUse:
-    """One use of the test set.
+    """One use of the test set on a search's winner and its final model.
 
-    trials: how many search trials had finished by then. winner: the search trial that was tested.
-    test: flat numbers, as in summary.json. details: the rest, as `final_test` lays it out.
+    Args:
+        time: When it was made.
+        trials: How many search trials had finished by then.
+        winner: The number of the search trial whose configuration was tested.
+        test: The winner's mean metrics with their standard errors, as flat numbers.
+        details: The rest of the results.
     """
 
-    __test__ = False
+    __test__ = False  # Otherwise pytest would collect the class, because of its name.
 
     time: float
     trials: int
@@ -318,10 +439,10 @@ class TrialTest:
     """One use of the test set on a single trial, by `test --trial`.
 
     Args:
-        time: When it was made, in Unix seconds.
+        time: When it was made.
         trial: The trial's number.
         test: Its metrics by the field's protocol.
-        delivered: Its figures as `predict --trial` answers.
+        delivered: Its metrics as `predict --trial` answers.
     """
 
     time: float
@@ -332,14 +453,21 @@ class TrialTest:
 
 @dataclass(frozen=True)
 class Decision:
-    """The choice of the winner.
+    """The choice of the winner, and the trainings that are to measure it.
 
-    terms: the run's at that time. seeds, priors_seeds: how many held-out seeds measure each.
-    unopposed: it is the only configuration, so its search seed measures it too.
-    folds: how many pair folds the winner is trained on.
-    fold_race: in format 3, which chose on folds, the last rival's gain over the priors there.
-    requests: how many of the run's `requested` configurations it has taken into account.
-    by_request: whether one of them has overturned an earlier decision.
+    While a run has a decision, the sampler proposes no trials. Raising a limit withdraws it.
+
+    Args:
+        terms: The value of `Run.terms` when the choice was made.
+        winner: The number of the winning search trial.
+        seeds: How many evaluation seeds the winner is to have.
+        priors_seeds: How many evaluation seeds the default configuration is to have.
+        unopposed: Whether the winner is the only configuration, so its first seed measures it too.
+        folds: How many pair folds the winner is to be trained on.
+        fold_race: In journal format 3, which chose by cross-validation on pair folds, the last
+            candidate's gain over the default configuration there.
+        requests: How many of the configurations in `Run.requested` it has taken into account.
+        by_request: Whether one of those has overturned an earlier decision.
     """
 
     terms: str
@@ -355,16 +483,15 @@ class Decision:
 
 @dataclass(frozen=True)
 class FinalModel:
-    """What `best/` is made of, and what it costs to use.
+    """The record of the final model, `best/`: what it is made of, and what it costs to use.
 
     Args:
         made_from: The digest of the trainings that it was chosen from.
         size_mb: The size of its weights' file, in millions of bytes.
         latency_ms: Its time for one image, on one thread of the driver's CPU.
-        members: Each one's `trial`, `backbone`, `image_size`, `method` and `weight`.
+        members: The members of the ensemble.
         val: Its validation metrics.
-        candidates: For each trial that it was chosen from, its `trial`, its `latency_ms` alone,
-            and its validation `auc` in the same world.
+        candidates: The trials that the members were chosen from.
     """
 
     made_from: str
@@ -377,20 +504,40 @@ class FinalModel:
 
 @dataclass
 class Run:
-    """A search as its journal has it.
+    """A search as its journal records it.
 
-    id: unique, and kept by copies of the folder. rungs: the epochs at which trials may be stopped.
-    trials: search trials and finalists; `trials[n].number == n`.
-    kind: only a search has a winner. Formats 1 and 2 kept a whole ablation in one journal.
-    earlier_test_uses: of the same test set, by the runs that this one was warm-started from.
-    chance: the validation HM of blind guesses; 0 if it was not recorded.
-    allowance: the full trainings that a budget in wall time buys, as last estimated.
-    rows: the split, for `reopen_dataset`; None in formats 1 and 2. left_out: images, by reason.
-    digests: of the weights and word vectors that its settings name.
-    backbone_sizes: each backbone's number of parameters. images: for training and for validation.
-    earlier_digests: for `made_from`, the earlier name of trainings that gave the same model.
-    requested: the configurations that --try has asked for. trial_tests: those of `test --trial`.
-    experiment: the MLflow experiment that it shares with other runs, if not the one of its name.
+    Changing this object writes nothing. `search.state.journal.Journal` stores the changes.
+
+    Args:
+        folder: The run's folder. It is not stored, so the folder can be moved.
+        id: A unique id, which copies of the folder keep.
+        space: The search space, with its budget and its other keys.
+        dataset_name: The name of the data set.
+        fingerprint: The digest that identifies the data set and its split.
+        rungs: The epochs at which trials may be paused or stopped, in rising order.
+        data_warnings: The warnings from checking the data.
+        trials: The trials of every role, so that `trials[n].number == n`.
+        launches: Each start of the command on this run, the earliest first.
+        tests: Each test of the winner, the earliest first.
+        kind: What the run is. Only a search has a winner. "ablation" is from formats 1 and 2,
+            which kept a whole ablation in one journal.
+        earlier_test_uses: How often the runs that this one was warm-started from used the same
+            test set.
+        chance: The validation HM of random guesses, or 0 if it was not recorded.
+        allowance: For a budget in wall time, the full trainings that it buys, as last estimated.
+        decision: The choice of the winner, or None while the search goes on.
+        rows: The stored split, from which the data is reopened. None in formats 1 and 2.
+        left_out: How many images the split left out, by reason.
+        digests: The digests of the weights and word vectors that its settings name.
+        backbone_sizes: Each backbone's number of parameters, by name.
+        images: The numbers of training images and of validation images.
+        final_model: The record of `best/` when it was last exported, which may be out of date.
+        earlier_digests: Maps a digest of trainings to the earlier digest that gave the same final
+            model; see `search.state.model_sources.made_from`.
+        requested: The configurations that `--try` has asked for.
+        trial_tests: Each use of `test --trial`.
+        experiment: The MLflow experiment that it shares with other runs, or None for the one that
+            is named after it.
     """
 
     folder: Path
@@ -421,21 +568,23 @@ class Run:
 
     @property
     def metric(self) -> str:
+        """The metric that the search maximises, as a key of `Evaluation.val` such as "hm"."""
         return self.space.metric.key
 
     @property
     def terms(self) -> str:
-        """The limits that a user may raise to extend the search."""
+        """The limits that a user may raise to extend the search, as JSON text."""
         limits = {"budget", "run_cap", "max_hours", "finalists"}
         return json.dumps(self.space.model_dump(include=limits), sort_keys=True)
 
     @property
     def search_trials(self) -> list[Trial]:
+        """The first training of each configuration that can win, so no finalists or probes."""
         return [trial for trial in self.trials if trial.competes]
 
     @property
     def finalist_trials(self) -> list[Trial]:
-        """The trainings on fresh seeds and on folds."""
+        """The trainings on fresh seeds and on pair folds."""
         return [trial for trial in self.trials if trial.is_finalist]
 
     @property
@@ -448,15 +597,16 @@ class Run:
         launch = self.launches[-1]
         if launch.invocation is None:
             return launch.command
-        began, data = Path(launch.directory or Path.cwd()), Path(self.space.data.root)
+        launch_directory = Path(launch.directory or Path.cwd())
+        data_root = Path(self.space.data.root)
         folder = self.folder.resolve()
         if launch.invocation.name == "ablate" and self.kind == "search":
-            folder = folder.parent  # this run is one row of the ablation
-        return launch.invocation.resuming(folder, began, data)
+            folder = folder.parent  # This run is one row of the ablation.
+        return launch.invocation.resume_command(folder, launch_directory, data_root)
 
     @property
     def trials_in_space(self) -> list[Trial]:
-        """The search trials, without those of `--try` that lie beyond the space."""
+        """The search trials, without those of `--try` that lie outside the space."""
         return [
             trial
             for trial in self.search_trials
@@ -464,18 +614,34 @@ class Run:
         ]
 
     def trial_of(self, params: Params) -> Trial | None:
-        """Return the search trial that has this configuration, if there is one."""
+        """Find the search trial of a configuration.
+
+        Args:
+            params: The whole configuration, as in `Trial.params`.
+
+        Returns:
+            The search trial, or None if the configuration has not been tried.
+        """
         return next((trial for trial in self.search_trials if trial.params == params), None)
 
     def repeats(self, source: int, role: Role) -> list[Trial]:
-        """Return that search trial's further trainings in one role."""
+        """Return the finalists that train a search trial's configuration again in one role.
+
+        Args:
+            source: The search trial's number.
+            role: `Role.SELECTION`, `Role.EVALUATION` or `Role.FOLD`.
+
+        Returns:
+            Those trials in any state, in the order in which they were added.
+        """
         return [trial for trial in self.trials if trial.source == source and trial.role == role]
 
     @property
     def hours(self) -> float:
-        """Wall time over all launches."""
+        """The wall time of all launches together, in hours."""
         return sum(launch.seen - launch.started for launch in self.launches) / 3600
 
     @property
     def out_of_hours(self) -> bool:
+        """Whether the launches have used up `max_hours`, so that no search trial may start."""
         return self.space.max_hours is not None and self.hours >= self.space.max_hours

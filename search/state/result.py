@@ -24,7 +24,7 @@ class SearchResult:
 
     @cached_property
     def winner(self) -> ScoredConfiguration | None:
-        """The winning configuration or, until there is one, the leader."""
+        """The winning configuration or, until it is chosen, the leader. None without a score."""
         return ranking.winner(self.run)
 
     @cached_property
@@ -44,52 +44,53 @@ class SearchResult:
 
     @cached_property
     def final_model(self) -> FinalModel | None:
-        """The record of `best/`, unless the search has gone on since."""
+        """The record of `best/`, or None if there is none or the search has gone on since."""
         model = self.run.final_model
         return model if model and model.made_from == self.made_from else None
 
     @cached_property
     def test(self) -> TestUse | None:
-        """The last test, unless the search has found another winner, seeds or `best/` since."""
+        """The last test, or None if there is none or the winner, its seeds or `best/` changed."""
         if self.winner is None or not self.run.tests:
             return None
-        last = self.run.tests[-1]
-        tested = {seed["trial"] for seed in last.details["seeds"]}
-        if tested != {seed.number for seed in self.winner.seeds}:
+        last_test = self.run.tests[-1]
+        tested_trials = {seed["trial"] for seed in last_test.details["seeds"]}
+        if tested_trials != {seed.number for seed in self.winner.seeds}:
             return None
-        if "made_from" not in last.details:  # in formats 1 and 2, best/ was the winner's best seed
-            return last if self.run.space.ensemble == 1 else None
-        return last if last.details["made_from"] == self.made_from else None
+        if "made_from" not in last_test.details:
+            # In journal formats 1 and 2, best/ was the winner's best seed alone.
+            return last_test if self.run.space.ensemble == 1 else None
+        return last_test if last_test.details["made_from"] == self.made_from else None
 
     @property
     def delivered(self) -> DeliveredScores | None:
-        """What `best/` does on the test images, if its test is current."""
+        """The test metrics of the final model, or None unless its test is current."""
         return self.test.details.get("delivered") if self.test else None
 
     @cached_property
     def interval(self) -> tuple[float, float] | None:
-        """The interval of the winner's validation score, over pairs and seeds.
-
-        It is None without two evaluation seeds, as a seed that was chosen has an inflated score.
-        """
+        """The 95% interval of the winner's validation score, or None without 2 evaluation seeds."""
+        # A seed that took part in the choice has an inflated score.
         if self.winner is None or not self.winner.is_unbiased:
             return None
-        peaks = (seed.best(self.run.metric) for seed in self.winner.seeds)
-        known = [peak.noise for peak in peaks if peak and peak.noise]  # not in formats 1 and 2
-        between_pairs = (
-            VarianceEstimate(*map(statistics.fmean, zip(*known, strict=True))) if known else None
-        )
-        return mean_interval(self._scores(self.winner), between_pairs)
+        best_evaluations = (seed.best(self.run.metric) for seed in self.winner.seeds)
+        # Journal formats 1 and 2 did not record the noise between pairs.
+        noises = [best.noise for best in best_evaluations if best and best.noise]
+        pair_noise = None
+        if noises:
+            variances, dofs = zip(*noises, strict=True)
+            pair_noise = VarianceEstimate(statistics.fmean(variances), statistics.fmean(dofs))
+        return mean_interval(self._seed_scores(self.winner), pair_noise)
 
     @cached_property
     def gain(self) -> TTestResult | None:
-        """The winner's gain over the default configuration: on the test, or else on validation."""
+        """The winner's gain over the default, if they differ: on the test, else on validation."""
         if self.test:
-            stored = self.test.details["verdict"]
-            return TTestResult(**stored) if stored else None
+            fields = self.test.details["verdict"]
+            return TTestResult(**fields) if fields else None
         if self.winner is None or self.default is None or self.winner.trial.number == 0:
             return None
-        return t_test(self._scores(self.winner), self._scores(self.default))
+        return t_test(self._seed_scores(self.winner), self._seed_scores(self.default))
 
-    def _scores(self, configuration: ScoredConfiguration) -> list[float]:
+    def _seed_scores(self, configuration: ScoredConfiguration) -> list[float]:
         return [ranking.score(seed, self.run.metric)[0] for seed in configuration.seeds]

@@ -1,4 +1,4 @@
-"""What the scores allow one to claim. Shared by the final test, the terminal and the report."""
+"""Confidence intervals and t-tests, which the final test, the terminal and the report share."""
 
 import math
 import statistics
@@ -12,11 +12,18 @@ CONFIDENCE = 0.95
 
 @dataclass(frozen=True)
 class TTestResult:
-    """The difference of two means over seeds, by a two-sided t-test: Welch's, or a paired one.
+    """The result of a two-sided t-test on the difference of two means over seeds.
 
-    error: its standard error. margin: half the width of its confidence interval.
-    All but `difference` are None unless both sides have two seeds or more, and these vary.
-    over_pairs: whether the noise is that between pairs too.
+    The optional figures are None unless both samples have two seeds or more, and the scores vary.
+    The fields are stored keys, under `verdict` in a test's record.
+
+    Args:
+        difference: The first mean minus the second, as a fraction.
+        error: The standard error of the difference.
+        margin: Half the width of its confidence interval.
+        p_value: The p-value, after any correction for multiple comparisons.
+        exceeds_noise: Whether the interval excludes zero.
+        over_pairs: Whether the noise between pairs is included, besides that between seeds.
     """
 
     difference: float
@@ -27,10 +34,11 @@ class TTestResult:
     over_pairs: bool = False
 
     def sentence(self) -> str:
-        """Return whether the difference exceeds the noise, with its interval."""
+        """Return a sentence on whether the difference exceeds the noise, in percentage points."""
         if self.margin is None or self.p_value is None:
             return "With no spread over seeds to go by, luck cannot be ruled out."
-        low, high = (100 * (self.difference + sign * self.margin) for sign in (-1, 1))
+        low = 100 * (self.difference - self.margin)
+        high = 100 * (self.difference + self.margin)
         p_value = "p < 0.001" if self.p_value < 0.001 else f"p = {self.p_value:.2g}"
         sources = "pairs and seeds" if self.over_pairs else "seeds"
         return (
@@ -46,48 +54,90 @@ def t_test(
     family: int = 1,
     pairs: VarianceEstimate | None = None,
 ) -> TTestResult:
-    """`ours` minus `theirs`, each a score per seed.
+    """Test whether two mean scores differ, by Welch's t-test or by a paired one.
 
-    family: how many comparisons this is one of, for Bonferroni's correction.
-    pairs: the difference's noise between pairs, which all seeds share.
+    Args:
+        ours: The first configuration's score on each seed.
+        theirs: The second configuration's score on each seed.
+        paired: Whether the scores at the same index belong together, as they share a seed or fold.
+        family: How many comparisons this is one of, for Bonferroni's correction.
+        pairs: The variance of the difference between attribute-object pairs, which all
+            seeds share. With None, only the noise between seeds counts.
+
+    Returns:
+        The test of `ours` minus `theirs`.
     """
     difference = statistics.fmean(ours) - statistics.fmean(theirs)
-    sides = [[a - b for a, b in zip(ours, theirs, strict=True)]] if paired else [ours, theirs]
-    if min(map(len, sides)) < 2:
+    samples = [ours, theirs]
+    if paired:
+        samples = [[first - second for first, second in zip(ours, theirs, strict=True)]]
+    if min(map(len, samples)) < 2:
         return TTestResult(difference)
-    noise = sum_variances([*map(_of_mean, sides), *filter(None, [pairs])])
-    if (error := math.sqrt(noise.variance)) < 1e-9:  # equal gaps still differ by rounding
+    variances = [_variance_of_mean(sample) for sample in samples]
+    if pairs:
+        variances.append(pairs)
+    noise = sum_variances(variances)
+    error = math.sqrt(noise.variance)
+    if error < 1e-9:  # Equal differences still vary by rounding.
         return TTestResult(difference)
 
     # scipy.stats has the whole test, but takes four times as long to import.
     from scipy.special import stdtr
 
-    margin = _margin(noise, family)
-    p_value = min(2 * family * float(stdtr(noise.dof, -abs(difference) / error)), 1.0)
-    return TTestResult(difference, error, margin, p_value, abs(difference) > margin, bool(pairs))
+    margin = _margin_of_error(noise, family)
+    tail_probability = float(stdtr(noise.dof, -abs(difference) / error))
+    return TTestResult(
+        difference,
+        error=error,
+        margin=margin,
+        p_value=min(2 * family * tail_probability, 1.0),
+        exceeds_noise=abs(difference) > margin,
+        over_pairs=bool(pairs),
+    )
 
 
-def _of_mean(scores: Sequence[float]) -> VarianceEstimate:
+def _variance_of_mean(scores: Sequence[float]) -> VarianceEstimate:
     return VarianceEstimate(statistics.variance(scores) / len(scores), len(scores) - 1)
 
 
-def _margin(noise: VarianceEstimate, family: int = 1) -> float:
+def _margin_of_error(noise: VarianceEstimate, comparisons: int = 1) -> float:
+    """Return half the width of Student's interval, with Bonferroni's correction."""
     from scipy.special import stdtrit
 
-    return noise.variance**0.5 * float(stdtrit(noise.dof, 1 - (1 - CONFIDENCE) / 2 / family))
+    quantile = 1 - (1 - CONFIDENCE) / 2 / comparisons
+    return noise.variance**0.5 * float(stdtrit(noise.dof, quantile))
 
 
 def score_interval(mean: float, noise: VarianceEstimate) -> tuple[float, float]:
-    """Student's interval for a score."""
-    return max(mean - _margin(noise), 0.0), min(mean + _margin(noise), 1.0)
+    """Return Student's 95% confidence interval for a score.
+
+    Args:
+        mean: The estimate of the score, as a fraction.
+        noise: The variance of that estimate.
+
+    Returns:
+        The lower and the upper end, clipped to the range from 0 to 1.
+    """
+    margin = _margin_of_error(noise)
+    return max(mean - margin, 0.0), min(mean + margin, 1.0)
 
 
 def mean_interval(
     scores: Sequence[float], pairs: VarianceEstimate | None
 ) -> tuple[float, float] | None:
-    """For the mean over training seeds and, given their noise, over other pairs too."""
+    """Return the 95% confidence interval of a mean score over training seeds.
+
+    Args:
+        scores: The score on each seed, as a fraction.
+        pairs: The variance of the score between attribute-object pairs. If it is given,
+            the interval also allows for the choice of the pairs that were scored.
+
+    Returns:
+        The lower and the upper end, or None with fewer than two scores.
+    """
     if len(scores) < 2:
         return None
-    return score_interval(
-        statistics.fmean(scores), sum_variances([_of_mean(scores), *filter(None, [pairs])])
-    )
+    variances = [_variance_of_mean(scores)]
+    if pairs:
+        variances.append(pairs)
+    return score_interval(statistics.fmean(scores), sum_variances(variances))

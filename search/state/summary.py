@@ -1,4 +1,4 @@
-"""`summary.json`: a run's standings. Loads neither torch nor Ray."""
+"""The file `summary.json`, which has a run's standings. docs/run-folder.md gives its keys."""
 
 import json
 from collections import Counter
@@ -18,8 +18,17 @@ FORMAT = 1
 
 
 def summarize(run: Run) -> dict[str, Any]:
+    """Summarise a search, as `summary.json` and `status --json` give it.
+
+    Args:
+        run: The search, which need not have ended.
+
+    Returns:
+        Plain data that can be written as JSON.
+    """
     result = SearchResult(run)
     test = result.test
+    git = run.launches[-1].git if run.launches else None
     return {
         "format": FORMAT,
         "name": run.space.name,
@@ -32,10 +41,10 @@ def summarize(run: Run) -> dict[str, Any]:
         "trials": _count_states(run.search_trials),
         "finalists": _count_states(run.finalist_trials),
         "cost": asdict(cost(run)),
-        "best": _describe(result.winner),
+        "best": _describe_configuration(result.winner),
         "interval": result.interval,
-        "priors": _describe(result.default),
-        "selection": run.decision and run.decision.fold_race,
+        "priors": _describe_configuration(result.default),
+        "selection": run.decision.fold_race if run.decision else None,
         "test": nested(test.test) if test else None,
         "test_interval": test.details.get("interval") if test else None,
         "test_uses": run.test_uses,
@@ -44,37 +53,45 @@ def summarize(run: Run) -> dict[str, Any]:
             for use in run.trial_tests
         ],
         "warnings": [*search_warnings(run), *run.data_warnings],
-        "git": asdict(git) if run.launches and (git := run.launches[-1].git) else None,
+        "git": asdict(git) if git else None,
     }
 
 
 def write_summary(run: Run) -> None:
+    """Write `summary.json` to the run's folder, atomically.
+
+    Args:
+        run: The run. Nothing is written unless it is a search.
+    """
     if run.kind == "search":
         with atomic_write(run.folder / "summary.json") as scratch:
             scratch.write_text(json.dumps(summarize(run), indent=2) + "\n", encoding="utf-8")
 
 
 def _count_states(trials: Iterable[Trial]) -> dict[str, int]:
-    """A trial that waits for a worker, a promotion or the next launch counts as running."""
+    """Count trials by state. One that awaits a worker, a promotion or a launch is "running"."""
     counts = Counter(trial.state if trial.finished else "running" for trial in trials)
-    return {s: counts[s] for s in ("complete", "pruned", "diverged", "failed", "running")}
+    states = "complete", "pruned", "diverged", "failed", "running"
+    return {state: counts[state] for state in states}
 
 
-def _describe(contender: ScoredConfiguration | None) -> dict[str, Any] | None:
-    if contender is None:
+def _describe_configuration(configuration: ScoredConfiguration | None) -> dict[str, Any] | None:
+    if configuration is None:
         return None
-    seeds = [seed.seed for seed in contender.seeds]
-    trial = contender.trial
     return {
-        "trial": trial.number,
-        "params": trial.params,
-        "val": nested(contender.val),
-        "seeds": seeds,
+        "trial": configuration.trial.number,
+        "params": configuration.trial.params,
+        "val": nested(configuration.val),
+        "seeds": [trial.seed for trial in configuration.seeds],
     }
 
 
 def _describe_model(model: FinalModel | None) -> dict[str, Any] | None:
     if model is None:
         return None
-    costs = {"size_mb": model.size_mb, "latency_ms": model.latency_ms}
-    return costs | {"members": model.members, "val": nested(model.val)}
+    return {
+        "size_mb": model.size_mb,
+        "latency_ms": model.latency_ms,
+        "members": model.members,
+        "val": nested(model.val),
+    }

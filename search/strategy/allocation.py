@@ -1,4 +1,4 @@
-"""How a budget is divided: between the search and its final, and among the search's rungs."""
+"""The division of a budget: between the search and its finalists, and among the search's rungs."""
 
 import math
 from collections.abc import Iterator, Sequence
@@ -6,24 +6,38 @@ from dataclasses import dataclass, replace
 
 from search.space import Space
 
-# From this budget on, this share of it goes to the final. Below it, more trials are worth more.
-_RACE_FROM, FINAL_SHARE = 20, 0.25
-# Budget for each seed that measures the winner, and for each further seed of the priors.
-_PER_SEED, _PER_PRIORS_SEED, _MOST_SEEDS = 10, 30, 5
-# Sixteen leaders, halved four times. Each round leaves the workers of a cluster waiting.
-_LARGEST_RACE = 30
+# Below this budget there is no final selection, since more trials are worth more.
+_MIN_BUDGET_FOR_SELECTION = 20
+# From that budget on, this share of it goes to the final selection and the evaluation seeds.
+FINALIST_SHARE = 0.25
+# So much budget buys one evaluation seed of the winner, and one of the default configuration.
+_BUDGET_PER_WINNER_SEED = 10
+_BUDGET_PER_DEFAULT_SEED = 30
+_MAX_WINNER_SEEDS = 5
+# This is 16 candidates, halved four times. Each round leaves the workers of a cluster waiting.
+_MAX_SELECTION_TRAININGS = 30
 # More seeds than this in one round tell little that is new.
-_MOST_SEEDS_A_ROUND = 4
-# Budget for each fold that calibrates the final model, from the least budget that has any.
-_PER_FOLD, _FOLDS_FROM, _MOST_FOLDS = 6, 12, 3
-_BISECTIONS = 16
-# What `auto` means without a budget.
-_TOP, _SEEDS = 3, 5
+_MAX_SEEDS_PER_ROUND = 4
+# So much budget buys one of the pair folds that calibrate the final model.
+_BUDGET_PER_FOLD = 6
+_MIN_BUDGET_FOR_FOLDS = 12
+_MAX_FOLDS = 3
+_BISECTION_STEPS = 16
+# Without a budget, these are what `auto` means for `finalists.top` and `finalists.seeds`.
+_CANDIDATES_WITHOUT_BUDGET = 3
+_SEEDS_WITHOUT_BUDGET = 5
 
 
 @dataclass(frozen=True)
 class FinalistPlan:
-    """Trainings for the race, then on fresh seeds of its winner and the priors, and on folds."""
+    """The numbers of trainings that follow the search.
+
+    Args:
+        race: The trainings of the final selection, over all its candidates and rounds.
+        winner: The evaluation seeds of the winner.
+        priors: The evaluation seeds of the default configuration, besides trial 0.
+        folds: The pair folds on which the winner is trained.
+    """
 
     race: int
     winner: int
@@ -32,96 +46,163 @@ class FinalistPlan:
 
     @property
     def total(self) -> int:
+        """The number of all these trainings."""
         return self.race + self.winner + self.priors + self.folds
 
 
 def plan_finalists(space: Space, budget: float) -> FinalistPlan:
-    """Return what `finalists` asks for, within half of the budget, or with folds two thirds."""
-    final, folds = _plan_seeds(space, budget), space.validation.folds
-    if not final.winner:
-        return final
+    """Decide how many trainings are set aside to select the winner and to evaluate it.
+
+    Args:
+        space: Gives the keys `finalists` and `validation.folds`.
+        budget: The whole budget in full trainings, or infinity if there is none.
+
+    Returns:
+        What those keys ask for, as far as the seeds fit in half of the budget, and the seeds and
+        folds together in two thirds.
+    """
+    final_plan = _plan_seeds(space, budget)
+    if not final_plan.winner:
+        return final_plan
+    folds = space.validation.folds
     if folds == "auto":
-        folds = int(min(budget / _PER_FOLD, _MOST_FOLDS)) if budget >= _FOLDS_FROM else 0
-    return replace(final, folds=int(max(min(folds, budget * 2 / 3 - final.total), 0)))
+        has_folds = budget >= _MIN_BUDGET_FOR_FOLDS
+        folds = int(min(budget / _BUDGET_PER_FOLD, _MAX_FOLDS)) if has_folds else 0
+    affordable_folds = budget * 2 / 3 - final_plan.total
+    return replace(final_plan, folds=int(max(min(folds, affordable_folds), 0)))
 
 
-def candidate_count(space: Space, size: int) -> int:
-    """Return how many leaders enter a race of that many trainings."""
+def candidate_count(space: Space, trainings: int) -> int:
+    """Return how many of the leading trials enter the final selection.
+
+    Args:
+        space: Gives the key `finalists.top`.
+        trainings: The number of trainings that the final selection has.
+
+    Returns:
+        The number of candidates. It is at least 1, and otherwise no more than `trainings`.
+    """
     top = space.finalists.top
-    if top == "auto":  # a large race keeps about half of its trainings for later rounds
-        top = size if size < 5 else (min(size, _LARGEST_RACE) + 2) // 2
-    return min(top, size) or 1
+    if top == "auto":
+        # A large selection keeps about half of its trainings for the later rounds.
+        top = trainings if trainings < 5 else (min(trainings, _MAX_SELECTION_TRAININGS) + 2) // 2
+    return min(top, trainings) or 1
 
 
-def rounds(entered: int, size: int) -> Iterator[tuple[int, int]]:
-    """Yield for each round how many trainings an entrant has by its end, and how many stay."""
-    count = 0
-    for left in range(math.ceil(math.log2(max(entered, 1))), 0, -1):
-        if entered > size:
+def selection_rounds(candidates: int, trainings: int) -> Iterator[tuple[int, int]]:
+    """Plan the rounds of successive halving in the final selection.
+
+    The rounds end when one candidate is left, or when not every survivor can be trained once more.
+
+    Args:
+        candidates: The number of candidates in the first round.
+        trainings: The number of trainings to share among all the rounds.
+
+    Yields:
+        For each round, how many selection seeds each of its candidates has by its end, and how many
+        candidates survive it.
+    """
+    seed_count = 0
+    round_count = math.ceil(math.log2(max(candidates, 1)))
+    for rounds_left in range(round_count, 0, -1):
+        if candidates > trainings:
             return
-        more = min(max(1, size // (left * entered)), _MOST_SEEDS_A_ROUND)
-        count, size = count + more, size - more * entered
-        entered = math.ceil(entered / 2)
-        yield count, entered
+        new_seeds = min(max(1, trainings // (rounds_left * candidates)), _MAX_SEEDS_PER_ROUND)
+        seed_count += new_seeds
+        trainings -= new_seeds * candidates
+        candidates = math.ceil(candidates / 2)
+        yield seed_count, candidates
 
 
 def _plan_seeds(space: Space, budget: float) -> FinalistPlan:
+    """Return the plan for the final selection and the evaluation seeds, without any folds."""
     top, seeds = space.finalists.top, space.finalists.seeds
     if top == 0:
         return FinalistPlan(0, 0, 0)
     if budget == math.inf:
-        top, seeds = _TOP if top == "auto" else top, _SEEDS if seeds == "auto" else seeds
+        top = _CANDIDATES_WITHOUT_BUDGET if top == "auto" else top
+        seeds = _SEEDS_WITHOUT_BUDGET if seeds == "auto" else seeds
         return FinalistPlan(top if top > 1 else 0, seeds, seeds - 1)
-    room = int(budget / 2)
+
+    half_budget = int(budget / 2)
     if seeds == "auto":
-        winner = min(int(budget / _PER_SEED + 0.5), _MOST_SEEDS)
-        priors = max(0, min(int(budget / _PER_PRIORS_SEED), winner - 1))
+        winner_seeds = min(int(budget / _BUDGET_PER_WINNER_SEED + 0.5), _MAX_WINNER_SEEDS)
+        default_seeds = max(0, min(int(budget / _BUDGET_PER_DEFAULT_SEED), winner_seeds - 1))
     else:
-        winner = min(seeds, room)
-        priors = max(0, min(winner - 1, room - winner))
-    race = int(budget * FINAL_SHARE) - winner - priors if budget >= _RACE_FROM else 0
-    race = min(race, _LARGEST_RACE) if top == "auto" else min(top, room - winner - priors)
-    return FinalistPlan(race if race > 1 else 0, winner, priors)
+        winner_seeds = min(seeds, half_budget)
+        default_seeds = max(0, min(winner_seeds - 1, half_budget - winner_seeds))
+    evaluation_seeds = winner_seeds + default_seeds
+
+    if top != "auto":
+        selection = min(top, half_budget - evaluation_seeds)
+    elif budget >= _MIN_BUDGET_FOR_SELECTION:
+        selection = min(int(budget * FINALIST_SHARE) - evaluation_seeds, _MAX_SELECTION_TRAININGS)
+    else:
+        selection = 0
+    # A selection with a single training would have nothing to compare.
+    return FinalistPlan(selection if selection > 1 else 0, winner_seeds, default_seeds)
 
 
 def plan_rung_sizes(
     remaining: float,
-    prices: Sequence[float],
+    rung_costs: Sequence[float],
     shares: Sequence[float],
-    have: Sequence[int],
-    most: int,
+    granted: Sequence[int],
+    max_trials: int,
 ) -> list[int]:
-    """How many trials reach each level, in about the proportions of `shares`.
+    """Decide how many trials reach each rung, so that they use up the remaining budget.
 
-    remaining: what is left. prices: of taking a trial to a level from the one below.
-    have: how many have been granted each level. most: how many trials there can be.
+    Each sequence has an item for each rung, the lowest first. The end of training is the last rung.
+
+    Args:
+        remaining: The remaining budget in full trainings, or infinity if there is no budget.
+        rung_costs: The cost of taking one trial to each rung from the one below.
+        shares: The proportions that the rungs' sizes should roughly have.
+        granted: How many trials have been started towards each rung already.
+        max_trials: The most trials that there can be, including those.
+
+    Returns:
+        The size of each rung, which includes the granted trials and is never below their number.
     """
-    if remaining == math.inf:  # so the number of trials sets the scale
-        return [max(round(most * s), min(most, 1), n) for s, n in zip(shares, have, strict=True)]
-    # Nothing but the priors can win unless one trial goes all the way.
-    levels_held = list(zip(prices, have, strict=True))
-    least = int(remaining >= sum(p for p, count in levels_held if not count))
-    if len(prices) > 1 and remaining + sum(p * count for p, count in levels_held) < 1.2 * sum(
-        prices
-    ):
-        least = 0  # it would be one blind pick
+    if remaining == math.inf:
+        # Without a budget, the number of trials sets the scale.
+        return [
+            max(round(max_trials * share), min(max_trials, 1), count)
+            for share, count in zip(shares, granted, strict=True)
+        ]
 
-    def counts(scale: float, levels: int) -> list[int]:
-        wanted = (min(most, max(round(scale * share), least)) for share in shares[:levels])
-        return [max(pair) for pair in zip(wanted, have, strict=False)]
+    # Only the default configuration can win unless one trial goes all the way, so every rung gets
+    # one if that is affordable. It does not if that trial would be the only one, picked blindly.
+    costs_and_counts = list(zip(rung_costs, granted, strict=True))
+    cost_of_empty_rungs = sum(cost for cost, count in costs_and_counts if not count)
+    whole_budget = remaining + sum(cost * count for cost, count in costs_and_counts)
+    is_blind_pick = len(rung_costs) > 1 and whole_budget < 1.2 * sum(rung_costs)
+    min_size = 1 if remaining >= cost_of_empty_rungs and not is_blind_pick else 0
 
-    def price(quotas: list[int]) -> float:
-        return sum((q - count) * p for q, count, p in zip(quotas, have, prices, strict=False))
+    def sizes_at(scale: float, rung_count: int) -> list[int]:
+        """Return the sizes of the lowest `rung_count` rungs, as their shares times `scale`."""
+        wanted = (
+            min(max_trials, max(round(scale * share), min_size)) for share in shares[:rung_count]
+        )
+        return [max(size, count) for size, count in zip(wanted, granted, strict=False)]
 
-    # From the top down, so that what a dear level cannot use goes to the cheaper ones below.
-    quotas: list[int] = []
-    for levels in range(len(prices), 0, -1):
-        low, high = 0.0, math.log((most + 1) / shares[levels - 1] + 1)
-        for _ in range(_BISECTIONS):
+    def cost_of(sizes: list[int]) -> float:
+        rungs = zip(sizes, granted, rung_costs, strict=False)
+        return sum((size - count) * cost for size, count, cost in rungs)
+
+    # The sizes are fixed from the top down, so that what an expensive rung cannot use goes to the
+    # cheaper ones below. For each, a bisection finds the largest affordable log(1 + scale).
+    rung_sizes: list[int] = []
+    for rung in reversed(range(len(rung_costs))):
+        low, high = 0.0, math.log((max_trials + 1) / shares[rung] + 1)
+        for _ in range(_BISECTION_STEPS):
             middle = (low + high) / 2
-            fits = price(counts(math.expm1(middle), levels)) <= remaining + 1e-9
-            low, high = (middle, high) if fits else (low, middle)
-        least = counts(math.expm1(low), levels)[-1]
-        remaining -= (least - have[levels - 1]) * prices[levels - 1]
-        quotas.insert(0, least)
-    return quotas
+            if cost_of(sizes_at(math.expm1(middle), rung + 1)) <= remaining + 1e-9:
+                low = middle
+            else:
+                high = middle
+        rung_size = sizes_at(math.expm1(low), rung + 1)[-1]
+        remaining -= (rung_size - granted[rung]) * rung_costs[rung]
+        rung_sizes.insert(0, rung_size)
+        min_size = rung_size  # No rung may be smaller than the one above it.
+    return rung_sizes

@@ -1,8 +1,11 @@
 """ASHA with promotion (Li et al. 2020), paced to the budget. See docs/search-method.md.
 
-A rung is an epoch at which trials pause, and the end of a training counts as the last rung. Trials
-that always run whole stand apart: trial 0, the portfolio's, requested ones, and those of a method
-that is solved in closed form.
+A rung is an epoch at which trials pause, and the best of them are promoted to the next rung. The
+end of a training counts as the last rung, so a list by rung has one more item than `Run.rungs`. A
+trial is granted a rung once it has been started towards that rung or a later one.
+
+Trials that always run to their end take no part: trial 0, the portfolio's, requested ones, and
+those of a method that is solved in closed form.
 """
 
 import bisect
@@ -10,8 +13,9 @@ import itertools
 import math
 import operator
 import statistics
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from search.space import Space
 from search.state.cost import START_COST, full_epochs, was_cut_short
@@ -21,44 +25,67 @@ from search.strategy.curves import best_score_until, is_flat
 
 # Before this many optimizer steps, validation says more about the start than about the settings.
 _MIN_STEPS = 20
-# Shares of a training. Past the latest, stopping saves too little to be worth a mistake.
-_EARLIEST, _LATEST = 1 / 50, 0.8
-# Of the second level's trials, the share that a model proposes late and that skip the first pause.
-_DIRECT = 0.6
-# The first level then has fewer to promote, and takes this share of the trials that it would have.
-_SCREENED = 0.5
-# A budget that takes this many trials straight to the second level does without the first.
-_UNSCREENED_FROM = 80
+# An automatic first rung comes no earlier than this share of a training.
+_EARLIEST_RUNG_SHARE = 1 / 50
+# Past this share of a training, stopping saves too little to be worth a mistake.
+_LATEST_RUNG_SHARE = 0.8
+# This share of the second rung's trials is proposed late by the surrogate, and skips the first.
+_SKIPPING_SHARE = 0.6
+# The first rung then has fewer to promote, and takes this share of the trials that it would have.
+_SCREENED_SHARE = 0.5
+# If the budget can take this many trials straight to the second rung, all trials skip the first.
+_MIN_TRIALS_FOR_ALL_TO_SKIP = 80
 # A trial is ranked by its score plus this share of what it gained since the rung before.
 _MOMENTUM = 0.5
-# Checkpoints kept at a rung beyond its promotions to come, as quotas can still grow.
-_SPARE = 2
+# A rung keeps this many checkpoints beyond its promotions to come, since its size can still grow.
+_SPARE_CHECKPOINTS = 2
 
 
 def plan_rungs(space: Space, train_images: int) -> tuple[float, ...]:
-    """All below the space's largest `epochs`."""
-    stopping, epochs = space.early_terminate, space.largest("epochs")
+    """Choose the epochs at which a search's trials pause.
+
+    Args:
+        space: Gives the key `early_terminate`, and the largest `epochs` and `batch_size`.
+        train_images: The number of training images.
+
+    Returns:
+        The rungs in rising order, in ratios of about `eta`, and all below the largest `epochs`.
+        There are none if early termination is turned off.
+    """
+    stopping = space.early_terminate
+    epochs = space.largest("epochs")
     if stopping.type == "none":
         return ()
-    if (first := stopping.min_epochs) != "auto":
-        powers = (float(round(first * stopping.eta**k, 9)) for k in itertools.count())
-        return tuple(itertools.takewhile(lambda rung: rung <= _LATEST * epochs, powers))
-    # From an early screen to the end of the training, in equal ratios of about `eta`.
+    min_epochs = stopping.min_epochs
+    if min_epochs != "auto":
+        all_rungs = (
+            float(round(min_epochs * stopping.eta**power, 9)) for power in itertools.count()
+        )
+        latest = _LATEST_RUNG_SHARE * epochs
+        return tuple(itertools.takewhile(lambda rung: rung <= latest, all_rungs))
+    # The rungs run from an early one to the end of the training, in equal ratios.
     steps_per_epoch = max(train_images / space.largest("batch_size"), 1)
-    first = min(max(epochs * _EARLIEST, _MIN_STEPS / steps_per_epoch), epochs / 2)
+    first = min(max(epochs * _EARLIEST_RUNG_SHARE, _MIN_STEPS / steps_per_epoch), epochs / 2)
     count = max(1, round(math.log(epochs / first, stopping.eta)))
-    rungs = {_tidy(first * (epochs / first) ** (k / count)) for k in range(count)}
+    rungs = {_round_epoch(first * (epochs / first) ** (index / count)) for index in range(count)}
     return tuple(sorted(rung for rung in rungs if rung < epochs))
 
 
-def _tidy(epoch: float) -> float:
-    """Whole epochs where possible, at which the trainer validates anyway."""
-    return float(round(epoch) if epoch >= 0.75 else f"{epoch:.2g}")
+def _round_epoch(epoch: float) -> float:
+    """Round to a whole epoch, where the trainer validates anyway, or a small one to two digits."""
+    if epoch >= 0.75:
+        return float(round(epoch))
+    return float(f"{epoch:.2g}")
 
 
 @dataclass(frozen=True)
 class AshaMove:
-    """Train `trial`, or a new one if None, up to the rung `until`, or to its end if None."""
+    """A promotion, or the start of a new trial.
+
+    Args:
+        trial: The trial to promote, or None to start a new one.
+        until: The epoch of the rung at which it is to pause, or None to train it to its end.
+    """
 
     trial: Trial | None
     until: float | None
@@ -66,123 +93,211 @@ class AshaMove:
 
 @dataclass(frozen=True)
 class AshaStep:
-    """move: None if there is none until a trial has reported. idle: paused, with no prospect."""
+    """What ASHA advises for a free worker.
+
+    Args:
+        move: What to train. None if there is nothing, at least until another trial has reported.
+        to_prune: The paused trials whose checkpoints are not worth keeping. They may include the
+            trial of `move`, which the caller must then spare.
+    """
 
     move: AshaMove | None
-    idle: list[Trial]
+    to_prune: list[Trial]
+
+
+class _RungState(NamedTuple):
+    """The trials at each rung.
+
+    Args:
+        granted: How many trials have been started towards the rung or a later one.
+        under_way: How many of those are active, and have yet to reach it.
+        waiting: The trials that are paused or pruned there, best first. The last rung has no item.
+    """
+
+    granted: list[int]
+    under_way: list[int]
+    waiting: list[list[Trial]]
 
 
 class PromotionAsha:
-    """prices: of taking a trial to each level from the one below, in full trainings."""
+    """Decides whether to promote a trial or to start a new one.
+
+    It counts the rungs anew from the run's trials at each call, so it has no state to restore.
+
+    Args:
+        run: The search, which is only read.
+
+    Attributes:
+        rung_costs: The cost of taking a trial like the default configuration to each rung from the
+            one below, in full trainings.
+    """
 
     def __init__(self, run: Run) -> None:
-        self._run, self._full = run, full_epochs(run.space)
-        self._marks = marks = [*run.rungs, run.space.largest("epochs")]
-        steps = zip([0.0, *marks], marks, strict=False)
-        self.prices = [(end - start) / self._full + START_COST for start, end in steps]
-        self._shares = [run.space.early_terminate.eta**-level for level in range(len(marks))]
-        self._merits: dict[tuple[int, int], float] = {}
+        self._run = run
+        self._full_epochs = full_epochs(run.space)
+        epochs = [0.0, *run.rungs, run.space.largest("epochs")]
+        self.rung_costs = [
+            (end - start) / self._full_epochs + START_COST
+            for start, end in itertools.pairwise(epochs)
+        ]
+        self._rung_count = len(self.rung_costs)
+        self._shares = [run.space.early_terminate.eta**-rung for rung in range(self._rung_count)]
+        self._promotion_scores: dict[tuple[int, int], float] = {}
 
     def quotas(
-        self, remaining: float, room: int, have: list[int] | None = None
+        self, remaining: float, room: int, granted: list[int] | None = None
     ) -> tuple[list[int], int]:
-        """How many trials reach each level, and how many of them skip the first pause.
+        """Plan how many trials reach each rung.
 
-        remaining: what the search may still spend; infinite without a budget.
-        room: how many new trials it may start.
+        Args:
+            remaining: The full trainings that the search may still spend, or infinity.
+            room: How many new trials it may start.
+            granted: How many trials have been granted each rung already. None means no trials.
+
+        Returns:
+            The size of each rung, and how many of the trials skip the pause at the first rung.
         """
-        have, prices, shares = have or [0] * len(self._marks), self.prices, list(self._shares)
-        direct = 0.0
-        if self._run.space.sampler == "surrogate" and len(have) > 2 and remaining < math.inf:
-            whole = remaining + sum(map(operator.mul, have, prices))
-            each = prices[0] + sum(map(operator.mul, shares, prices[1:]))
-            direct = 1 if whole >= _UNSCREENED_FROM * each else _DIRECT
-            shares[0] = direct * shares[1] + (_SCREENED if direct < 1 else 0)
-        quotas = plan_rung_sizes(remaining, prices, shares, have, have[0] + room)
-        return quotas, int(direct * quotas[1]) if direct else 0
+        granted = granted or [0] * self._rung_count
+        costs = self.rung_costs
+        shares = list(self._shares)
+        skipping_share = 0.0
+        if self._run.space.sampler == "surrogate" and len(granted) > 2 and remaining < math.inf:
+            whole_budget = remaining + sum(map(operator.mul, granted, costs))
+            # This is the mean cost of a trial that goes straight to the second rung.
+            trial_cost = costs[0] + sum(map(operator.mul, shares, costs[1:]))
+            if whole_budget >= _MIN_TRIALS_FOR_ALL_TO_SKIP * trial_cost:
+                skipping_share = 1
+                shares[0] = shares[1]
+            else:
+                skipping_share = _SKIPPING_SHARE
+                shares[0] = skipping_share * shares[1] + _SCREENED_SHARE
+        sizes = plan_rung_sizes(remaining, costs, shares, granted, max_trials=granted[0] + room)
+        skipping = int(skipping_share * sizes[1]) if skipping_share else 0
+        return sizes, skipping
 
     def look(
         self, remaining: float, room: int, rate: Callable[[Trial], float] = lambda trial: trial.rate
     ) -> AshaStep:
-        """Return the next move. rate: gives the cost of a trial's epoch, as `Trial.rate` does."""
-        have, due, waiting = self._census()
-        typical_rate = statistics.median(list(map(rate, self._climbers())) or [1.0])
-        quotas, direct = self.quotas(remaining / typical_rate, room, have)
-        promotable = (
-            AshaMove(trial, self._until(level))
-            for level in range(len(have) - 1, 0, -1)
-            if have[level] < _allowed(level, quotas, direct if level == 1 else 0, have, due)
-            for trial in waiting[level - 1][:1]
-        )
-        move = next((m for m in promotable if self._price(m, rate) <= remaining + 1e-9), None)
-        if move is None and have[0] < quotas[0]:
-            late = have[0] >= quotas[0] - direct and have[1] < quotas[1]
-            move = AshaMove(None, self._until(int(late)))
-        unmet = remaining < math.inf or have[-1] < quotas[-1]
-        if move is None and unmet and not any(due[:-1]):
-            # Quotas that cannot be met, as when trials diverged: what is left goes to the best.
-            # Trials on their last stretch are paid for and change no ranking, so none is awaited.
-            heads = [AshaMove(w[0], self._until(k + 1)) for k, w in enumerate(waiting) if w]
-            move = next(
-                (m for m in reversed(heads) if self._price(m, rate) <= remaining + 1e-9), None
-            )
-        return AshaStep(move, self._idle(waiting, quotas, have))
+        """Choose what a free worker should train, without changing the run.
 
-    def _climbers(self) -> list[Trial]:
+        A promotion comes first, to the highest rung that has a place. Next comes a new trial.
+
+        Args:
+            remaining: The full trainings that the search may still spend, or infinity.
+            room: How many new trials it may start.
+            rate: Gives the cost of a trial's epoch relative to the default's, as `Trial.rate` does.
+
+        Returns:
+            The next move, and the paused trials to prune.
+        """
+        state = self._count_rungs()
+        granted, under_way, waiting = state
+        typical_rate = statistics.median([rate(trial) for trial in self._asha_trials()] or [1.0])
+        sizes, skipping = self.quotas(remaining / typical_rate, room, granted)
+
+        def first_affordable_promotion(rungs: Iterable[int]) -> AshaMove | None:
+            for rung in rungs:
+                if waiting[rung - 1]:
+                    best, until = waiting[rung - 1][0], self._pause_epoch(rung)
+                    if self._promotion_cost(best, until, rate) <= remaining + 1e-9:
+                        return AshaMove(best, until)
+            return None
+
+        highest_first = range(self._rung_count - 1, 0, -1)
+        move = first_affordable_promotion(
+            rung
+            for rung in highest_first
+            if granted[rung] < _places_so_far(rung, sizes, skipping if rung == 1 else 0, state)
+        )
+        if move is None and granted[0] < sizes[0]:
+            skips_first_rung = granted[0] >= sizes[0] - skipping and granted[1] < sizes[1]
+            move = AshaMove(None, self._pause_epoch(1 if skips_first_rung else 0))
+        may_train_more = remaining < math.inf or granted[-1] < sizes[-1]
+        if move is None and may_train_more and not any(under_way[:-1]):
+            # The rungs cannot be filled as planned, as when trials diverged, so the best trials get
+            # what is left. Trials on their last stretch are paid for and change no ranking, so none
+            # of them is awaited.
+            move = first_affordable_promotion(highest_first)
+        return AshaStep(move, self._trials_to_prune(sizes, state))
+
+    def _asha_trials(self) -> list[Trial]:
+        """Return the trials that pause at rungs."""
         sampled = (trial for trial in self._run.trials[1:] if trial.role == Role.SEARCH)
         return [trial for trial in sampled if self._run.space.takes_steps(trial.params)]
 
-    def _census(self) -> tuple[list[int], list[int], list[list[Trial]]]:
-        """For each level: the trials granted it, those yet to reach it, and those stopped there."""
-        levels, rungs = len(self._marks), self._run.rungs
-        granted, due = [0] * levels, [0] * levels
+    def _count_rungs(self) -> _RungState:
+        rungs = self._run.rungs
+        goal_counts = [0] * self._rung_count
+        under_way = [0] * self._rung_count
         waiting: list[list[Trial]] = [[] for _ in rungs]
-        for trial in self._climbers():
-            level = bisect.bisect_left(rungs, trial.until or math.inf)
-            granted[level] += 1
+        for trial in self._asha_trials():
+            goal = bisect.bisect_left(rungs, trial.until or math.inf)
+            goal_counts[goal] += 1
             if trial.active:
-                for ahead in range(bisect.bisect_right(rungs, trial.epochs), level + 1):
-                    due[ahead] += 1
-            elif level == len(rungs) or was_cut_short(trial, self._run.space):
+                for rung in range(bisect.bisect_right(rungs, trial.epochs), goal + 1):
+                    under_way[rung] += 1
+            elif goal == len(rungs) or was_cut_short(trial, self._run.space):
                 continue
             elif trial.state in ("paused", "pruned"):
-                waiting[level].append(trial)
+                waiting[goal].append(trial)
         for trials in waiting:
-            trials.sort(key=self._merit, reverse=True)
-        return [sum(granted[level:]) for level in range(levels)], due, waiting
+            trials.sort(key=self._promotion_score, reverse=True)
+        granted = [sum(goal_counts[rung:]) for rung in range(self._rung_count)]
+        return _RungState(granted, under_way, waiting)
 
-    def _idle(self, waiting: list[list[Trial]], quotas: list[int], have: list[int]) -> list[Trial]:
-        """The low rungs give way first, since their trials are the cheapest to train again."""
-        kept: list[Trial] = []
-        for level in range(len(waiting), 0, -1):
-            hopeful = waiting[level - 1][: quotas[level] - have[level] + _SPARE]
-            kept += [trial for trial in hopeful if trial.state == "paused"]
-        numbers = {trial.number for trial in kept[: self._run.space.checkpoints.paused]}
-        return [t for ts in waiting for t in ts if t.state == "paused" and t.number not in numbers]
+    def _trials_to_prune(self, sizes: list[int], state: _RungState) -> list[Trial]:
+        """Return the paused trials with no prospect of promotion, or beyond `checkpoints.paused`.
 
-    def _until(self, level: int) -> float | None:
-        return self._run.rungs[level] if level < len(self._run.rungs) else None
+        The low rungs give way first, since their trials are the cheapest to train again.
+        """
+        promising: list[Trial] = []
+        for rung in range(len(state.waiting), 0, -1):
+            places = sizes[rung] - state.granted[rung] + _SPARE_CHECKPOINTS
+            best = state.waiting[rung - 1][:places]
+            promising += [trial for trial in best if trial.state == "paused"]
+        to_keep = {trial.number for trial in promising[: self._run.space.checkpoints.paused]}
+        return [
+            trial
+            for trial in itertools.chain.from_iterable(state.waiting)
+            if trial.state == "paused" and trial.number not in to_keep
+        ]
 
-    def _price(self, move: AshaMove, rate: Callable[[Trial], float]) -> float:
-        assert move.trial is not None
-        start = move.trial.epochs if move.trial.checkpoint else 0
-        end = min(move.until or math.inf, self._run.space.epochs(move.trial.params))
-        return rate(move.trial) * (end - start) / self._full + START_COST
+    def _pause_epoch(self, rung: int) -> float | None:
+        """Return the epoch of the rung with this index, or None for the end of the training."""
+        return self._run.rungs[rung] if rung < len(self._run.rungs) else None
 
-    def _merit(self, trial: Trial) -> float:
+    def _promotion_cost(
+        self, trial: Trial, until: float | None, rate: Callable[[Trial], float]
+    ) -> float:
+        """Return the cost of training a trial up to `until`, from 0 if it has no checkpoint."""
+        start = trial.epochs if trial.checkpoint else 0
+        end = min(until or math.inf, self._run.space.epochs(trial.params))
+        return rate(trial) * (end - start) / self._full_epochs + START_COST
+
+    def _promotion_score(self, trial: Trial) -> float:
+        """Return what ranks a trial at its rung: its best score, plus part of its recent gain."""
         key = trial.number, len(trial.evaluations)
-        if key not in self._merits:
-            metric, rungs = self._run.metric, self._run.rungs
-            before = [rung for rung in rungs if rung < trial.epochs]
+        if key not in self._promotion_scores:
+            metric = self._run.metric
+            earlier_rungs = [rung for rung in self._run.rungs if rung < trial.epochs]
             score = best_score_until(trial, metric)
-            gain = score - best_score_until(trial, metric, before[-1]) if before else 0
-            # A flat curve goes last: its best score is on the leaderboard already.
-            self._merits[key] = score + _MOMENTUM * gain - is_flat(trial, metric)
-        return self._merits[key]
+            if earlier_rungs:
+                gain = score - best_score_until(trial, metric, earlier_rungs[-1])
+                score += _MOMENTUM * gain
+            if is_flat(trial, metric):
+                score -= 1  # A flat curve goes last: its best score is on the leaderboard already.
+            self._promotion_scores[key] = score
+        return self._promotion_scores[key]
 
 
-def _allowed(level: int, quotas: list[int], direct: int, have: list[int], due: list[int]) -> int:
-    """How many trials `level` may hold by now: it fills in step with the one below."""
-    reported, below = have[level - 1] - due[level - 1], quotas[level - 1] - direct
-    filled = min(1.0, reported / below) if below > 0 else 1.0
-    return int((quotas[level] - direct) * filled) + max(0, direct - (quotas[0] - have[0]))
+def _places_so_far(rung: int, sizes: list[int], skipping: int, state: _RungState) -> int:
+    """Return how many trials a rung may have been granted by now.
+
+    A rung fills in step with the one below. Each of the `skipping` trials, which are the last to
+    start and do not pause below, adds a place when it starts.
+    """
+    reported_below = state.granted[rung - 1] - state.under_way[rung - 1]
+    expected_below = sizes[rung - 1] - skipping
+    filled_share = min(1.0, reported_below / expected_below) if expected_below > 0 else 1.0
+    yet_to_start = sizes[0] - state.granted[0]
+    return int((sizes[rung] - skipping) * filled_share) + max(0, skipping - yet_to_start)

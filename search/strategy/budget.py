@@ -1,213 +1,320 @@
-"""What a search may still spend, whether its budget is trainings, wall time or none at all."""
+"""What a search may still spend, whether its budget is in trainings, in wall time or unlimited.
+
+Amounts are in full trainings of the default configuration, unless their name says seconds.
+"""
 
 import math
 from collections import defaultdict
 from collections.abc import Callable
 
-from search.state.cost import START_COST, committed, full_epochs, goal_epoch, seconds_left
+from typing_extensions import override
+
+from search.state.cost import START_COST, committed_cost, full_epochs, goal_epoch, seconds_left
 from search.state.ranking import has_open_request, leaderboard, unfinished_count
 from search.state.records import Run, Trial
-from search.strategy.allocation import FINAL_SHARE, FinalistPlan, plan_finalists
+from search.strategy.allocation import FINALIST_SHARE, FinalistPlan, plan_finalists
 from search.strategy.pricing import Pricing, WorkKind
 
-# The last rung and the final leave most workers idle for about this many trainings' time, which is
-# planned for up to a share of what is left.
-_TAIL, _MOST_TAIL_SHARE = 1.5, 0.15
-# A higher budget reopens a decided search if it leaves this many trainings.
-_LEAST_EXTENSION = 0.5
+# The last rung and the finalists leave all workers but one idle for about this many trainings'
+# time. That is planned for, up to a share of the remaining budget.
+_IDLE_TRAININGS_PER_WORKER = 1.5
+_MAX_IDLE_SHARE = 0.15
+# A higher budget reopens a decided search if it leaves at least this many trainings.
+_MIN_EXTENSION = 0.5
 # Assembling best/, the report and the upload to MLflow take a fixed time, and one that grows with
 # the backbones' size. They never get more than a share of the budget.
-_EXPORT_SECONDS, _EXPORT_SECONDS_A_MB, _MOST_EXPORT_SHARE = 7.0, 0.025, 0.35
+_EXPORT_SECONDS = 7.0
+_EXPORT_SECONDS_PER_MB = 0.025
+_MAX_EXPORT_SHARE = 0.35
 
 
 class Budget:
-    """A number of full trainings of the default configuration, which is infinite without one."""
+    """A budget that is a number of full trainings, or is infinite if the space sets none.
+
+    It keeps no account of its own: each amount is computed from the run's trials when asked for.
+
+    Args:
+        run: The search.
+        pricing: What its configurations cost.
+
+    Attributes:
+        is_unlimited: Whether the space sets no budget.
+    """
 
     def __init__(self, run: Run, pricing: Pricing) -> None:
-        self._run, self._pricing = run, pricing
+        self._run = run
+        self._pricing = pricing
         self.is_unlimited = run.space.budget is None
 
     @property
     def is_known(self) -> bool:
-        """Whether `total` can be planned by."""
+        """Whether `total` can be relied on, which for wall time needs a measured speed."""
         return True
 
     @property
     def is_over(self) -> bool:
-        """Whether the trials under way must stop."""
+        """Whether the trials under way must stop. Only a budget in wall time has a deadline."""
         return False
 
     @property
-    def allows_more(self) -> bool:
+    def allows_extension(self) -> bool:
         """Whether enough is left to go on with a search that has ended."""
-        return self.left() >= _LEAST_EXTENSION
+        return self.remaining() >= _MIN_EXTENSION
 
     def total(self) -> float:
-        """Return the trainings that the whole search has.
+        """Return the budget of the whole search, in full trainings, including what is spent.
 
-        Where `max_hours` has cut the search short, the final shrinks in proportion.
+        If `max_hours` has ended the search early, the total is reduced, so that the finalists get
+        their usual share in proportion to what the search trials have cost.
         """
-        run, whole = self._run, self._whole()
+        run = self._run
+        nominal = self._nominal_total()
         if self.is_unlimited or not run.out_of_hours:
-            return whole
-        spent = committed(run.search_trials, run.space)
-        is_cut = whole - spent - plan_finalists(run.space, whole).total * (1 + START_COST) >= 1
-        return min(whole, spent / (1 - FINAL_SHARE)) if is_cut else whole
+            return nominal
+        search_cost = committed_cost(run.search_trials, run.space)
+        finalist_cost = plan_finalists(run.space, nominal).total * (1 + START_COST)
+        ended_early = nominal - search_cost - finalist_cost >= 1
+        return min(nominal, search_cost / (1 - FINALIST_SHARE)) if ended_early else nominal
 
-    def left(self) -> float:
-        """Return the trainings that remain once the trials under way have reached their goals."""
-        return self.total() - committed(self._run.trials, self._run.space)
+    def remaining(self) -> float:
+        """Return the full trainings that remain once the active trials have reached their goals."""
+        return self.total() - committed_cost(self._run.trials, self._run.space)
 
-    def final(self) -> FinalistPlan:
-        """Return the trainings that follow the search."""
+    def finalist_plan(self) -> FinalistPlan:
+        """Return how many trainings this budget sets aside to select and evaluate the winner."""
         return plan_finalists(self._run.space, self.total())
 
-    def rates(self) -> Callable[[Trial], float]:
-        """Return what gives the cost of a trial's epoch, relative to the default's."""
+    def rate_function(self) -> Callable[[Trial], float]:
+        """Return a function that gives the cost of a trial's epoch, relative to the default's."""
         return lambda trial: trial.rate
 
-    def price(self, trial: Trial) -> float:
-        """Return the trainings that its configuration takes whole, on another seed."""
-        space = self._run.space
-        return self.rates()(trial) * space.epochs(trial.params) / full_epochs(space) + START_COST
+    def full_training_cost(self, trial: Trial) -> float:
+        """Return the cost of training a trial's configuration from start to end, on another seed.
 
-    def cost(self, trial: Trial) -> float:
-        """Return the trainings that it takes to bring a priced trial to its goal."""
+        Args:
+            trial: The trial, with its price set.
+
+        Returns:
+            The cost in full trainings, without that of a backbone's features.
+        """
+        space = self._run.space
+        rate = self.rate_function()(trial)
+        return rate * space.epochs(trial.params) / full_epochs(space) + START_COST
+
+    def cost_to_goal(self, trial: Trial) -> float:
+        """Return the cost of taking a trial from where it is to the epoch where it pauses or ends.
+
+        Args:
+            trial: The trial, with its price set. It need not have been added to the run.
+
+        Returns:
+            The cost in full trainings, with one start and any features that it has yet to compute.
+        """
         training = trial.rate * self._epochs_ahead(trial) / full_epochs(self._run.space)
-        return training + START_COST + (0 if trial.evaluations else trial.features)
+        features = 0 if trial.evaluations else trial.features
+        return training + START_COST + features
 
     def affords(self, trial: Trial, reserve: float = 0) -> bool:
-        """Return whether `cost` leaves so many trainings in reserve."""
-        return self.cost(trial) <= self.left() - reserve + 1e-9
+        """Return whether the remaining budget can take a trial to its goal.
+
+        Args:
+            trial: The trial, with its price set.
+            reserve: The full trainings that must be left over.
+
+        Returns:
+            True if `cost_to_goal` fits and, in wall time, the trial would end before the deadline.
+        """
+        return self.cost_to_goal(trial) <= self.remaining() - reserve + 1e-9
 
     def can_reach(self, trial: Trial, epoch: float) -> bool:
-        """Return whether a worker that is free now could take the trial that far."""
-        return self.affords(trial)  # only a deadline can stop it before its goal
+        """Return whether a worker that is free now could train a trial up to an epoch.
 
-    def _whole(self) -> float:
+        Args:
+            trial: The trial, with its price set.
+            epoch: The epoch to reach. Any beyond the trial's goal means that goal.
+
+        Returns:
+            In wall time, whether it would get that far before the deadline. Otherwise, whether the
+            budget affords all the way to its goal, since nothing would stop it earlier.
+        """
+        return self.affords(trial)
+
+    def _nominal_total(self) -> float:
+        """Return the whole budget in full trainings, regardless of `max_hours`."""
         budget = self._run.space.budget
         return math.inf if budget is None else float(budget)
 
     def _epochs_ahead(self, trial: Trial, epoch: float = math.inf) -> float:
+        """Return the epochs up to `epoch` or the trial's goal, from 0 if it must start again."""
         start = trial.epochs if trial.checkpoint or trial.active else 0
         return min(epoch, goal_epoch(trial, self._run.space)) - start
 
 
 class TimeBudget(Budget):
-    """Wall time, as the trainings that it buys at the speed seen so far."""
+    """A budget in wall time, expressed as the full trainings that it buys at the speed seen so far.
+
+    Its deadline comes when only the time to export the final model is left. Until there is a model
+    to export, and while a request of `--try` is open, the deadline is not enforced.
+
+    Args:
+        run: The search, whose launches give the time spent.
+        pricing: What its configurations cost, before the correction for this machine's speed.
+    """
 
     _has_expired = False
 
     @property
+    @override
     def is_known(self) -> bool:
-        """Whether a training has shown its speed."""
         return any(trial.epochs for trial in self._run.trials)
 
     @property
+    @override
     def is_over(self) -> bool:
-        """Whether only the export's time is left, and there is a model to export."""
-        # What --try asks for is trained to its end and, if it wins, measured, however late it is.
         run, decision = self._run, self._run.decision
+        # What --try asks for is trained to its end and, if it wins, measured, however late it is.
         if has_open_request(run) or (decision and decision.by_request and unfinished_count(run)):
             return False
-        if self.seconds_to_train() <= 0 and any(trial.model for trial in leaderboard(self._run)):
-            self._has_expired = True  # for good, though stopping trials leaves less to export
+        if self.seconds_to_train() <= 0 and any(trial.model for trial in leaderboard(run)):
+            # This is remembered, since stopping trials leaves less to export and so frees time.
+            self._has_expired = True
         return self._has_expired
 
     @property
-    def allows_more(self) -> bool:
-        """Whether any time is left for training."""
+    @override
+    def allows_extension(self) -> bool:
         return self.seconds_to_train() > 0
 
     def seconds_to_train(self) -> float:
-        """Return the time until the export must begin."""
-        return 0 if self._has_expired else (seconds_left(self._run) or 0) - self._export_seconds()
+        """Return the seconds until the export must begin, which are 0 or less after that."""
+        if self._has_expired:
+            return 0
+        return (seconds_left(self._run) or 0) - self._export_seconds()
 
-    def rates(self) -> Callable[[Trial], float]:
-        """Return what gives a trial's rate, corrected for the speed of its kind of work."""
-        paces, pricing = self._paces(), self._pricing
-        return lambda trial: trial.rate * paces[pricing.of(trial).work] / paces[pricing.unit_work]
+    @override
+    def rate_function(self) -> Callable[[Trial], float]:
+        slowdowns = self._measure_slowdowns()
+        pricing = self._pricing
 
-    def cost(self, trial: Trial) -> float:
-        """Return the time that it should take, in trainings."""
-        paces = self._paces()
-        return sum(self._seconds(trial, paces)) / self._unit_seconds(paces) + START_COST
+        def corrected_rate(trial: Trial) -> float:
+            work = pricing.estimate_trial(trial).work
+            return trial.rate * slowdowns[work] / slowdowns[pricing.unit_work]
 
+        return corrected_rate
+
+    @override
+    def cost_to_goal(self, trial: Trial) -> float:
+        slowdowns = self._measure_slowdowns()
+        seconds = sum(self._seconds_ahead(trial, slowdowns))
+        return seconds / self._seconds_per_training(slowdowns) + START_COST
+
+    @override
     def affords(self, trial: Trial, reserve: float = 0) -> bool:
-        """Return whether it would end before the export, and the workers have the time."""
         return self.can_reach(trial, math.inf) and super().affords(trial, reserve)
 
+    @override
     def can_reach(self, trial: Trial, epoch: float) -> bool:
-        """Return whether it would get that far before the export."""
-        features, training = self._seconds(trial, self._paces(), epoch)
+        slowdowns = self._measure_slowdowns()
+        feature_seconds, training_seconds = self._seconds_ahead(trial, slowdowns, epoch)
         # The next trial on the same features helps to compute them.
-        return features / min(self._workers, 2) + training <= self.seconds_to_train()
+        seconds = feature_seconds / min(self._worker_count, 2) + training_seconds
+        return seconds <= self.seconds_to_train()
 
     @property
-    def _workers(self) -> int:
+    def _worker_count(self) -> int:
         return self._run.launches[-1].concurrency if self._run.launches else 1
 
-    def _whole(self) -> float:
-        run, paces, workers = self._run, self._paces(), self._workers
+    @override
+    def _nominal_total(self) -> float:
+        run, workers = self._run, self._worker_count
+        slowdowns = self._measure_slowdowns()
         now = run.launches[-1].seen if run.launches else 0
-        free = workers * self.seconds_to_train()
+        # The total is what is committed, and what the workers' time buys beyond the active trials.
+        free_seconds = workers * self.seconds_to_train()
         for trial in run.trials:
-            if trial.active:
-                since = trial.evaluations[-1].time if trial.checkpoint else trial.started
-                elapsed = max(now - (since or now), 0) if trial.state == "running" else 0
-                ahead = sum(self._seconds(trial, paces))
-                if not trial.evaluations and (trial.features or trial.number == 0):
-                    ahead += self._pricing.of(trial).feature_seconds * paces["features"]
-                free -= max(ahead - elapsed, 0)
-        trainings = max(free, 0) / self._unit_seconds(paces)
-        idle = min(_TAIL * (workers - 1), _MOST_TAIL_SHARE * trainings)
-        return committed(run.trials, run.space) + trainings - idle
+            if not trial.active:
+                continue
+            since = trial.evaluations[-1].time if trial.checkpoint else trial.started
+            elapsed = max(now - (since or now), 0) if trial.state == "running" else 0
+            seconds_ahead = sum(self._seconds_ahead(trial, slowdowns))
+            if not trial.evaluations and (trial.features or trial.number == 0):
+                feature_seconds = self._pricing.estimate_trial(trial).feature_seconds
+                seconds_ahead += feature_seconds * slowdowns["features"]
+            free_seconds -= max(seconds_ahead - elapsed, 0)
+        trainings = max(free_seconds, 0) / self._seconds_per_training(slowdowns)
+        idle = min(_IDLE_TRAININGS_PER_WORKER * (workers - 1), _MAX_IDLE_SHARE * trainings)
+        return committed_cost(run.trials, run.space) + trainings - idle
 
-    def _seconds(
-        self, trial: Trial, paces: dict[WorkKind, float], epoch: float = math.inf
+    def _seconds_ahead(
+        self, trial: Trial, slowdowns: dict[WorkKind, float], epoch: float = math.inf
     ) -> tuple[float, float]:
-        """Return its time for features that no trial has begun, and its time for training."""
-        estimate = self._pricing.of(trial)
-        features = 0 if self._pricing.is_paid_for(estimate) else estimate.feature_seconds
+        """Return a trial's time for features that no trial has begun, and its time for training."""
+        estimate = self._pricing.estimate_trial(trial)
+        features = 0 if self._pricing.are_features_paid_for(estimate) else estimate.feature_seconds
         training = estimate.epoch_seconds * self._epochs_ahead(trial, epoch)
-        return features * paces["features"], training * paces[estimate.work]
+        return features * slowdowns["features"], training * slowdowns[estimate.work]
 
-    def _unit_seconds(self, paces: dict[WorkKind, float]) -> float:
-        return self._pricing.unit_seconds * paces[self._pricing.unit_work]
+    def _seconds_per_training(self, slowdowns: dict[WorkKind, float]) -> float:
+        return self._pricing.unit_seconds * slowdowns[self._pricing.unit_work]
 
-    def _paces(self) -> dict[WorkKind, float]:
-        """Return for each kind of work how many times as long as estimated it has taken."""
-        taken: defaultdict[WorkKind, float] = defaultdict(float)
-        expected: defaultdict[WorkKind, float] = defaultdict(float)
+    def _measure_slowdowns(self) -> dict[WorkKind, float]:
+        """Return the ratio of measured to estimated time, for each kind of work.
+
+        Until they are measured, features and backbones stand in for each other, or the ratio is 1.
+        """
+        measured: defaultdict[WorkKind, float] = defaultdict(float)
+        estimated: defaultdict[WorkKind, float] = defaultdict(float)
         for trial in self._run.trials:
             if trial.origin:
                 continue
-            estimate = self._pricing.of(trial)
-            taken[estimate.work] += trial.seconds
-            expected[estimate.work] += estimate.epoch_seconds * trial.epochs
-            if trial.feature_images:  # finding them in the cache says nothing of the speed
-                taken["features"] += trial.feature_seconds
-                expected["features"] += trial.feature_images * estimate.latency_ms / 1000
-        seen = {work: taken[work] / own for work, own in expected.items() if own and taken[work]}
-        features = seen.get("features", seen.get("backbone", 1.0))
+            estimate = self._pricing.estimate_trial(trial)
+            measured[estimate.work] += trial.seconds
+            estimated[estimate.work] += estimate.epoch_seconds * trial.epochs
+            if trial.feature_images:  # Finding the features in the cache says nothing of the speed.
+                measured["features"] += trial.feature_seconds
+                estimated["features"] += trial.feature_images * estimate.latency_ms / 1000
+        ratios = {
+            work: measured[work] / seconds
+            for work, seconds in estimated.items()
+            if seconds and measured[work]
+        }
+        features = ratios.get("features", ratios.get("backbone", 1.0))
         assumed: dict[WorkKind, float] = {"features": features, "head": 1.0, "backbone": features}
-        return assumed | seen
+        return assumed | ratios
 
     def _export_seconds(self) -> float:
-        run, sizes, passes = self._run, {}, 0.0
+        """Return the time to keep for the export, given the trials that it may have to include."""
+        run = self._run
+        backbone_sizes_mb: dict[object, float] = {}
+        validation_seconds = 0.0
         for trial in run.trials:
-            if trial.competes and (trial.model or trial.active):
-                estimate = self._pricing.of(trial)
-                is_tuned = estimate.work == "backbone"
-                sizes[trial.number if is_tuned else trial.params.get("backbone")] = estimate.size_mb
-                if is_tuned:  # it has no cached features to be validated on
-                    passes += estimate.latency_ms / 1000 * 2 * run.images[1]
-        size = min(sum(sizes.values()), run.space.limits.size_mb or math.inf)
-        seconds = _EXPORT_SECONDS + _EXPORT_SECONDS_A_MB * size
-        seconds += passes and passes * self._paces()["backbone"]
-        return min(seconds, _MOST_EXPORT_SHARE * ((seconds_left(run) or 0) + 3600 * run.hours))
+            if not (trial.competes and (trial.model or trial.active)):
+                continue
+            estimate = self._pricing.estimate_trial(trial)
+            if estimate.work == "backbone":
+                # It has a backbone of its own, and no cached features to be validated on.
+                backbone_sizes_mb[trial.number] = estimate.size_mb
+                validation_seconds += estimate.latency_ms / 1000 * 2 * run.images[1]
+            else:
+                backbone_sizes_mb[trial.params.get("backbone")] = estimate.size_mb
+        size_mb = min(sum(backbone_sizes_mb.values()), run.space.limits.size_mb or math.inf)
+        seconds = _EXPORT_SECONDS + _EXPORT_SECONDS_PER_MB * size_mb
+        if validation_seconds:
+            seconds += validation_seconds * self._measure_slowdowns()["backbone"]
+        budget_seconds = (seconds_left(run) or 0) + 3600 * run.hours
+        return min(seconds, _MAX_EXPORT_SHARE * budget_seconds)
 
 
-def budget_of(run: Run, pricing: Pricing) -> Budget:
-    """Return the run's budget."""
-    return (TimeBudget if isinstance(run.space.budget, str) else Budget)(run, pricing)
+def create_budget(run: Run, pricing: Pricing) -> Budget:
+    """Create the budget that a run's space asks for.
+
+    Args:
+        run: The search.
+        pricing: What its configurations cost.
+
+    Returns:
+        A `TimeBudget` for a budget in wall time, and a plain `Budget` otherwise.
+    """
+    if isinstance(run.space.budget, str):
+        return TimeBudget(run, pricing)
+    return Budget(run, pricing)

@@ -1,4 +1,7 @@
-"""What a search expects to train, and how long that should take. Loads no Optuna."""
+"""Forecasts of what a search will train, and of how long that will take.
+
+They are only shown to the user: the scheduler does not follow them. This module imports no Optuna.
+"""
 
 import math
 import operator
@@ -7,12 +10,12 @@ from dataclasses import dataclass, replace
 from search.space.portfolio import configuration
 from search.state.cost import (
     START_COST,
-    committed,
+    committed_cost,
     cost,
     price,
     seconds_left,
+    seconds_per_training,
     total_budget,
-    training_seconds,
 )
 from search.state.ranking import missing_trainings
 from search.state.records import Run, Trial
@@ -23,10 +26,13 @@ from search.strategy.pricing import Pricing
 
 @dataclass(frozen=True)
 class SearchPlan:
-    """quotas: how many trials beside the priors reach each level.
+    """The expected division of a search's budget.
 
-    search: the full trainings that they, the priors and the portfolio cost.
-    portfolio: the entries that fit, as priced trials.
+    Args:
+        quotas: How many of the sampler's trials reach each rung and, last, the end.
+        search: What they cost with the default configuration and the portfolio, in full trainings.
+        final: The trainings that follow the search.
+        portfolio: The entries of the portfolio that fit the budget, as priced trials.
     """
 
     quotas: list[int]
@@ -36,53 +42,92 @@ class SearchPlan:
 
     @property
     def total(self) -> float:
+        """The cost of the whole plan in full trainings, with each finalist counted as one."""
         return self.search + self.final.total
 
 
 def first_plan(run: Run, configurations: int, budget: float | None = None) -> SearchPlan:
-    """configurations: how many the space has. budget: for one in wall time, what it buys."""
-    budget = budget or (math.inf if run.space.budget is None else total_budget(run) or 0)
-    trials, asha = min(configurations, run.space.run_cap), PromotionAsha(run)
-    final = plan_finalists(run.space, budget)
-    if trials == 1:  # nothing is chosen, so the priors' own seed measures them too
-        final = FinalistPlan(0, max(final.winner - 1, 0), 0, final.folds)
-    remaining = budget - 1 - final.total * (1 + START_COST)
-    portfolio = _affordable_portfolio(run, remaining)[: trials - 1]
-    listed = sum(price(trial, run.space) + trial.features for trial in portfolio)
-    quotas, _ = asha.quotas(remaining - listed, trials - 1 - len(portfolio))
-    return SearchPlan(
-        quotas, 1 + listed + sum(map(operator.mul, quotas, asha.prices)), final, portfolio
-    )
+    """Forecast how a search divides its whole budget, as seen before its first trial.
+
+    Args:
+        run: The search. Any trials that it has are ignored.
+        configurations: How many configurations the space has.
+        budget: For a budget in wall time, the full trainings that it buys. With None, the run's own
+            budget or its last estimate is used.
+
+    Returns:
+        The plan.
+    """
+    if not budget:
+        budget = math.inf if run.space.budget is None else (total_budget(run) or 0)
+    max_trials = min(configurations, run.space.run_cap)
+    asha = PromotionAsha(run)
+    final_plan = plan_finalists(run.space, budget)
+    if max_trials == 1:
+        # Nothing is chosen, so the first seed of the default configuration measures it too.
+        final_plan = FinalistPlan(0, max(final_plan.winner - 1, 0), 0, final_plan.folds)
+    remaining = budget - 1 - final_plan.total * (1 + START_COST)
+    portfolio = _affordable_portfolio(run, remaining)[: max_trials - 1]
+    portfolio_cost = sum(price(trial, run.space) + trial.features for trial in portfolio)
+    rung_sizes, _ = asha.quotas(remaining - portfolio_cost, max_trials - 1 - len(portfolio))
+    sampling_cost = sum(map(operator.mul, rung_sizes, asha.rung_costs))
+    return SearchPlan(rung_sizes, 1 + portfolio_cost + sampling_cost, final_plan, portfolio)
 
 
 def _affordable_portfolio(run: Run, remaining: float) -> list[Trial]:
-    """An entry that builds on the best trial is priced on the default's backbone."""
+    """Return a priced trial for each entry of the portfolio that fits the remaining budget.
+
+    An entry that builds on the best trial is priced on the default configuration's backbone.
+    """
     if not run.space.portfolio:
         return []
-    planned = replace(run, trials=[Trial(0, run.space.default_params())])
-    pricing = Pricing(planned)
+    planned_run = replace(run, trials=[Trial(0, run.space.default_params())])
+    pricing = Pricing(planned_run)
     for entry in run.space.portfolio:
         trial = pricing.priced(Trial(0, configuration(run.space, entry)))
-        whole = price(trial, run.space) + trial.features
-        is_new = all(trial.params != other.params for other in planned.trials)
-        if is_new and whole <= remaining and pricing.could_be_delivered(trial.params):
-            planned.trials.append(trial)
-            remaining -= whole
-    return planned.trials[1:]
+        trial_cost = price(trial, run.space) + trial.features
+        is_new = all(trial.params != other.params for other in planned_run.trials)
+        if is_new and trial_cost <= remaining and pricing.may_meet_limits(trial.params):
+            planned_run.trials.append(trial)
+            remaining -= trial_cost
+    return planned_run.trials[1:]
 
 
 def trainings_to_go(run: Run) -> float:
-    known = committed(run.trials, run.space) + len(missing_trainings(run))
-    planned = 0 if run.decision else total_budget(run) or first_plan(run, run.space.run_cap).total
-    return max(known, planned) - cost(run).spent
+    """Estimate how much a search has yet to train.
+
+    Args:
+        run: The search.
+
+    Returns:
+        The cost in full trainings: the rest of its budget or plan or, once the winner is chosen,
+        what the finalists still need.
+    """
+    committed = committed_cost(run.trials, run.space) + len(missing_trainings(run))
+    planned: float = 0
+    if not run.decision:
+        planned = total_budget(run) or first_plan(run, run.space.run_cap).total
+    return max(committed, planned) - cost(run).spent
 
 
 def seconds_to_go(run: Run) -> float | None:
-    """None until a training has shown its speed."""
-    if (left := seconds_left(run)) is not None:
-        return max(left, 0)
-    if (whole := training_seconds(run)) is None:
+    """Estimate the wall time until a search ends, at the concurrency of its last launch.
+
+    Args:
+        run: The search.
+
+    Returns:
+        The time in seconds, which for a budget in wall time is what is left of it. Otherwise it is
+        None until a training has shown its speed.
+    """
+    budget_seconds = seconds_left(run)
+    if budget_seconds is not None:
+        return max(budget_seconds, 0)
+    worker_seconds = seconds_per_training(run)
+    if worker_seconds is None:
         return None
-    each = whole / (run.launches[-1].concurrency if run.launches else 1)
-    allowed = max((run.space.max_hours or math.inf) - run.hours, 0) * 3600
-    return min(trainings_to_go(run) * each, allowed + first_plan(run, 2).final.total * each)
+    wall_seconds = worker_seconds / (run.launches[-1].concurrency if run.launches else 1)
+    until_max_hours = max((run.space.max_hours or math.inf) - run.hours, 0) * 3600
+    # The finalists are still trained after `max_hours`.
+    finalist_seconds = first_plan(run, 2).final.total * wall_seconds
+    return min(trainings_to_go(run) * wall_seconds, until_max_hours + finalist_seconds)

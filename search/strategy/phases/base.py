@@ -1,6 +1,6 @@
-"""What every phase has."""
+"""The base class of the phases, with the estimates of cost that several of them need."""
 
-from search.state.cost import START_COST, committed, full_epochs
+from search.state.cost import START_COST, committed_cost, full_epochs
 from search.state.ranking import leaderboard, next_seed
 from search.state.records import Role, Run, Trial
 from search.strategy.actions import Action
@@ -10,67 +10,110 @@ from search.strategy.pricing import Pricing
 
 
 class Phase:
-    """One part of a search.
+    """One part of a search. A subclass implements `next_actions`.
+
+    All costs are in full trainings of the default configuration.
 
     Args:
         run: The search, which a phase only reads.
-        budget: What it may spend.
+        budget: What the search may spend.
         pricing: What its configurations cost.
     """
 
     def __init__(self, run: Run, budget: Budget, pricing: Pricing) -> None:
-        self.run, self.space, self.budget, self.pricing = run, run.space, budget, pricing
+        self.run = run
+        self.space = run.space
+        self.budget = budget
+        self.pricing = pricing
 
     def next_actions(self) -> list[Action]:
-        """Return what to do with a free worker; nothing leaves it to the next phase."""
+        """Return what to do with a free worker, or an empty list to leave it to the next phase.
+
+        The actions are applied in order before any phase is asked again. They start at most one
+        trial, and that action comes last. The answer must follow from the run's records, since a
+        resumed search has new phases.
+        """
         raise NotImplementedError
 
-    def repeat_of(self, source: Trial, role: Role) -> Trial:
-        """Return a further training of a search trial's configuration, on a fresh seed."""
+    def new_finalist(self, source: Trial, role: Role) -> Trial:
+        """Create a trial that trains a search trial's configuration again, on a fresh seed.
+
+        Args:
+            source: The search trial.
+            role: The new trial's role. With `Role.FOLD`, it gets the first fold that is unused.
+
+        Returns:
+            The trial with its price set. It is not yet added to the run.
+        """
         seed = next_seed(self.run, source.number)
-        trial = Trial(0, source.params, seed, source.number, role=role)
+        trial = Trial(0, source.params, seed=seed, source=source.number, role=role)
         if role == Role.FOLD:
-            taken = {each.fold for each in self.run.repeats(source.number, role)}
-            trial.fold = min(set(range(len(taken) + 1)) - taken)
+            used_folds = {repeat.fold for repeat in self.run.repeats(source.number, role)}
+            trial.fold = min(set(range(len(used_folds) + 1)) - used_folds)
         return self.pricing.priced(trial)
 
-    def candidates(self) -> list[Trial]:
-        """Return the leaderboard, less those that the limits rule out, if any others are left."""
+    def eligible_leaders(self) -> list[Trial]:
+        """Return the leaderboard without the trials that `limits` rules out, unless that is all."""
         leaders = leaderboard(self.run)
         if not (self.space.limits.latency_ms or self.space.limits.size_mb):
             return leaders
-        return [t for t in leaders if self.pricing.could_be_delivered(t.params)] or leaders
+        eligible = [trial for trial in leaders if self.pricing.may_meet_limits(trial.params)]
+        return eligible or leaders
 
-    def seed_price(self) -> float:
-        """Return the price of a fresh seed of the dearest likely winner."""
+    def seed_cost(self) -> float:
+        """Return the cost of one fresh seed of the most expensive likely winner."""
         run, space = self.run, self.space
         if any(trial.rate != 1 for trial in run.trials):
-            likely = self.candidates()[:1]
+            likely_winners = self.eligible_leaders()[:1]
         else:
+            likely_winners = [
+                trial
+                for trial in run.trials
+                if trial.state == "complete" and trial.role != Role.REQUESTED
+            ]
             lengths = {space.epochs(trial.params) for trial in run.trials}
-            likely = [t for t in run.trials if t.state == "complete" and t.role != Role.REQUESTED]
-            likely += leaderboard(run)[:1] if lengths != {full_epochs(space)} else []
-        longest = max(likely, key=lambda trial: space.epochs(trial.params), default=None)
-        return self.budget.price(longest) if longest else 1 + START_COST
+            if lengths != {full_epochs(space)}:
+                likely_winners += leaderboard(run)[:1]
+        longest = max(likely_winners, key=lambda trial: space.epochs(trial.params), default=None)
+        return self.budget.full_training_cost(longest) if longest else 1 + START_COST
 
-    def evaluation_price(self, final: FinalistPlan) -> float:
-        """Return what the seeds and folds after the choice of the winner will cost.
+    def evaluation_cost(self, final_plan: FinalistPlan) -> float:
+        """Estimate what the evaluation seeds and the folds will cost after the winner is chosen.
 
-        The winner may be a new one, but the default configuration keeps its seeds in an extension.
+        Args:
+            final_plan: How many of each are planned.
+
+        Returns:
+            The cost of all of the winner's trainings, since an extended search may find a new
+            winner, and of those seeds that the default configuration still lacks.
         """
-        default_seeds = max(final.priors - len(self.run.repeats(0, Role.EVALUATION)), 0)
-        return (final.winner + final.folds) * self.seed_price() + default_seeds * (1 + START_COST)
+        default_seeds = max(final_plan.priors - len(self.run.repeats(0, Role.EVALUATION)), 0)
+        winner_trainings = final_plan.winner + final_plan.folds
+        return winner_trainings * self.seed_cost() + default_seeds * (1 + START_COST)
 
-    def final_price(self) -> float:
-        """Return what must be left for the trainings that follow the search."""
-        final, leaders = self.budget.final(), []
+    def finalist_reserve(self) -> float:
+        """Return the budget that must be left for the final selection and the evaluation."""
+        final_plan = self.budget.finalist_plan()
+        candidates = []
         if self.run.finalist_trials:
-            leaders = self.candidates()[: candidate_count(self.space, final.race)]
-        race = max(final.race * self.seed_price() - self.spent_on_race(leaders), 0)
-        return race + self.evaluation_price(final)
+            candidates = self.eligible_leaders()[: candidate_count(self.space, final_plan.race)]
+        planned_cost = final_plan.race * self.seed_cost()
+        selection_cost = max(planned_cost - self.spent_on_selection(candidates), 0)
+        return selection_cost + self.evaluation_cost(final_plan)
 
-    def spent_on_race(self, leaders: list[Trial]) -> float:
-        """Return what these trials' seeds in the final selection have cost."""
-        numbers = {trial.number for trial in leaders}
-        seeds = [t for t in self.run.trials if t.role == Role.SELECTION and t.source in numbers]
-        return committed(seeds, self.space)
+    def spent_on_selection(self, candidates: list[Trial]) -> float:
+        """Return what some candidates' seeds in the final selection have cost.
+
+        Args:
+            candidates: The candidates' search trials.
+
+        Returns:
+            The cost of their seeds so far, with those under way counted in full.
+        """
+        numbers = {trial.number for trial in candidates}
+        seeds = [
+            trial
+            for trial in self.run.trials
+            if trial.role == Role.SELECTION and trial.source in numbers
+        ]
+        return committed_cost(seeds, self.space)

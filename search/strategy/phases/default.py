@@ -1,6 +1,8 @@
-"""The first phase: the default configuration, and a model whatever time there is."""
+"""The phase that trains the default configuration, and ensures a model however short time is."""
 
 import math
+
+from typing_extensions import override
 
 from search.state.cost import was_cut_short
 from search.state.ranking import leaderboard
@@ -9,64 +11,96 @@ from search.strategy.actions import Action, Add, Resume
 from search.strategy.budget import TimeBudget
 from search.strategy.phases.base import Phase
 
-# Time is tight if the default configuration could not report this many times over.
-_SAFETY = 3
-# The training images of the first probe, and how many times more each further one has.
-_FIRST_SAMPLE, _GROWTH = 256, 4
+# Time is tight if the default configuration could not reach a validation this many times over.
+_SAFETY_FACTOR = 3
+# The first probe has this many training images, and each further one so many times more.
+_FIRST_SAMPLE_SIZE = 256
+_SAMPLE_GROWTH = 4
 
 
 class DefaultPhase(Phase):
-    """Trains the default configuration as trial 0, and goes on with trials that were cut short.
+    """Trains the default configuration as trial 0, and resumes trials that a deadline cut short.
 
-    Where time is tight, it first trains on a small sample of the images. That gives a model to fall
-    back on, and shows this machine's speed. If not all the images fit, the sample grows instead.
+    Where time is tight, it first trains a probe on a small sample of the images. That gives a model
+    to fall back on, and shows this machine's speed. If a training on all the images does not fit in
+    the time, the sample grows instead.
     """
 
+    @override
     def next_actions(self) -> list[Action]:
-        """Return the start of trial 0, of a probe, or of a trial that was cut short."""
         run, budget = self.run, self.budget
         if not run.trials:
-            first = self.pricing.priced(Trial(0, self.space.default_params(), self.space.seed))
-            if not self._is_tight(first):
-                return [Add(first)]
-            first.state = "pruned"
-            return [Add(first), Add(self._probe(_FIRST_SAMPLE, self._first_validation(first)))]
-        stopped = [t for t in run.trials if t.state == "pruned" and was_cut_short(t, self.space)]
-        if not stopped or budget.is_over or (not budget.is_known and self._is_busy()):
+            return self._start_default_trial()
+        cut_short = [
+            trial
+            for trial in run.trials
+            if trial.state == "pruned" and was_cut_short(trial, self.space)
+        ]
+        if not cut_short or budget.is_over:
             return []
-        for trial in stopped:
-            # A part of a search trial is worth having, and of a finalist it is not.
-            epoch = trial.epochs + self._first_validation(trial) if trial.competes else math.inf
-            if trial.role not in (Role.PROBE, Role.REQUESTED) and budget.can_reach(trial, epoch):
+        if not budget.is_known and self._has_active_trial():
+            return []
+        for trial in cut_short:
+            # Part of a search trial is worth having, but a finalist is of use only if it is whole.
+            useful_epoch = math.inf
+            if trial.competes:
+                useful_epoch = trial.epochs + self._first_validation_epoch(trial)
+            is_resumable = trial.role not in (Role.PROBE, Role.REQUESTED)
+            if is_resumable and budget.can_reach(trial, useful_epoch):
                 return [Resume(trial, trial.until)]
-        return self._without_a_whole_trial()
+        return self._train_fallback_model()
 
-    def _without_a_whole_trial(self) -> list[Action]:
-        run, first = self.run, self.run.trials[0]
-        if self._is_busy() or any(trial.evaluations for trial in run.search_trials):
+    def _start_default_trial(self) -> list[Action]:
+        """Return the start of trial 0 or, if time is tight, of a probe that goes before it."""
+        trial = self.pricing.priced(Trial(0, self.space.default_params(), self.space.seed))
+        if not self._is_time_tight(trial):
+            return [Add(trial)]
+        # It takes the number 0, and waits as a trial that was cut short until there is time for it.
+        trial.state = "pruned"
+        probe = self._new_probe(_FIRST_SAMPLE_SIZE, until=self._first_validation_epoch(trial))
+        return [Add(trial), Add(probe)]
+
+    def _train_fallback_model(self) -> list[Action]:
+        """Return a larger probe, if one fits, while no search trial has a score or is active.
+
+        If not even a probe has given a model, trial 0 is trained however long it takes.
+        """
+        run = self.run
+        default_trial = run.trials[0]
+        if self._has_active_trial() or any(trial.evaluations for trial in run.search_trials):
             return []
         if not any(trial.model for trial in leaderboard(run)):
-            return [Resume(first, None)] if was_cut_short(first, self.space) else []
-        sample = _GROWTH * max(trial.sample or 0 for trial in run.trials)
-        probe = self._probe(sample, None)
-        fits = self.budget.can_reach(probe, self._first_validation(probe))
-        return [Add(probe)] if fits and 0 < sample < run.images[0] else []
+            return [Resume(default_trial, None)] if was_cut_short(default_trial, self.space) else []
+        sample_size = _SAMPLE_GROWTH * max(trial.sample or 0 for trial in run.trials)
+        probe = self._new_probe(sample_size, until=None)
+        fits = self.budget.can_reach(probe, self._first_validation_epoch(probe))
+        train_images = run.images[0]
+        return [Add(probe)] if fits and 0 < sample_size < train_images else []
 
-    def _is_tight(self, first: Trial) -> bool:
-        if not isinstance(self.budget, TimeBudget) or self.run.images[0] < 2 * _FIRST_SAMPLE:
+    def _is_time_tight(self, default_trial: Trial) -> bool:
+        """Return whether the default configuration might not reach a validation in time."""
+        if not isinstance(self.budget, TimeBudget) or self.run.images[0] < 2 * _FIRST_SAMPLE_SIZE:
             return False
-        estimate = self.pricing.estimate(first.params)
-        seconds = estimate.feature_seconds + estimate.epoch_seconds * self._first_validation(first)
-        return _SAFETY * seconds > self.budget.seconds_to_train()
+        estimate = self.pricing.estimate(default_trial.params)
+        epochs = self._first_validation_epoch(default_trial)
+        seconds = estimate.feature_seconds + estimate.epoch_seconds * epochs
+        return _SAFETY_FACTOR * seconds > self.budget.seconds_to_train()
 
-    def _is_busy(self) -> bool:
+    def _has_active_trial(self) -> bool:
         return any(trial.active for trial in self.run.trials)
 
-    def _first_validation(self, trial: Trial) -> float:
+    def _first_validation_epoch(self, trial: Trial) -> float:
         settings = self.space.settings(trial.params)
         return min(settings.eval_every or 1, settings.epochs)
 
-    def _probe(self, sample: int, until: float | None) -> Trial:
-        params, seed = self.space.default_params(), self.space.seed
-        probe = Trial(0, params, seed, role=Role.PROBE, sample=sample, until=until)
+    def _new_probe(self, sample_size: int, until: float | None) -> Trial:
+        """Return a priced trial of the default configuration on a sample of the images."""
+        probe = Trial(
+            0,
+            self.space.default_params(),
+            self.space.seed,
+            role=Role.PROBE,
+            sample=sample_size,
+            until=until,
+        )
         return self.pricing.priced(probe)

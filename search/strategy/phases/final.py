@@ -1,127 +1,193 @@
-"""The last two phases: choosing the winner among the leaders, and then measuring it."""
+"""The last two phases: the final selection of the winner, and then its evaluation."""
 
 import math
 from collections.abc import Callable
+
+from typing_extensions import override
 
 from search.state.cost import START_COST
 from search.state.ranking import missing_trainings, selection_score, selection_seeds
 from search.state.records import Decision, Role, Run, Trial
 from search.strategy.actions import Action, Add, Decide, Prune
-from search.strategy.allocation import FinalistPlan, candidate_count, rounds
+from search.strategy.allocation import FinalistPlan, candidate_count, selection_rounds
 from search.strategy.budget import Budget
 from search.strategy.phases.base import Phase
 from search.strategy.pricing import Pricing
 
-# A method that is solved gives the same model on each seed. Two seeds are what an interval needs.
-_SEEDS_OF_A_SOLVED_METHOD = 2
+# A method that is solved in closed form gives the same model on each seed. An interval needs two.
+_CLOSED_FORM_SEEDS = 2
 
 
 class SelectionPhase(Phase):
     """Chooses the winner, by successive halving of the leaders over fresh seeds.
 
-    The seeds that measure a winner are never looked at here, so no choice inflates them.
+    It begins when the earlier phases have nothing to do and no search trial is active. It prunes
+    the paused trials, trains the candidates round by round, and ends with a `Decide` action. The
+    evaluation seeds are never looked at here, so no choice inflates their scores.
 
     Args:
-        run, budget, pricing: As for every phase.
-        room: Gives the number of new search trials that are still allowed.
+        run: The search, which a phase only reads.
+        budget: What the search may spend.
+        pricing: What its configurations cost.
+        new_trials_allowed: Returns the number of search trials that may still be started.
     """
 
-    def __init__(self, run: Run, budget: Budget, pricing: Pricing, room: Callable[[], int]) -> None:
+    def __init__(
+        self, run: Run, budget: Budget, pricing: Pricing, new_trials_allowed: Callable[[], int]
+    ) -> None:
         super().__init__(run, budget, pricing)
-        self._room = room
+        self._new_trials_allowed = new_trials_allowed
 
+    @override
     def next_actions(self) -> list[Action]:
-        """Return the race's next training or, if it needs no more, the decision."""
-        run, final = self.run, self.budget.final()
-        # The only configuration has won already, and its seeds need not wait for it.
-        if self.budget.is_unlimited and len(run.search_trials) == 1 and not self._room():
-            return [Decide(self._decision(run.trials[0], final))]
+        run = self.run
+        final_plan = self.budget.finalist_plan()
+        has_one_trial = len(run.search_trials) == 1
+        if self.budget.is_unlimited and has_one_trial and not self._new_trials_allowed():
+            # The only configuration has won already, and its seeds need not wait for it.
+            return [Decide(self._make_decision(run.trials[0], final_plan))]
         if any(trial.active and not trial.is_finalist for trial in run.trials):
-            return self._meanwhile(final)
-        if paused := prune_paused(run):
-            return paused
-        left, missing = self._race(final)
+            return self._use_idle_worker(final_plan)
+        prunings = prune_paused(run)
+        if prunings:
+            return prunings
+        survivors, missing = self._successive_halving(final_plan)
         if missing:
-            return [Add(self.repeat_of(missing[0], Role.SELECTION))]
+            return [Add(self.new_finalist(missing[0], Role.SELECTION))]
         if any(trial.active and trial.role == Role.SELECTION for trial in run.trials):
-            return self._meanwhile(final)
-        return [Decide(self._decision(left[0], final))] if left else []
+            return self._use_idle_worker(final_plan)
+        if not survivors:
+            return []
+        return [Decide(self._make_decision(survivors[0], final_plan))]
 
-    def _race(self, final: FinalistPlan) -> tuple[list[Trial], list[Trial]]:
-        """Return the survivors, best first, and those that need another training in this round."""
-        run, remaining = self.run, self.budget.left() - self.evaluation_price(final)
-        size = self._race_size(final, remaining)
-        left = self.candidates()[: candidate_count(self.space, size)]
-        for count, kept in rounds(len(left), size):
-            own = [(trial, selection_seeds(run, trial)[:count]) for trial in left]
-            missing = [trial for trial, have in own for _ in range(count - len(have))]
-            if missing and sum(map(self.budget.price, missing)) > remaining + 1e-9:
+    def _successive_halving(self, final_plan: FinalistPlan) -> tuple[list[Trial], list[Trial]]:
+        """Replay the rounds of the final selection, up to the first that is not finished.
+
+        Returns:
+            The surviving candidates, best first, and those that need another training in the
+            current round. A candidate is listed there once for each training that it lacks.
+        """
+        run = self.run
+        remaining = self.budget.remaining() - self.evaluation_cost(final_plan)
+        trainings = self._selection_size(final_plan, remaining)
+        survivors = self.eligible_leaders()[: candidate_count(self.space, trainings)]
+        for seed_count, survivor_count in selection_rounds(len(survivors), trainings):
+            seeds: list[Trial] = []
+            missing: list[Trial] = []
+            for candidate in survivors:
+                candidate_seeds = selection_seeds(run, candidate)[:seed_count]
+                seeds += candidate_seeds
+                missing += [candidate for _ in range(seed_count - len(candidate_seeds))]
+            if missing and sum(map(self.budget.full_training_cost, missing)) > remaining + 1e-9:
                 break
-            if missing or any(training.active for _, have in own for training in have):
-                return left, missing
-            if any(training.state == "pruned" for _, have in own for training in have):
-                break  # the time ran out in this round
-            left = sorted(left, key=lambda t: selection_score(run, t, count), reverse=True)[:kept]
-        return left, []
+            if missing or any(seed.active for seed in seeds):
+                return survivors, missing
+            if any(seed.state == "pruned" for seed in seeds):
+                break  # The time ran out in this round.
+            ranked = sorted(
+                survivors, key=lambda trial: selection_score(run, trial, seed_count), reverse=True
+            )
+            survivors = ranked[:survivor_count]
+        return survivors, []
 
-    def _race_size(self, final: FinalistPlan, remaining: float) -> int:
-        """Return the race's number of trainings, which with a budget is what is left for it."""
-        if not final.winner:
+    def _selection_size(self, final_plan: FinalistPlan, remaining: float) -> int:
+        """Return how many trainings the selection has: with a budget, as many as it can afford."""
+        if not final_plan.winner:
             return 0
         if self.budget.is_unlimited:
-            return final.race
-        each, leaders = self.seed_price(), self.candidates()
-        for size in range(int((remaining + self.spent_on_race(leaders)) / each + 1e-9), 0, -1):
-            # After an extension, the seeds of those who have left the field buy nothing.
-            reused = self.spent_on_race(leaders[: candidate_count(self.space, size)])
-            if size * each <= remaining + reused + 1e-9:
-                return size
+            return final_plan.race
+        seed_cost = self.seed_cost()
+        leaders = self.eligible_leaders()
+        max_trainings = int((remaining + self.spent_on_selection(leaders)) / seed_cost + 1e-9)
+        for trainings in range(max_trainings, 0, -1):
+            # After an extension, the seeds of trials that are no longer candidates are of no use.
+            reused = self.spent_on_selection(leaders[: candidate_count(self.space, trainings)])
+            if trainings * seed_cost <= remaining + reused + 1e-9:
+                return trainings
         return 0
 
-    def _meanwhile(self, final: FinalistPlan) -> list[Action]:
-        """Give a worker that would wait a seed of the default, which is needed whoever wins."""
-        first = self.run.trials[0]
-        if first.state != "complete" or len(self.run.repeats(0, Role.EVALUATION)) >= final.priors:
+    def _use_idle_worker(self, final_plan: FinalistPlan) -> list[Action]:
+        """Return an evaluation seed of the default configuration, which is needed whoever wins."""
+        default_trial = self.run.trials[0]
+        if default_trial.state != "complete":
             return []
-        seed = self.repeat_of(first, Role.EVALUATION)
+        if len(self.run.repeats(0, Role.EVALUATION)) >= final_plan.priors:
+            return []
+        seed = self.new_finalist(default_trial, Role.EVALUATION)
         return [Add(seed)] if self.budget.affords(seed) else []
 
-    def _decision(self, winner: Trial, final: FinalistPlan) -> Decision:
-        """Buy the winner's seeds, its folds and the default's seeds. The rest goes to the first."""
-        run, first = self.run, self.run.trials[0]
-        left = 0 if winner.role == Role.PROBE or self.budget.is_over else self.budget.left() + 1e-9
-        unopposed, each = len(run.search_trials) == 1 and winner is first, self.budget.price(winner)
+    def _make_decision(self, winner: Trial, final_plan: FinalistPlan) -> Decision:
+        """Return the decision for a winner, with the trainings that the remaining budget affords.
 
-        def buy(have: int, wanted: float, price_each: float) -> int:
-            nonlocal left
-            count = int(max(min(wanted - have, left / price_each), 0))
-            left -= count * price_each
-            return have + count
+        The winner's evaluation seeds come first, then its folds, and then the seeds of the default
+        configuration. What is left over goes to more seeds of the winner.
+        """
+        run = self.run
+        default_trial = run.trials[0]
+        remaining: float = 0
+        if winner.role != Role.PROBE and not self.budget.is_over:
+            remaining = self.budget.remaining() + 1e-9
+        unopposed = len(run.search_trials) == 1 and winner is default_trial
+        winner_cost = self.budget.full_training_cost(winner)
 
-        most = math.inf if self.space.takes_steps(winner.params) else _SEEDS_OF_A_SOLVED_METHOD
-        most = most if self.space.finalists.seeds == "auto" else math.inf
+        def top_up(existing: int, wanted: float, unit_cost: float) -> int:
+            """Return a count raised towards `wanted`, and take its cost from `remaining`."""
+            nonlocal remaining
+            added = int(max(min(wanted - existing, remaining / unit_cost), 0))
+            remaining -= added * unit_cost
+            return existing + added
+
+        has_auto_seeds = self.space.finalists.seeds == "auto"
+        max_seeds = math.inf
+        if has_auto_seeds and not self.space.takes_steps(winner.params):
+            max_seeds = _CLOSED_FORM_SEEDS
+        wanted_seeds = min(final_plan.winner, max_seeds)
+        if unopposed:
+            wanted_seeds -= 1  # No choice has looked at its first seed, so that one counts.
+
         seeds = len(run.repeats(winner.number, Role.EVALUATION))
-        seeds = buy(seeds, min(final.winner, most) - unopposed, each)
-        folds = buy(len(run.repeats(winner.number, Role.FOLD)), final.folds, each)
-        priors = len(run.repeats(0, Role.EVALUATION))
-        if winner.number and first.state not in ("failed", "pruned"):
-            priors = buy(priors, final.priors, 1 + START_COST)
-        if final.winner and self.space.finalists.seeds == "auto" and not self.budget.is_unlimited:
-            seeds = buy(seeds, min(2 * final.winner + 1, most), each)
+        seeds = top_up(seeds, wanted_seeds, winner_cost)
+        folds = len(run.repeats(winner.number, Role.FOLD))
+        folds = top_up(folds, final_plan.folds, winner_cost)
+        default_seeds = len(run.repeats(0, Role.EVALUATION))
+        if winner.number != 0 and default_trial.state not in ("failed", "pruned"):
+            default_seeds = top_up(default_seeds, final_plan.priors, 1 + START_COST)
+        if final_plan.winner and has_auto_seeds and not self.budget.is_unlimited:
+            seeds = top_up(seeds, min(2 * final_plan.winner + 1, max_seeds), winner_cost)
         return Decision(
-            run.terms, winner.number, seeds, priors, unopposed, folds, requests=len(run.requested)
+            terms=run.terms,
+            winner=winner.number,
+            seeds=seeds,
+            priors_seeds=default_seeds,
+            unopposed=unopposed,
+            folds=folds,
+            requests=len(run.requested),
         )
 
 
 class EvaluationPhase(Phase):
-    """Trains the fresh seeds and the folds that the decision asks for."""
+    """Trains the evaluation seeds and the pair folds that the decision asks for."""
 
+    @override
     def next_actions(self) -> list[Action]:
-        """Return the next of them, after ending any trial that was retried and has paused."""
-        missing = missing_trainings(self.run)[:1]
-        return prune_paused(self.run) or [Add(self.repeat_of(*each)) for each in missing]
+        # A failed trial that was retried after the decision may have paused at its rung.
+        prunings = prune_paused(self.run)
+        if prunings:
+            return prunings
+        missing = missing_trainings(self.run)
+        if not missing:
+            return []
+        source, role = missing[0]
+        return [Add(self.new_finalist(source, role))]
 
 
 def prune_paused(run: Run) -> list[Action]:
-    """Return the end of every paused trial."""
+    """Return the actions that end all paused trials.
+
+    Args:
+        run: The search, which is not changed.
+
+    Returns:
+        A `Prune` for each paused trial.
+    """
     return [Prune(trial) for trial in run.trials if trial.state == "paused"]

@@ -1,91 +1,108 @@
-"""The second phase: the configurations that the space lists, as far as the budget goes."""
+"""The phase that trains the configurations that the space lists, as far as the budget goes."""
 
 from collections.abc import Iterator
+
+from typing_extensions import override
 
 from search.space import Params
 from search.space.portfolio import BASE, configuration
 from search.state.ranking import NO_SCORE, leaderboard, score
-from search.state.records import Role, Trial
+from search.state.records import Role, Score, Trial
 from search.strategy.actions import Action, Add
 from search.strategy.phases.base import Phase
 
-# The share of the budget that is left to the sampler, however long the portfolio is.
-_SAMPLERS_SHARE = 0.05
-# An entry is dear from this share of the budget on.
-_DEAR_SHARE = 0.1
-# A probe's training images. Data with less than a few times as many is not worth probing.
-_PROBE_SAMPLE, _LEAST_SAVING = 1024, 4
+# This share of the budget is left to the sampler, however long the portfolio is.
+_SAMPLER_SHARE = 0.05
+# An entry is expensive if it costs more than this share of the budget.
+_EXPENSIVE_SHARE = 0.1
+# A probe has this many training images. Data with less than so many times more is not probed.
+_PROBE_SAMPLE_SIZE = 1024
+_MIN_PROBE_SAVING = 4
 # An entry that builds on the best trial waits until this share of the portfolio's trials has ended.
-_ENDED_SHARE = 2 / 3
+_MIN_FINISHED_SHARE = 2 / 3
 
 
 class PortfolioPhase(Phase):
-    """Trains each entry whole, in order, and passes over those that the budget cannot afford.
+    """Trains each entry of the portfolio to its end, in order, unless the budget cannot afford it.
 
-    If it cannot afford all the dear entries, each is first probed on a sample of the images, and
-    the best are trained first.
+    On data that is large enough to sample, the expensive entries wait for the others. If the budget
+    cannot afford them all, each is first probed on a sample of the images, and the best are trained
+    first.
     """
 
+    @override
     def next_actions(self) -> list[Action]:
-        """Return the start of an entry, or of a probe."""
-        if not self.space.portfolio or self.run.out_of_hours or self.budget.is_over:
+        run, budget = self.run, self.budget
+        if not self.space.portfolio or run.out_of_hours or budget.is_over:
             return []
-        if sum(not trial.origin for trial in self.run.search_trials) >= self.space.run_cap:
+        if sum(not trial.origin for trial in run.search_trials) >= self.space.run_cap:
             return []
-        total = self.budget.total()
-        reserve = 0 if self.budget.is_unlimited else self.final_price() + _SAMPLERS_SHARE * total
-        waiting = list(self._affordable(reserve))
-        costs = [self.budget.cost(trial) for trial in waiting]
-        dear: dict[object, tuple[Trial, float]] = {}
+        total = budget.total()
+        reserve = 0 if budget.is_unlimited else self.finalist_reserve() + _SAMPLER_SHARE * total
+        waiting = list(self._affordable_entries(reserve))
+        costs = [budget.cost_to_goal(trial) for trial in waiting]
+        # Of the expensive entries that share a backbone's features, the first stands for all.
+        expensive: dict[object, tuple[Trial, float]] = {}
         for trial, cost in zip(waiting, costs, strict=True):
-            if cost <= _DEAR_SHARE * total or self.run.images[0] < _LEAST_SAVING * _PROBE_SAMPLE:
+            is_cheap = cost <= _EXPENSIVE_SHARE * total
+            if is_cheap or run.images[0] < _MIN_PROBE_SAVING * _PROBE_SAMPLE_SIZE:
                 return [Add(trial)]
-            features = self.pricing.estimate(trial.params).feature_set
-            dear.setdefault(features or trial.entry, (trial, cost))
-        if len(dear) > 1 and sum(cost for _, cost in dear.values()) > self.budget.left() - reserve:
-            return self._by_probes([trial for trial, _ in dear.values()])
-        return [Add(trial) for trial in waiting[:1]]
+            feature_set = self.pricing.estimate(trial.params).feature_set
+            expensive.setdefault(feature_set or trial.entry, (trial, cost))
+        expensive_cost = sum(cost for _, cost in expensive.values())
+        if len(expensive) > 1 and expensive_cost > budget.remaining() - reserve:
+            return self._choose_by_probes([trial for trial, _ in expensive.values()])
+        return [Add(waiting[0])] if waiting else []
 
-    def _affordable(self, reserve: float) -> Iterator[Trial]:
-        """Yield a trial for each entry that has had none, and that the budget could afford."""
+    def _affordable_entries(self, reserve: float) -> Iterator[Trial]:
+        """Yield a priced trial for each untried entry that leaves `reserve` of the budget."""
         trials = self.run.search_trials
-        tried = [trial.params for trial in trials]
-        done = {trial.entry for trial in trials}
-        for number, entry in enumerate(self.space.portfolio):
-            if number in done:
+        tried_params = [trial.params for trial in trials]
+        tried_entries = {trial.entry for trial in trials}
+        for index, entry in enumerate(self.space.portfolio):
+            if index in tried_entries:
                 continue
-            for base in self._bases() if BASE in entry else [None]:
+            for base in self._base_configurations() if BASE in entry else [None]:
                 params = configuration(self.space, entry, base)
-                if params in tried or not self.pricing.could_be_delivered(params):
+                if params in tried_params or not self.pricing.may_meet_limits(params):
                     continue
-                trial = Trial(0, params, self.space.seed, role=Role.PORTFOLIO, entry=number)
+                trial = Trial(0, params, self.space.seed, role=Role.PORTFOLIO, entry=index)
                 if self.budget.affords(self.pricing.priced(trial), reserve):
                     yield trial
                     break
 
-    def _bases(self) -> list[Params]:
-        """Return the configurations on frozen backbones so far, the best first."""
-        listed = [trial for trial in self.run.trials if trial.role == Role.PORTFOLIO]
-        if sum(trial.finished for trial in listed) < _ENDED_SHARE * len(listed):
+    def _base_configurations(self) -> list[Params]:
+        """Return what `base: best` may build on: the leader on each frozen backbone, best first."""
+        trials = [trial for trial in self.run.trials if trial.role == Role.PORTFOLIO]
+        if sum(trial.finished for trial in trials) < _MIN_FINISHED_SHARE * len(trials):
             return []
         leaders = (trial.params for trial in leaderboard(self.run) if trial.competes)
-        by_features: dict[object, Params] = {}
+        by_feature_set: dict[object, Params] = {}
         for params in leaders:
-            by_features.setdefault(self.pricing.estimate(params).feature_set, params)
-        return [params for features, params in by_features.items() if features]
+            by_feature_set.setdefault(self.pricing.estimate(params).feature_set, params)
+        return [params for feature_set, params in by_feature_set.items() if feature_set]
 
-    def _by_probes(self, dear: list[Trial]) -> list[Action]:
-        probes = {t.entry: t for t in self.run.trials if t.sample == _PROBE_SAMPLE}
-        for trial in dear:
+    def _choose_by_probes(self, expensive: list[Trial]) -> list[Action]:
+        """Return the next probe or, once all have ended, the entry whose probe has the best AUC."""
+        probes = {
+            trial.entry: trial for trial in self.run.trials if trial.sample == _PROBE_SAMPLE_SIZE
+        }
+        for trial in expensive:
             if trial.entry not in probes:
-                probe = Trial(0, trial.params, trial.seed, role=Role.PROBE, entry=trial.entry)
-                probe.sample = _PROBE_SAMPLE
+                probe = Trial(
+                    0,
+                    trial.params,
+                    trial.seed,
+                    role=Role.PROBE,
+                    entry=trial.entry,
+                    sample=_PROBE_SAMPLE_SIZE,
+                )
                 return [Add(self.pricing.priced(probe))]
         if any(probe.active for probe in probes.values()):
             return []
 
-        def merit(trial: Trial) -> tuple[float, float]:
+        def probe_score(trial: Trial) -> Score:
             probe = probes[trial.entry]
             return score(probe, "auc_exact") if probe.state == "complete" else NO_SCORE
 
-        return [Add(max(dear, key=merit))]
+        return [Add(max(expensive, key=probe_score))]

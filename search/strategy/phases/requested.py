@@ -1,7 +1,9 @@
-"""The phase for `--try`: configurations that the user asked for, trained to the end."""
+"""The phase for `--try`, which trains the configurations that the user asked for."""
 
 from dataclasses import replace
 from itertools import takewhile
+
+from typing_extensions import override
 
 from search.state.ranking import selection_score, selection_seeds
 from search.state.records import Decision, Role, Trial
@@ -10,14 +12,14 @@ from search.strategy.phases.base import Phase
 
 
 class RequestedPhase(Phase):
-    """Trains each requested configuration whole, whatever is left of the budget.
+    """Trains each requested configuration to its end, whatever is left of the budget.
 
-    One that comes after the winner was chosen challenges it: it takes the winner's place only if it
-    is ahead over as many fresh seeds as the winner had in the final selection.
+    One that is requested after the winner was chosen challenges it. It replaces the winner only if
+    it is ahead over as many fresh seeds as the winner had in the final selection.
     """
 
+    @override
     def next_actions(self) -> list[Action]:
-        """Return the start of a requested trial, or the next step of a challenge."""
         for params in self.run.requested:
             trial = self.run.trial_of(params)
             if trial is None:
@@ -27,35 +29,41 @@ class RequestedPhase(Phase):
                 return [Resume(trial, None)]
         decision = self.run.decision
         if decision and decision.requests < len(self.run.requested):
-            return self._challenge(decision)
+            return self._challenge_winner(decision)
         return []
 
-    def _challenge(self, decision: Decision) -> list[Action]:
+    def _challenge_winner(self, decision: Decision) -> list[Action]:
+        """Return another seed of the first open request, or the decision that settles it."""
         run = self.run
-        challenger, winner = (
-            run.trial_of(run.requested[decision.requests]),
-            run.trials[decision.winner],
-        )
+        challenger = run.trial_of(run.requested[decision.requests])
+        winner = run.trials[decision.winner]
         assert challenger is not None
         if challenger.active or any(seed.active for seed in selection_seeds(run, challenger)):
             return []
-        settled = replace(decision, requests=decision.requests + 1)
-        if challenger is winner or not any(challenger is trial for trial in self.candidates()):
-            return [Decide(settled)]
+        upheld = replace(decision, requests=decision.requests + 1)
+        if challenger is winner:
+            return [Decide(upheld)]
+        if not any(challenger is trial for trial in self.eligible_leaders()):
+            return [Decide(upheld)]
 
         # A deadline may have cut the winner's last seeds short, and those do not count.
-        whole = takewhile(lambda seed: seed.state != "pruned", selection_seeds(run, winner))
-        seeds = len(list(whole))
+        whole_seeds = takewhile(lambda seed: seed.state != "pruned", selection_seeds(run, winner))
+        seed_count = len(list(whole_seeds))
         # A probe has learned from a sample of the images, so any whole training replaces it.
-        to_beat = -1 if winner.role == Role.PROBE else selection_score(run, winner, seeds)
-        if selection_score(run, challenger, seeds) <= to_beat:
-            return [Decide(settled)]
-        if len(selection_seeds(run, challenger)) < seeds:
-            return [Add(self.repeat_of(challenger, Role.SELECTION))]
+        to_beat = -1 if winner.role == Role.PROBE else selection_score(run, winner, seed_count)
+        if selection_score(run, challenger, seed_count) <= to_beat:
+            return [Decide(upheld)]
+        if len(selection_seeds(run, challenger)) < seed_count:
+            return [Add(self.new_finalist(challenger, Role.SELECTION))]
+
+        evaluation_seeds = decision.seeds
+        if decision.unopposed and decision.seeds > 0:
+            # The old winner's first seed measured it too, and the challenger's cannot.
+            evaluation_seeds += 1
         overturned = replace(
-            settled,
+            upheld,
             winner=challenger.number,
-            seeds=decision.seeds + (decision.unopposed and decision.seeds > 0),
+            seeds=evaluation_seeds,
             priors_seeds=len(run.repeats(0, Role.EVALUATION)),
             unopposed=False,
             by_request=True,

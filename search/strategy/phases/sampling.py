@@ -1,9 +1,11 @@
-"""The third phase: Optuna proposes configurations, and ASHA pauses and promotes them."""
+"""The main phase, in which Optuna proposes configurations, and ASHA pauses and promotes them."""
 
 from collections.abc import Sequence
 from functools import partial
 
-from search.space import Params
+from typing_extensions import override
+
+from search.space import Params, Value
 from search.space.grid import size
 from search.state.cost import START_COST, full_epochs
 from search.state.ranking import leaderboard
@@ -12,96 +14,121 @@ from search.strategy.actions import Action, Add, Prune, Resume
 from search.strategy.asha import PromotionAsha
 from search.strategy.budget import Budget
 from search.strategy.phases.base import Phase
-from search.strategy.pricing import COSTLY, Pricing
+from search.strategy.pricing import BACKBONE_COST_SETTINGS, Pricing
 from search.strategy.sampling.proposer import Proposer
 
-# A proposal's backbone may add this share of what the search has left to the price of a training.
-_MOST_EXTRA_SHARE = 0.25
+# A proposal's backbone may add this share of the remaining budget to the cost of a training.
+_MAX_EXTRA_COST_SHARE = 0.25
 
 
 class SamplingPhase(Phase):
-    """Spends what the portfolio and the final leave.
+    """Starts and promotes the sampler's trials, and prunes the paused ones that have no prospect.
+
+    It spends what the portfolio has left, except for a reserve for the finalists. Once it returns
+    no actions and no search trial is active, the search goes on to the final selection.
 
     Args:
-        run, budget, pricing: As for every phase.
-        among: The only configurations that may be tried, where the space has others.
+        run: The search, which a phase only reads.
+        budget: What the search may spend.
+        pricing: What its configurations cost.
+        configurations: The only configurations that may be tried. If empty, all of the space's may.
     """
 
     def __init__(
-        self, run: Run, budget: Budget, pricing: Pricing, among: Sequence[Params] = ()
+        self, run: Run, budget: Budget, pricing: Pricing, configurations: Sequence[Params] = ()
     ) -> None:
         super().__init__(run, budget, pricing)
-        self._proposer, self._asha = Proposer(run.space, run.rungs, among), PromotionAsha(run)
-        self._size = len(among) or size(run.space, run.space.run_cap + len(run.trials))
-        self._costs_vary = any(parameter.name in COSTLY for parameter in run.space.searched)
+        space = run.space
+        self._proposer = Proposer(space, run.rungs, configurations)
+        self._asha = PromotionAsha(run)
+        self._space_size = len(configurations) or size(space, space.run_cap + len(run.trials))
+        self._costs_vary = any(
+            parameter.name in BACKBONE_COST_SETTINGS for parameter in space.searched
+        )
 
-    def room(self) -> int:
-        """Return how many new trials the space and `run_cap` allow."""
+    def new_trials_allowed(self) -> int:
+        """Return how many more trials the size of the space and `run_cap` allow."""
         trials = self.run.trials_in_space
-        own = sum(trial.origin is None for trial in trials)
-        return max(0, min(self._size - len(trials), self.space.run_cap - own))
+        trained_here = sum(trial.origin is None for trial in trials)
+        return max(0, min(self._space_size - len(trials), self.space.run_cap - trained_here))
 
+    @override
     def next_actions(self) -> list[Action]:
-        """Return a new trial or a promotion, after ending the paused trials with no prospect."""
         run, budget = self.run, self.budget
+        # A rule that stops the search early belongs here; see the docstring of `search.strategy`.
         if run.out_of_hours or budget.is_over:
             return []
-        first = run.trials[0]
-        if first.state == "pruned" and not any(t.evaluations for t in run.search_trials):
-            return []  # there is no time for even one training on all the images
+        is_default_cut_short = run.trials[0].state == "pruned"
+        if is_default_cut_short and not any(trial.evaluations for trial in run.search_trials):
+            return []  # There is no time for even one training on all the images.
         if not budget.is_known:
-            cheap = run.rungs or not any(trial.active for trial in run.trials)
-            return self._propose(min(run.rungs, default=None), 0) if cheap and self.room() else []
-        remaining = budget.left() - self.final_price()
-        outlook = self._asha.look(remaining, self.room(), budget.rates())
-        move = outlook.move
-        ended: list[Action] = [Prune(t) for t in outlook.idle if not (move and move.trial is t)]
+            return self._propose_before_budget_is_known()
+
+        remaining = budget.remaining() - self.finalist_reserve()
+        step = self._asha.look(remaining, self.new_trials_allowed(), budget.rate_function())
+        move = step.move
+        promoted = move.trial if move else None
+        prunings: list[Action] = [Prune(trial) for trial in step.to_prune if trial is not promoted]
         if move is None:
-            return ended
-        if move.trial:
-            return [*ended, Resume(move.trial, move.until)]
+            return prunings
+        if promoted:
+            return [*prunings, Resume(promoted, move.until)]
         proposal = self._propose(move.until, remaining)
-        if proposal or ended:
-            return ended + proposal
-        move = self._asha.look(
-            remaining, 0, budget.rates()
-        ).move  # what is left may still promote a trial
+        if proposal or prunings:
+            return prunings + proposal
+        # No new trial can start, but the remaining budget may still promote one.
+        move = self._asha.look(remaining, 0, budget.rate_function()).move
         return [Resume(move.trial, move.until)] if move and move.trial else []
 
-    def _propose(self, until: float | None, remaining: float) -> list[Action]:
-        within_means = partial(self._within_means, remaining) if self._costs_vary else dict
-        trial = self._proposer.propose(self.run.trials_in_space, within_means)
-        if trial is not None:
-            trial.until = until if self.space.takes_steps(trial.params) else None
-            self.pricing.priced(trial)
-            # The rungs plan by typical trials, so one that costs more may not fit what is left.
-            is_usual = trial.rate == 1 and not trial.features and trial.until == until
-            fits = (
-                is_usual or not self.budget.is_known or self.budget.cost(trial) <= remaining + 1e-9
-            )
-            return [Add(trial)] if fits else []
-        self._size = 0
-        return []
+    def _propose_before_budget_is_known(self) -> list[Action]:
+        """Return a trial that risks little time: up to the first rung, or else one at a time."""
+        run = self.run
+        if not run.rungs and any(trial.active for trial in run.trials):
+            return []
+        if not self.new_trials_allowed():
+            return []
+        return self._propose(until=min(run.rungs, default=None), remaining=0)
 
-    def _within_means(self, remaining: float, params: Params) -> Params:
+    def _propose(self, until: float | None, remaining: float) -> list[Action]:
+        """Return the start of the sampler's next trial, unless it has none or it costs too much."""
+        make_affordable = partial(self._make_affordable, remaining) if self._costs_vary else dict
+        trial = self._proposer.propose(self.run.trials_in_space, make_affordable)
+        if trial is None:
+            self._space_size = 0  # Every configuration has been tried.
+            return []
+        trial.until = until if self.space.takes_steps(trial.params) else None
+        self.pricing.priced(trial)
+        # ASHA plans for typical trials, so one that costs more may not fit the remaining budget.
+        is_typical = trial.rate == 1 and not trial.features and trial.until == until
+        fits = (
+            is_typical
+            or not self.budget.is_known
+            or self.budget.cost_to_goal(trial) <= remaining + 1e-9
+        )
+        return [Add(trial)] if fits else []
+
+    def _make_affordable(self, remaining: float, params: Params) -> Params:
         """Return the proposal or, if its backbone costs too much, the same head on a cheaper one.
 
-        That is the backbone of the best trial that will do, preferably of the same network.
+        That is the backbone of the best trial that will do, preferably of the same network. If none
+        will, it is the default configuration's.
         """
-        inside = {trial.number for trial in self.run.trials_in_space}
-        leaders = [trial.params for trial in leaderboard(self.run) if trial.number in inside]
-        leaders.sort(key=lambda own: own.get("backbone") != params.get("backbone"))
-        head = {name: value for name, value in params.items() if name not in COSTLY}
-        backbones = (
-            tuple((name, value) for name, value in own.items() if name in COSTLY)
-            for own in (params, *leaders)
-        )
-        for backbone in dict.fromkeys(backbones):
+        in_space = {trial.number for trial in self.run.trials_in_space}
+        leaders = [trial.params for trial in leaderboard(self.run) if trial.number in in_space]
+        leaders.sort(key=lambda leader: leader.get("backbone") != params.get("backbone"))
+        head = {name: value for name, value in params.items() if name not in BACKBONE_COST_SETTINGS}
+        backbones = dict.fromkeys(map(_backbone_settings, [params, *leaders]))
+        for backbone in backbones:
             candidate = self.space.complete(head | dict(backbone))
-            usual = self.space.epochs(candidate) / full_epochs(self.space) + START_COST
-            extra = self.budget.cost(self.pricing.priced(Trial(0, candidate))) - usual
-            if extra <= _MOST_EXTRA_SHARE * remaining + 1e-9 and self.pricing.could_be_delivered(
-                candidate
-            ):
+            typical_cost = self.space.epochs(candidate) / full_epochs(self.space) + START_COST
+            trial = self.pricing.priced(Trial(0, candidate))
+            extra_cost = self.budget.cost_to_goal(trial) - typical_cost
+            is_affordable = extra_cost <= _MAX_EXTRA_COST_SHARE * remaining + 1e-9
+            if is_affordable and self.pricing.may_meet_limits(candidate):
                 return candidate
         return self.space.complete(head)
+
+
+def _backbone_settings(params: Params) -> tuple[tuple[str, Value], ...]:
+    """Return the items of a configuration that decide what its backbone costs."""
+    return tuple((name, value) for name, value in params.items() if name in BACKBONE_COST_SETTINGS)

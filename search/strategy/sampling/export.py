@@ -1,4 +1,4 @@
-"""A finished or running search as an Optuna study, for Optuna's own tools."""
+"""The export of a finished or running search as an Optuna study, for Optuna's own tools."""
 
 from datetime import datetime
 
@@ -15,10 +15,18 @@ _STATES = {"complete": TrialState.COMPLETE, "pruned": TrialState.PRUNED}
 
 @quiet_optuna()
 def build_study(run: Run, storage: str | BaseStorage | None = None) -> optuna.Study:
-    """The finished search trials, in a new study named after the search.
+    """Create an Optuna study that holds a run's finished search trials.
 
-    A step is the position of a validation among all the epochs at which any trial validated.
-    Each trial's own number and state are its user attributes `trial` and `state`.
+    A step is the index of a validation among all the epochs at which any trial validated, which the
+    study's user attribute `epoch_of_step` lists. Each trial's number and state in the run are its
+    user attributes `trial` and `state`. One that diverged, failed or has no score is `FAIL`.
+
+    Args:
+        run: The search, which need not have ended.
+        storage: The Optuna storage to write to, or its URL. None keeps the study in memory.
+
+    Returns:
+        The new study, which is named after the search.
     """
     trials = [trial for trial in run.search_trials if trial.finished]
     epochs = sorted({evaluation.epoch for trial in trials for evaluation in trial.evaluations})
@@ -27,20 +35,23 @@ def build_study(run: Run, storage: str | BaseStorage | None = None) -> optuna.St
     study.set_user_attr("metric", run.space.metric.name)
     study.set_user_attr("epoch_of_step", epochs)
     axes = Axes(run.space, dense=False)
-    study.add_trials(_export(run, axes, trial, steps) for trial in trials)
+    study.add_trials(_to_optuna_trial(run, axes, trial, steps) for trial in trials)
     return study
 
 
-def _export(run: Run, axes: Axes, trial: Trial, steps: dict[float, int]) -> FrozenTrial:
+def _to_optuna_trial(run: Run, axes: Axes, trial: Trial, steps: dict[float, int]) -> FrozenTrial:
     best = trial.best(run.metric)
     state = _STATES.get(trial.state, TrialState.FAIL) if best else TrialState.FAIL
     params = axes.encode(trial.params)
+    intermediate_values = {
+        steps[evaluation.epoch]: evaluation.val[run.metric] for evaluation in trial.evaluations
+    }
     frozen = create_trial(
         state=state,
         value=best.val[run.metric] if best and state != TrialState.FAIL else None,
         params=params,
         distributions={name: axes.distributions[name] for name in params},
-        intermediate_values={steps[e.epoch]: e.val[run.metric] for e in trial.evaluations},
+        intermediate_values=intermediate_values,
         user_attrs={"trial": trial.number, "state": trial.state},
     )
     if trial.started and trial.ended:

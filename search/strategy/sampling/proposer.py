@@ -1,4 +1,4 @@
-"""The next configuration: a `study.ask` on a study that is rebuilt from the trials so far."""
+"""The next configuration, from `study.ask` on a study that is rebuilt from the trials so far."""
 
 import inspect
 import itertools
@@ -22,16 +22,17 @@ from search.space.grid import grid, size
 from search.state.records import Trial
 from search.strategy.sampling.axes import Axes
 from search.strategy.sampling.study import StudyBuilder, quiet_optuna
-from search.strategy.sampling.surrogate import DRAWS, SurrogateSampler
+from search.strategy.sampling.surrogate import DRAW_COUNT, SurrogateSampler
 
-# A sampler that repeats a configuration is asked again, with its answers left in the study.
-_ASKS = 8
-# Then the grid is gone through, this far beyond the number of trials.
-_FURTHER_POINTS = 1000
-# Those that need the same parameters in every trial. `guided` is in stored runs alone.
-_DENSE = "surrogate", "guided", "tpe", "gp", "qmc"
-# They keep a random state, so each suggestion gets a new one, seeded by the search so far.
-_RESEEDED: dict[str, Any] = {
+# A sampler that repeats a configuration is asked again, with its answers left in the study. After
+# so many attempts, a random sampler gets as many.
+_MAX_ATTEMPTS = 8
+# As a last resort the grid is gone through, this far beyond the number of trials.
+_EXTRA_GRID_POINTS = 1000
+# These samplers need the same parameters in every trial. `guided` occurs only in stored runs.
+_DENSE_SAMPLERS = "surrogate", "guided", "tpe", "gp", "qmc"
+# These keep a random state, so each proposal gets a new instance, seeded by the search so far.
+_RESEEDED_SAMPLERS: dict[str, Any] = {
     "tpe": samplers.TPESampler,
     "gp": samplers.GPSampler,
     "random": samplers.RandomSampler,
@@ -40,113 +41,149 @@ _RESEEDED: dict[str, Any] = {
 
 
 class Proposer:
-    """The priors come first, and no configuration twice.
+    """Proposes configurations by the sampler that a space names.
 
-    With our samplers and Optuna's, a new Proposer gives the same answer, so a resumed search goes
+    The default configuration comes first, and no configuration comes twice. With our samplers and
+    Optuna's, a new `Proposer` gives the same answer for the same trials, so a resumed search goes
     on as the uninterrupted one would have.
 
-    among: for `surrogate`, the only configurations to choose from.
+    Args:
+        space: The search space, with its `sampler` and `seed`.
+        rungs: The epochs of the run's rungs.
+        configurations: For the surrogate sampler, the only configurations to choose from. If empty,
+            it chooses from the whole space.
     """
 
-    def __init__(self, space: Space, rungs: Sequence[float], among: Sequence[Params] = ()) -> None:
-        self._space, self._axes = space, Axes(space, dense=space.sampler in _DENSE)
-        self._studies = StudyBuilder(self._axes, rungs)
-        self._among = among
-        self._lasting: BaseSampler | None = None
+    def __init__(
+        self, space: Space, rungs: Sequence[float], configurations: Sequence[Params] = ()
+    ) -> None:
+        self._space = space
+        self._axes = Axes(space, dense=space.sampler in _DENSE_SAMPLERS)
+        self._study_builder = StudyBuilder(self._axes, rungs)
+        self._configurations = configurations
+        self._reused_sampler: BaseSampler | None = None
 
     def propose(
-        self, trials: Sequence[Trial], within_means: Callable[[Params], Params] = dict
+        self, trials: Sequence[Trial], make_affordable: Callable[[Params], Params] = dict
     ) -> Trial | None:
-        """Return the trial to follow `trials`, or None when the space has no other configuration.
+        """Propose the next search trial.
 
         Args:
-            trials: The search trials so far.
-            within_means: Maps a configuration that costs too much to a cheaper one.
+            trials: The search trials so far, in any state.
+            make_affordable: Maps a configuration that costs too much to a cheaper one, and any
+                other to itself.
+
+        Returns:
+            A pending trial with an untried configuration, or None if the space has no other.
+
+        Raises:
+            InputError: A user's own sampler could not be loaded, or raised an error.
         """
-        space, tried = self._space, {frozenset(trial.params.items()) for trial in trials}
+        space = self._space
+        tried = {frozenset(trial.params.items()) for trial in trials}
         seed = int(np.random.SeedSequence([space.seed, len(trials)]).generate_state(1)[0])
 
         def is_new(params: Params) -> bool:
             return frozenset(params.items()) not in tried
 
-        with quiet_optuna(), _blaming(space):
-            study = self._studies.build(trials, self._sampler(seed), tell=space.own_sampler)
-            before = dict(_kept(study))
-            if is_new(priors := space.default_params()):
-                study.enqueue_trial(self._axes.encode(priors))
-            for attempt in range(2 * _ASKS):
-                if attempt == _ASKS:
+        with quiet_optuna(), _translate_user_sampler_errors(space):
+            study = self._study_builder.build(trials, self._sampler(seed), tell=space.own_sampler)
+            attributes_before = dict(_system_attributes(study))
+            default_params = space.default_params()
+            if is_new(default_params):
+                study.enqueue_trial(self._axes.encode(default_params))
+            for attempt in range(2 * _MAX_ATTEMPTS):
+                if attempt == _MAX_ATTEMPTS:
                     study.sampler = samplers.RandomSampler(seed)
-                if is_new(params := within_means(self._axes.suggest(study.ask()))):
-                    return Trial(len(trials), params, space.seed, notes=_notes(study, before))
-        points = itertools.islice(grid(space), len(trials) + _FURTHER_POINTS)
-        last = next(filter(is_new, map(within_means, points)), None)
-        return None if last is None else Trial(len(trials), last, space.seed)
+                params = make_affordable(self._axes.suggest(study.ask()))
+                if is_new(params):
+                    notes = _sampler_notes(study, attributes_before)
+                    return Trial(len(trials), params, space.seed, notes=notes)
+        for grid_params in itertools.islice(grid(space), len(trials) + _EXTRA_GRID_POINTS):
+            params = make_affordable(grid_params)
+            if is_new(params):
+                return Trial(len(trials), params, space.seed)
+        return None
 
     def _sampler(self, seed: int) -> BaseSampler:
-        """The one that `sampler` names, for a suggestion with this seed."""
+        """Return the sampler that the space names, for a proposal with this seed."""
         space = self._space
-        if space.sampler in _RESEEDED:
-            return _RESEEDED[space.sampler](seed=seed)
+        if space.sampler in _RESEEDED_SAMPLERS:
+            return _RESEEDED_SAMPLERS[space.sampler](seed=seed)
         if space.sampler == "qmc":
             return samplers.QMCSampler(scramble=True, seed=space.seed)
-        if self._lasting is None:
-            own = space.own_sampler
-            self._lasting = _own(space, seed) if own else _surrogate(self._axes, self._among)
-        return self._lasting
+        if self._reused_sampler is None:
+            if space.own_sampler:
+                self._reused_sampler = _load_user_sampler(space, seed)
+            else:
+                self._reused_sampler = _create_surrogate(self._axes, self._configurations)
+        return self._reused_sampler
 
 
-def _kept(study: optuna.Study) -> dict[str, Any]:
-    return study._storage.get_study_system_attrs(study._study_id)  # as every sampler reads it
+def _system_attributes(study: optuna.Study) -> dict[str, Any]:
+    # These attributes are private, but this is how every Optuna sampler reads them.
+    return study._storage.get_study_system_attrs(study._study_id)
 
 
-def _notes(study: optuna.Study, before: dict[str, Any]) -> dict[str, Any]:
-    """What the sampler has left in Optuna's storage for its later self, as the journal keeps it."""
-    own = study.get_trials(deepcopy=False)[-1].system_attrs
-    notes = {
-        "trial": {name: value for name, value in own.items() if name != "fixed_params"},
-        "study": {name: value for name, value in _kept(study).items() if before.get(name) != value},
+def _sampler_notes(study: optuna.Study, attributes_before: dict[str, Any]) -> dict[str, Any]:
+    """Return what the sampler has just left in Optuna's storage, as the journal will keep it."""
+    trial_attributes = study.get_trials(deepcopy=False)[-1].system_attrs
+    trial_notes = {
+        name: value for name, value in trial_attributes.items() if name != "fixed_params"
     }
+    study_notes = {
+        name: value
+        for name, value in _system_attributes(study).items()
+        if attributes_before.get(name) != value
+    }
+    notes = {"trial": trial_notes, "study": study_notes}
+    # The trip through JSON gives the sampler the same values before a resume as after it.
     return json.loads(json.dumps({part: values for part, values in notes.items() if values}))
 
 
-def _surrogate(axes: Axes, among: Sequence[Params]) -> BaseSampler:
+def _create_surrogate(axes: Axes, configurations: Sequence[Params]) -> BaseSampler:
+    """Return a surrogate sampler. In a space smaller than its draws, it scores every point."""
     space = axes.space
-    small = not among and size(space, 2 * DRAWS) < 2 * DRAWS
+    is_small = not configurations and size(space, 2 * DRAW_COUNT) < 2 * DRAW_COUNT
+    candidates = grid(space) if is_small else configurations
     return SurrogateSampler(
         seed=space.seed,
-        candidates=[axes.encode(params) for params in (grid(space) if small else among)],
+        candidates=[axes.encode(params) for params in candidates],
         canonical=lambda point: axes.encode(axes.decode(point)),
     )
 
 
-def _own(space: Space, seed: int) -> BaseSampler:
+def _load_user_sampler(space: Space, seed: int) -> BaseSampler:
+    """Import the sampler class that the space names, which runs its code, and instantiate it."""
     name = space.sampler.rpartition(":")[2]
     if space.sampler_file:
         spec = util.spec_from_file_location("protoprop_sampler", space.sampler_file)
         assert spec and spec.loader
-        module = sys.modules[spec.name] = util.module_from_spec(spec)
+        module = util.module_from_spec(spec)
+        sys.modules[spec.name] = module
         spec.loader.exec_module(module)
-        cls = getattr(module, name)
+        sampler_class = getattr(module, name)
     else:
-        cls = pkgutil.resolve_name(space.sampler)
-    if not (isinstance(cls, type) and issubclass(cls, BaseSampler)):
+        sampler_class = pkgutil.resolve_name(space.sampler)
+    if not (isinstance(sampler_class, type) and issubclass(sampler_class, BaseSampler)):
         raise TypeError(f"{name} is not a subclass of optuna.samplers.BaseSampler")
-    make: Any = cls
-    return make(seed=seed) if "seed" in inspect.signature(cls).parameters else make()
+    takes_seed = "seed" in inspect.signature(sampler_class).parameters
+    arguments = {"seed": seed} if takes_seed else {}
+    return sampler_class(**arguments)
 
 
 @contextmanager
-def _blaming(space: Space) -> Iterator[None]:
-    """An error of a user's sampler is bad input, and shows their line."""
+def _translate_user_sampler_errors(space: Space) -> Iterator[None]:
+    """Turn an error of a user's sampler into an `InputError` that shows their line of code."""
     try:
         yield
     except Exception as error:
         if not space.own_sampler:
             raise
+        message = f"sampler {space.sampler}: {type(error).__name__}: {error}"
         frames = traceback.extract_tb(error.__traceback__)
-        own = [f for f in frames if f.filename == space.sampler_file][-1:]
-        place = "".join(f"\n  {f.filename}:{f.lineno}: {f.line}" for f in own)
-        raise InputError(
-            f"sampler {space.sampler}: {type(error).__name__}: {error}{place}"
-        ) from None
+        user_frames = [frame for frame in frames if frame.filename == space.sampler_file]
+        if user_frames:
+            frame = user_frames[-1]
+            message += f"\n  {frame.filename}:{frame.lineno}: {frame.line}"
+        raise InputError(message) from None
