@@ -449,16 +449,18 @@ def _decode_run_fields(record: dict[str, Any]) -> dict[str, Any]:
 
 
 def _decode_trial(record: dict[str, Any]) -> Trial:
-    files = {
-        name: StoredFile(**record[name])
-        for name in ("checkpoint", "model", "scores")
-        if record[name]
-    }
-    return Trial(**record | files | {"role": Role(record["role"])})
+    decoded = dict(record)
+    decoded["role"] = Role(record["role"])
+    for name in "checkpoint", "model", "scores":
+        if record[name]:
+            decoded[name] = StoredFile(**record[name])
+    return Trial(**decoded)
 
 
 def _decode_launch(record: dict[str, Any]) -> Launch:
-    git = Commit(**record["git"]) if record.get("git") else None
+    decoded = dict(record)
+    if record.get("git"):
+        decoded["git"] = Commit(**record["git"])
     stored = record.get("invocation")
-    invocation = Invocation(**stored) if stored else parse_command(record["command"])
-    return Launch(**record | {"git": git, "invocation": invocation})
+    decoded["invocation"] = Invocation(**stored) if stored else parse_command(record["command"])
+    return Launch(**decoded)

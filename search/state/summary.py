@@ -70,7 +70,7 @@ def write_summary(run: Run) -> None:
 
 def _count_states(trials: Iterable[Trial]) -> dict[str, int]:
     """Count trials by state. One that awaits a worker, a promotion or a launch is "running"."""
-    counts = Counter(trial.state if trial.finished else "running" for trial in trials)
+    counts = Counter[str](trial.state if trial.finished else "running" for trial in trials)
     states = "complete", "pruned", "diverged", "failed", "running"
     return {state: counts[state] for state in states}
 

@@ -39,8 +39,8 @@ Adding a rule that stops a search
 4. The final selection may spend whatever budget the search leaves. To save that instead, reduce
    `Budget.total`, as is done for `max_hours`.
 5. To give it a key in the space file, add a field to `search.space.Space` whose default turns it
-   off. If a user may change it on a resume, add it to the keys that `search.workflows.resume` lets
-   differ, and to `Run.terms`. Leave it out of those terms while it is off, or a search that was
-   decided without it looks extended.
+   off. If a user may change it on a resume, add it to `_CHANGEABLE_KEYS` in
+   `search.workflows.resume`, and to `Run.terms`. Leave it out of those terms while it is off, or a
+   search that was decided without it looks extended.
 6. Name the new reason where `search.terminal.plan` says why a search ended early.
 """
