@@ -1,4 +1,15 @@
-"""ProtoProp: independent prototype propagation for compositional zero-shot learning."""
+"""ProtoProp: independent prototype propagation for compositional zero-shot learning.
+
+This package trains, evaluates and applies one model. The package `search` tunes its settings.
+
+Example:
+    Name the attribute and the object in a photograph, with the final model of a search::
+
+        import protoprop
+
+        model = protoprop.load("runs/custom")
+        predictions = model.predict(["photo.jpg"])
+"""
 
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
@@ -25,8 +36,8 @@ __all__ = [
     "option",
 ]
 
-# Imported on first use, so that commands which need no torch do not wait for it.
-_HOMES = {
+# These are imported on first use, so that commands which need no torch do not wait for it.
+_NAMES_BY_MODULE = {
     "settings": ("DataConfig", "Settings", "option"),
     "support.errors": ("InputError",),
     "evaluation.metrics": ("Metrics", "evaluate"),
@@ -37,7 +48,7 @@ _HOMES = {
 
 
 def __getattr__(name: str) -> Any:
-    for home, names in _HOMES.items():
+    for module, names in _NAMES_BY_MODULE.items():
         if name in names:
-            return getattr(import_module(f"protoprop.{home}"), name)
+            return getattr(import_module(f"protoprop.{module}"), name)
     raise AttributeError(f"module 'protoprop' has no attribute {name!r}")

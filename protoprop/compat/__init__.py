@@ -1,7 +1,7 @@
 """What earlier releases stored, and how to bring it up to date when it is opened.
 
 Each `upgrade_` function takes a file's content as plain data, in any released format, and returns
-it with every key of today's. The readers then know one format only.
+it with every key of the current format. The code that reads the file then needs to know only that.
 """
 
 import json
@@ -9,14 +9,15 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-# What a stored run or model was trained with where it names no value, under "settings" and "data".
-# These are the defaults of formats 1 and 2, and never change. A later setting or data key gets a
-# line in the file only if its default differs from how things were before it came.
+# These are the values that a stored run or model was trained with where it names none, under the
+# keys "settings" and "data". They are the defaults of formats 1 and 2, and never change. A later
+# setting or data key gets a line in the file only if its default changes the earlier behaviour.
 RELEASED_DEFAULTS: dict[str, dict[str, Any]] = json.loads(
     Path(__file__).with_name("released.json").read_bytes()
 )
 
-# Shared settings that came after plug-ins could be stored, which may have taken their names.
+# These shared settings were added after plug-ins could be stored, so a stored plug-in may have a
+# setting of the same name.
 SETTINGS_NEWER_THAN_PLUGINS = (
     "drop_last",
     "feasibility",
@@ -26,13 +27,14 @@ SETTINGS_NEWER_THAN_PLUGINS = (
     "text_encoder",
 )
 
-# What formats 1 and 2 assumed without `data.columns` and `data.encoding`. They did not record it,
-# so a reader tries each until the data's fingerprint fits.
+# Without `data.columns` and `data.encoding`, formats 1 and 2 assumed one of these. They did not
+# record which, so each is tried until the data's fingerprint matches the stored one.
 IMPLIED_COLUMNS = {"split": ""}, {"train": "0", "val": "1", "test": "2"}
 IMPLIED_ENCODINGS = "cp1252", "cp1251", "gb18030", "cp932", "cp949", "cp950", "cp437", "cp866"
 OLD_SPLIT_WARNING = (
-    "This is the split that the run began with, which did not look for copies of a photograph. "
-    "They may inflate validation scores. A test leaves them out, and a new search keeps them apart."
+    "This is the split that the run began with, which did not look for near-duplicate images. "
+    "They may inflate validation scores. A test leaves them out, and a new search keeps each "
+    "image in one split with its near-duplicates."
 )
 
 
@@ -49,7 +51,7 @@ def upgrade_card(content: dict[str, Any]) -> dict[str, Any]:
         The content with every key of the current format, except any checksums that it lacked.
 
     Raises:
-        KeyError: It lacks a key that every format has.
+        KeyError: If the content lacks a key that every format has.
     """
     settings = RELEASED_DEFAULTS["settings"] | content["settings"]
     data = RELEASED_DEFAULTS["data"] | content["data"]
@@ -70,20 +72,28 @@ def upgrade_card(content: dict[str, Any]) -> dict[str, Any]:
 
 
 def upgrade_plugin(content: Mapping[str, Any]) -> dict[str, Any]:
-    """Upgrade a stored plug-in, which before format 4 carried no modules."""
+    """Upgrade a stored plug-in, which before format 4 carried no modules.
+
+    Args:
+        content: The plug-in as a run or model stored it.
+
+    Returns:
+        A copy that has the key `modules`.
+    """
     return {"modules": {}, **content}
 
 
 def upgrade_image_list(content: dict[str, Any]) -> dict[str, Any]:
     """Upgrade a model's `images.json.gz`.
 
-    Format 1 was a refit's. It had only each training image's digest and signature, and no rule.
+    In format 1, only a refitted model had this file. It held each training image's digest and
+    perceptual signature, and no rule for near-duplicates.
 
     Args:
         content: The file's content.
 
     Returns:
-        The content with a rule for duplicates, and with each image's split and label.
+        The content with a rule for near-duplicates, and with each image's split and label.
     """
     if content["format"] > 1:
         return content
@@ -92,5 +102,12 @@ def upgrade_image_list(content: dict[str, Any]) -> dict[str, Any]:
 
 
 def upgrade_checkpoint(state: dict[str, Any]) -> dict[str, Any]:
-    """Upgrade a training's checkpoint, which in format 1 had no moving average of the weights."""
+    """Upgrade a training's checkpoint, which in format 1 had no moving average of the weights.
+
+    Args:
+        state: The checkpoint's content, which is not changed.
+
+    Returns:
+        The content with the optimiser's key `average`, which is empty if it was missing.
+    """
     return state | {"optimizer": {"average": []} | state["optimizer"]}

@@ -1,4 +1,4 @@
-"""What to train (`Settings`) and on what (`DataConfig`)."""
+"""The configuration of a training: what to train (`Settings`) and on what (`DataConfig`)."""
 
 from protoprop.settings.combined import Settings
 from protoprop.settings.data import BUILTIN_ROOT, DataConfig

@@ -1,4 +1,4 @@
-"""`Settings`: the shared settings and every method's, under flat names as files hold them."""
+"""The class `Settings`, which joins the shared settings and every method's under flat names."""
 
 import re
 from collections.abc import Iterable
@@ -13,34 +13,38 @@ from protoprop.settings.plugins import Plugin, SettingSpec, settings_in
 from protoprop.settings.shared import SharedSettings
 from protoprop.support.errors import FieldError, InputError
 
-_FIELDS = ["{attribute}", "{object}"]
+_PROMPT_PLACEHOLDERS = ["{attribute}", "{object}"]
 # A plug-in's setting of such a name could not be told from a space's key or a table's column.
-_RESERVED = frozenset(
+_RESERVED_NAMES = frozenset(
     {"name", "data", "metric", "method", "seed", "budget", "trial", "state", "source", "error"}
     | {"run_cap", "max_hours", "finalists", "resources", "checkpoints", "faults", "seconds"}
 )
 
 
-def _by_name(settings: Iterable[SettingSpec]) -> dict[str, SettingSpec]:
-    found: dict[str, SettingSpec] = {}
+def _index_by_name(settings: Iterable[SettingSpec]) -> dict[str, SettingSpec]:
+    """Index settings by name, and refuse two different declarations of one name."""
+    by_name: dict[str, SettingSpec] = {}
     for setting in settings:
-        if found.setdefault(setting.name, setting) != setting:
+        if by_name.setdefault(setting.name, setting) != setting:
             raise InputError(f"two methods define {setting.name} in different ways. Rename one.")
-    return found
+    return by_name
 
 
-BUILT_IN_OPTIONS = _by_name(
+# These are the settings that the built-in methods' options classes declare.
+BUILT_IN_OPTIONS = _index_by_name(
     setting for method in METHODS.values() for setting in settings_in(method.options)
 )
 
 
 def _refuse_clashes(cls: type, names: Iterable[str]) -> None:
+    """Refuse new settings whose names are reserved, or are already attributes of the class."""
     for name in names:
-        if hasattr(cls, name) or name in _RESERVED:
+        if hasattr(cls, name) or name in _RESERVED_NAMES:
             raise InputError(f"the setting {name} clashes with one of ours. Rename it.")
 
 
 def _with_built_in_options(cls: Any) -> Any:
+    """Add the built-in methods' settings to a class, before `dataclass` makes fields of them."""
     _refuse_clashes(cls, BUILT_IN_OPTIONS)
     hints = {"model": Literal[tuple(METHODS)]}
     for name, setting in BUILT_IN_OPTIONS.items():
@@ -53,48 +57,73 @@ def _with_built_in_options(cls: Any) -> Any:
 @dataclass(frozen=True, kw_only=True)
 @_with_built_in_options
 class Settings(SharedSettings):
-    """Every training setting, under one flat name: the shared ones, and each method's own.
+    """Every setting of a training, each under one flat name, as in a space file.
+
+    The fields are those of `SharedSettings` and of each method's options class in
+    `protoprop.settings.methods`, which describe them. The defaults are the paper's for AO-CLEVr. An
+    instance is frozen, so change it with `dataclasses.replace`.
+
+    The constructor overrides values that the method cannot follow. It freezes the backbone of a
+    method that cannot tune one, and turns `pooling: mean` into `token_mean` for a method that uses
+    the backbone's own text tower.
+
+    Args:
+        **values: Any settings, by name. The others keep their defaults.
 
     Attributes:
-        plugins: In a class that `extended` made, the further values of `model`.
-        text_features_file: The labels' text features, if a driver has computed them for this
-            training. It is not a setting, and no file stores it.
+        plugins: The users' methods that `model` may name too, in a class that `with_plugins` made.
+        text_features_file: The file of the labels' text features, if a driver has computed them
+            for this training. It is not a setting, and no run or model stores it.
+
+    Raises:
+        InputError: If a value has the wrong type, is out of bounds or conflicts with another.
+
+    Example:
+        >>> from protoprop import Settings
+        >>> settings = Settings(model="independent", epochs=2, freeze="all")
+        >>> settings.epochs, settings.frozen_backbone
+        (2.0, True)
     """
 
     plugins: ClassVar[tuple[Plugin, ...]] = ()
-    if TYPE_CHECKING:  # mypy does not let an InitVar be read
+    if TYPE_CHECKING:  # mypy does not let an InitVar be read.
         text_features_file: str | None = None
     else:
         text_features_file: InitVar[str | None] = None
 
-    if TYPE_CHECKING:  # a type checker does not see the methods' options
+    if TYPE_CHECKING:  # A type checker does not see the methods' options.
 
         def __init__(self, **values: Any) -> None: ...
 
     def __post_init__(self, text_features_file: str | None = None) -> None:  # noqa: RUF033
         super().__post_init__()
-        if text_features_file:  # `dataclasses.replace` then carries it over
+        if text_features_file:
+            # As an attribute, it is carried over by `dataclasses.replace`.
             object.__setattr__(self, "text_features_file", text_features_file)
-        self._refuse_redefined()
+        self._refuse_redefined_settings()
         if not self.method.tunes_backbone:
-            for name, value in ("freeze", "all"), ("tuned_blocks", None), ("adapter", "none"):
-                object.__setattr__(self, name, value)
+            object.__setattr__(self, "freeze", "all")
+            object.__setattr__(self, "tuned_blocks", None)
+            object.__setattr__(self, "adapter", "none")
         if self.uses_text and self.matching_towers and self.pooling == "mean":
-            object.__setattr__(self, "pooling", "token_mean")  # texts are compared with the token
-        if self.uses_text and sorted(re.findall(r"\{.*?\}|[{}]", self.prompt)) != _FIELDS:
-            raise FieldError(
-                "prompt",
-                f"prompt cannot be {self.prompt!r}. It needs {' and '.join(_FIELDS)}, once each, "
-                "and no other braces.",
-            )
+            # Texts are compared with the token, so the pooled vector must include it.
+            object.__setattr__(self, "pooling", "token_mean")
+        if self.uses_text:
+            placeholders = sorted(re.findall(r"\{.*?\}|[{}]", self.prompt))
+            if placeholders != _PROMPT_PLACEHOLDERS:
+                raise FieldError(
+                    "prompt",
+                    f"prompt cannot be {self.prompt!r}. It needs "
+                    f"{' and '.join(_PROMPT_PLACEHOLDERS)}, once each, and no other braces.",
+                )
         if self.uses_words and self.word_vectors is None:
             raise FieldError(
                 "word_vectors",
                 f"model: {self.model} needs word vectors with these settings. "
                 "Set word_vectors to a word2vec, GloVe or fastText file.",
             )
-        named = self.backbone == "resnet18" or self.from_repository
-        if self.weights == "torchvision" and not named:
+        has_default_weights = self.backbone == "resnet18" or self.from_repository
+        if self.weights == "torchvision" and not has_default_weights:
             raise FieldError(
                 "weights",
                 f"weights: torchvision fits only resnet18, not {self.backbone!r}. "
@@ -102,15 +131,19 @@ class Settings(SharedSettings):
                 f"./{self.backbone}.",
             )
 
-    def _refuse_redefined(self) -> None:
-        """A name has one type and default, so a plug-in's would change another method unasked."""
-        borrowed = self.plugin.reads if self.plugin else self.method.reads
+    def _refuse_redefined_settings(self) -> None:
+        """Refuse a plug-in's new declaration of a built-in setting that `model` reads.
+
+        A name has one type and one default in a class, so that declaration would silently change
+        the other method.
+        """
+        reads = self.plugin.reads if self.plugin else self.method.reads
         for plugin in self.plugins:
-            for own in plugin.settings:
-                if own.name in borrowed and own != BUILT_IN_OPTIONS.get(own.name):
+            for setting in plugin.settings:
+                if setting.name in reads and setting != BUILT_IN_OPTIONS.get(setting.name):
                     raise FieldError(
                         "model",
-                        f"{plugin.name} and {self.model} define {own.name} in different ways. "
+                        f"{plugin.name} and {self.model} define {setting.name} in different ways. "
                         "Rename it in your method, or search each model by itself.",
                     )
 
@@ -121,30 +154,36 @@ class Settings(SharedSettings):
 
     @property
     def tunes_part(self) -> bool:
+        """Whether `tuned_blocks` or `adapter` is set, to limit what is tuned of the backbone."""
         return self.tuned_blocks is not None or self.adapter != "none"
 
     @property
     def frozen_backbone(self) -> bool:
+        """Whether nothing in the backbone is trained, not even an adapter."""
         return self.tuned_blocks == 0 or (self.freeze == "all" and not self.tunes_part)
 
     @property
     def has_adapters(self) -> bool:
+        """Whether adapters are added to the backbone and trained."""
         return self.adapter != "none" and not self.frozen_backbone
 
     @property
     def uses_words(self) -> bool:
+        """Whether the method, with these settings, reads the file `word_vectors`."""
         reads = self.read_by(self.model)
         if "baseline_dim" in reads and self.word_vectors is None:
-            return False  # it learns vectors of that width
-        optional = "node_features" in reads
-        return "word_vectors" in reads and (not optional or self.node_features == "words")
+            return False  # The baseline learns vectors of that width instead.
+        if "word_vectors" not in reads:
+            return False
+        return "node_features" not in reads or self.node_features == "words"
 
     @property
     def uses_text(self) -> bool:
+        """Whether the method, with these settings, needs the labels' features from a text tower."""
         reads = self.plugin.reads if self.plugin else self.method.reads
-        return "text_encoder" in reads and (
-            "node_features" not in reads or self.node_features == "text"
-        )
+        if "text_encoder" not in reads:
+            return False
+        return "node_features" not in reads or self.node_features == "text"
 
     @property
     def matching_towers(self) -> bool:
@@ -163,7 +202,7 @@ class Settings(SharedSettings):
 
     @property
     def takes_steps(self) -> bool:
-        """Whether it learns by gradient descent, and is not solved or left as it was published."""
+        """Whether the method learns by gradient descent, and not in closed form or not at all."""
         return self.method.takes_steps
 
     @property
@@ -173,57 +212,82 @@ class Settings(SharedSettings):
 
     @property
     def plugin(self) -> Plugin | None:
+        """The user's method that `model` names, or None if it names a built-in one."""
         return next((plugin for plugin in self.plugins if plugin.name == self.model), None)
 
     def with_frozen_backbone(self) -> Self:
-        """Return the same training on cached features of the backbone as it was published."""
+        """Return a copy with a frozen backbone and no augmentation, so features can be cached."""
         return replace(self, freeze="all", tuned_blocks=None, adapter="none", augmentation="none")
 
     def alone(self) -> "Settings":
-        """Without the plug-ins that it does not use, and their settings."""
+        """Return a copy without the plug-ins that `model` does not name, and their settings."""
         cls = Settings.extended((self.plugin,) if self.plugin else ())
-        foreign = {own.name for p in self.plugins for own in p.settings} - self.read_by(self.model)
-        return cls(
-            **{name: getattr(self, name) for name in cls.field_names() if name not in foreign}
-        )
+        plugin_settings = {setting.name for plugin in self.plugins for setting in plugin.settings}
+        unread = plugin_settings - self.read_by(self.model)
+        values = {name: getattr(self, name) for name in cls.field_names() if name not in unread}
+        return cls(**values)
 
     @classmethod
     @cache
     def read_by(cls, model: str) -> frozenset[str]:
-        """The settings that change a training of `model`."""
-        shared = frozenset(Settings.field_names()) - METHOD_SETTINGS
+        """Return the names of the settings that affect the training of a method.
+
+        Args:
+            model: A value of the setting `model`, either built in or one of this class's plug-ins.
+
+        Returns:
+            The common settings that the method does not ignore, and those that it declares or
+            opts in to.
+        """
+        common = frozenset(Settings.field_names()) - METHOD_SETTINGS
         for plugin in cls.plugins:
             if plugin.name == model:
-                return shared.union(plugin.reads, (own.name for own in plugin.settings))
-        return (shared - METHODS[model].ignored_settings) | METHODS[model].reads
+                return common.union(plugin.reads, (setting.name for setting in plugin.settings))
+        return (common - METHODS[model].ignored_settings) | METHODS[model].reads
 
     @classmethod
     def defaults(cls) -> dict[str, Any]:
+        """Return the default value of every setting, by name."""
         return {name: getattr(cls, name) for name in cls.field_names()}
 
     @staticmethod
     def extended(plugins: tuple[Plugin, ...]) -> type["Settings"]:
-        """A class that also has these methods and their settings. It runs none of their code."""
-        return _extended(plugins) if plugins else Settings
+        """Return a class of settings that also knows some users' methods.
+
+        Args:
+            plugins: The methods. None of their code is run.
+
+        Returns:
+            A subclass whose `model` may name the plug-ins, and which has a field for each of their
+            settings. Equal plug-ins give the same class, and no plug-ins give `Settings` itself.
+
+        Raises:
+            InputError: If a plug-in's setting has a name that is taken, or two plug-ins declare one
+                name differently.
+        """
+        return _subclass_with(plugins) if plugins else Settings
 
     def __reduce__(self) -> tuple[Any, ...]:
+        # pickle cannot import a subclass that was made at run time, so it is made again.
         values = asdict(self) | {"text_features_file": self.text_features_file}
         return _unpickled, (self.plugins, values)
 
 
 @cache
-def _extended(plugins: tuple[Plugin, ...]) -> type[Settings]:
-    own = _by_name(setting for plugin in plugins for setting in plugin.settings)
-    # A built-in method's name is free to take, as we may add one after a plug-in was stored.
-    _refuse_clashes(
-        Settings,
-        (name for name in own if name not in (*BUILT_IN_OPTIONS, *SETTINGS_NEWER_THAN_PLUGINS)),
-    )
-    models: Any = Literal[(*METHODS, *(plugin.name for plugin in plugins))]
-    added = [(s.name, s.annotation, option(s.default, **s.bounds)) for s in own.values()]
+def _subclass_with(plugins: tuple[Plugin, ...]) -> type[Settings]:
+    settings = _index_by_name(setting for plugin in plugins for setting in plugin.settings)
+    # A plug-in may take the name of a built-in method's setting, as we may add such a setting after
+    # the plug-in was stored.
+    free_to_take = (*BUILT_IN_OPTIONS, *SETTINGS_NEWER_THAN_PLUGINS)
+    _refuse_clashes(Settings, (name for name in settings if name not in free_to_take))
+    model_type: Any = Literal[(*METHODS, *(plugin.name for plugin in plugins))]
+    added_fields = [
+        (setting.name, setting.annotation, option(setting.default, **setting.bounds))
+        for setting in settings.values()
+    ]
     return make_dataclass(
         "Settings",
-        [("model", models, Settings.model), *added],
+        [("model", model_type, Settings.model), *added_fields],
         bases=(Settings,),
         namespace={"plugins": plugins},
         frozen=True,

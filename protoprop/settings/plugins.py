@@ -1,4 +1,7 @@
-"""What a method declares, as plain data that runs and models store. Nothing here runs a method."""
+"""The declarations of methods and their settings, as plain data that runs and models store.
+
+A plug-in is a user's own method. Nothing in this module runs its code.
+"""
 
 import ast
 import inspect
@@ -14,18 +17,21 @@ from protoprop.settings.shared import SharedSettings
 from protoprop.support.errors import InputError
 from protoprop.support.hashing import sha256_hex
 
-KINDS = {"bool": bool, "int": int, "float": float, "str": str}
+_TYPES_BY_NAME = {"bool": bool, "int": int, "float": float, "str": str}
 
 
 class DeclaresSettings:
-    """How a method, ours or a user's, states its settings.
+    """The base class through which a method, built in or a user's, declares its settings.
 
-    In a user's method, each annotated attribute of a nested class `Options` is a setting. `reads`
-    names the others that it uses, beside those of all methods, and then holds both. A search spends
-    no trial on the rest.
+    In a user's method, each annotated attribute of a nested class `Options` is a setting.
 
     A built-in method annotates `settings` with its class from `protoprop.settings.methods`. That
     gives it both `Options` and `reads`, which a user's subclass inherits.
+
+    Attributes:
+        reads: The names of the settings that the method uses, besides those that all methods do.
+            A subclass lists the existing ones that it needs, and those of its `Options` are added
+            when it is defined. A search spends no trial on a setting that is not read.
     """
 
     reads: ClassVar[Set[str]] = frozenset()
@@ -41,7 +47,16 @@ class DeclaresSettings:
 
 @dataclass(frozen=True)
 class SettingSpec:
-    """kind: a key of `KINDS`. choices: the values allowed, if they are listed."""
+    """The declaration of one setting of a method.
+
+    Args:
+        name: The setting's name.
+        default: Its default value.
+        kind: The name of its type, or of its choices' type: "bool", "int", "float" or "str".
+        choices: The values allowed, or an empty tuple if any value of the type is.
+        optional: Whether None is allowed too.
+        bounds: The bounds that `option` was given, by keyword.
+    """
 
     name: str
     default: Any
@@ -52,12 +67,23 @@ class SettingSpec:
 
     @property
     def annotation(self) -> Any:
-        kind: Any = Literal[self.choices] if self.choices else KINDS[self.kind]
-        return kind | None if self.optional else kind
+        """The type annotation that declares such a setting, as for a dataclass field."""
+        value_type: Any = Literal[self.choices] if self.choices else _TYPES_BY_NAME[self.kind]
+        return (value_type | None) if self.optional else value_type
 
 
 def options_of(method: type) -> tuple[SettingSpec, ...]:
-    """Return the settings in a method's `Options`, and in those of its base classes."""
+    """Describe the settings in a method's `Options`, and in those of its base classes.
+
+    Args:
+        method: The method's model class.
+
+    Returns:
+        Each setting's declaration. Of two with the same name, the subclass's is taken.
+
+    Raises:
+        InputError: If a setting has no default, or a type that a space cannot hold.
+    """
     settings: dict[str, SettingSpec] = {}
     for base in reversed(method.__mro__):
         if "Options" in vars(base):
@@ -75,35 +101,52 @@ def settings_in(options: type) -> list[SettingSpec]:
         Each setting's type, default and bounds.
 
     Raises:
-        InputError: A setting has no default, or a type that a space cannot hold.
+        InputError: If a setting has no default, or a type that a space cannot hold.
     """
     hints = get_type_hints(options)
     names = setting_names(options, ignoring=SharedSettings)
-    return [_own_setting(name, options, hints[name]) for name in names]
+    return [_describe_setting(name, options, hints[name]) for name in names]
 
 
-def _own_setting(name: str, options: type, hint: Any) -> SettingSpec:
-    fields = getattr(options, "__dataclass_fields__", {})
-    spec: Any = fields.get(name) or getattr(options, name, MISSING)
-    default, bounds = (spec.default, dict(spec.metadata)) if isinstance(spec, Field) else (spec, {})
+def _describe_setting(name: str, options: type, hint: Any) -> SettingSpec:
+    # If the user made `Options` a dataclass, its attributes hold the defaults without the bounds.
+    dataclass_fields = getattr(options, "__dataclass_fields__", {})
+    declared: Any = dataclass_fields.get(name) or getattr(options, name, MISSING)
+    if isinstance(declared, Field):
+        default = declared.default
+        bounds = dict(declared.metadata)
+    else:
+        default = declared
+        bounds = {}
     if default is MISSING:
         raise InputError(f"the setting {name} has no default. Give it one.")
+
     optional = get_origin(hint) is not Literal and NoneType in get_args(hint)
-    arms = [arm for arm in get_args(hint) if arm is not NoneType] if optional else [hint]
-    choices = get_args(arms[0]) if get_origin(arms[0]) is Literal else ()
-    kinds = {type(choice) for choice in choices} if choices else set(arms)
-    if len(arms) > 1 or len(kinds) > 1 or not kinds <= set(KINDS.values()):
+    members = [hint]
+    if optional:
+        members = [member for member in get_args(hint) if member is not NoneType]
+    choices = get_args(members[0]) if get_origin(members[0]) is Literal else ()
+    types = {type(choice) for choice in choices} if choices else set(members)
+    if len(members) > 1 or len(types) > 1 or not types <= set(_TYPES_BY_NAME.values()):
         raise InputError(f"the setting {name} must be a bool, int, float, str or Literal.")
-    return SettingSpec(name, default, kinds.pop().__name__, choices, optional, bounds)
+    return SettingSpec(
+        name, default, kind=types.pop().__name__, choices=choices, optional=optional, bounds=bounds
+    )
 
 
 @dataclass(frozen=True)
 class Plugin:
-    """name: the value of `model` that means it. member: its class in `source`.
+    """A user's own method, with its source code and the settings that it declares.
 
-    file: what errors call the source. package: for relative imports, if it is installed.
-    reads: those of `METHOD_SETTINGS` that it uses.
-    modules: the path and source of each file that it imports and that is not installed.
+    Args:
+        name: The value of the setting `model` that selects it, such as "mine.py:Mine".
+        member: The name of its model class in `source`.
+        file: The source file's name, which error messages show.
+        source: The text of that file.
+        package: The package for its relative imports if it is installed, and otherwise empty.
+        reads: The names among `METHOD_SETTINGS` that it uses.
+        settings: The settings that it adds, or declares differently from a built-in method.
+        modules: The path and source of each file that it imports and that is not installed.
     """
 
     name: str
@@ -117,39 +160,65 @@ class Plugin:
 
     @property
     def digest(self) -> str:
+        """The first 16 hexadecimal digits of the SHA-256 of `source`."""
         return sha256_hex(self.source)[:16]
 
     @property
     def imports(self) -> set[str]:
-        """The top-level modules that its source imports."""
+        """The names of the top-level modules that `source` imports."""
         names = []
         for node in ast.walk(ast.parse(self.source, self.file)):
             if isinstance(node, ast.Import):
                 names += [alias.name for alias in node.names]
             elif isinstance(node, ast.ImportFrom):
-                names.append(self.package if node.level else node.module or "")
+                is_relative = node.level > 0
+                names.append(self.package if is_relative else (node.module or ""))
         return {name.partition(".")[0] for name in names if name}
 
     def to_dict(self) -> dict[str, Any]:
-        own = [asdict(setting) | {"choices": list(setting.choices)} for setting in self.settings]
+        """Return the plug-in as plain data, which JSON and YAML can hold."""
+        settings = [
+            asdict(setting) | {"choices": list(setting.choices)} for setting in self.settings
+        ]
         return asdict(self) | {
             "reads": list(self.reads),
-            "settings": own,
+            "settings": settings,
             "modules": dict(self.modules),
         }
 
     @classmethod
     def from_dict(cls, values: Mapping[str, Any]) -> Self:
+        """Rebuild a stored plug-in, without running its code.
+
+        Args:
+            values: What `to_dict` returned, in this or an earlier release.
+
+        Returns:
+            The plug-in.
+        """
         values = upgrade_plugin(values)
-        own = tuple(SettingSpec(**s | {"choices": tuple(s["choices"])}) for s in values["settings"])
-        modules = tuple(sorted(values["modules"].items()))
-        return cls(
-            **{**values, "reads": tuple(values["reads"]), "settings": own, "modules": modules}
+        settings = tuple(
+            SettingSpec(**(stored | {"choices": tuple(stored["choices"])}))
+            for stored in values["settings"]
         )
+        modules = tuple(sorted(values["modules"].items()))
+        converted = {"reads": tuple(values["reads"]), "settings": settings, "modules": modules}
+        return cls(**{**values, **converted})
 
 
 def require_trust(models: Sequence[str], trusted: bool, place: object) -> None:
-    """Every way from a stored run or model to running its code passes through here."""
+    """Refuse to go on to stored Python code, unless the user has said that they trust it.
+
+    Every route from a stored run or model to running its code must call this first.
+
+    Args:
+        models: The names of the plug-ins whose code would run. With none, no trust is needed.
+        trusted: Whether the user gave `--trust-code` or `trust_code=True`.
+        place: The file or folder that holds the code, for the message.
+
+    Raises:
+        InputError: If there is code to run, and it is not trusted.
+    """
     if models and not trusted:
         raise InputError(
             f"{place}: using it runs the Python code of {', '.join(models)}. "

@@ -1,1 +1,1 @@
-"""What every other package needs: errors, files, devices and progress."""
+"""Utilities that all other packages use: errors, files, the cache, devices and progress."""

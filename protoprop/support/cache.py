@@ -12,16 +12,28 @@ from filelock import FileLock
 from protoprop.support.errors import InputError
 from protoprop.support.files import DISK_FULL, atomic_write
 
-_SETTLED_SECONDS = 2  # File times are coarse: a write right after another may not show in them.
+# File times are coarse, so a write right after another may not show in them. A file's stamp is
+# trusted only once the file is this old.
+_SETTLED_SECONDS = 2
 
-# A worker reads a file through once, not for each of its trials.
-_verified: dict[Path, str] = {}
+# Each verified file's stamp is kept, so that a worker reads the file once and not for each trial.
+_verified_stamps: dict[Path, str] = {}
 
 
 def cache_dir() -> Path:
-    """The folder for what can be rebuilt: decoded images, frozen features, staged data."""
-    if chosen := os.environ.get("PROTOPROP_CACHE"):
-        folder = Path(chosen).expanduser().absolute()
+    """Return the folder for what can be rebuilt, such as decoded images and frozen features.
+
+    It is created if it does not exist.
+
+    Returns:
+        `$PROTOPROP_CACHE`, or else `$XDG_CACHE_HOME/protoprop`, or else `~/.cache/protoprop`.
+
+    Raises:
+        InputError: If the folder cannot be created, for another reason than a full disk.
+    """
+    configured = os.environ.get("PROTOPROP_CACHE")
+    if configured:
+        folder = Path(configured).expanduser().absolute()
     else:
         folder = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "protoprop"
     try:
@@ -37,14 +49,21 @@ def cache_dir() -> Path:
 
 
 def file_stamp(path: str | Path) -> str:
-    """Return a text that changes whenever the file does, without reading the file."""
+    """Return a string that changes whenever a file does, without reading the file.
+
+    Args:
+        path: The file, which must exist.
+
+    Returns:
+        Its size, modification time and status change time, joined by colons.
+    """
     # ctime also shows a rewrite that kept the size and restored the modification time.
-    state = os.stat(path)  # noqa: PTH116
-    return f"{state.st_size}:{state.st_mtime_ns}:{state.st_ctime_ns}"
+    status = os.stat(path)  # noqa: PTH116
+    return f"{status.st_size}:{status.st_mtime_ns}:{status.st_ctime_ns}"
 
 
 def cached_file(target: Path, compute: Callable[[], bytes]) -> Path:
-    """Make a file of the cache, unless it is there and intact.
+    """Write a file of the cache and its checksum, unless the file is already there and intact.
 
     Args:
         target: The file, whose name must change with whatever decides its content.
@@ -65,14 +84,31 @@ def cached_file(target: Path, compute: Callable[[], bytes]) -> Path:
 
 
 def cache_lock(target: Path) -> FileLock:
-    """Return the lock, shared between processes, that guards the making of a file or folder."""
+    """Return the lock, shared between processes, that guards the making of a file or folder.
+
+    Args:
+        target: The file or folder. Its parent folder is created if need be.
+
+    Returns:
+        The lock, not yet acquired. Its file lies beside the target, with the suffix `.lock`.
+    """
     target.parent.mkdir(parents=True, exist_ok=True)
     return FileLock(target.with_suffix(".lock"))
 
 
 @contextmanager
 def filling_cache(target: Path) -> Iterator[None]:
-    """Keeps other processes waiting while `target` is made."""
+    """Hold the lock of a cache entry, so that other processes wait while the block writes it.
+
+    Args:
+        target: The entry, which is a file or folder in a subfolder of the cache.
+
+    Yields:
+        Nothing, once the lock is acquired.
+
+    Raises:
+        OSError: If the disk fills. The message then says how to move the cache.
+    """
     try:
         with cache_lock(target):
             yield
@@ -84,20 +120,37 @@ def filling_cache(target: Path) -> Iterator[None]:
 
 
 def write_checksum(path: Path, content: Path | None = None) -> None:
-    """content: a file that is about to take its place."""
+    """Write the CRC-32 of a file's name and content beside it, for `is_intact` to check.
+
+    Args:
+        path: The file.
+        content: A file that is about to be renamed to `path`, and is read in its place. With
+            None, `path` itself is read.
+    """
     _checksum_file(path).write_bytes(_checksum(path, content))
 
 
 def is_intact(path: Path) -> bool:
-    """Whether the file is there, and as it was when its checksum was written."""
+    """Check a file against the checksum that `write_checksum` stored.
+
+    A process that has verified a file reads it again only if its size or times have changed.
+
+    Args:
+        path: The file.
+
+    Returns:
+        Whether the file and its checksum both exist, and agree.
+    """
     try:
-        state, age = file_stamp(path), time.time() - path.stat().st_ctime
-        if _verified.get(path) != state and _checksum_file(path).read_bytes() != _checksum(path):
+        stamp = file_stamp(path)
+        age_seconds = time.time() - path.stat().st_ctime
+        already_verified = _verified_stamps.get(path) == stamp
+        if not already_verified and _checksum_file(path).read_bytes() != _checksum(path):
             return False
     except OSError:
         return False
-    if age > _SETTLED_SECONDS:
-        _verified[path] = state
+    if age_seconds > _SETTLED_SECONDS:
+        _verified_stamps[path] = stamp
     return True
 
 
@@ -106,8 +159,8 @@ def _checksum_file(path: Path) -> Path:
 
 
 def _checksum(path: Path, content: Path | None = None) -> bytes:
-    value = zlib.crc32(path.name.encode())
+    crc = zlib.crc32(path.name.encode())
     with (content or path).open("rb") as file:
         while block := file.read(2**20):
-            value = zlib.crc32(block, value)
-    return b"%08x" % value
+            crc = zlib.crc32(block, crc)
+    return b"%08x" % crc

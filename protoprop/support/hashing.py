@@ -11,21 +11,51 @@ _SHORT_LENGTH = 16
 
 
 def sha256_hex(content: bytes | str) -> str:
-    """Return the SHA-256 of bytes, or of text in UTF-8, as 64 hexadecimal digits."""
-    return hashlib.sha256(content.encode() if isinstance(content, str) else content).hexdigest()
+    """Return the SHA-256 of bytes or text.
+
+    Args:
+        content: The bytes, or text that is hashed as UTF-8.
+
+    Returns:
+        The digest as 64 hexadecimal digits.
+    """
+    data = content.encode() if isinstance(content, str) else content
+    return hashlib.sha256(data).hexdigest()
 
 
 def file_sha256(path: str | Path) -> str:
-    """Return the SHA-256 of a file's content, as 64 hexadecimal digits."""
+    """Return the SHA-256 of a file's content.
+
+    Args:
+        path: The file.
+
+    Returns:
+        The digest as 64 hexadecimal digits.
+    """
     with Path(path).open("rb") as file:
         return hashlib.file_digest(file, "sha256").hexdigest()
 
 
 def checksum(content: object) -> str:
-    """Return a short digest of data that JSON can hold, whatever the order of its keys."""
+    """Return a short digest of plain data, whatever the order of its dictionaries' keys.
+
+    Args:
+        content: Data that JSON can hold.
+
+    Returns:
+        The first 16 hexadecimal digits of the SHA-256 of its JSON.
+    """
     return sha256_hex(json.dumps(content, sort_keys=True))[:_SHORT_LENGTH]
 
 
 def short_hash(*parts: object) -> str:
-    """Return a short digest of values that JSON can hold, in which the order of keys counts."""
+    """Return a short digest of several values, such as those that identify a cache entry.
+
+    Args:
+        *parts: Values that JSON can hold. Unlike in `checksum`, the order of a dictionary's keys
+            changes the digest.
+
+    Returns:
+        The first 16 hexadecimal digits of the SHA-256 of their JSON.
+    """
     return sha256_hex(json.dumps(parts))[:_SHORT_LENGTH]

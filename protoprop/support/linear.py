@@ -1,4 +1,4 @@
-"""A linear layer whose large float32 products on a CPU go to oneDNN.
+"""A linear layer that computes large float32 products on a CPU with oneDNN.
 
 PyTorch gives them to MKL, which takes twice as long on AMD's processors. The oneDNN operator is
 private to PyTorch, so it is tried once, and the plain layer is used if it fails.
@@ -10,11 +10,23 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from typing_extensions import override
 
-LEAST_PRODUCTS = 1 << 22  # below this, the call costs more than it saves
+# For a product with fewer scalar multiplications, the call to oneDNN costs more than it saves.
+LEAST_PRODUCTS = 1 << 22
 
 
 def onednn_linear(rows: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    """Compute `rows @ weight.T + bias` with PyTorch's private oneDNN operator, with no gradient.
+
+    Args:
+        rows: Float32 inputs on the CPU, of shape (..., in_features).
+        weight: The weights, of shape (out_features, in_features).
+        bias: The bias, of shape (out_features,), or None for none.
+
+    Returns:
+        The outputs, of shape (..., out_features).
+    """
     return torch.ops.mkldnn._linear_pointwise(rows, weight, bias, "none", [], "")
 
 
@@ -24,7 +36,9 @@ def _has_onednn() -> bool:
     if platform.machine() != "x86_64" or not torch.backends.mkldnn.is_available():
         return False
     values = torch.arange(6, dtype=torch.float32, device="cpu")
-    rows, weight, bias = values.view(2, 3), values.view(3, 2).T, values[:2]
+    rows = values.view(2, 3)
+    weight = values.view(3, 2).T
+    bias = values[:2]
     try:
         return torch.equal(onednn_linear(rows, weight, bias), rows @ weight.T + bias)
     except (AttributeError, RuntimeError, TypeError):
@@ -32,6 +46,8 @@ def _has_onednn() -> bool:
 
 
 class _Affine(torch.autograd.Function):
+    """This gives `onednn_linear` a gradient, whose products also go to oneDNN."""
+
     @staticmethod
     def forward(ctx: Any, rows: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
         ctx.save_for_backward(rows, weight)
@@ -39,13 +55,19 @@ class _Affine(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor | None, ...]:
-        (rows, weight), (gradient,), wanted = ctx.saved_tensors, gradients, ctx.needs_input_grad
-        flat = gradient.reshape(-1, len(weight))
-        return (
-            _affine(gradient, weight.T) if wanted[0] else None,
-            _affine(flat.T, rows.reshape(len(flat), -1).T) if wanted[1] else None,
-            flat.sum(dim=0) if wanted[2] else None,
-        )
+        rows, weight = ctx.saved_tensors
+        (gradient,) = gradients
+        needs_gradient = ctx.needs_input_grad
+        flat_gradient = gradient.reshape(-1, len(weight))
+        rows_gradient = weight_gradient = bias_gradient = None
+        if needs_gradient[0]:
+            rows_gradient = _affine(gradient, weight.T)
+        if needs_gradient[1]:
+            flat_rows = rows.reshape(len(flat_gradient), -1)
+            weight_gradient = _affine(flat_gradient.T, flat_rows.T)
+        if needs_gradient[2]:
+            bias_gradient = flat_gradient.sum(dim=0)
+        return rows_gradient, weight_gradient, bias_gradient
 
 
 def _affine(rows: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
@@ -53,9 +75,16 @@ def _affine(rows: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
 
 
 class Linear(nn.Linear):
+    """A `torch.nn.Linear` that uses oneDNN for large float32 inputs on an x86-64 CPU.
+
+    Its arguments and parameters are those of the plain layer, which it falls back to for all
+    other inputs, under autocast, and while it is compiled or exported.
+    """
+
+    @override
     def forward(self, input: Tensor) -> Tensor:
         if (
-            not torch.compiler.is_compiling()  # nor being exported
+            not torch.compiler.is_compiling()  # An export counts as compiling too.
             and input.is_cpu
             and input.dtype == torch.float32
             and input.numel() * self.out_features >= LEAST_PRODUCTS
@@ -67,7 +96,12 @@ class Linear(nn.Linear):
 
 
 def use_onednn_linear(network: nn.Module) -> None:
-    """Makes a library's plain linear layers ours."""
+    """Turn each plain `torch.nn.Linear` in a network into this module's `Linear`, in place.
+
+    Args:
+        network: The network, such as one from a library. Its parameters are not touched, nor are
+            layers of a subclass of `torch.nn.Linear`.
+    """
     for module in network.modules():
         if type(module) is nn.Linear:
             module.__class__ = Linear

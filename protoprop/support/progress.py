@@ -1,4 +1,4 @@
-"""Work over many files: in threads, with progress on stderr."""
+"""Loops over many files, which show their progress on stderr and may use threads."""
 
 import os
 import sys
@@ -15,41 +15,64 @@ Item = TypeVar("Item")
 Result = TypeVar("Result")
 
 _SECONDS_BETWEEN_LINES = 10
-_MOST_THREADS = 8
-_CHUNK = 16
+_MAX_THREADS = 8
+_CHUNK_SIZE = 16
 
 
 def with_progress(items: Sequence[Item], title: str) -> Iterator[Item]:
-    """A bar on a terminal; elsewhere a line now and then, so that short jobs stay silent."""
+    """Iterate over items, and show the progress on stderr.
+
+    A terminal gets a progress bar. Elsewhere a line is printed every ten seconds, so that short
+    jobs stay silent.
+
+    Args:
+        items: The items.
+        title: The label of the bar or line.
+
+    Yields:
+        Each item, in order.
+    """
     if items and sys.stderr.isatty():
         columns = (*Progress.get_default_columns(), MofNCompleteColumn())
         console = Console(stderr=True)
         with Progress(*columns, console=console, transient=True, redirect_stdout=False) as bar:
             yield from bar.track(items, description=title)
         return
-    last = time.monotonic()
+    last_printed = time.monotonic()
     for done, item in enumerate(items):
-        if time.monotonic() - last >= _SECONDS_BETWEEN_LINES:
+        if time.monotonic() - last_printed >= _SECONDS_BETWEEN_LINES:
             print(f"{title}: {done:,} of {len(items):,}", file=sys.stderr, flush=True)
-            last = time.monotonic()
+            last_printed = time.monotonic()
         yield item
 
 
 def parallel_map(
     work: Callable[[Item], Result], items: Sequence[Item], title: str
 ) -> Iterator[Result]:
-    """`map` in threads (Pillow and hashlib release the GIL), with few results held at a time."""
-    for _, result in zip(with_progress(items, title), _in_threads(work, items), strict=True):
+    """Apply a function to each item in up to eight threads, and show the progress on stderr.
+
+    The threads run only a little ahead of the consumer, so few results are in memory at a time.
+
+    Args:
+        work: The function. Threads help only if it releases the GIL, as Pillow and hashlib do.
+        items: Its arguments.
+        title: The label of the progress display.
+
+    Yields:
+        The results, in the order of the items.
+    """
+    for _, result in zip(with_progress(items, title), _map_in_threads(work, items), strict=True):
         yield result
 
 
-def _in_threads(work: Callable[[Item], Result], items: Sequence[Item]) -> Iterator[Result]:
-    cores = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
-    threads = min(cores, _MOST_THREADS)
+def _map_in_threads(work: Callable[[Item], Result], items: Sequence[Item]) -> Iterator[Result]:
+    cores = len(os.sched_getaffinity(0)) if sys.platform == "linux" else (os.cpu_count() or 1)
+    threads = min(cores, _MAX_THREADS)
     pending: deque[Future[list[Result]]] = deque()
     with ThreadPoolExecutor(threads) as pool:
-        for start in range(0, len(items), _CHUNK):
-            chunk: Iterable[Result] = map(work, items[start : start + _CHUNK])
+        for start in range(0, len(items), _CHUNK_SIZE):
+            # `map` is lazy, so the work is done in the thread that calls `list`.
+            chunk: Iterable[Result] = map(work, items[start : start + _CHUNK_SIZE])
             pending.append(pool.submit(list, chunk))
             if len(pending) > 2 * threads:
                 yield from pending.popleft().result()

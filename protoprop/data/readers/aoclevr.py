@@ -1,4 +1,4 @@
-"""AO-CLEVr's published layout: images/, metadata_pickles/ and objects_metadata.csv."""
+"""The reader of AO-CLEVr's published layout: images/, metadata_pickles/, objects_metadata.csv."""
 
 import filecmp
 from contextlib import suppress
@@ -9,10 +9,10 @@ from protoprop.data.images.decoding import ImageError, decode_rgb
 from protoprop.data.labels import SPLITS, LabelRow, Labels, Pair, pairs_in
 from protoprop.data.readers.columns import Columns
 from protoprop.data.readers.locating import (
-    MissingError,
+    MissingPartError,
     folders_near,
     holds_any,
-    prefix,
+    path_prefix,
     sample_evenly,
 )
 from protoprop.data.readers.tables import read_table
@@ -23,11 +23,11 @@ from protoprop.support.errors import FieldError, InputError
 from protoprop.support.wording import raise_all, short_list
 
 METADATA = "objects_metadata.csv"
-_PUBLISHED = "on the Google Drive that https://github.com/NVlabs/causal_comp links to"
-_PICKLE = "metadata_ao_clevr__{}_random__comp_seed_{}__seen_seed_{}__train.pkl"
-_ANY_PICKLE = _PICKLE.format("*", "*", "*")
-_EXTRAS = ("size", "material")
-_LISTS = {
+_WHERE = "on the Google Drive that https://github.com/NVlabs/causal_comp links to"
+_PICKLE_NAME = "metadata_ao_clevr__{}_random__comp_seed_{}__seen_seed_{}__train.pkl"
+_PICKLE_GLOB = _PICKLE_NAME.format("*", "*", "*")
+_EXTRA_COLUMNS = ("size", "material")
+_PAIR_LIST_KEYS = {
     "train": "seen_pairs",
     "val": "unseen_closed_val_pairs",
     "test": "unseen_closed_test_pairs",
@@ -35,131 +35,185 @@ _LISTS = {
 
 
 def is_aoclevr(folder: Path) -> bool:
-    return folder.name == "metadata_pickles" or any(
-        [*folder.glob(_ANY_PICKLE), *folder.glob(METADATA)]
-    )
+    """Check whether a folder is a part of AO-CLEVr.
+
+    Args:
+        folder: The folder. Those below it are not searched.
+
+    Returns:
+        Whether it is named `metadata_pickles`, or holds a split's pickle or the metadata table.
+    """
+    if folder.name == "metadata_pickles":
+        return True
+    return any(folder.glob(_PICKLE_GLOB)) or any(folder.glob(METADATA))
 
 
 def read_aoclevr(root: Path, name: str, config: DataConfig) -> Labels:
-    code = f"{unseen_percent(config.split)}{config.split_id:02d}"
+    """Read one of AO-CLEVr's published splits.
+
+    Args:
+        root: The folder in or a few levels below which the parts of the data set lie.
+        name: The data set's name, to which the split's variant and number are appended.
+        config: Its `split`, `variant`, `split_id` and `seen_seed` choose the split. Its `columns`
+            may make the size and the material into attribute columns beside the colour.
+
+    Returns:
+        The labels with their split. A size or material that is no attribute is an extra label.
+
+    Raises:
+        MissingPartError: If the split's pickle or the images are not found.
+        InputError: If a file is damaged, or the folder holds several data sets.
+    """
+    comp_seed = f"{unseen_percent(config.split)}{config.split_id:02d}"
     folders = list(folders_near(root))
-    source = _find_pickle(folders, _PICKLE.format(config.variant, code, config.seen_seed))
-    name += f" {config.variant} {code}" + f" seen seed {config.seen_seed}" * bool(config.seen_seed)
+    pickle_name = _PICKLE_NAME.format(config.variant, comp_seed, config.seen_seed)
+    pickle_path = _find_pickle(folders, pickle_name)
+    name += f" {config.variant} {comp_seed}"
+    if config.seen_seed:
+        name += f" seen seed {config.seen_seed}"
     labels = Labels(name, root, [], benchmark=True)
     labels.options = "split", "variant", "split_id", "seen_seed"
-    _read_pickle(source, labels)
-    _add_extras(labels, [folder / METADATA for folder in folders])
-    if len(groups := Columns(config.columns).attributes()) > 1:
-        _make_groups(labels, groups)
-    elif groups and groups[0].lower() in _EXTRAS:
-        labels.warnings.append(f"The attribute is the colour. To add one, name color,{groups[0]}.")
-    training = [row.file for row in labels.rows if row.split == "train"]
-    images = _find_images(folders, training)
-    start = prefix(images, root)
-    labels.rows = [row._replace(file=start + row.file) for row in labels.rows]
-    labels.native_size = _side(images, training)
+    _add_rows_from_pickle(labels, pickle_path)
+    _add_size_and_material(labels, [folder / METADATA for folder in folders])
+
+    column_names = Columns(config.columns).attributes()
+    if len(column_names) > 1:
+        _make_attribute_columns(labels, column_names)
+    elif column_names and column_names[0].lower() in _EXTRA_COLUMNS:
+        labels.warnings.append(
+            f"The attribute is the colour. To add one, name color,{column_names[0]}."
+        )
+
+    training_files = [row.file for row in labels.rows if row.split == "train"]
+    image_folder = _find_image_folder(folders, training_files)
+    image_prefix = path_prefix(image_folder, root)
+    labels.rows = [row._replace(file=image_prefix + row.file) for row in labels.rows]
+    labels.native_size = _image_size(image_folder, training_files)
     return labels
 
 
-def _find_pickle(folders: list[Path], wanted: str) -> Path:
-    present = [path for folder in folders for path in sorted(folder.glob(_ANY_PICKLE))]
-    matches = [path for path in present if path.name == wanted]
+def _find_pickle(folders: list[Path], file_name: str) -> Path:
+    pickles = [path for folder in folders for path in sorted(folder.glob(_PICKLE_GLOB))]
+    matches = [path for path in pickles if path.name == file_name]
     # An archive that is kept beside what it unpacks to gives the same file twice.
     if not all(filecmp.cmp(matches[0], path, shallow=False) for path in matches[1:]):
-        places = short_list(str(path.parent) for path in matches)
-        raise InputError(f"{folders[0]}: holds several data sets ({places}). Name one of them.")
+        parents = short_list(str(path.parent) for path in matches)
+        raise InputError(f"{folders[0]}: holds several data sets ({parents}). Name one of them.")
     if matches:
         return matches[0]
-    here = short_list((path.name.removeprefix("metadata_ao_clevr__") for path in present), 8)
-    raise MissingError(
-        f"{folders[0]}: metadata_pickles/{wanted} is missing. It is in split_metadata_pickles.zip, "
-        f"{_PUBLISHED}. Those here (comp_seed_3002 is split 3:7, split_id 2): {here or 'none'}."
+    present = short_list((path.name.removeprefix("metadata_ao_clevr__") for path in pickles), 8)
+    raise MissingPartError(
+        f"{folders[0]}: metadata_pickles/{file_name} is missing. It is in "
+        f"split_metadata_pickles.zip, {_WHERE}. "
+        f"Those here (comp_seed_3002 is split 3:7, split_id 2): {present or 'none'}."
     )
 
 
-def _read_pickle(source: Path, labels: Labels) -> None:
-    data = load_pickle(source)
+def _add_rows_from_pickle(labels: Labels, path: Path) -> None:
+    """Fill in the rows, and each split's list of pairs."""
+    content = load_pickle(path)
     try:
         for split in SPLITS:
+            records = content[f"{split}_data"]
             rows = [
-                LabelRow.of(as_text(file).replace("\\", "/"), _pair(pair), split)
-                for file, *pair in data[f"{split}_data"]
+                LabelRow.of(as_text(file).replace("\\", "/"), _as_pair(pair), split)
+                for file, *pair in records
             ]
-            # Only a set has no order of its own.
-            labels.rows += sorted(rows) if isinstance(data[f"{split}_data"], set) else rows
-            labels.listed[split] = {_pair(pair) for pair in data[_LISTS[split]]}
+            # A list's order is kept, but a set has none.
+            labels.rows += sorted(rows) if isinstance(records, set) else rows
+            labels.listed[split] = {_as_pair(pair) for pair in content[_PAIR_LIST_KEYS[split]]}
     except (KeyError, TypeError, ValueError) as error:
         cause = f"no key {error}" if isinstance(error, KeyError) else error
         raise InputError(
-            f"{source}: not an AO-CLEVr split ({cause}). Download it again: it is {_PUBLISHED}."
+            f"{path}: not an AO-CLEVr split ({cause}). Download it again: it is {_WHERE}."
         ) from None
 
 
-def _pair(names: Any) -> Pair:
+def _as_pair(names: Any) -> Pair:
     attribute, obj = map(as_text, names)
     return attribute, obj
 
 
-def _add_extras(labels: Labels, places: list[Path]) -> None:
-    source = next((path for path in places if path.is_file()), None)
-    if source is None:
+def _add_size_and_material(labels: Labels, candidates: list[Path]) -> None:
+    """Give the rows extra labels from the first of the candidate tables that exists, or warn."""
+    table_path = next((path for path in candidates if path.is_file()), None)
+    if table_path is None:
         labels.warnings.append(
             f"{METADATA} is missing, so errors cannot be shown by size and material. "
-            f"It is {_PUBLISHED}."
+            f"It is {_WHERE}."
         )
         return
-    table = read_table(source, Columns({"image": "image_filename", "split": ""}))
-    raise_all(table.faults.messages())
-    names = tuple(name for name in _EXTRAS if name in table.header)
-    key, columns = table.roles["image"], [table.header.index(name) for name in names]
-    extras = {cells[key]: tuple(cells[i] for i in columns) for _, cells in table.records}
-    unknown = ("",) * len(names)
+    table = read_table(table_path, Columns({"image": "image_filename", "split": ""}))
+    raise_all(table.errors.messages())
+    names = tuple(name for name in _EXTRA_COLUMNS if name in table.header)
+    image_index = table.roles["image"]
+    extra_indices = [table.header.index(name) for name in names]
+    extras_by_file = {
+        cells[image_index]: tuple(cells[index] for index in extra_indices)
+        for _, cells in table.records
+    }
+    blanks = ("",) * len(names)
     labels.rows = [
-        row._replace(extras=extras.get(row.file.rpartition("/")[2], unknown)) for row in labels.rows
+        row._replace(extras=extras_by_file.get(row.file.rpartition("/")[2], blanks))
+        for row in labels.rows
     ]
     labels.extra_names = names
 
 
-def _make_groups(labels: Labels, names: list[str]) -> None:
-    """The colour keeps the published split, in which the other groups have no unseen pair."""
+def _make_attribute_columns(labels: Labels, names: list[str]) -> None:
+    """Turn the colour and the named extra labels into attribute columns.
+
+    The colour keeps the published split, in which the other columns have no unseen pair.
+    """
     keys = [name.lower().replace("colour", "color") for name in names]
-    if "color" not in keys or len(set(keys)) < len(keys) or set(keys) - {"color", *_EXTRAS}:
+    has_repeats = len(set(keys)) < len(keys)
+    if "color" not in keys or has_repeats or set(keys) - {"color", *_EXTRA_COLUMNS}:
         raise FieldError(
             "columns",
             f"columns cannot give attribute {', '.join(names)} in AO-CLEVr. "
             "Name color and material, size or both, each once.",
         )
-    if lacking := set(keys) - {"color", *labels.extra_names}:
+    unavailable = set(keys) - {"color", *labels.extra_names}
+    if unavailable:
         raise InputError(
-            f"{labels.root}: no {METADATA} gives the {min(lacking)}. It is {_PUBLISHED}."
+            f"{labels.root}: no {METADATA} gives the {min(unavailable)}. It is {_WHERE}."
         )
-    rest = tuple(name for name in labels.extra_names if name not in keys)
+    remaining_extras = tuple(name for name in labels.extra_names if name not in keys)
 
-    def grouped(row: LabelRow) -> LabelRow:
+    def with_all_pairs(row: LabelRow) -> LabelRow:
         cells = dict(zip(labels.extra_names, row.extras, strict=True), color=row.pair[0])
-        pairs = ((cells[k], row.object, name) for k, name in zip(keys, names, strict=True))
-        extras = tuple(cells[name] for name in rest)
-        return row._replace(pairs=tuple(pair for pair in pairs if pair[0]), extras=extras)
+        pairs = tuple(
+            (cells[key], row.object, name)
+            for key, name in zip(keys, names, strict=True)
+            if cells[key]
+        )
+        return row._replace(pairs=pairs, extras=tuple(cells[name] for name in remaining_extras))
 
-    colour = names[keys.index("color")]
-    labels.listed = {side: {(*p, colour) for p in own} for side, own in labels.listed.items()}
-    labels.rows = list(map(grouped, labels.rows))
-    labels.listed["train"] |= {p for p in pairs_in(labels.rows, "train") if p[2] != colour}
-    labels.attribute_columns, labels.extra_names = tuple(names), rest
+    colour_column = names[keys.index("color")]
+    labels.listed = {
+        split: {(*pair, colour_column) for pair in pairs} for split, pairs in labels.listed.items()
+    }
+    labels.rows = [with_all_pairs(row) for row in labels.rows]
+    training_pairs = pairs_in(labels.rows, "train")
+    labels.listed["train"] |= {pair for pair in training_pairs if pair[2] != colour_column}
+    labels.attribute_columns = tuple(names)
+    labels.extra_names = remaining_extras
 
 
-def _find_images(folders: list[Path], training: list[str]) -> Path:
+def _find_image_folder(folders: list[Path], training_files: list[str]) -> Path:
+    """Return the first folder that holds training images, trying those named `images` first."""
     for folder in sorted(folders, key=lambda folder: folder.name != "images"):
-        if holds_any(folder, training):
+        if holds_any(folder, training_files):
             return folder
-    raise MissingError(
+    raise MissingPartError(
         f"{folders[0]}: images/ is missing, or holds none of the split's images "
-        f"({short_list(training, 1)}). They are in aoclevr_images.zip, {_PUBLISHED}."
+        f"({short_list(training_files, 1)}). They are in aoclevr_images.zip, {_WHERE}."
     )
 
 
-def _side(folder: Path, training: list[str]) -> int | None:
-    for file in sample_evenly(training):
-        with suppress(ImageError):  # The check names it, along with all the others.
+def _image_size(folder: Path, training_files: list[str]) -> int | None:
+    """Return the longer edge in pixels of one training image, or None if none can be read."""
+    for file in sample_evenly(training_files):
+        with suppress(ImageError):  # The data check reports it later, along with all the others.
             return max(decode_rgb(folder / file).size)
     return None

@@ -1,4 +1,8 @@
-"""A user's labels table: image, attribute, object, and optionally split, group and more."""
+"""The reader and the writer of a user's labels table.
+
+Such a table has a row for each image. Its columns are the image, the attribute and the object, and
+optionally the split, the group and any others.
+"""
 
 import csv
 import io
@@ -13,86 +17,141 @@ from protoprop.data.readers.archives import folder_of_links
 from protoprop.data.readers.columns import (
     HOW_TO_CODE,
     NEW_SPLIT,
-    REQUIRED,
+    REQUIRED_ROLES,
     Columns,
-    attribute_columns,
-    clashing_names,
+    attribute_column_indices,
+    name_clash_errors,
 )
-from protoprop.data.readers.locating import holds_any, prefix
+from protoprop.data.readers.locating import holds_any, path_prefix
 from protoprop.data.readers.names import (
     NA,
     SPLIT_NAMES,
-    joined_labels,
-    lists_in,
-    marks_unknowns,
+    find_joined_labels,
+    na_means_missing,
     normalise_label,
     parse_list_cell,
-    second_spellings,
+    parse_list_column,
+    spelling_errors,
 )
-from protoprop.data.readers.paths import relocated
-from protoprop.data.readers.tables import ANY_VALUE, ONE_VALUE, RawTable, read_table
+from protoprop.data.readers.paths import resolve_image_paths
+from protoprop.data.readers.tables import ONE_VALUE_HINT, SEPARATOR_HINT, RawTable, read_table
 from protoprop.settings import DataConfig
 from protoprop.support.errors import InputError
 from protoprop.support.files import encodable
 from protoprop.support.tables import as_path_cell, as_text_cell
 from protoprop.support.wording import counted, raise_all, short_list
 
-LEFT_OUT_COLUMN = "left_out"  # in a split that we write: why a row is unused
+# In a split that we write, this column says why a row is unused.
+LEFT_OUT_COLUMN = "left_out"
 _INDEX_COLUMN = re.compile(r"|#|index|unnamed: ?\d+|__index_level_\d+__", re.IGNORECASE)
-_CONTROL = re.compile(r"[\x00-\x08\x0a-\x1f\ud800-\udc7f\udd00-\udfff]")
+_CONTROL_CHARACTER = re.compile(r"[\x00-\x08\x0a-\x1f\ud800-\udc7f\udd00-\udfff]")
 
 
 def read_labels_tables(
     folder: Path, table_splits: Mapping[Path, str], name: str, config: DataConfig
 ) -> Labels:
-    """table_splits: tables in or below `folder`, each with the split that it is named after."""
+    """Read one labels table, or several that together make a data set, and locate its images.
+
+    Args:
+        folder: The folder in or below which the tables lie.
+        table_splits: Each table, with the split that its file is named after, or "" for none. A
+            split column in the table takes precedence.
+        name: The data set's name.
+        config: Its `columns`, `separator`, `cells` and `encoding` say how the tables are read.
+
+    Returns:
+        The rows of all tables, in order. Their root is `folder`, a folder above it that also holds
+        the images, or one in the cache if a Parquet file holds them. Labels that look mistyped
+        are recorded, for the caller to refuse.
+
+    Raises:
+        NoHeaderError: If a table lacks a column that is needed.
+        InputError: If a table is unreadable or empty, or has bad rows. Those are all listed.
+    """
     columns = Columns(config.columns, config.separator, literal=config.cells == "text")
     tables = {path: read_table(path, columns, config.encoding) for path in table_splits}
-    extras = tuple(dict.fromkeys(title for table in tables.values() for title in _extras(table)))
+    extra_names = tuple(
+        dict.fromkeys(title for table in tables.values() for title in _extra_columns(table))
+    )
     first = next(iter(tables.values()))
-    groups = tuple(encodable(first.header[index]) for index in attribute_columns(first.roles))
-    rows = {p: _rows(tables[p], side, extras, groups, columns) for p, side in table_splits.items()}
-    places: dict[Pair, str] = {}
+    attribute_names = tuple(
+        encodable(first.header[index]) for index in attribute_column_indices(first.roles)
+    )
+    rows = {
+        path: _label_rows(tables[path], split, extra_names, attribute_names, columns)
+        for path, split in table_splits.items()
+    }
+
+    likely_typos = _likely_typos(tables, rows)
+    if not columns.literal:
+        likely_typos += [f"{name}: {clash}" for clash in name_clash_errors(attribute_names)]
+    errors = [message for table in tables.values() for message in table.errors.messages()]
+    if errors:
+        raise_all(errors + likely_typos)
+    for path in tables:
+        if not rows[path]:
+            raise InputError(f"{path}: has a header but no rows. Add a row for each image.")
+
+    labels = Labels(name, folder, [], extra_names)
+    labels.slips = likely_typos
+    labels.tables = tuple(tables)
+    labels.attribute_columns = attribute_names
+    roles = ["object"] if len(attribute_names) > 1 else ["attribute", "object"]
+    labels.columns = {role: encodable(first.header[first.roles[role]]) for role in roles}
+    labels.warnings = [warning for table in tables.values() for warning in table.warnings]
+    _add_rows_with_full_paths(labels, folder, tables, rows)
+    labels.rows = resolve_image_paths(labels.root, labels.rows, config.encoding, labels.warnings)
+    _move_root_up(labels)
+    return labels
+
+
+def _likely_typos(
+    tables: Mapping[Path, RawTable], rows: Mapping[Path, list[LabelRow]]
+) -> list[str]:
+    """Return the errors for rows that seem shifted, and for second spellings of a label."""
+    first_locations: dict[Pair, str] = {}
     for path, table in tables.items():
         for (line, _), row in zip(table.records, rows[path], strict=True):
             for pair in row.pairs or [row.pair]:
-                places.setdefault(pair, f"{path}:{line}")
-    slips = [text for table in tables.values() for text in table.slips]
-    slips += second_spellings((place, pair) for pair, place in places.items())
-    if not columns.literal:
-        slips += [f"{name}: {clash}" for clash in clashing_names(groups)]
-    if faults := [text for table in tables.values() for text in table.faults.messages()]:
-        raise_all(faults + slips)
-    if empty := [path for path in tables if not rows[path]]:
-        raise InputError(f"{empty[0]}: has a header but no rows. Add a row for each image.")
+                first_locations.setdefault(pair, f"{path}:{line}")
+    messages = [message for table in tables.values() for message in table.shift_errors]
+    messages += spelling_errors((location, pair) for pair, location in first_locations.items())
+    return messages
 
-    labels = Labels(
-        name, folder, [], extras, slips=slips, tables=tuple(tables), attribute_columns=groups
-    )
-    roles = ["object"] if groups[1:] else ["attribute", "object"]
-    labels.columns = {role: encodable(first.header[first.roles[role]]) for role in roles}
-    labels.warnings = [warning for table in tables.values() for warning in table.warnings]
-    if unpacked := {path: table.images for path, table in tables.items() if table.images}:
+
+def _add_rows_with_full_paths(
+    labels: Labels,
+    folder: Path,
+    tables: Mapping[Path, RawTable],
+    rows: Mapping[Path, list[LabelRow]],
+) -> None:
+    """Append each table's rows, with image paths that start at the labels' root.
+
+    If any table held its images itself, the root becomes a folder with a link to each table's.
+    """
+    embedded = {path: table.image_folder for path, table in tables.items() if table.image_folder}
+    if embedded:
         labels.root = folder_of_links(
-            {_link(path, folder): images for path, images in unpacked.items()}
+            {_link_name(path, folder): image_folder for path, image_folder in embedded.items()}
         )
     for path in tables:
-        start = f"{_link(path, folder)}/" if path in unpacked else _start(folder, path, rows[path])
+        if path in embedded:
+            start = f"{_link_name(path, folder)}/"
+        else:
+            start = _image_prefix(folder, path, rows[path])
         if start.startswith("../"):
             labels.warnings.append(f"The images were found above the table's folder, in {start}.")
         for row in rows[path]:
             file = posixpath.normpath(posixpath.join(start, row.file))
             labels.rows.append(row._replace(file=file.removeprefix(f"{folder}/")))
-    labels.rows = relocated(labels.root, labels.rows, config.encoding, labels.warnings)
-    _raise_root(labels)
-    return labels
 
 
-def _link(path: Path, folder: Path) -> str:
-    return "-".join(path.relative_to(folder).parts)
+def _link_name(table_path: Path, folder: Path) -> str:
+    return "-".join(table_path.relative_to(folder).parts)
 
 
-def _extras(table: RawTable) -> dict[str, int]:
+def _extra_columns(table: RawTable) -> dict[str, int]:
+    """Return the index of each column, by name, that has no role and does not number the rows."""
     return {
         title: index
         for index, title in enumerate(table.header)
@@ -100,172 +159,237 @@ def _extras(table: RawTable) -> dict[str, int]:
     }
 
 
-def _rows(
-    table: RawTable, side: str, extras: Sequence[str], column_names: Sequence[str], columns: Columns
+def _label_rows(
+    table: RawTable,
+    table_split: str,
+    extra_names: Sequence[str],
+    attribute_names: Sequence[str],
+    columns: Columns,
 ) -> list[LabelRow]:
-    """A row for each record. What is wrong with them goes to the table's faults."""
-    plain = [role for role in ("image", "split", "group") if role in table.roles]
-    given = {role: _column(table, table.roles[role], role) for role in plain}
-    if "group" in given and not columns.literal and marks_unknowns(set(given["group"])):
-        given["group"] = ["" if group == NA else group for group in given["group"]]
-    names = list(column_names) if column_names[1:] else ["attribute"]
-    attributes = [
-        _labels(table, index, name, columns, may_be_blank=len(names) > 1)
-        for index, name in zip(attribute_columns(table.roles), names, strict=True)
+    """Make a row of each record, and add what is wrong with any to the table's errors."""
+    text_roles = [role for role in ("image", "split", "group") if role in table.roles]
+    texts = {role: _text_column(table, table.roles[role], role) for role in text_roles}
+    group_ids = texts.get("group", [""] * len(table.records))
+    if not columns.literal and na_means_missing(set(group_ids)):
+        group_ids = ["" if group_id == NA else group_id for group_id in group_ids]
+
+    has_several_columns = len(attribute_names) > 1
+    names = list(attribute_names) if has_several_columns else ["attribute"]
+    attribute_cells = [
+        _label_column(table, index, name, columns, may_be_blank=has_several_columns)
+        for index, name in zip(attribute_column_indices(table.roles), names, strict=True)
     ]
-    objects = [
-        "".join(cell[:1]) for cell in _labels(table, table.roles["object"], "object", columns)
-    ]
+    object_cells = _label_column(table, table.roles["object"], "object", columns)
+    objects = [values[0] if values else "" for values in object_cells]
 
-    def pairs(number: int) -> tuple[Pair, ...]:
-        return tuple(
-            (value, objects[number], *[name] * (len(names) > 1))
-            for name, cells in zip(names, attributes, strict=True)
-            for value in cells[number]
-        )
+    if any(texts.get("split", ())) or columns.split_codes:
+        splits = _parse_splits(table, texts["split"], columns)
+    elif columns.wants_new_split:
+        splits = [""] * len(table.records)
+    else:
+        splits = [table_split] * len(table.records)
 
-    sides = [""] * len(table.records)
-    if any(given.get("split", ())) or columns.codes:
-        sides = _sides(table, given["split"], columns)
-    elif not columns.wants_new_split:
-        sides = [side] * len(sides)
-    places = [_extras(table).get(title) for title in extras]
-    return [
-        LabelRow(
-            posixpath.normpath(given["image"][number].replace("\\", "/")),
-            objects[number],
-            pairs(number),
-            sides[number],
-            normalise_label(given["group"][number]) if "group" in given else "",
-            tuple("" if index is None else encodable(cells[index]) for index in places),
-        )
-        for number, (_, cells) in enumerate(table.records)
-    ]
+    extra_indices = [_extra_columns(table).get(title) for title in extra_names]
+    rows = []
+    for number, (_, cells) in enumerate(table.records):
+        file = posixpath.normpath(texts["image"][number].replace("\\", "/"))
+        obj = objects[number]
+        pairs: list[Pair] = []
+        for name, column_cells in zip(names, attribute_cells, strict=True):
+            for value in column_cells[number]:
+                pairs.append((value, obj, name) if has_several_columns else (value, obj))
+        group_id = normalise_label(group_ids[number])
+        extras = tuple("" if index is None else encodable(cells[index]) for index in extra_indices)
+        rows.append(LabelRow(file, obj, tuple(pairs), splits[number], group_id, extras))
+    return rows
 
 
-def _column(table: RawTable, index: int, role: str) -> list[str]:
+def _text_column(table: RawTable, index: int, role: str) -> list[str]:
+    """Return each record's cell in the image, split or group column, and record any errors."""
     for line, cells in table.records:
         _check_text(table, line, cells[index], role)
         if role == "image" and not cells[index]:
-            table.faults.add(line, "the image is empty", "Give the image, or delete the row.")
+            table.errors.add(line, "the image is empty", "Give the image, or delete the row.")
     return [cells[index] for _, cells in table.records]
 
 
-def _labels(
+def _label_column(
     table: RawTable,
     index: int,
     role: str,
     columns: Columns,
     may_be_blank: bool = False,
 ) -> list[list[str]]:
-    """Return each record's values in one column."""
-    separator, remedy = (None, ONE_VALUE) if role == "object" else (columns.separator, ANY_VALUE)
+    """Return each record's sorted labels in an attribute or object column, and record any errors.
+
+    `role` is what messages call the column: "object", "attribute", or one of several's own name.
+    """
+    if role == "object":
+        separator = None
+        remedy = ONE_VALUE_HINT
+    else:
+        separator = columns.separator
+        remedy = SEPARATOR_HINT
     column = [cells[index] for _, cells in table.records]
-    lists = list(map(parse_list_cell, column)) if columns.literal else lists_in(column)
-    found = []
-    for (line, _), parts in zip(table.records, lists, strict=True):
+    if columns.literal:
+        parsed_cells = [parse_list_cell(cell) for cell in column]
+    else:
+        parsed_cells = parse_list_column(column)
+
+    cell_labels = []
+    for (line, _), parts in zip(table.records, parsed_cells, strict=True):
         if separator:
             parts = tuple(value for part in parts for value in part.split(separator))
         elif len(parts) > 1:
-            table.faults.add(line, f"the {role} holds several values", remedy)
+            table.errors.add(line, f"the {role} holds several values", remedy)
             parts = parts[:1]
         for part in parts:
             _check_text(table, line, part, role)
-        found.append(sorted(set(map(normalise_label, parts)) - {""}))
-        if not (found[-1] or may_be_blank):
-            table.faults.add(line, f"the {role} is empty", f"Give the {role}, or delete the row.")
+        values = sorted(set(map(normalise_label, parts)) - {""})
+        cell_labels.append(values)
+        if not values and not may_be_blank:
+            table.errors.add(line, f"the {role} is empty", f"Give the {role}, or delete the row.")
     if may_be_blank and not columns.literal:
-        found = _without_unknowns(table, found, role)
-    joined = dict(joined_labels(set().union(*found)))
-    remedy = f"Part them with {separator!r}, or join them with a hyphen." if separator else remedy
-    for (line, _), values in zip(table.records, found, strict=True):
-        for value in filter(joined.get, values):
-            table.faults.add(line, f"the {role} {value[:60]!r} holds several values", remedy)
-    if doubtful := [repr(label) for label, certain in joined.items() if not certain]:
+        cell_labels = _without_na(table, cell_labels, role)
+
+    if separator:
+        remedy = f"Separate them with {separator!r}, or join them with a hyphen."
+    _check_joined_labels(table, cell_labels, role, remedy)
+    return cell_labels
+
+
+def _check_joined_labels(
+    table: RawTable, cell_labels: list[list[str]], role: str, remedy: str
+) -> None:
+    """Record an error for a label that is certainly several, and a warning for one that may be."""
+    is_certain = dict(find_joined_labels(set().union(*cell_labels)))
+    for (line, _), values in zip(table.records, cell_labels, strict=True):
+        for value in values:
+            if is_certain.get(value):
+                table.errors.add(line, f"the {role} {value[:60]!r} holds several values", remedy)
+    doubtful = [repr(label) for label, certain in is_certain.items() if not certain]
+    if doubtful:
         table.warnings.append(
             f"Each of these was read as one {role}, but may be several: {short_list(doubtful)}."
         )
-    return found
 
 
-def _without_unknowns(table: RawTable, found: list[list[str]], role: str) -> list[list[str]]:
-    """Take R's `NA` for a blank, in a column that may have blanks."""
-    if not marks_unknowns(set().union(*found)):
-        return found
-    rows = counted(sum(NA in cell for cell in found), "row")
+def _without_na(table: RawTable, cell_labels: list[list[str]], role: str) -> list[list[str]]:
+    """Take R's `NA` for a blank, with a warning, in a column that may have blanks."""
+    if not na_means_missing(set().union(*cell_labels)):
+        return cell_labels
+    rows = counted(sum(NA in values for values in cell_labels), "row")
     table.warnings.append(
         f"In {role}, NA ({rows}) is read as unknown. If it is a label, set data.cells to text."
     )
-    return [[value for value in cell if value != NA] for cell in found]
+    return [[value for value in values if value != NA] for values in cell_labels]
 
 
 def _check_text(table: RawTable, line: int, value: str, role: str) -> None:
+    """Record an error for a control character or, except in a path, for invalid Unicode."""
     if role != "image" and encodable(value) != value:
-        table.faults.add(line, f"the {role} is not Unicode text", "Write it as UTF-8.")
-    elif _CONTROL.search(value):
+        table.errors.add(line, f"the {role} is not Unicode text", "Write it as UTF-8.")
+    elif _CONTROL_CHARACTER.search(value):
         cause = f"the {role} {value[:60]!r} holds a line break or a control character"
-        table.faults.add(line, cause, "Remove it, or look for a stray quote.")
+        table.errors.add(line, cause, "Remove it, or look for a stray quote.")
 
 
-def _sides(table: RawTable, given: list[str], columns: Columns) -> list[str]:
-    values = [value.lower().removesuffix(".0") for value in given]
-    title, codes = table.header[table.roles["split"]], SPLIT_NAMES | columns.codes
+def _parse_splits(table: RawTable, cells: list[str], columns: Columns) -> list[str]:
+    """Return the split that each cell of the split column names, and record any errors."""
+    codes = [cell.lower().removesuffix(".0") for cell in cells]
+    title = table.header[table.roles["split"]]
+    split_by_code = SPLIT_NAMES | columns.split_codes
+    unknown_codes = short_list(sorted(set(codes) - set(split_by_code)))
     remedy = (
-        "Give train, val, test or unused, or say what "
-        f"{short_list(sorted(set(values) - set(codes)))} "
-        f"stand for: {HOW_TO_CODE}. If the column {title!r} is no split, pass it over with "
+        f"Give train, val, test or unused, or say what {unknown_codes} stand for: "
+        f"{HOW_TO_CODE}. If the column {title!r} is not a split, ignore it with "
         f"{NEW_SPLIT}."
     )
-    for (line, _), value, text in zip(table.records, values, given, strict=True):
-        if value not in codes:
-            cause = f"the split cannot be {text[:60]!r}" if value else "the split is empty"
-            table.faults.add(line, cause, remedy if value else "Fill it in, or delete the row.")
-    return [codes.get(value, "") for value in values]
+    for (line, _), code, cell in zip(table.records, codes, cells, strict=True):
+        if code in split_by_code:
+            continue
+        if code:
+            table.errors.add(line, f"the split cannot be {cell[:60]!r}", remedy)
+        else:
+            table.errors.add(line, "the split is empty", "Fill it in, or delete the row.")
+    return [split_by_code.get(code, "") for code in codes]
 
 
-def _start(folder: Path, table: Path, rows: list[LabelRow]) -> str:
-    """The way from `folder` to where the table's paths begin."""
-    own, files = prefix(table.parent, folder), [row.file for row in rows]
-    starts = (own, f"{own}images/", f"{own}../", f"{own}../images/")
+def _image_prefix(folder: Path, table_path: Path, rows: list[LabelRow]) -> str:
+    """Return the path from `folder` to the folder at which the table's image paths start.
+
+    That is the table's folder or its parent, or `images/` in either.
+    """
+    table_prefix = path_prefix(table_path.parent, folder)
+    files = [row.file for row in rows]
     if any(file.startswith("../") for file in files):
-        return own
-    return next((start for start in starts if holds_any(folder / start, files)), own)
+        return table_prefix
+    for step in ("", "images/", "../", "../images/"):
+        if holds_any(folder / f"{table_prefix}{step}", files):
+            return f"{table_prefix}{step}"
+    return table_prefix
 
 
-def _raise_root(labels: Labels) -> None:
-    """To a folder that holds both the table and its images."""
+def _move_root_up(labels: Labels) -> None:
+    """Move the root up to a folder that holds every image, so that no path starts with `..`."""
     # Paths are normalised, so every ".." stands at the front.
-    if levels := max(row.file.split("/").count("..") for row in labels.rows):
-        root = labels.root.joinpath(*[".."] * levels).resolve()
-        start = prefix(labels.root.resolve(), root)
-        labels.rows = [
-            row._replace(file=posixpath.normpath(posixpath.join(start, row.file)))
-            for row in labels.rows
-        ]
-        labels.root = root
+    levels = max(row.file.split("/").count("..") for row in labels.rows)
+    if not levels:
+        return
+    root = labels.root.joinpath(*[".."] * levels).resolve()
+    start = path_prefix(labels.root.resolve(), root)
+    labels.rows = [
+        row._replace(file=posixpath.normpath(posixpath.join(start, row.file)))
+        for row in labels.rows
+    ]
+    labels.root = root
 
 
 def format_labels_table(labels: Labels, folder: Path, separator: str | None) -> str:
-    """CSV text for a file in `folder`: image paths lead from there."""
-    group = ["group"] if any(row.group_id for row in labels.rows) else []
-    own = [*REQUIRED, "split", "group"]
-    kept = [place for place, name in enumerate(labels.extra_names) if name != LEFT_OUT_COLUMN]
-    # A column that was passed over must not be taken for ours when the file is read again.
-    names = (labels.extra_names[place] for place in kept)
-    extras = [f"original {name}" if name.lower() in own else name for name in names]
-    reason = [LEFT_OUT_COLUMN] if any(row.split in LEFT_OUT for row in labels.rows) else []
+    """Format labels and their split as a CSV table that can be read again. Nothing is written.
+
+    Args:
+        labels: The labels.
+        folder: The folder in which the table will be saved. Image paths are relative to it.
+        separator: The text that joins an attribute cell's values, if a cell has several.
+
+    Returns:
+        The CSV text, with a row for every image. One that the split left out has the split
+        "unused", and the reason in the column `left_out`.
+    """
+    has_groups = any(row.group_id for row in labels.rows)
+    has_left_out = any(row.split in LEFT_OUT for row in labels.rows)
+    extra_indices = [
+        index for index, name in enumerate(labels.extra_names) if name != LEFT_OUT_COLUMN
+    ]
+    attribute_names = labels.attribute_columns
+    if len(attribute_names) <= 1:
+        attribute_names = ("attribute",)
+
+    header = ["image", *attribute_names, "object", "split"]
+    if has_groups:
+        header.append("group")
+    for index in extra_indices:
+        name = labels.extra_names[index]
+        # A column that the user had us ignore must not get a role when this table is read.
+        is_role = name.lower() in (*REQUIRED_ROLES, "split", "group")
+        header.append(f"original {name}" if is_role else name)
+    if has_left_out:
+        header.append(LEFT_OUT_COLUMN)
+
     start = Path(os.path.relpath(labels.root.resolve(), folder.resolve())).as_posix()
     text = io.StringIO()
     writer = csv.writer(text, lineterminator="\n")
-    attributes = labels.attribute_columns if labels.attribute_columns[1:] else ["attribute"]
-    header = ["image", *attributes, "object", "split", *group, *extras, *reason]
     writer.writerow(map(as_text_cell, header))
     for row in labels.rows:
-        file, left_out = posixpath.normpath(posixpath.join(start, row.file)), row.split in LEFT_OUT
+        file = posixpath.normpath(posixpath.join(start, row.file))
+        is_left_out = row.split in LEFT_OUT
         cells = [(separator or "").join(pair[0] for pair in cell) for cell in labels.cells(row)]
-        cells += [row.object, UNUSED if left_out else row.split]
-        cells += [row.group_id] if group else []
-        cells += [row.extras[place] for place in kept]
-        cells += [row.split if left_out else ""] if reason else []
+        cells += [row.object, UNUSED if is_left_out else row.split]
+        if has_groups:
+            cells.append(row.group_id)
+        cells += [row.extras[index] for index in extra_indices]
+        if has_left_out:
+            cells.append(row.split if is_left_out else "")
         writer.writerow([as_path_cell(file), *map(as_text_cell, cells)])
     return text.getvalue()

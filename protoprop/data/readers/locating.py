@@ -1,4 +1,4 @@
-"""Looking for the parts of a data set, wherever unpacking left them."""
+"""Helpers that look for the parts of a data set, wherever unpacking left them."""
 
 import os
 from collections.abc import Iterator, Sequence
@@ -10,16 +10,27 @@ from protoprop.support.errors import InputError
 
 Item = TypeVar("Item")
 
-_DEPTH = 3
-_MOST_SUBFOLDERS = 100
-_PROBES = 20
+_MAX_DEPTH = 3
+_MAX_SUBFOLDERS = 100
+_SAMPLE_SIZE = 20
 
 
-class MissingError(InputError):
-    """A part of a data set was not found. It may still be inside an archive."""
+class MissingPartError(InputError):
+    """The error for a part of a data set that was not found, but may be inside an archive."""
 
 
 def entries(folder: Path) -> list[Path]:
+    """List a folder's files and subfolders, except hidden ones and others such as `__MACOSX`.
+
+    Args:
+        folder: The folder.
+
+    Returns:
+        Their paths, in sorted order.
+
+    Raises:
+        InputError: If the folder cannot be read.
+    """
     try:
         return sorted(path for path in folder.iterdir() if not is_junk(path.name))
     except OSError as error:
@@ -27,33 +38,76 @@ def entries(folder: Path) -> list[Path]:
 
 
 def folders_near(root: Path) -> Iterator[Path]:
-    """`root` and the folders a few levels below it, nearest first."""
+    """Walk a folder breadth first, to three levels below it.
+
+    Args:
+        root: The folder at which to start.
+
+    Yields:
+        The root, and then the folders that `subfolders` finds below it, the nearest first.
+    """
     level = [root]
-    for _ in range(_DEPTH):
+    for _ in range(_MAX_DEPTH):
         yield from level
-        level = [sub for folder in level for sub in subfolders(folder)]
+        level = [subfolder for folder in level for subfolder in subfolders(folder)]
     yield from level
 
 
 def subfolders(folder: Path) -> list[Path]:
+    """List the direct subfolders in which a part of a data set may lie.
+
+    Args:
+        folder: The folder.
+
+    Returns:
+        Its subfolders in sorted order, except hidden ones. The list is empty if the folder cannot
+        be read, or has over 100 subfolders: those are one for each pair, and hold only images.
+    """
     try:
-        with os.scandir(folder) as found:
-            names = [entry.name for entry in found if entry.is_dir() and not is_junk(entry.name)]
+        with os.scandir(folder) as scan:
+            names = [entry.name for entry in scan if entry.is_dir() and not is_junk(entry.name)]
     except OSError:
         return []
-    # A crowd of folders is one a pair, and holds nothing that we look for.
-    return [] if len(names) > _MOST_SUBFOLDERS else [folder / name for name in sorted(names)]
+    if len(names) > _MAX_SUBFOLDERS:
+        return []
+    return [folder / name for name in sorted(names)]
 
 
 def sample_evenly(items: Sequence[Item]) -> Sequence[Item]:
-    """A spread of items: enough to tell a wrong folder from one that lacks a few files."""
-    return items[:: len(items) // _PROBES + 1]
+    """Take a small sample, enough to tell a wrong folder from one that only lacks a few files.
+
+    Args:
+        items: The items to sample.
+
+    Returns:
+        At most 20 evenly spaced items, starting with the first.
+    """
+    step = len(items) // _SAMPLE_SIZE + 1
+    return items[::step]
 
 
 def holds_any(folder: Path, files: Sequence[str]) -> bool:
+    """Check whether some paths start at a folder, by trying a sample of them.
+
+    Args:
+        folder: The folder.
+        files: The paths, of which at most 20 are tried.
+
+    Returns:
+        Whether any of the sample exists there.
+    """
     # Unlike Path.exists, this is false for a name that is too long or cannot be reached.
     return any(os.path.exists(folder / file) for file in sample_evenly(files))  # noqa: PTH110
 
 
-def prefix(folder: Path, root: Path) -> str:
+def path_prefix(folder: Path, root: Path) -> str:
+    """Return the text that turns a path from a folder into a path from the root.
+
+    Args:
+        folder: The root, or a folder below it.
+        root: The root.
+
+    Returns:
+        The folder's relative path with a final slash, or "" if it is the root.
+    """
     return "" if folder == root else f"{folder.relative_to(root).as_posix()}/"

@@ -1,4 +1,4 @@
-"""Labels and split names as people type them."""
+"""The parsing of labels and split names, as people type them and programs export them."""
 
 import ast
 import csv
@@ -11,124 +11,214 @@ from functools import lru_cache
 
 from protoprop.data.labels import SPLITS, UNUSED, Pair
 
+# This maps each accepted name of a split to our own name for it.
 SPLIT_NAMES = {
     **dict.fromkeys(("train", "training", "trainval"), "train"),
     **dict.fromkeys(("val", "valid", "validation", "dev"), "val"),
     **dict.fromkeys(("test", "testing"), "test"),
     UNUSED: UNUSED,
 }
-NA = "NA"
-_HELD_OUT = ("holdout", "heldout", "eval", "evaluation", "query", "gallery")
-_SIDES = SPLIT_NAMES | dict.fromkeys(_HELD_OUT, "other")
+NA = "NA"  # This is how R writes a missing value.
+# These words name held-out images, but do not say whether they are for validation or the test.
+_HELD_OUT_WORDS = ("holdout", "heldout", "eval", "evaluation", "query", "gallery")
+_SPLIT_BY_WORD = SPLIT_NAMES | dict.fromkeys(_HELD_OUT_WORDS, "other")
+# This matches [...], {...}, ('...') and R's c("..."), and captures the inside.
 _LIST = re.compile(r"(?:[\[{]|c?\((?=['\"]))(.*)[\]})]", re.DOTALL)
+# This captures a quoted string, and the colon after it if it is a dictionary's key.
 _QUOTED = re.compile(r"""("(?:[^"\\]|\\.)*+"|'(?:[^'\\]|\\.)*+')(\s*:)?""")
-_ELEMENT = r"""(?:"(?:[^"\\]|\\.)*+"|[^,"'{}]++)"""
-_POSTGRES_ARRAY = re.compile(rf"\{{{_ELEMENT}(?:,{_ELEMENT})*+\}}")
-_STRAY = " ,;:!?*'\"`。"
+_POSTGRES_ELEMENT = r"""(?:"(?:[^"\\]|\\.)*+"|[^,"'{}]++)"""
+_POSTGRES_ARRAY = re.compile(rf"\{{{_POSTGRES_ELEMENT}(?:,{_POSTGRES_ELEMENT})*+\}}")
+_NUMPY_ARRAY = re.compile(r"\[\s*[-\d.]+(\s+[-\d.]+)+\s*\]")
+_MAX_LIST_CHARACTERS = 10_000
+_STRAY_PUNCTUATION = " ,;:!?*'\"`。"
 
 
 @lru_cache(maxsize=4096)
 def normalise_label(label: str) -> str:
-    """One form for labels that look alike: single spaces, and accents as Linux composes them."""
+    """Give one form to labels that look the same. Letter case and punctuation are kept.
+
+    Args:
+        label: The label as it was written.
+
+    Returns:
+        The label with composed accents (NFC), single spaces, none at its ends, and no zero-width
+        spaces.
+    """
     return " ".join(unicodedata.normalize("NFC", label).replace("\u200b", "").split())
 
 
 @lru_cache(maxsize=4096)
 def name_words(text: str) -> frozenset[str]:
-    """Of a name such as `isTrain` or `testset_01`."""
-    found = re.findall(r"[A-Z]?[a-z]+|[A-Z]+(?![a-z])", text)
-    return frozenset(re.sub(r"(?<=...)(?<!sub)(set|data)$", "", word.lower()) for word in found)
+    """Split the name of a column, file or folder into words.
+
+    Args:
+        text: A name such as `isTrain` or `testset_01`.
+
+    Returns:
+        Its words of ASCII letters in lower case, each without an ending "set" or "data". The
+        examples give {"is", "train"} and {"test"}. "subset" stays whole.
+    """
+    words = re.findall(r"[A-Z]?[a-z]+|[A-Z]+(?![a-z])", text)
+    return frozenset(re.sub(r"(?<=...)(?<!sub)(set|data)$", "", word.lower()) for word in words)
 
 
 def splits_in(text: str, but: str = "") -> set[str]:
-    """The splits that a name mentions, or "other" for one held out. but: words that are labels."""
-    return {_SIDES[word] for word in name_words(text) - name_words(but) if word in _SIDES}
+    """Find all the splits that a name mentions.
+
+    Args:
+        text: The name or path of a column, file or folder.
+        but: Text whose words do not count, such as an image's own labels.
+
+    Returns:
+        Any of "train", "val", "test" and "unused", and "other" for a word such as "holdout" that
+        does not say which split is held out.
+    """
+    words = name_words(text) - name_words(but)
+    return {_SPLIT_BY_WORD[word] for word in words if word in _SPLIT_BY_WORD}
 
 
 def split_in(text: str, but: str = "") -> str:
-    """The split that a name such as `train2017` stands for, if one."""
-    sides = splits_in(text, but)
-    return sides.pop() if len(sides) == 1 and sides <= set(SPLITS) else ""
+    """Return the one split that a name such as `train2017` stands for.
+
+    Args:
+        text: The name or path of a column, file or folder.
+        but: Text whose words do not count, such as an image's own labels.
+
+    Returns:
+        "train", "val" or "test" if the name mentions that split and no other, and otherwise "".
+    """
+    splits = splits_in(text, but)
+    if len(splits) == 1 and splits <= set(SPLITS):
+        return splits.pop()
+    return ""
 
 
-def _plain(label: str) -> str:
-    """Less letter case, stray punctuation, the kind of gap between words, and pandas's `.0`."""
+def _spelling_key(label: str) -> str:
+    """Drop letter case, stray punctuation, the kind of gap between words, and pandas's `.0`."""
     label = unicodedata.normalize("NFKC", label).casefold().removesuffix(".0")
-    label = label.lstrip(_STRAY).rstrip(f".{_STRAY}")
+    label = label.lstrip(_STRAY_PUNCTUATION).rstrip(f".{_STRAY_PUNCTUATION}")
     return re.sub(r"(?<=[^\W\d_])[ _-]+(?=[^\W\d_])", " ", label)
 
 
-def second_spellings(placed: Iterable[tuple[str, Pair]]) -> Iterator[str]:
-    """A message for each `Red` or `red.` beside `red`, given each pair with a place of it."""
+def spelling_errors(located_pairs: Iterable[tuple[str, Pair]]) -> Iterator[str]:
+    """Find labels that are spelt in two ways within a column, such as `Red` or `red.` and `red`.
+
+    Args:
+        located_pairs: A (location, pair) for each pair. The location is a line or a folder in
+            which the pair occurs, for the message.
+
+    Yields:
+        An error message for each spelling of a label after its first.
+    """
     spellings: dict[tuple[str, str], dict[str, str]] = {}
-    for place, pair in placed:
-        for kind, label in ((pair[2] if pair[2:] else "attribute", pair[0]), ("object", pair[1])):
-            spellings.setdefault((kind, _plain(label)), {}).setdefault(label, place)
-    for (kind, _), places in spellings.items():
-        (first, first_place), *others = places.items()
-        for label, place in others:
+    for location, pair in located_pairs:
+        attribute_column = pair[2] if len(pair) > 2 else "attribute"
+        for column, label in ((attribute_column, pair[0]), ("object", pair[1])):
+            locations = spellings.setdefault((column, _spelling_key(label)), {})
+            locations.setdefault(label, location)
+    for (column, _), locations in spellings.items():
+        (first, first_location), *others = locations.items()
+        for label, location in others:
             yield (
-                f"{place}: the {kind} {label!r} differs only in letter case or punctuation from "
-                f"{first!r} ({first_place}). "
-                f"Spell them alike, or rename one if they are two {kind}s."
+                f"{location}: the {column} {label!r} differs only in letter case or punctuation "
+                f"from {first!r} ({first_location}). "
+                f"Spell them alike, or rename one if they are two {column}s."
             )
 
 
 @lru_cache(maxsize=4096)
 def parse_list_cell(cell: str) -> tuple[str, ...]:
-    """The labels in a list as JSON, Python, NumPy, R or Postgres writes it; else the cell."""
-    if not (inner := _LIST.fullmatch(cell[:10_000])):
+    """Parse a cell that may hold a list, as JSON, Python, NumPy, R or PostgreSQL writes one.
+
+    Args:
+        cell: The cell's text. It is a list if it has brackets around quoted values, around values
+            with commas between them, or around nothing.
+
+    Returns:
+        The list's values, or the cell itself as the only value if it is not a list.
+    """
+    match = _LIST.fullmatch(cell[:_MAX_LIST_CHARACTERS])
+    if not match:
         return (cell,)
+    inside = match[1]
     with suppress(SyntaxError, ValueError), warnings.catch_warnings(action="ignore"):
-        if quoted := _QUOTED.findall(inner[1]):
+        quoted = _QUOTED.findall(inside)
+        if quoted:
             return tuple(ast.literal_eval(text) for text, is_key in quoted if not is_key)
-    return tuple(inner[1].split(",")) if "," in inner[1] or not inner[1] else (cell,)
+    if "," in inside or not inside:
+        return tuple(inside.split(","))
+    return (cell,)
 
 
-def lists_in(cells: Sequence[str]) -> list[tuple[str, ...]]:
-    """Return the labels in each cell of a column, which may be lists with or without quotes.
+def parse_list_column(cells: Sequence[str]) -> list[tuple[str, ...]]:
+    """Parse a column's cells as `parse_list_cell` does, and also lists such as `[0 2]` or `{red}`.
 
-    `[red]` may be a label, so a list of one bare value counts only if all the column's cells are
-    lists.
+    `[red]` may be a label, so a list of one unquoted value counts only if all the column's cells
+    are lists.
+
+    Args:
+        cells: The column's cells.
+
+    Returns:
+        The values in each cell.
     """
     all_lists = all(_LIST.fullmatch(cell) for cell in set(cells) - {""})
-    read = {cell: _bare_list(cell, all_lists) or parse_list_cell(cell) for cell in set(cells)}
-    return [read[cell] for cell in cells]
+    parsed = {
+        cell: _parse_unquoted_list(cell, all_lists) or parse_list_cell(cell) for cell in set(cells)
+    }
+    return [parsed[cell] for cell in cells]
 
 
-def _bare_list(cell: str, all_lists: bool) -> tuple[str, ...]:
-    if re.fullmatch(r"\[\s*[-\d.]+(\s+[-\d.]+)+\s*\]", cell):  # NumPy's numbers
-        return tuple(cell[1:-1].split())
-    inner = cell[1:-1]
-    if _POSTGRES_ARRAY.fullmatch(cell[:10_000]) and (all_lists or "," in inner):
-        return tuple(next(csv.reader([inner], escapechar="\\")))
-    is_single = all_lists and cell.startswith("[") and not re.search("[,'\"]", inner)
-    return (inner,) if is_single else ()
+def _parse_unquoted_list(cell: str, all_lists: bool) -> tuple[str, ...]:
+    """Return the values of a list such as `[0 2]`, `{red,green}` or `[red]`, or else none."""
+    inside = cell[1:-1]
+    if _NUMPY_ARRAY.fullmatch(cell):
+        return tuple(inside.split())
+    if _POSTGRES_ARRAY.fullmatch(cell[:_MAX_LIST_CHARACTERS]) and (all_lists or "," in inside):
+        return tuple(next(csv.reader([inside], escapechar="\\")))
+    is_single_value = all_lists and cell.startswith("[") and not re.search("[,'\"]", inside)
+    return (inside,) if is_single_value else ()
 
 
-def marks_unknowns(column: Set[str]) -> bool:
-    """Return whether a column's values include R's mark for a missing one.
+def na_means_missing(column: Set[str]) -> bool:
+    """Check whether a column has the value `NA`, as R's mark for a missing value.
 
-    Among codes such as EU and APAC, `NA` is taken for a code too.
+    Args:
+        column: The column's distinct values.
+
+    Returns:
+        Whether `NA` is among them, unless all the others are codes such as EU and APAC. Then `NA`
+        is taken for a code too.
     """
     others = column - {NA, ""}
-    among_codes = others and all(re.fullmatch("[A-Z]{2,5}", other) for other in others)
+    among_codes = bool(others) and all(re.fullmatch("[A-Z]{2,5}", other) for other in others)
     return NA in column and not among_codes
 
 
-def joined_labels(labels: Set[str]) -> Iterator[tuple[str, bool]]:
-    """The labels that seem to be several of the others, each with whether that is certain."""
+def find_joined_labels(labels: Set[str]) -> Iterator[tuple[str, bool]]:
+    """Find the labels that seem to be several labels in one cell.
+
+    Args:
+        labels: A column's distinct labels.
+
+    Yields:
+        Each such label, and whether that is certain. `red;green` is certain if both parts are
+        labels too, while `red/green` and `red and green` may be real names.
+    """
     known = {label.casefold() for label in labels}
     for label in sorted(labels):
-        marked, loose, spaced = (
-            [part.strip() for part in re.split(separator, label.casefold())]
-            for separator in (r"[,;|]", r"[,;|/+&]| and ", " ")
-        )
-        if len(marked) > 1 and known.issuperset(marked):
+        strict_parts = _split_label(label, r"[,;|]")
+        loose_parts = _split_label(label, r"[,;|/+&]| and ")
+        words = _split_label(label, " ")
+        if len(strict_parts) > 1 and known.issuperset(strict_parts):
             yield label, True
         elif (
             re.search("[;|]", label)
-            or (len(loose) > 1 and not known.isdisjoint(loose))
-            or (len(spaced) > 1 and known.issuperset(spaced))
+            or (len(loose_parts) > 1 and not known.isdisjoint(loose_parts))
+            or (len(words) > 1 and known.issuperset(words))
         ):
             yield label, False
+
+
+def _split_label(label: str, separator_pattern: str) -> list[str]:
+    return [part.strip() for part in re.split(separator_pattern, label.casefold())]

@@ -1,4 +1,4 @@
-"""Reads pickles and `torch.save` files as plain data. Nothing that a file names is imported."""
+"""A safe reader of pickles and `torch.save` files, which imports nothing that a file names."""
 
 import io
 import pickle
@@ -18,15 +18,29 @@ _SKIPPED_PACKAGES = ("torch", "pandas", "pathlib", "argparse")
 
 
 def load_pickle(path: Path) -> Any:
-    """NumPy scalars come back as Python's, and arrays as lists."""
+    """Load a pickle or a `torch.save` file as plain data, without running any of its code.
+
+    Args:
+        path: The file, of at most 512 MiB.
+
+    Returns:
+        Its content. NumPy's scalars become Python's, and its arrays become lists. Objects of torch,
+        pandas, pathlib and argparse, including tensors, become empty placeholders.
+
+    Raises:
+        InputError: If the file is unreadable or damaged, or names any other class or function.
+    """
     raw = read_bytes(path)
     try:
-        stream = io.BytesIO(_from_zip(raw) if raw.startswith(b"PK") else raw)
-        first = _Reader(stream, encoding="latin1").load()
+        stream = io.BytesIO(_pickle_in_zip(raw) if raw.startswith(b"PK") else raw)
+        first = _SafeUnpickler(stream, encoding="latin1").load()
         if first != _TORCH_MAGIC:
             return first
-        # torch.save's old format: the magic number, a version, the system's traits, the data.
-        return [_Reader(stream, encoding="latin1").load() for _ in range(3)][-1]
+        # In torch.save's old format, three more pickles follow the magic number.
+        _version, _system, data = [
+            _SafeUnpickler(stream, encoding="latin1").load() for _ in range(3)
+        ]
+        return data
     except InputError as error:
         raise InputError(f"{path}: {error} Download the published file again.") from None
     # The pickle module documents no complete list of what damaged input raises.
@@ -36,7 +50,8 @@ def load_pickle(path: Path) -> Any:
         ) from None
 
 
-def _from_zip(raw: bytes) -> bytes:
+def _pickle_in_zip(raw: bytes) -> bytes:
+    """Return the pickle inside a file of torch.save's zip format."""
     with zipfile.ZipFile(io.BytesIO(raw)) as archive:
         for member in archive.infolist():
             if member.filename.endswith("/data.pkl") and member.file_size <= MAX_BYTES:
@@ -45,6 +60,8 @@ def _from_zip(raw: bytes) -> bytes:
 
 
 class _Skipped:
+    """This stands in for an object that we do not need, and discards its content."""
+
     def __init__(self, *_: object) -> None:
         pass
 
@@ -52,17 +69,19 @@ class _Skipped:
         pass
 
 
-# NumPy's own constructors trust their arguments down to raw pointers, so these stand in for them.
+# NumPy's own constructors trust their arguments down to raw pointers, so the next two classes
+# stand in for them.
 
 
 class _Dtype:
     def __init__(self, code: str, *_: object) -> None:
-        self.code, self.byte_order = code, "="
+        self.code = code
+        self.byte_order = "="
 
     def __setstate__(self, state: tuple[Any, ...]) -> None:
         self.byte_order = state[1]
 
-    def values(self, data: bytes | str | list[Any]) -> np.ndarray:
+    def to_array(self, data: bytes | str | list[Any]) -> np.ndarray:
         if isinstance(data, list):
             return np.fromiter(data, dtype=object)
         if not re.fullmatch(r"[<>=|][biufSU]\d+", self.byte_order + self.code):
@@ -74,17 +93,21 @@ class _Dtype:
 
 class _Array(list[Any]):
     def __setstate__(self, state: tuple[Any, ...]) -> None:
-        shape, dtype, fortran, data = state[-4:]
-        self[:] = _nested(data, dtype, shape, "F" if fortran else "C")
+        shape, dtype, is_fortran, data = state[-4:]
+        self[:] = _to_nested_lists(data, dtype, shape, "F" if is_fortran else "C")
 
 
-def _nested(data: Any, dtype: _Dtype, shape: tuple[int, ...], order: Any) -> list[Any]:
-    values = dtype.values(data)
-    # An array of objects is stored row by row, whatever its order in memory.
-    order = "C" if isinstance(data, list) else order
-    return np.atleast_1d(values.reshape(shape, order=order)).tolist() if values.size else []
+def _to_nested_lists(data: Any, dtype: _Dtype, shape: tuple[int, ...], order: Any) -> list[Any]:
+    values = dtype.to_array(data)
+    if not values.size:
+        return []
+    if isinstance(data, list):
+        # An array of objects is stored row by row, whatever its order in memory.
+        order = "C"
+    return np.atleast_1d(values.reshape(shape, order=order)).tolist()
 
 
+# A pickle may call only these names, each of which is replaced by something harmless.
 _STAND_INS = {
     "builtins.set": set,
     "builtins.frozenset": frozenset,
@@ -97,17 +120,18 @@ _STAND_INS = {
     "_codecs.encode": lambda text, encoding: text.encode("latin1"),
     "numpy.dtype": _Dtype,
     "numpy.ndarray": _Skipped,
-    "numpy.core.multiarray.scalar": lambda dtype, data: dtype.values(data).item() if data else "",
+    "numpy.core.multiarray.scalar": lambda dtype, data: dtype.to_array(data).item() if data else "",
     "numpy.core.multiarray._reconstruct": lambda *_: _Array(),
-    "numpy.core.numeric._frombuffer": lambda *parts: _nested(*parts),
+    "numpy.core.numeric._frombuffer": lambda *parts: _to_nested_lists(*parts),
 }
 
 
-class _Reader(pickle.Unpickler):
+class _SafeUnpickler(pickle.Unpickler):
     def find_class(self, module: str, name: str) -> Any:
-        home = module.replace("__builtin__", "builtins").replace("numpy._core", "numpy.core")
-        if f"{home}.{name}" in _STAND_INS:
-            return _STAND_INS[f"{home}.{name}"]
+        # Python 2 and NumPy 2 have other names for these modules.
+        package = module.replace("__builtin__", "builtins").replace("numpy._core", "numpy.core")
+        if f"{package}.{name}" in _STAND_INS:
+            return _STAND_INS[f"{package}.{name}"]
         if module.partition(".")[0] in _SKIPPED_PACKAGES:
             return _Skipped
         raise InputError(f"refused, because loading it would run {module}.{name}.")
@@ -117,7 +141,17 @@ class _Reader(pickle.Unpickler):
 
 
 def as_text(value: object) -> str:
-    """A name from a pickle. Raises TypeError for anything else."""
+    """Convert a name from a pickle to a string.
+
+    Args:
+        value: A string, or bytes in UTF-8. Invalid bytes are kept as surrogates, as in file names.
+
+    Returns:
+        The string.
+
+    Raises:
+        TypeError: If the value is of any other type.
+    """
     if isinstance(value, bytes):
         return value.decode(errors="surrogateescape")
     if not isinstance(value, str):
