@@ -1,1 +1,1 @@
-"""Speed and memory measurements. docs/performance.md holds their figures."""
+"""These scripts measure speed, memory and search quality. docs/performance.md has the figures."""

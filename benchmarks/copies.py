@@ -1,8 +1,8 @@
-"""How many distinct images are taken for copies, and how many copies are found.
+"""Measure the false positives and the recall of near-duplicate detection.
 
-joined: the share of a table's distinct files that end up with another one.
-joined across labels: the share that end up with a file of other labels.
-The rest: the share of copies, each made from a seeded sample, that end up with their original.
+`joined` is the share of a table's distinct files that are grouped with another one, and `joined
+across labels` the share that are grouped with a file of other labels. The figures for each kind of
+copy are the share of such copies, made from a seeded sample, that are grouped with their original.
 """
 
 import argparse
@@ -22,7 +22,7 @@ from protoprop.data.splits.duplicates import duplicate_ids
 from protoprop.data.splits.leaks import duplicate_search_keys, scan_for_duplicates
 from protoprop.settings.data import CopyRule, DataConfig
 
-# The copy's size as a share of the original's, and its JPEG quality; None is a PNG.
+# Each kind of copy has a size relative to the original's, and a JPEG quality or None for a PNG.
 COPIES = {
     "JPEG 75": (1, 75),
     "JPEG 50": (1, 50),
@@ -33,40 +33,38 @@ COPIES = {
 
 
 def measure(root: str, rule: CopyRule, sample: int, seed: int, scratch: Path) -> dict[str, float]:
-    """Return the figures of one data set."""
+    """Return the figures of one data set, writing `sample` copies of each kind to `scratch`."""
     labels = read_labels(DataConfig(root))
-    surveyed = scan_for_duplicates(labels.root, [row.file for row in labels.rows], rule)
-    distinct = {
-        found.digest: (found, row) for found, row in zip(surveyed, labels.rows, strict=True)
-    }
-    findings, rows = zip(*distinct.values(), strict=True)
+    scans = scan_for_duplicates(labels.root, [row.file for row in labels.rows], rule)
+    by_digest = {scan.digest: (scan, row) for scan, row in zip(scans, labels.rows, strict=True)}
+    distinct_scans, rows = zip(*by_digest.values(), strict=True)
     keys = duplicate_search_keys(
         [label_key(row.pairs) for row in rows], [row.group_id for row in rows]
     )
-    names = duplicate_ids(findings, keys, rule)
-    sizes, label_counts = (
-        Counter(names),
-        Counter(name for name, _ in {*zip(names, keys, strict=True)}),
-    )
+    ids = duplicate_ids(distinct_scans, keys, rule)
+    set_sizes = Counter(ids)
+    label_counts = Counter(set_id for set_id, _ in set(zip(ids, keys, strict=True)))
     figures = {
         "images": len(rows),
-        "joined": sum(sizes[name] > 1 for name in names) / len(rows),
-        "joined across labels": sum(label_counts[name] > 1 for name in names) / len(rows),
-        "largest set": max(sizes.values()),
+        "joined": sum(set_sizes[set_id] > 1 for set_id in ids) / len(rows),
+        "joined across labels": sum(label_counts[set_id] > 1 for set_id in ids) / len(rows),
+        "largest set": max(set_sizes.values()),
     }
-    chosen = random.Random(seed).sample(range(len(rows)), min(sample, len(rows)))
+
+    originals = random.Random(seed).sample(range(len(rows)), min(sample, len(rows)))
     for number, (kind, (scale, quality)) in enumerate(COPIES.items()):
-        copies = [f"{number}-{index}" for index in chosen]
-        for index, copy in zip(chosen, copies, strict=True):
+        copies = [f"{number}-{index}" for index in originals]
+        for index, copy in zip(originals, copies, strict=True):
             image = decode_rgb(labels.root / rows[index].file)
-            image = ImageOps.mirror(image) if kind.startswith("mirrored") else image
+            if kind.startswith("mirrored"):
+                image = ImageOps.mirror(image)
             size = round(image.width * scale), round(image.height * scale)
             image = image.resize(size, Image.Resampling.BICUBIC)
             image.save(scratch / copy, "JPEG" if quality else "PNG", quality=quality)
-        with_copies = [*findings, *scan_for_duplicates(scratch, copies, rule)]
-        names = duplicate_ids(with_copies, keys + [keys[index] for index in chosen], rule)
-        pairs = zip(chosen, names[len(rows) :], strict=True)
-        figures[kind] = sum(names[index] == name for index, name in pairs) / len(chosen)
+        with_copies = [*distinct_scans, *scan_for_duplicates(scratch, copies, rule)]
+        ids = duplicate_ids(with_copies, keys + [keys[index] for index in originals], rule)
+        copy_ids = zip(originals, ids[len(rows) :], strict=True)
+        figures[kind] = sum(ids[index] == copy_id for index, copy_id in copy_ids) / len(originals)
     return {name: round(value, 4) for name, value in figures.items()}
 
 

@@ -1,10 +1,10 @@
-"""What a trial costs the driver in a search of 200 and of 2,000, and how many workers it can feed.
+"""Measure what a trial costs the driver among 200 and 2,000, and how many workers it can feed.
 
 A real launch (Ray Tune, Optuna, ASHA, journal, MLflow on SQLite, live leaderboard) searches the
 AO-CLEVr space, with trials that answer at once instead of training. It runs to the first size, and
 is then extended to the next. The figures are those of the last trials before each size.
 
-`ratio` is the driver's CPU time per trial at the first size ÷ that at the last: 1 if it is level.
+`ratio` is the driver's CPU time per trial at the first size ÷ that at the last: 1 if it is flat.
 """
 
 import argparse
@@ -28,6 +28,7 @@ sys.path[0] = str(Path(__file__).parents[1])
 import psutil
 import torch
 from ray import tune
+from typing_extensions import override
 
 from benchmarks import synthetic
 from protoprop import Metrics
@@ -42,7 +43,7 @@ from search.workflows import launch, resume
 
 EPOCHS = 5
 METRICS = [field.name for field in fields(Metrics) if field.compare]
-LOSSES = [f"loss_{n}" for n in range(6)]
+LOSSES = [f"loss_{number}" for number in range(6)]
 SPACE = [
     "data.image_size=16",
     "data.images_per_pair=2",
@@ -54,12 +55,14 @@ SPACE = [
 
 
 class InstantTrainable(tune.Trainable):
-    """Reports a noisy learning curve at each rung and each epoch."""
+    """A trainable that only reports a noisy learning curve, at each rung and each epoch."""
 
+    @override
     def setup(self, config: dict[str, Any], context: object, worker_config: WorkerConfig) -> None:  # type: ignore[override]
         self._plan = sorted({*worker_config.rungs, *range(1, EPOCHS + 1)})
         self.reset_config(config)
 
+    @override
     def reset_config(self, new_config: dict[str, Any]) -> bool:
         job = self._job = new_config["job"]
         self._epochs = iter(self._plan[job.recorded :])
@@ -67,17 +70,24 @@ class InstantTrainable(tune.Trainable):
         self._ceiling = self._random.uniform(0.3, 0.9)
         return True
 
+    @override
     def step(self) -> dict[str, Any]:
-        epoch = next(self._epochs, EPOCHS)  # it may be kept waiting after its job
+        epoch = next(self._epochs, EPOCHS)  # It may be kept waiting after its job.
         score = self._ceiling * epoch / (epoch + 0.5) + self._random.uniform(0, 0.05)
         evaluation = Evaluation(epoch, dict.fromkeys(METRICS, score), dict.fromkeys(LOSSES, score))
-        ends: dict[float | None, Status] = {self._job.until: "paused", EPOCHS: "complete"}
-        return {"outcome": StepReport(ends.get(epoch, "running"), evaluation)}
+        statuses: dict[float | None, Status] = {self._job.until: "paused", EPOCHS: "complete"}
+        return {"outcome": StepReport(statuses.get(epoch, "running"), evaluation)}
 
 
 @dataclass(frozen=True)
 class Call:
-    """seconds: wall time within the call. clock: the CPU time of the driver's loop so far."""
+    """One timed call to the coordinator.
+
+    Args:
+        trial: The number of the trial that it was for.
+        seconds: The wall time within the call.
+        clock: The CPU time that the driver's loop had used by its end.
+    """
 
     trial: int
     seconds: float
@@ -86,29 +96,33 @@ class Call:
 
 @contextmanager
 def timed_calls() -> Iterator[tuple[list[Call], list[Call]]]:
-    """The suggestions and the reports of the launches within."""
+    """Time the coordinator of any launch within, and yield its suggestions and its reports."""
     suggestions: list[Call] = []
     reports: list[Call] = []
 
     class TimedCoordinator(Coordinator):
-        asked = 0.0  # in `has_work`, which makes the suggestion that `next_job` then hands out
+        # `has_work` makes the suggestion that `next_job` then hands out, so its time counts too.
+        has_work_seconds = 0.0
 
         def has_work(self) -> bool:
-            started, found = time.perf_counter(), super().has_work()
-            self.asked += time.perf_counter() - started
-            return found
+            started = time.perf_counter()
+            has_work = super().has_work()
+            self.has_work_seconds += time.perf_counter() - started
+            return has_work
 
         def next_job(self) -> Job | None:
-            started, self.asked = time.perf_counter() - self.asked, 0.0
-            if job := super().next_job():
+            started = time.perf_counter() - self.has_work_seconds
+            self.has_work_seconds = 0.0
+            job = super().next_job()
+            if job:
                 suggestions.append(_call(job.trial, started))
             return job
 
         def record(self, number: int, outcome: StepReport) -> bool:
             started = time.perf_counter()
-            goes_on = super().record(number, outcome)
+            continues = super().record(number, outcome)
             reports.append(_call(number, started))
-            return goes_on
+            return continues
 
     with patch("search.workflows.launch.Coordinator", TimedCoordinator):
         yield suggestions, reports
@@ -119,9 +133,12 @@ def _call(trial: int, started: float) -> Call:
 
 
 def mlflow_seconds(run: Run, count: int) -> float:
-    """CPU time per trial, if each report is written by itself.
+    """Write copies of a run's last `count` trials to a copy of its MLflow store, report by report.
 
     That is the worst case, and the usual one with real trials. Instant ones share their writes.
+
+    Returns:
+        The CPU time per trial.
     """
     from search.tracking.mirror import Mirror
 
@@ -138,13 +155,15 @@ def mlflow_seconds(run: Run, count: int) -> float:
 
 
 def measure(folder: Path, size: int, window: int, overrides: list[str]) -> dict[str, float]:
+    """Run or extend the search to `size` trials, and return the figures of the last `window`."""
     space = load_space("aoclevr", SPACE + overrides, trials=size)
     data = resume.checked_data(space.data)
     with (
         resume.open_run(resume.new_run(folder / "run", space, data)) as journal,
         Terminal(journal.run.folder) as terminal,
         patch("search.engine.trainable.TrialTrainable", InstantTrainable),
-        patch("search.workflows.launch.retrain_lost_models", return_value=False),  # it stores none
+        # The instant trainable stores no models, which must not count as lost.
+        patch("search.workflows.launch.retrain_lost_models", return_value=False),
         timed_calls() as (suggestions, reports),
     ):
         launch.launch(
@@ -159,16 +178,15 @@ def measure(folder: Path, size: int, window: int, overrides: list[str]) -> dict[
     memory = psutil.Process().memory_info().rss
 
     start = next(call.clock for call in suggestions if call.trial >= size - window)
-    suggestions, reports = (
-        [c for c in calls if c.clock >= start] for calls in (suggestions, reports)
-    )
+    suggestions = [call for call in suggestions if call.clock >= start]
+    reports = [call for call in reports if call.clock >= start]
     loop = (reports[-1].clock - start) / window
     mlflow = mlflow_seconds(journal.run, window)
     return {
         "suggestion_ms": round(1e3 * statistics.fmean(call.seconds for call in suggestions), 1),
         "report_ms": round(1e3 * statistics.fmean(call.seconds for call in reports), 1),
         "reports_per_trial": round(len(reports) / window, 1),
-        # Suggestions and reports, with Tune's own work, the leaderboard and summary.json.
+        # This covers suggestions and reports, Tune's own work, the leaderboard and summary.json.
         "loop_cpu_ms_per_trial": round(1e3 * loop, 1),
         "mlflow_cpu_ms_per_trial": round(1e3 * mlflow, 1),
         "memory_mb": round(memory / 1e6),
@@ -178,6 +196,7 @@ def measure(folder: Path, size: int, window: int, overrides: list[str]) -> dict[
 
 
 def main() -> None:
+    """Measure the driver at each size of search, and print the figures as JSON."""
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--sizes", type=int, nargs="+", default=[200, 2000])
     parser.add_argument("--window", type=int, default=100, help="trials measured at each size")
@@ -194,12 +213,16 @@ def main() -> None:
         os.chdir(folder)
         store.configure()
         store.connect(tracking_uri())
-        sizes = {n: measure(folder, n, options.window, options.set) for n in sorted(options.sizes)}
-    first, last = (sizes[n]["trials_per_minute"] for n in (min(sizes), max(sizes)))
+        sizes = {
+            size: measure(folder, size, options.window, options.set)
+            for size in sorted(options.sizes)
+        }
+    first = sizes[min(sizes)]["trials_per_minute"]
+    last = sizes[max(sizes)]["trials_per_minute"]
     result = {
         "ratio": round(last / first, 2),
         "sizes": sizes,
-        # With the driver busy half the time, so that few reports have to queue.
+        # This keeps the driver busy half the time, so that few reports have to queue.
         "workers_fed_per_minute_of_trial": last // 2,
         "hardware": synthetic.hardware(torch.device("cpu")),
     }

@@ -1,4 +1,4 @@
-"""UT-Zappos at full size on a GPU: the authors' configuration, with and without HSIC, and others.
+"""Train on all of UT-Zappos on a GPU: the authors' configuration, with and without HSIC, and more.
 
     python benchmarks/gpu.py --data data/ut-zap50k --weights weights --out runs/gpu
 
@@ -6,12 +6,13 @@ It needs `protoprop/` and its model libraries, but no network, Ray, Optuna, MLfl
 --weights holds microsoft/resnet-18 and facebook/dinov2-small as `resnet-18/` and `dinov2-small/`.
 The row `csp` runs only if --rows names it, and needs google/siglip-base-patch16-224 as `siglip/`.
 
-A call trains for --minutes, saves its place in --out, and exits with 3 if work is left: repeat it
+A call trains for --minutes, saves its state in --out, and exits with 3 if work is left: repeat it
 until it exits with 0. Calls with other --rows or --seeds may run beside it. Each training is judged
-at its best validation HM, meets the test set once, and adds a line to `results.jsonl` in --out.
+at its best validation HM, is tested once, and adds a line to `results.jsonl` in --out.
 """
 
 import argparse
+import itertools
 import json
 import sys
 import time
@@ -32,10 +33,10 @@ from protoprop.support.hashing import checksum
 from protoprop.training.loop import Trainer
 
 UNFINISHED = 3
-_STEPS_BETWEEN_LOOKS = 20  # at the clock, for which the host waits for the GPU
+_STEPS_BETWEEN_LOOKS = 20  # Each check makes the host wait for the GPU.
 
 _COMMON = {"batch_size": 128, "eval_every": 1, "known_pairs": "listed"}
-# spaces/utzappos-authors.yaml, which cannot be read without pydantic.
+# This repeats spaces/utzappos-authors.yaml, which cannot be read without pydantic.
 _AUTHORS = {
     "backbone": "resnet-18",
     "epochs": 35,
@@ -48,7 +49,8 @@ _AUTHORS = {
     "hsic_bandwidth": "median_squared",
     "graph_bias": True,
 }
-# The priors of spaces/utzappos-laptop.yaml, with adapters at a rate that was not tuned.
+# This is the default configuration of spaces/utzappos-laptop.yaml, with adapters at a learning rate
+# that was not tuned.
 _LORA = {
     "backbone": "dinov2-small",
     "freeze": "all",
@@ -74,9 +76,9 @@ _LORA = {
     "epochs": 10,
     "augmentation": "flip_shift",
 }
-# The model of that name in spaces/utzappos-language.yaml.
+# This is the model of that name in spaces/utzappos-language.yaml.
 _CSP = {"model": "csp", "backbone": "siglip", "epochs": 20, "lr": 5e-4, "weight_decay": 1e-5}
-# name: data.crop, settings
+# Each row has a value of `data.crop`, and its settings.
 ROWS: dict[str, tuple[Any, dict[str, Any]]] = {
     "authors": ("center", _COMMON | _AUTHORS | {"lambda_hsic": 10}),
     "authors-no-hsic": ("center", _COMMON | _AUTHORS | {"lambda_hsic": 0}),
@@ -86,7 +88,17 @@ ROWS: dict[str, tuple[Any, dict[str, Any]]] = {
 
 
 def train(recipe: Recipe, dataset: Dataset, file: Path, deadline: float) -> dict[str, Any] | None:
-    """Goes on from `file`. Returns the result, or None if the deadline came first."""
+    """Start or resume a training, and test its best model if it finishes in time.
+
+    Args:
+        recipe: The settings, the data's keys and the seed.
+        dataset: The data set.
+        file: The file that holds the training's state between calls.
+        deadline: The value of `time.monotonic()` at which to stop.
+
+    Returns:
+        The result, or None if the deadline came first.
+    """
     trainer = Trainer(recipe.settings, dataset, recipe.data, recipe.seed)
     state: dict[str, Any] = {"curve": [], "val": None, "seconds": 0.0}
     if file.exists():
@@ -94,15 +106,16 @@ def train(recipe: Recipe, dataset: Dataset, file: Path, deadline: float) -> dict
         trainer.restore(state["checkpoint"])
     started = time.monotonic()
     while not trainer.done:
-        ahead = (trainer.step + _STEPS_BETWEEN_LOOKS) / trainer.steps_per_epoch
-        if ahead < trainer.plan[trainer.validations]:
-            trainer.train_to(ahead)
+        next_check = (trainer.step + _STEPS_BETWEEN_LOOKS) / trainer.steps_per_epoch
+        if next_check < trainer.plan[trainer.validations]:
+            trainer.train_to(next_check)
         else:
             result = trainer.advance()
             state["curve"].append([result.epoch, result.metrics.auc, result.metrics.hm])
             if not state["val"] or result.metrics.hm > state["val"]["hm"]:
-                best = {"epoch": result.epoch, "val": result.metrics.as_dict()}
-                state |= best | {"weights": trainer.weights()}
+                state["epoch"] = result.epoch
+                state["val"] = result.metrics.as_dict()
+                state["weights"] = trainer.weights()
         if time.monotonic() > deadline:
             break
     state["seconds"] += time.monotonic() - started
@@ -111,9 +124,8 @@ def train(recipe: Recipe, dataset: Dataset, file: Path, deadline: float) -> dict
     if not trainer.done:
         print(f"stopped at epoch {trainer.step / trainer.steps_per_epoch:.2f}", file=sys.stderr)
         return None
-    model = benchmark_model(
-        Trained(Member(recipe, recipe.settings.epochs), state["weights"]), dataset
-    )
+    best = Trained(Member(recipe, recipe.settings.epochs), state["weights"])
+    model = benchmark_model(best, dataset)
     test = model.evaluate(dataset.test)
     return {key: state[key] for key in ("epoch", "val", "curve", "seconds")} | {
         "test": test.as_dict(model.fitted_biases("closed")),
@@ -122,37 +134,46 @@ def train(recipe: Recipe, dataset: Dataset, file: Path, deadline: float) -> dict
 
 
 def run(args: argparse.Namespace) -> int:
-    deadline, results = time.monotonic() + 60 * args.minutes, args.out / "results.jsonl"
+    """Train the rows and seeds that have no result yet, and return 0 or else `UNFINISHED`."""
+    deadline = time.monotonic() + 60 * args.minutes
+    results = args.out / "results.jsonl"
     lines = results.read_text(encoding="utf-8").splitlines() if results.exists() else []
-    done, dataset = {json.loads(line)["id"] for line in lines}, open_dataset(DataConfig(args.data))
-    data, worked = fingerprint(dataset), False
-    for seed, row in ((seed, row) for seed in args.seeds for row in args.rows):
+    finished_ids = {json.loads(line)["id"] for line in lines}
+    dataset = open_dataset(DataConfig(args.data))
+    data_id = fingerprint(dataset)
+    has_finished_one = False
+    for seed, row in itertools.product(args.seeds, args.rows):
         crop, values = ROWS[row]
         values = values | args.set
-        job = {"row": row, "seed": seed, "crop": crop, "data": data, "settings": values}
-        if (name := f"{row}-{seed}-{checksum(job)}") in done:
+        job = {"row": row, "seed": seed, "crop": crop, "data": data_id, "settings": values}
+        job_id = f"{row}-{seed}-{checksum(job)}"
+        if job_id in finished_ids:
             continue
-        if worked and time.monotonic() > deadline:
+        if has_finished_one and time.monotonic() > deadline:
             return UNFINISHED
-        if not (folder := args.weights.absolute() / values["backbone"]).is_dir():
+        folder = args.weights.absolute() / values["backbone"]
+        if not folder.is_dir():
             raise InputError(f"{folder}: no such folder. Save that model there, or drop {row}.")
-        local = Settings.from_dict(values | {"backbone": str(folder)})
-        recipe, file = (
-            Recipe(local, DataConfig(args.data, crop=crop), seed),
-            args.out / f"{name}.pt",
-        )
+
+        settings = Settings.from_dict(values | {"backbone": str(folder)})
+        recipe = Recipe(settings, DataConfig(args.data, crop=crop), seed)
+        state_file = args.out / f"{job_id}.pt"
         print(f"{row}, seed {seed}", file=sys.stderr)
-        if (result := train(recipe, dataset, file, deadline)) is None:
+        result = train(recipe, dataset, state_file, deadline)
+        if result is None:
             return UNFINISHED
-        print(line := json.dumps({"id": name} | job | result), flush=True)
+
+        line = json.dumps({"id": job_id} | job | result)
+        print(line, flush=True)
         with results.open("a", encoding="utf-8") as output:
             output.write(line + "\n")
-        file.unlink()
-        worked = True
+        state_file.unlink()
+        has_finished_one = True
     return 0
 
 
 def main(arguments: list[str] | None = None) -> int:
+    """Run with these arguments, or else the command line's, and return the exit status."""
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
@@ -160,7 +181,8 @@ def main(arguments: list[str] | None = None) -> int:
     parser.add_argument("--weights", type=Path, required=True)
     parser.add_argument("--out", type=Path, required=True)
     parser.add_argument("--minutes", type=float, default=8, help="default: 8")
-    parser.add_argument("--rows", nargs="+", choices=ROWS, default=[r for r in ROWS if r != "csp"])
+    default_rows = [row for row in ROWS if row != "csp"]
+    parser.add_argument("--rows", nargs="+", choices=ROWS, default=default_rows)
     parser.add_argument("--seeds", nargs="+", type=int, default=[0, 1, 2])
     parser.add_argument(
         "--set", type=json.loads, default={}, help='for every row, as in {"epochs": 1}'

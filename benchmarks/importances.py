@@ -1,4 +1,4 @@
-"""How well the importances of a search with early stopping agree with those of the full table.
+"""Measure how well the importances from a search with early stopping agree with the true ones.
 
 The product searches each table of recorded curves, and its estimate is set beside two truths, both
 of every configuration trained to the end: Optuna's fANOVA, and each setting's plain analysis of
@@ -35,9 +35,11 @@ _BINS = 8
 
 def fanova(space: Space, configurations: list[Params], scores: list[float]) -> list[float]:
     """Return Optuna's importance of each searched setting."""
-    axes, study = Axes(space, dense=True), optuna.create_study(direction="maximize")
+    axes = Axes(space, dense=True)
+    study = optuna.create_study(direction="maximize")
     for params, score in zip(configurations, scores, strict=True):
-        point, distributions = axes.encode(params), axes.distributions
+        point = axes.encode(params)
+        distributions = axes.distributions
         study.add_trial(optuna.create_trial(value=score, params=point, distributions=distributions))
     shares = get_param_importances(study, evaluator=FanovaImportanceEvaluator(n_trees=32, seed=0))
     return [shares[name] for name in axes.by_name]
@@ -58,7 +60,8 @@ def analysis_of_variance(table: Table, scores: np.ndarray) -> list[float]:
 
 def estimates(product: Product, table: Table) -> dict[str, list[float]]:
     """Return each method's importances for one finished search."""
-    run, space = product.run, product.run.space
+    run = product.run
+    space = run.space
     effects = estimate_effects(run, product.configurations)
     ours = {effect.name: effect.importance for effect in effects.settings} if effects else {}
     trials = run.search_trials
@@ -67,11 +70,12 @@ def estimates(product: Product, table: Table) -> dict[str, list[float]]:
         0.0 if trial.state == "diverged" else scores_by_rung(trial, run.metric, run.rungs)[0]
         for trial in trials
     ]
-    whole = np.nan_to_num(table.scores[0]).max(axis=1)
+    best_scores = np.nan_to_num(table.scores[0]).max(axis=1)
+    unstopped = [best_scores[product.row(params)] for params in tried]
     return {
         "ours": [ours.get(parameter.name, 0.0) for parameter in space.searched],
         "fanova_at_first_rung": fanova(space, tried, first_rung),
-        "fanova_if_none_were_stopped": fanova(space, tried, [whole[product.row(p)] for p in tried]),
+        "fanova_if_none_were_stopped": fanova(space, tried, unstopped),
     }
 
 
@@ -79,22 +83,24 @@ def agreements(tables: list[Table], budget: int, seeds: int) -> list[dict[str, f
     """Return, for each search seed, each method's rank correlation with each truth."""
     scores = np.nan_to_num(tables[0].scores).max(axis=2).mean(axis=0)
     truths: dict[str, list[float]] = {}
-    found = []
+    correlations = []
     for seed in range(seeds):
         case = Case(tables[seed % len(tables)], budget, seed)
-        simulate(case, product := Product(case))
-        truths = truths or {
-            "fanova": fanova(product.run.space, product.configurations, scores.tolist()),
-            "anova": analysis_of_variance(case.table, scores),
-        }
-        found.append(
+        product = Product(case)
+        simulate(case, product)
+        if not truths:
+            truths = {
+                "fanova": fanova(product.run.space, product.configurations, scores.tolist()),
+                "anova": analysis_of_variance(case.table, scores),
+            }
+        correlations.append(
             {
                 f"{method} against {name}": spearmanr(estimate, truth).statistic
                 for method, estimate in estimates(product, case.table).items()
                 for name, truth in truths.items()
             }
         )
-    return found
+    return correlations
 
 
 def main() -> None:
@@ -113,9 +119,10 @@ def main() -> None:
         for key in rows[0]:
             name = "grid" if folder == GRID else folder.name
             means.setdefault(key, {})[name] = float(np.mean([row[key] for row in rows]))
-    for own in means.values():
-        own["mean"] = float(np.mean(list(own.values())))
-    rounded = {key: {k: round(v, 2) for k, v in own.items()} for key, own in means.items()}
+    rounded = {}
+    for key, by_family in means.items():
+        by_family["mean"] = float(np.mean(list(by_family.values())))
+        rounded[key] = {name: round(mean, 2) for name, mean in by_family.items()}
     print(json.dumps(rounded, indent=2))
 
 

@@ -1,10 +1,10 @@
-"""The share of the workers' time that goes to training and validation, in a search of short trials.
+"""Measure the share of the workers' time that goes to training and validating short trials.
 
 Ours is the `search` command with a budget and its default strategy: trials pause and resume at
-their first and third validations, and a race follows. `whole` is the same with no rungs. Beside
-them, the same trainer under the stock Tuner, OptunaSearch and MLflow callback, as they come and
-with actors reused. Each CPU is a worker, and time counts from the first trial's first step to the
-last validation.
+their first and third validations, and the final selection follows. `whole` is the same with no
+rungs. The baselines run the same trainer under the stock Tuner, OptunaSearch and MLflow callback,
+as they come and with actors reused. Each CPU is a worker, and time counts from the first trial's
+first step to the last validation.
 """
 
 import argparse
@@ -34,29 +34,30 @@ from search.tracking import store, tracking_uri
 
 DATA = DataConfig(image_size=32, images_per_pair=50)
 FIXED = {"backbone": "small", "weights": "none", "batch_size": 64}
-# Searched on a log scale. Neither changes what a step costs.
+# These are searched on a log scale. Neither changes what a step costs.
 RANGES = {"lr": (1e-4, 2e-3), "lambda_hsic": (1.0, 10.0)}
 VALIDATIONS = 5
 CPU = torch.device("cpu")
 
 
 class Stretch(NamedTuple):
-    """Training up to a validation, and that validation. end: in Unix seconds."""
+    """The training up to a validation and that validation, which ended at the Unix time `end`."""
 
     end: float
     seconds: float
 
 
 def settings_lasting(seconds: float) -> dict[str, Any]:
-    """The fixed settings of a trial that takes about that long on one thread of this machine."""
+    """Return the fixed settings of a trial that takes about that long on one thread here."""
     settings = Settings.from_dict(FIXED | {"epochs": 6, "eval_every": 1})
     trainer = Trainer(settings, open_dataset(DATA), DATA, device=CPU)
-    epoch = statistics.median(trainer.advance().seconds for _ in trainer.plan)
-    interval = round(seconds / epoch / VALIDATIONS, 2)
+    epoch_seconds = statistics.median(trainer.advance().seconds for _ in trainer.plan)
+    interval = round(seconds / epoch_seconds / VALIDATIONS, 2)
     return FIXED | {"epochs": round(interval * VALIDATIONS, 2), "eval_every": interval}
 
 
-def ours(folder: Path, fixed: dict[str, Any], limits: dict[str, Any], workers: int) -> Run:
+def run_ours(folder: Path, fixed: dict[str, Any], limits: dict[str, Any], workers: int) -> Run:
+    """Run the `search` command with these fixed settings and `limits`, further keys of a space."""
     searched = {
         name: {"min": low, "max": high, "distribution": "log_uniform_values"}
         for name, (low, high) in RANGES.items()
@@ -69,19 +70,26 @@ def ours(folder: Path, fixed: dict[str, Any], limits: dict[str, Any], workers: i
         "parameters": {name: {"value": value} for name, value in fixed.items()} | searched,
     }
     folder.mkdir()
-    (file := folder / "space.yaml").write_text(json.dumps(space))
+    file = folder / "space.yaml"
+    file.write_text(json.dumps(space))
     command = [sys.executable, f"{sys.path[0]}/search/run.py", f"--space={file}"]
     subprocess.run([*command, f"--out={folder / 'run'}"], check=True, stdout=sys.stderr)
     return read_run(folder / "run")
 
 
 def stretches_of(run: Run) -> list[Stretch]:
-    return [Stretch(e.time, e.seconds) for trial in run.trials for e in trial.evaluations]
+    """Return the timing of each validation of a run."""
+    return [
+        Stretch(evaluation.time, evaluation.seconds)
+        for trial in run.trials
+        for evaluation in trial.evaluations
+    ]
 
 
-def stock(
+def run_stock(
     folder: Path, fixed: dict[str, Any], trials: int, workers: int, reuse_actors: bool
 ) -> list[Stretch]:
+    """Run so many trials under stock Ray Tune, and return the timing of each validation."""
     from ray import tune
     from ray.air.integrations.mlflow import MLflowLoggerCallback
     from ray.tune.search.optuna import OptunaSearch
@@ -112,13 +120,15 @@ def stock(
                 verbose=0,
             ),
         ).fit()
-    tables: list[Any] = [results[n].metrics_dataframe for n in range(trials)]
+    tables: list[Any] = [results[index].metrics_dataframe for index in range(trials)]
     return [Stretch(row.end, row.seconds) for table in tables for row in table.itertuples()]
 
 
 def figures(stretches: list[Stretch], trials: int, workers: int) -> dict[str, float]:
-    wall = max(s.end for s in stretches) - min(s.end - s.seconds for s in stretches)
-    work = sum(s.seconds for s in stretches)
+    """Return the share of the workers' time that was work, and the work and the loss per trial."""
+    start = min(stretch.end - stretch.seconds for stretch in stretches)
+    wall = max(stretch.end for stretch in stretches) - start
+    work = sum(stretch.seconds for stretch in stretches)
     return {
         "ratio": round(work / (wall * workers), 3),
         "trials": trials,
@@ -128,10 +138,13 @@ def figures(stretches: list[Stretch], trials: int, workers: int) -> dict[str, fl
 
 
 def main() -> None:
+    """Run our search and the baselines, and print their figures as JSON."""
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--budget", type=float, default=40)
     parser.add_argument("--trials", type=int, default=30, help="of each baseline; 0 skips them")
-    parser.add_argument("--no-final", action="store_true", help="no race and no held-out seeds")
+    parser.add_argument(
+        "--no-final", action="store_true", help="no final selection and no evaluation seeds"
+    )
     parser.add_argument("--seconds", type=float, default=5, help="of training in a trial")
     parser.add_argument("--workers", type=int, default=usable_cpus())
     options = parser.parse_args()
@@ -143,22 +156,24 @@ def main() -> None:
         os.environ["CUDA_VISIBLE_DEVICES"] = os.environ["RAY_ADDRESS"] = ""
         os.chdir(folder)
         store.configure()
-        store.connect(tracking_uri())  # creating it is start-up
+        store.connect(tracking_uri())  # Creating the store is start-up, which is not timed.
         fixed = settings_lasting(options.seconds)
-        paced = {"budget": options.budget, "early_terminate": {"min_epochs": fixed["eval_every"]}}
-        paced |= {"finalists": {"top": 0}} if options.no_final else {}
-        run = ours(folder / "default", fixed, paced, workers)
+        limits = {"budget": options.budget, "early_terminate": {"min_epochs": fixed["eval_every"]}}
+        if options.no_final:
+            limits["finalists"] = {"top": 0}
+        run = run_ours(folder / "default", fixed, limits, workers)
         result: dict[str, object] = dict(figures(stretches_of(run), len(run.trials), workers))
-        if trials := options.trials:
-            whole = {
+        trials = options.trials
+        if trials:
+            without_rungs = {
                 "run_cap": trials,
                 "early_terminate": {"type": "none"},
                 "finalists": {"top": 0},
             }
-            run = ours(folder / "whole", fixed, whole, workers)
+            run = run_ours(folder / "whole", fixed, without_rungs, workers)
             result["whole"] = figures(stretches_of(run), trials, workers)
             for name, reuse_actors in (("stock", False), ("stock_reusing_actors", True)):
-                stretches = stock(folder, fixed, trials, workers, reuse_actors)
+                stretches = run_stock(folder, fixed, trials, workers, reuse_actors)
                 result[name] = figures(stretches, trials, workers)
     print(json.dumps(result | {"workers": workers, "hardware": synthetic.hardware(CPU)}))
 

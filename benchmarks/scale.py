@@ -1,4 +1,4 @@
-"""What many workers do to a search, and what a long search costs its driver.
+"""Measure what many workers do to a search, and what a long search costs its driver.
 
 The product's scheduler runs on a recorded table with a simulated clock. `ratio` is the speed-up on
 the most workers: the trainings spent ÷ the trainings' time that it took.
@@ -26,19 +26,25 @@ from search.space import load_space
 from search.state.records import Evaluation, Trial
 from search.strategy.sampling.proposer import Proposer
 
-_TIMED = 5
+_LATER_SUGGESTIONS = 5
 
 
 def suggestion_seconds(method: str, count: int) -> dict[str, float]:
-    """Processor time on the paper's space after `count` trials.
+    """Time a sampler's suggestions on the paper's space, after `count` trials.
 
-    first: of a launch, which reads all trials. refit: after a promotion has changed the kernel.
+    Returns:
+        The CPU time of a launch's `first` suggestion, which reads all trials; of a `refit`, after a
+        promotion has changed the kernel; and the mean of the `later` ones.
     """
     space = load_space("aoclevr", [f"sampler={method}"], data=BUILTIN_ROOT)
-    rng, trials, seconds = random.Random(0), list[Trial](), []
+    rng = random.Random(0)
+    trials: list[Trial] = []
+    seconds = []
     proposer = Proposer(space, (1.0,))
-    for number in range(count + 2 + _TIMED):
-        params = space.complete({p.name: rng.choice(p.values) for p in space.searched})
+    for number in range(count + 2 + _LATER_SUGGESTIONS):
+        params = space.complete(
+            {parameter.name: rng.choice(parameter.values) for parameter in space.searched}
+        )
         if number == count + 1:
             trials[1].evaluations.append(Evaluation(2.0, {"hm": 1.0, "auc_exact": 0.0}))
         if number >= count:
@@ -52,6 +58,7 @@ def suggestion_seconds(method: str, count: int) -> dict[str, float]:
 
 
 def main() -> None:
+    """Simulate each number of workers, time the samplers, and print the figures as JSON."""
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--curves", type=Path, default=GRID, help="its first task is used")
     parser.add_argument("--budget", type=float, default=1000)
@@ -61,10 +68,12 @@ def main() -> None:
     searches = {}
     for workers in options.workers:
         case = Case(table, options.budget, 0, workers)
-        found = simulate(case, Product(case))
-        figures = found.spent / found.wall, found.spent, float(table.regret(found.chosen))
-        names = "speed_up", "spent", "regret"
-        searches[workers] = {name: round(v, 1) for name, v in zip(names, figures, strict=True)}
+        outcome = simulate(case, Product(case))
+        searches[workers] = {
+            "speed_up": round(outcome.spent / outcome.wall, 1),
+            "spent": round(outcome.spent, 1),
+            "regret": round(float(table.regret(outcome.chosen)), 1),
+        }
     timed = ("surrogate", 200), ("surrogate", 2000), ("gp", 200)
     suggestions = {
         f"{method} {count}": suggestion_seconds(method, count) for method, count in timed

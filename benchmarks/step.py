@@ -1,4 +1,4 @@
-"""Training speed over whole epochs, loading included, against a bare ResNet-18 step.
+"""Measure training speed over whole epochs, loading included, against a bare ResNet-18 step.
 
 The baseline is channels-last, with fused Adam and our precision, on one ready tensor. A round is
 an epoch of each, and each figure is the median round's. Runs on CUDA where there is one; there our
@@ -29,7 +29,7 @@ from protoprop.training.loop import Trainer
 from protoprop.training.optimizer import GraphedStep
 
 ROUNDS = 5
-# name: vocabulary, image size, batch, augmentation, steps an epoch on a CPU
+# Each has a vocabulary, an image size, a batch size, an augmentation and a CPU epoch's steps.
 SHAPES = {
     "aoclevr": (synthetic.AO_CLEVR, 96, 64, "none", 12),
     "cgqa": (synthetic.C_GQA, 224, 32, "crop", 5),
@@ -38,6 +38,7 @@ GPU_STEPS = 100
 
 
 def bare_step(settings: Settings, size: int, device: torch.device) -> Callable[..., None]:
+    """Return a function that takes one training step of a plain ResNet-18, on a fixed batch."""
     net = resnet18(num_classes=24).to(device, memory_format=torch.channels_last)
     adam = torch.optim.Adam(net.parameters(), fused=True, capturable=device.type == "cuda")
     images = torch.randn(settings.batch_size, 3, size, size, device=device)
@@ -55,7 +56,8 @@ def bare_step(settings: Settings, size: int, device: torch.device) -> Callable[.
     return step
 
 
-def seconds(work: Callable[[], object], times: int, device: torch.device) -> float:
+def wall_seconds(work: Callable[[], object], times: int, device: torch.device) -> float:
+    """Call a function so many times, and return the time until the device has finished."""
     started = time.perf_counter()
     for _ in range(times):
         work()
@@ -65,34 +67,39 @@ def seconds(work: Callable[[], object], times: int, device: torch.device) -> flo
 
 
 def measure(name: str, folder: Path, device: torch.device) -> dict[str, float]:
+    """Return the images a second of ours and the baselines on one of `SHAPES`, and the ratio."""
     shape, size, batch, augmentation, cpu_steps = SHAPES[name]
     steps = GPU_STEPS if device.type == "cuda" else cpu_steps
-    chosen = {"batch_size": batch, "augmentation": augmentation, "epochs": ROUNDS + 1}
-    settings = Settings(weights="none", known_pairs="listed", **chosen)
+    values = {"batch_size": batch, "augmentation": augmentation, "epochs": ROUNDS + 1}
+    settings = Settings(weights="none", known_pairs="listed", **values)
     data = synthetic.dataset(folder, synthetic.vocabulary(*shape), size, steps * batch, batch)
     trainer = Trainer(settings, data, DataConfig(image_size=size))
     baselines = {"bare": bare_step(settings, size, device)}
     if device.type == "cuda":
-        step, nothing = bare_step(settings, size, device), [torch.zeros(1, device=device)]
-        baselines["bare_graphed"] = partial(GraphedStep(), step, nothing)
+        step = bare_step(settings, size, device)
+        unused_arguments = [torch.zeros(1, device=device)]
+        baselines["bare_graphed"] = partial(GraphedStep(), step, unused_arguments)
 
     turn = steps if device.type == "cuda" else 1
     rounds: list[dict[str, float]] = [defaultdict(float) for _ in range(ROUNDS + 1)]
     for times in rounds:
         for _ in range(steps // turn):
             for key, baseline in baselines.items():
-                times[key] += seconds(baseline, turn, device)
+                times[key] += wall_seconds(baseline, turn, device)
             ours = partial(trainer.train_to, (trainer.step + turn) / steps)
-            times["ours"] += seconds(ours, 1, device)
-    del rounds[0]  # the warm-up
-    result = {key: steps * batch / statistics.median(r[key] for r in rounds) for key in rounds[0]}
-    fair = "bare_graphed" if device.type == "cuda" else "bare"
-    result["ratio"] = statistics.median(r[fair] / r["ours"] for r in rounds)
+            times["ours"] += wall_seconds(ours, 1, device)
+    del rounds[0]  # The first round is a warm-up.
+    result = {
+        key: steps * batch / statistics.median(times[key] for times in rounds) for key in rounds[0]
+    }
+    reference = "bare_graphed" if device.type == "cuda" else "bare"
+    result["ratio"] = statistics.median(times[reference] / times["ours"] for times in rounds)
     print(name, *(f"{key} {value:.2f}" for key, value in result.items()), sep="  ", flush=True)
     return {key: round(value, 3) for key, value in result.items()}
 
 
 def main() -> None:
+    """Measure each shape, and print the figures and the lowest ratio as JSON."""
     device = default_device()
     with synthetic.scratch_folder() as folder:
         results = {name: measure(name, folder, device) for name in SHAPES}

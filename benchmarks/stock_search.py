@@ -1,4 +1,4 @@
-"""The space `custom` under the stock Tuner, OptunaSearch and ASHAScheduler, for suite.py.
+"""Search the space `custom` with the stock Tuner, OptunaSearch and ASHAScheduler, for suite.py.
 
 It starts from the same default configuration, and shares the same feature cache between trials. Its
 result at any time is its best trial by validation. Afterwards, and off the clock, each trial that
@@ -33,7 +33,7 @@ from search.strategy.sampling.axes import Axes
 
 
 class NestedTrainable(Trainable):
-    """Takes its config from one key, as Tune adds Optuna's own names for the axes beside it."""
+    """A trainable whose config is under one key, as Tune adds Optuna's parameters beside it."""
 
     def setup(self, config: dict[str, Any]) -> None:
         """Set up the configuration that the key holds."""
@@ -41,25 +41,30 @@ class NestedTrainable(Trainable):
 
 
 class Leaders(tune.Callback):
-    """Notes each result that is the best so far, with its time."""
+    """A callback that records each result that is the best so far, with its time."""
 
     def __init__(self) -> None:
-        self.found: list[dict[str, Any]] = []
+        self.history: list[dict[str, Any]] = []
 
     def on_trial_result(
         self, iteration: int, trials: Any, trial: Any, result: dict[str, Any], **info: Any
     ) -> None:
         """Keep the result if it leads."""
-        if all(result["val_hm"] > each["val_hm"] for each in self.found):
-            figures = {"val_hm": result["val_hm"], "epoch": result["epoch"]}
-            self.found.append(
-                figures | {"seconds": time.time() - STARTED, "params": trial.config["params"]}
+        if all(result["val_hm"] > leader["val_hm"] for leader in self.history):
+            self.history.append(
+                {
+                    "val_hm": result["val_hm"],
+                    "epoch": result["epoch"],
+                    "seconds": time.time() - STARTED,
+                    "params": trial.config["params"],
+                }
             )
 
 
 def search(space: Space, budget: float) -> list[dict[str, Any]]:
     """Return the leaders of a search of that many seconds."""
-    axes, leaders = Axes(space, dense=False), Leaders()
+    axes = Axes(space, dense=False)
+    leaders = Leaders()
 
     def define(trial: optuna.Trial) -> dict[str, Any]:
         params = axes.suggest(trial)
@@ -67,14 +72,14 @@ def search(space: Space, budget: float) -> list[dict[str, Any]]:
         return {"params": params, "training": training}
 
     ray.init(include_dashboard=False, runtime_env={"env_vars": {"PYTHONPATH": sys.path[0]}})
-    first = [axes.encode(space.default_params())]
+    first_points = [axes.encode(space.default_params())]
     tune.Tuner(
         tune.with_resources(NestedTrainable, {"cpu": 1}),
         tune_config=tune.TuneConfig(
             metric="val_hm",
             mode="max",
             num_samples=-1,
-            search_alg=OptunaSearch(define, "val_hm", "max", first, seed=space.seed),
+            search_alg=OptunaSearch(define, "val_hm", "max", first_points, seed=space.seed),
             scheduler=ASHAScheduler("epoch", grace_period=5, max_t=15, reduction_factor=3),
             max_concurrent_trials=int(ray.cluster_resources()["CPU"]),
             time_budget_s=budget - (time.time() - STARTED),
@@ -88,12 +93,13 @@ def search(space: Space, budget: float) -> list[dict[str, Any]]:
         ),
     ).fit()
     ray.shutdown()
-    return [leader for leader in leaders.found if leader["seconds"] <= budget]
+    return [leader for leader in leaders.history if leader["seconds"] <= budget]
 
 
-def tested(space: Space, leader: dict[str, Any]) -> dict[str, Any]:
-    """Return the leader with its test AUC."""
-    dataset, settings = with_clean_test(open_dataset(space.data)), space.settings(leader["params"])
+def with_test_auc(space: Space, leader: dict[str, Any]) -> dict[str, Any]:
+    """Train a leader again to its epoch, and return it with its open-world test AUC."""
+    dataset = with_clean_test(open_dataset(space.data))
+    settings = space.settings(leader["params"])
     trainer = Trainer(settings, dataset, space.data, space.seed)
     trainer.train_to(leader["epoch"])
     model = single_model(Recipe(settings, space.data, space.seed), dataset, trainer.weights(), {})
@@ -110,7 +116,7 @@ def main() -> None:
     options = parser.parse_args()
     space = load_space("custom", options.set, data=options.data)
     leaders = search(space, seconds(options.budget))
-    options.out.write_text(json.dumps([tested(space, leader) for leader in leaders]))
+    options.out.write_text(json.dumps([with_test_auc(space, leader) for leader in leaders]))
 
 
 if __name__ == "__main__":

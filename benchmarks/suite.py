@@ -1,4 +1,4 @@
-"""What `custom` delivers for its time, beside its default configuration and stock Ray Tune.
+"""Compare a timed search of `custom` with its default configuration, and with stock Ray Tune.
 
 Each search has a cold cache and all of this machine's cores, so run nothing beside it. Each is
 tested once. Searches that `--results` has already are not run again.
@@ -22,7 +22,7 @@ from typing import Any
 import pandas as pd
 
 ROOT = Path(__file__).resolve().parents[1]
-# Trial 0 and nothing else.
+# These flags train trial 0 and nothing else.
 DEFAULT_ALONE = "--trials", "1", "--set", "finalists.top=0"
 
 
@@ -35,18 +35,20 @@ def run_ours(folder: Path, flags: list[str], budget: str) -> list[dict[str, Any]
     seconds = time.monotonic() - started
     _call([*command, "test", "run"], folder)
     summary = json.loads((folder / "run" / "summary.json").read_text())
-    delivered, model = summary["delivered"], summary["model"]
-    protocol = delivered["protocol"]
-    return [
-        {name: delivered[name] for name in ("auc", "hm", "ece", "protocol")}
-        | {"seconds": seconds, "hm_lost": protocol["hm_open"] - protocol["hm_at_val_bias_open"]}
-        | {name: model[name] for name in ("size_mb", "latency_ms", "members")}
-        | {"val_auc": model["val"]["auc"], "trials": sum(summary["trials"].values())}
-    ]
+    test = summary["delivered"]
+    model = summary["model"]
+    protocol = test["protocol"]
+    figures = {name: test[name] for name in ("auc", "hm", "ece", "protocol")}
+    figures["seconds"] = seconds
+    figures["hm_lost"] = protocol["hm_open"] - protocol["hm_at_val_bias_open"]
+    figures |= {name: model[name] for name in ("size_mb", "latency_ms", "members")}
+    figures["val_auc"] = model["val"]["auc"]
+    figures["trials"] = sum(summary["trials"].values())
+    return [figures]
 
 
 def run_stock(folder: Path, flags: list[str], budget: str) -> list[dict[str, Any]]:
-    """Return the figures of each trial that led the stock wiring's search."""
+    """Search with stock Ray Tune, and return the figures of each trial that led."""
     script = str(ROOT / "benchmarks" / "stock_search.py")
     _call([sys.executable, script, *flags, "--budget", budget, "--out", "leaders.json"], folder)
     return json.loads((folder / "leaders.json").read_text())
@@ -78,7 +80,8 @@ def main() -> None:
             continue
         folder = Path(tempfile.mkdtemp(prefix=f"{table.parent.name}-{budget}-", dir=options.work))
         flags = ["--data", str(table.absolute())]
-        flags += [word for change in (f"seed={seed}", *options.set) for word in ("--set", change)]
+        for change in f"seed={seed}", *options.set:
+            flags += ["--set", change]
         run = run_stock if budget.startswith("stock:") else run_ours
         rows = run(folder.absolute(), flags, budget.removeprefix("stock:"))
         shutil.rmtree(folder / "cache" if options.work else folder)

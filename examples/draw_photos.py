@@ -1,4 +1,4 @@
-"""Draws stand-in photographs for the tutorial: photos/COLOUR_SHAPE/N.jpg, and one more, new.jpg."""
+"""Draw stand-in photographs for the tutorial: photos/COLOUR_SHAPE/N.jpg, and one more, new.jpg."""
 
 import itertools
 import random
@@ -12,6 +12,7 @@ rng = random.Random(0)
 
 
 def draw(colour: str, shape: str, file: Path) -> None:
+    """Save an image of that colour and shape, at a random position, size and angle."""
     wall = Image.frombytes("L", (4, 4), bytes(rng.randint(170, 255) for _ in range(16)))
     image = wall.resize((96, 96), Image.Resampling.BICUBIC).convert("RGB")
     circle = rng.uniform(36, 60), rng.uniform(36, 60), rng.uniform(22, 34)

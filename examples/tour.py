@@ -1,3 +1,5 @@
+"""Go from a table of images to a prediction, with the Python interface."""
+
 # %% [markdown]
 # # A tour of the Python interface
 # Run it cell by cell in Jupyter or VS Code, or whole with `python examples/tour.py`. It writes to

@@ -1,4 +1,4 @@
-"""Records a table that benchmarks/regret.py replays: a full grid, never stopped early.
+"""Record a table that benchmarks/regret.py replays: a full grid, never stopped early.
 
 python benchmarks/data/record_grid.py data/set-cards/labels.csv --processes 4
 
@@ -47,21 +47,27 @@ def _open(root: str) -> Any:
     return open_dataset(data), data
 
 
-def curve(root: str, precision: str, point: dict[str, Any]) -> list[dict[str, Any]]:
-    settings = Settings.from_dict(FIXED | {"precision": precision} | {k: point[k] for k in GRID})
+def learning_curve(root: str, precision: str, point: dict[str, Any]) -> list[dict[str, Any]]:
+    """Train one point of the grid on its seed, and return a row an epoch until any divergence."""
+    searched = {name: point[name] for name in GRID}
+    settings = Settings.from_dict(FIXED | {"precision": precision} | searched)
     dataset, data = _open(root)
-    trainer, rows = Trainer(settings, dataset, data, point["seed"]), []
+    trainer = Trainer(settings, dataset, data, point["seed"])
+    rows = []
     with suppress(DivergedError):
         while not trainer.done:
             result = trainer.advance()
-            names = "hm", "auc", "hm_exact", "auc_exact"
-            val = {f"val_{name}": round(getattr(result.metrics, name), 5) for name in names}
-            cost = {"loss": round(result.losses["loss"], 4), "seconds": round(result.seconds, 3)}
-            rows.append(point | {"epoch": result.epoch} | val | cost)
+            row = point | {"epoch": result.epoch}
+            for name in "hm", "auc", "hm_exact", "auc_exact":
+                row[f"val_{name}"] = round(getattr(result.metrics, name), 5)
+            row["loss"] = round(result.losses["loss"], 4)
+            row["seconds"] = round(result.seconds, 3)
+            rows.append(row)
     return rows
 
 
 def main() -> None:
+    """Train the whole grid, and rewrite the Parquet file after each training."""
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("labels")
     parser.add_argument("--processes", type=int, default=1)
@@ -71,11 +77,11 @@ def main() -> None:
     arguments = parser.parse_args()
     axes = {"seed": arguments.seeds} | GRID
     points = [dict(zip(axes, values, strict=True)) for values in itertools.product(*axes.values())]
-    record = partial(curve, arguments.labels, arguments.precision)
+    record = partial(learning_curve, arguments.labels, arguments.precision)
     rows = []
     with ProcessPoolExecutor(arguments.processes, multiprocessing.get_context("spawn")) as pool:
-        for done, part in enumerate(pool.map(record, points), 1):
-            rows += part
+        for done, curve in enumerate(pool.map(record, points), 1):
+            rows += curve
             pq.write_table(pa.Table.from_pylist(rows), arguments.to, compression="zstd")
             print(f"{done}/{len(points)}", end=" ", flush=True)
 

@@ -1,0 +1,1 @@
+"""Replay searches on recorded learning curves, to compare tuners without training anything."""

@@ -1,4 +1,4 @@
-"""The product's own scheduler and sampler, with a table in place of workers and journal."""
+"""Run the product's own scheduler and sampler, with a table in place of workers and journal."""
 
 import itertools
 import math
@@ -17,12 +17,21 @@ from search.strategy.asha import plan_rungs
 from search.strategy.scheduler import Scheduler
 
 _CHECKPOINT = StoredFile("simulated", 0, "")
-# So that the earliest rung that the product allows is one epoch of the table.
+# With so many steps, the earliest rung that the product allows is one epoch of the table.
 _STEPS_PER_EPOCH = 20
 
 
 class Product:
-    """keys: of a space file."""
+    """A tuner that makes the decisions of the real search.
+
+    Args:
+        case: The search to simulate.
+        **keys: Further keys of a space file, such as `finalists`.
+
+    Attributes:
+        run: The search's state, which is held only in memory.
+        configurations: The configuration of each of the table's rows.
+    """
 
     def __init__(self, case: Case, **keys: Any) -> None:
         table = case.table
@@ -31,7 +40,7 @@ class Product:
         names = [parameter.name for parameter in space.searched]
         fixed = space.default_params()
         rows: list[Params] = [fixed | dict(zip(names, row, strict=True)) for row in values]
-        self._rows = {key(params): row for row, params in enumerate(rows)}
+        self._rows = {_hashable(params): row for row, params in enumerate(rows)}
         self.configurations = rows
         rungs = plan_rungs(space, _STEPS_PER_EPOCH * Settings.batch_size)
         self.run = Run(Path(), "replay", space, "table", "", rungs)
@@ -41,18 +50,22 @@ class Product:
 
     def row(self, params: Params) -> int:
         """Return the table's row for a configuration."""
-        return self._rows[key(params)]
+        return self._rows[_hashable(params)]
 
     def start(self) -> Job | None:
+        """Return a job for the trial that the scheduler adds or resumes next, if there is one."""
         trial = None if self._idle else self._next_trial()
         self._idle = trial is None
         if trial is None:
             return None
-        trial.state, fresh = "running", trial.seed - self.run.space.seed
+        trial.state = "running"
         epoch = int(trial.epochs) if trial.checkpoint else 0
-        return Job(trial.number, self.row(trial.params), epoch, fresh)
+        return Job(
+            trial.number, self.row(trial.params), epoch, seed=trial.seed - self.run.space.seed
+        )
 
     def report(self, job: Job, epoch: int, score: float) -> bool:
+        """Record an epoch's score, and return whether the trial is still running."""
         trial = self.run.trials[job.key]
         if math.isnan(score):
             trial.state = "diverged"
@@ -62,14 +75,19 @@ class Product:
             if epoch == self.run.space.epochs(trial.params):
                 trial.state = "complete"
             elif epoch == trial.until:
-                trial.state, trial.checkpoint = "paused", _CHECKPOINT
-        self._idle = self._idle and trial.active
+                trial.state = "paused"
+                trial.checkpoint = _CHECKPOINT
+        if not trial.active:
+            self._idle = False  # The scheduler may have more to do now.
         return trial.active
 
     def choice(self) -> int | None:
-        decision, best = self.run.decision, winner(self.run)
-        chosen = self.run.trials[decision.winner] if decision else best and best.trial
-        return self.row(chosen.params) if chosen else None
+        """Return the row of the winning configuration, or None if there is none."""
+        decision = self.run.decision
+        if decision:
+            return self.row(self.run.trials[decision.winner].params)
+        best = winner(self.run)
+        return self.row(best.trial.params) if best else None
 
     def _next_trial(self) -> Trial | None:
         while actions := self._scheduler.next_actions():
@@ -80,25 +98,28 @@ class Product:
         return None
 
 
-def key(params: Params) -> frozenset[tuple[str, Value]]:
+def _hashable(params: Params) -> frozenset[tuple[str, Value]]:
     return frozenset(params.items())
 
 
 def _values(column: Column) -> list[Value]:
-    return column.values.tolist() if column.ordered else [f"c{v}" for v in column.values]
+    """Return each row's value of a hyperparameter, as a string if it is categorical."""
+    return column.values.tolist() if column.ordered else [f"c{level}" for level in column.values]
 
 
 def _space(case: Case, keys: dict[str, Any]) -> Space:
-    """The table's hyperparameters, as the own settings of a plug-in that has no code."""
-    own, parameters = [], dict[str, Any]()
-    prior = case.priors
+    """Return a space of the table's hyperparameters, as the settings of a plug-in without code."""
+    specs = []
+    parameters: dict[str, Any] = {}
+    default_row = case.default_row
     for index, column in enumerate(case.table.columns):
         values: list[Any] = _values(column)
-        own.append(SettingSpec(f"x{index}", values[prior], type(values[prior]).__name__))
+        default = values[default_row]
+        specs.append(SettingSpec(f"x{index}", default, type(default).__name__))
         entry = {"values": sorted(set(values))} if column.levels else {"min": 0.0, "max": 1.0}
-        parameters[f"x{index}"] = entry | {"prior": values[prior]}
+        parameters[f"x{index}"] = entry | {"prior": default}
     parameters |= {"model": {"value": "table"}, "epochs": {"value": case.table.epochs}}
-    plugin = Plugin("table", "", "", "", settings=tuple(own))
+    plugin = Plugin("table", "", "", "", settings=tuple(specs))
     space = {"name": "replay", "data": {}, "budget": case.budget, "seed": case.seed}
-    space["validation"] = {"folds": 0}  # a table of curves has none
+    space["validation"] = {"folds": 0}  # A table of curves has no pair folds.
     return Space.model_validate(space | {"plugins": [plugin], "parameters": parameters} | keys)

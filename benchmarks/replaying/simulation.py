@@ -1,4 +1,7 @@
-"""A search on a table, with a clock that counts full trainings. Imports nothing of the product."""
+"""Simulate a search on a table, with a clock that counts full trainings.
+
+This module imports nothing of the product.
+"""
 
 import heapq
 import itertools
@@ -9,13 +12,21 @@ import numpy as np
 
 from benchmarks.replaying.tables import Table
 
-# Of a training, for each start and each resume.
+# Each start and each resume costs this fraction of a full training.
 START = 0.0025
 
 
 @dataclass(frozen=True)
 class Case:
-    """prior: the row that a tuner is told to try first, if any."""
+    """One search to simulate.
+
+    Args:
+        table: The recorded learning curves.
+        budget: The number of full trainings that it may spend.
+        seed: The search's seed.
+        workers: The number of trainings that run at once.
+        prior: The row that a tuner is told to try first, or None for no particular one.
+    """
 
     table: Table
     budget: float
@@ -24,15 +35,22 @@ class Case:
     prior: int | None = None
 
     @property
-    def priors(self) -> int:
-        """For a tuner that cannot do without: `prior`, or else a random row."""
+    def default_row(self) -> int:
+        """The default configuration for a tuner that needs one: `prior`, or else a random row."""
         drawn = int(np.random.default_rng([7, self.seed]).integers(self.table.rows))
         return drawn if self.prior is None else self.prior
 
 
 @dataclass(frozen=True)
 class Job:
-    """Trains `row` on from `epoch`. key: the tuner's own. seed: 0 is the search's."""
+    """A tuner's request to train one configuration.
+
+    Args:
+        key: A number by which the tuner recognises the job in reports.
+        row: The configuration's row in the table.
+        epoch: The number of epochs that it has trained already.
+        seed: The index of the training seed. 0 is the search's own.
+    """
 
     key: int
     row: int
@@ -41,19 +59,28 @@ class Job:
 
 
 class Tuner(Protocol):
+    """A search method that `simulate` can run."""
+
     def start(self) -> Job | None:
-        """For an idle worker; None if there is nothing to do, or nothing yet."""
+        """Return a job for an idle worker, or None if there is nothing to do for now."""
 
     def report(self, job: Job, epoch: int, score: float) -> bool:
-        """Whether the job goes on. A NaN score, or the last epoch, ends it anyway."""
+        """Take an epoch's score, and return whether to go on. NaN or the last epoch ends a job."""
 
     def choice(self) -> int | None:
-        """The row that wins; None for the one with the best score seen."""
+        """Return the row that wins, or None for the one with the best score seen."""
 
 
 @dataclass(frozen=True)
 class Outcome:
-    """leaders: each row that set a new best score, after what had been spent before that."""
+    """The result of a simulated search.
+
+    Args:
+        chosen: The row that won.
+        spent: The cost of the search, in full trainings.
+        wall: The time that it took, in the same unit.
+        leaders: For each new best score, what had been spent before it and the row that set it.
+    """
 
     chosen: int
     spent: float
@@ -61,20 +88,29 @@ class Outcome:
     leaders: list[tuple[float, int]]
 
     def leader_at(self, budget: float) -> int:
-        """What a tuner that does not plan by its budget would have chosen with less."""
+        """Return the row that a tuner which does not plan by its budget would choose with less."""
         return [row for spent, row in self.leaders if spent < budget][-1]
 
 
 def simulate(case: Case, tuner: Tuner) -> Outcome:
-    """Runs until the tuner has nothing left to do, or the budget is spent."""
-    table, step, order = case.table, 1 / case.table.epochs, itertools.count()
+    """Run a search until the tuner has nothing left to do, or the budget is spent."""
+    table = case.table
+    epoch_cost = 1 / table.epochs
+    tie_breaker = itertools.count()
+    # Each running job has one event: when its next epoch ends, a tie-breaker, it, and that epoch.
     events: list[tuple[float, int, Job, int]] = []
-    now = spent = 0.0
-    best, leaders = -np.inf, [(0.0, 0)]
+    now = 0.0
+    spent = 0.0
+    best = -np.inf
+    leaders = [(0.0, 0)]
     while spent < case.budget:
-        while len(events) < case.workers and (job := tuner.start()):
+        while len(events) < case.workers:
+            job = tuner.start()
+            if job is None:
+                break
             spent += START
-            heapq.heappush(events, (now + START + step, next(order), job, job.epoch + 1))
+            ends_at = now + START + epoch_cost
+            heapq.heappush(events, (ends_at, next(tie_breaker), job, job.epoch + 1))
         if not events:
             break
         now, _, job, epoch = heapq.heappop(events)
@@ -82,8 +118,8 @@ def simulate(case: Case, tuner: Tuner) -> Outcome:
         if score > best:
             best = score
             leaders.append((spent, job.row))
-        spent += step
+        spent += epoch_cost
         if tuner.report(job, epoch, score) and epoch < table.epochs and not np.isnan(score):
-            heapq.heappush(events, (now + step, next(order), job, epoch + 1))
+            heapq.heappush(events, (now + epoch_cost, next(tie_breaker), job, epoch + 1))
     chosen = tuner.choice()
     return Outcome(leaders[-1][1] if chosen is None else chosen, spent, now, leaders)

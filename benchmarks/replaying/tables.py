@@ -1,4 +1,7 @@
-"""Recorded learning curves, looked up in place of training. Imports nothing of the product."""
+"""Read recorded learning curves, which a simulated search looks up in place of training.
+
+This module imports nothing of the product.
+"""
 
 from dataclasses import dataclass
 from pathlib import Path
@@ -11,14 +14,17 @@ GRID = Path(__file__).parents[1] / "data"
 _GRID_SETTINGS = "lr", "lambda_hsic", "graph_layers", "lambda_clst"
 # Of the grid's training seeds, a search sees this many. The others score its choice.
 _GRID_SEEDS_SEEN = 3
-_MOST_LEVELS = 32
+_MAX_LEVELS = 32  # A hyperparameter with more values than this counts as a continuous range.
 
 
 @dataclass(frozen=True)
 class Column:
-    """One hyperparameter, by its rank among the table's values, so that no scale is assumed.
+    """One hyperparameter, given by its rank among the table's values, so that no scale is assumed.
 
-    values: each row's level, or for a range (levels = 0) its place from 0 to 1.
+    Args:
+        values: Each row's rank, which for a continuous range is scaled to lie from 0 to 1.
+        levels: The number of distinct values, or 0 for a continuous range.
+        ordered: Whether the values have an order. If False, they are categories.
     """
 
     values: np.ndarray
@@ -28,9 +34,14 @@ class Column:
 
 @dataclass(frozen=True)
 class Table:
-    """scores: (seeds, rows, epochs), what a search sees: fractions, NaN from a divergence on.
+    """The learning curves of a set of configurations, each of which is a row.
 
-    held_out: each row's worth when trained to the end, by evidence that the search does not see.
+    Args:
+        columns: The hyperparameters.
+        scores: The validation scores that a search sees, (seeds, rows, epochs). They are fractions,
+            and NaN from a divergence on.
+        held_out: Each row's quality when trained to the end, by evidence that the search does not
+            see. Higher is better.
     """
 
     columns: list[Column]
@@ -39,23 +50,26 @@ class Table:
 
     @property
     def rows(self) -> int:
+        """The number of configurations."""
         return self.scores.shape[1]
 
     @property
     def epochs(self) -> int:
+        """The number of epochs in a full training."""
         return self.scores.shape[2]
 
     def regret(self, rows: np.ndarray | int) -> np.ndarray:
-        """0 for the best configuration, and 100 for the median one."""
-        best, median = self.held_out.max(), np.median(self.held_out)
+        """Return these rows' regret: 0 for the best configuration, and 100 for the median one."""
+        best = self.held_out.max()
+        median = np.median(self.held_out)
         return 100 * (best - self.held_out[rows]) / ((best - median) or 1)
 
     def worst_row(self) -> int:
-        """Of those that do not diverge, since priors that do cost next to nothing."""
+        """Return the worst row that does not diverge, as one that does costs next to nothing."""
         return int(np.where(np.isnan(self.scores[0, :, -1]), np.inf, self.held_out).argmin())
 
     def nearest(self, point: list[float], untried: np.ndarray) -> int:
-        """The row for a tuner that cannot be told which configurations exist."""
+        """Return the row nearest to a suggested point, among those that the mask `untried` has."""
         distances = np.zeros(self.rows)
         for column, value in zip(self.columns, point, strict=True):
             offsets = (column.values - value) / max(column.levels - 1, 1)
@@ -69,10 +83,22 @@ Family = dict[str, Task]
 
 
 def read_family(folder: Path) -> Family:
-    """A task a Parquet file: a column a hyperparameter, and losses in val_curve and test_curve."""
+    """Read a family of tasks.
+
+    Args:
+        folder: `GRID`, or a folder with a Parquet file for each task. A file has a column for each
+            hyperparameter, and lists of losses in `val_curve` and, optionally, `test_curve`.
+
+    Returns:
+        The tasks by name.
+
+    Raises:
+        ValueError: If the folder has no such files.
+    """
     if folder == GRID:
         return {"grid": _read_grid()}
-    if not (paths := sorted(folder.glob("*.parquet"))):
+    paths = sorted(folder.glob("*.parquet"))
+    if not paths:
         raise ValueError(f"{folder}: no .parquet files. Give a folder of recorded curves.")
     return {path.stem: [_read_task(path)] for path in paths}
 
@@ -83,16 +109,20 @@ def _read_task(path: Path) -> Table:
         raise ValueError(f"{path}: it has no column val_curve.")
     val = _losses(recorded["val_curve"])
     test = _losses(recorded["test_curve"]) if "test_curve" in recorded.column_names else val
-    kept = test[np.arange(len(val)), np.nan_to_num(val, nan=np.inf).argmin(axis=1)]
+    best_epochs = np.nan_to_num(val, nan=np.inf).argmin(axis=1)
+    test_losses = test[np.arange(len(val)), best_epochs]
     settings = {
         name: recorded[name].to_numpy()
         for name in recorded.column_names
         if not (name.endswith("_curve") or name.startswith("__"))
     }
-    return Table(_columns(settings), np.exp(-val)[None], -np.fmin(kept, np.nanmax(kept)))
+    # A row without a test loss gets the worst one.
+    held_out = -np.fmin(test_losses, np.nanmax(test_losses))
+    return Table(_columns(settings), scores=np.exp(-val)[None], held_out=held_out)
 
 
 def _losses(curves: pa.ChunkedArray) -> np.ndarray:
+    """Return curves as an array, (rows, epochs), with NaN from a curve's end or divergence on."""
     rows = curves.to_pylist()
     length = max(map(len, rows))
     losses = np.array([row + [None] * (length - len(row)) for row in rows], dtype=float)
@@ -100,17 +130,20 @@ def _losses(curves: pa.ChunkedArray) -> np.ndarray:
 
 
 def _columns(settings: dict[str, np.ndarray]) -> list[Column]:
-    """Columns named `cat:NAME:VALUE` are the one-hot parts of one choice."""
-    choices: dict[str, list[np.ndarray]] = {}
+    """Convert hyperparameters to columns, and drop those that never vary."""
+    plain = []
+    # Columns named `cat:NAME:VALUE` are the one-hot parts of one categorical hyperparameter.
+    one_hot_parts: dict[str, list[np.ndarray]] = {}
     for name, values in settings.items():
         if name.startswith("cat:"):
-            choices.setdefault(name.split(":")[1], []).append(values)
-    plain = [(v, v.dtype != object) for name, v in settings.items() if not name.startswith("cat:")]
-    merged = [(np.column_stack(parts).argmax(axis=1), False) for parts in choices.values()]
+            one_hot_parts.setdefault(name.split(":")[1], []).append(values)
+        else:
+            plain.append((values, values.dtype != object))
+    merged = [(np.column_stack(parts).argmax(axis=1), False) for parts in one_hot_parts.values()]
     columns = []
     for values, ordered in plain + merged:
         levels, ranks = np.unique(values if ordered else values.astype(str), return_inverse=True)
-        if ordered and len(levels) > _MOST_LEVELS:
+        if ordered and len(levels) > _MAX_LEVELS:
             columns.append(Column(ranks / (len(levels) - 1), 0))
         elif len(levels) > 1:
             columns.append(Column(ranks, len(levels), ordered))
@@ -118,7 +151,7 @@ def _columns(settings: dict[str, np.ndarray]) -> list[Column]:
 
 
 def _read_grid() -> Task:
-    """A table for each training seed as the search's own."""
+    """Return our grid's tables, one with each training seed as the search's own."""
     files = sorted(GRID.glob("*.parquet"))
     wanted = [*_GRID_SETTINGS, "seed", "epoch", "val_hm"]
     recorded = pa.concat_tables(pq.read_table(file, columns=wanted) for file in files)
@@ -130,10 +163,9 @@ def _read_grid() -> Task:
     scores = np.full((len(seeds), len(settings), epoch.max() + 1), np.nan)
     scores[seed, row, epoch] = recorded["val_hm"]
     columns = _columns(dict(zip(_GRID_SETTINGS, settings.T, strict=True)))
-    turns = (np.roll(scores, -own, axis=0) for own in range(len(seeds)))
-    return [
-        Table(
-            columns, turn[:_GRID_SEEDS_SEEN], np.nan_to_num(turn[_GRID_SEEDS_SEEN:]).max(2).mean(0)
-        )
-        for turn in turns
-    ]
+    tables = []
+    for search_seed in range(len(seeds)):
+        rotated = np.roll(scores, -search_seed, axis=0)
+        held_out = np.nan_to_num(rotated[_GRID_SEEDS_SEEN:]).max(axis=2).mean(axis=0)
+        tables.append(Table(columns, rotated[:_GRID_SEEDS_SEEN], held_out))
+    return tables

@@ -101,8 +101,9 @@ class BackboneInputs:
     @property
     def advice(self) -> str | None:
         """A message for the user on why this training is slower than it could be, or None."""
-        if self.uncached:
-            return f"The frozen features are not cached, but computed each time: {self.uncached}."
+        reason = self.uncached
+        if reason:
+            return f"The frozen features are not cached, but computed each time: {reason}."
         if self.device.type == "cpu" and self.backbone.settings.backbone != "small":
             return precision_advice(self.backbone.settings.precision)
         return None

@@ -59,7 +59,8 @@ def hsic_with_fixed_denominator(first: Tensor, second: Tensor, known: Tensor | N
 
 def train(root: str, row: str, seed: int) -> dict[str, Any]:
     """Train one row on one seed, and return its validation curves."""
-    data, settings = DataConfig(root, image_size=64), Settings(**BASE | ROWS[row])
+    data = DataConfig(root, image_size=64)
+    settings = Settings(**BASE | ROWS[row])
     trainer = Trainer(settings, open_dataset(data), data, seed)
     remedy = patch.object(losses, "normalized_hsic", hsic_with_fixed_denominator)
     with remedy if row == "authors-fixed-denominator" else nullcontext():

@@ -1,4 +1,4 @@
-"""Prints stand-in word vectors for a labels table: each label embedded by a sentence encoder.
+"""Print stand-in word vectors for a labels table: each label embedded by a sentence encoder.
 
 They are not word2vec, which the paper uses. Needs `pip install sentence-transformers`.
 """
