@@ -1,4 +1,7 @@
-"""From scores to probabilities, fitted on held-out images. docs/delivered.md has the method."""
+"""Calibration, which turns scores into probabilities and is fitted on held-out images.
+
+Everything here is for one attribute column in one world. docs/delivered.md describes the method.
+"""
 
 import math
 import statistics
@@ -21,76 +24,127 @@ from protoprop.evaluation.variance import hm_totals, pair_variance
 from protoprop.settings import World
 from protoprop.support.errors import InputError
 
-# In logits: the biases that are tried around the likeliest, and how far a near miss counts.
-_BIASES, _SMOOTHING = np.linspace(-12, 12, 193), 0.3
+# These shifts of the maximum-likelihood bias are tried, in logits.
+_BIAS_SHIFTS = np.linspace(-12, 12, 193)
+# On the smoothed curve, an image that is within about this many logits counts as partly correct.
+_SMOOTHING = 0.3
 _TEMPERATURES = np.geomspace(1 / 4, 4, 41)
-_WEIGHTS = "attribute_weight", "object_weight", "feasibility_weight"
-# In logits: how far the folds' biases may all be off, as their models saw fewer pairs.
+# These fields of `Calibration` weight the columns of `_plausibility_terms`, in this order.
+_WEIGHT_FIELDS = "attribute_weight", "object_weight", "feasibility_weight"
+# The folds' biases may all be off by this many logits, as their models saw fewer pairs.
 _FOLD_ERROR = 1.0
 # The folds may cost validation as much HM as its standard error over pairs, and always this much.
-_LEAST_TOLERANCE = 0.02
-_MOST_IN_ANY = 0.95
-_CERTAIN = 1e4  # in place of the infinite logit of a share of 0 or 1
+_MIN_HM_TOLERANCE = 0.02
+# That every image has an unseen pair does not mean that it has one in every attribute column. So
+# with several columns, the share of such images is capped here.
+_MAX_SHARE_IN_ANY_COLUMN = 0.95
+# This stands in for the infinite logit of a share of 0 or 1.
+_MAX_LOGIT = 1e4
 
 
 def column_vectors(label_vectors: Tensor | None, column: AttributeColumn) -> Tensor | None:
-    """Of a model's vectors, the group's attributes' and then the objects'."""
+    """Select the label vectors that one attribute column needs.
+
+    Args:
+        label_vectors: A model's word vectors or text features, of shape
+            (attributes + objects, dim), or None if it has none.
+        column: The attribute column.
+
+    Returns:
+        The rows of the column's attributes and then of all objects, on the CPU, or None.
+    """
     if label_vectors is None:
         return None
-    return torch.cat(
-        [label_vectors[column.attributes], label_vectors[-len(column.vocabulary.objects) :]]
-    ).cpu()
+    attribute_vectors = label_vectors[column.attributes]
+    object_vectors = label_vectors[-len(column.vocabulary.objects) :]
+    return torch.cat([attribute_vectors, object_vectors]).cpu()
 
 
 def popularity(vocabulary: Vocabulary) -> Tensor:
-    """(pairs, 2): the log of how many seen pairs share an unseen pair's attribute, and its object.
+    """Measure in how many seen pairs each unseen pair's attribute and object occur.
 
-    An attribute that goes with many objects is likelier to go with one more. Each log is centred.
+    An attribute that goes with many objects is likelier to go with one more, and the reverse.
+
+    Args:
+        vocabulary: The pairs of one attribute column.
+
+    Returns:
+        A tensor of shape (pairs, 2), with the log of the attribute's count and of the object's.
+        The logs are centred over all attributes, and over all objects. A seen pair has zeros.
     """
-    columns = []
-    for ends, names in zip(
+    terms = []
+    for labels, names in zip(
         vocabulary.pairs.T, (vocabulary.attributes, vocabulary.objects), strict=True
     ):
-        logs = np.log(np.bincount(ends[vocabulary.seen], minlength=len(names)).clip(min=1))
-        columns.append((logs - logs.mean())[ends] * ~vocabulary.seen)
-    return torch.tensor(np.stack(columns, axis=1), dtype=torch.float32)
+        counts = np.bincount(labels[vocabulary.seen], minlength=len(names))
+        log_counts = np.log(counts.clip(min=1))
+        terms.append((log_counts - log_counts.mean())[labels] * ~vocabulary.seen)
+    return torch.tensor(np.stack(terms, axis=1), dtype=torch.float32)
 
 
 def feasibility(vocabulary: Vocabulary, label_vectors: Tensor | None) -> Tensor:
-    """(pairs,) of Mancini et al. (2021), standardised over the unseen pairs, and 0 for the seen.
+    """Compute the feasibility score of Mancini et al. (2021) for each unseen pair.
 
-    It is the mean of two cosines: of the object to the nearest one seen with the attribute, and of
-    the attribute to the nearest one seen with the object.
-    label_vectors: a vector for each attribute, then each object. Without them, two labels are
-    alike if they were seen with the same others.
+    It is the mean of two cosines: of the pair's object to the nearest object that was seen with
+    its attribute, and of its attribute to the nearest attribute that was seen with its object.
+
+    Args:
+        vocabulary: The pairs of one attribute column.
+        label_vectors: A vector for each attribute and then each object. With None, two labels are
+            similar if they were seen with the same other labels.
+
+    Returns:
+        Scores of shape (pairs,), standardised over the unseen pairs. They are 0 for the seen pairs,
+        and for all pairs if fewer than two are unseen.
     """
-    count, ends = len(vocabulary.attributes), torch.tensor(vocabulary.pairs.T)
-    seen, unseen = torch.zeros(count, len(vocabulary.objects)), torch.tensor(~vocabulary.seen)
-    seen[ends[0], ends[1]] = (~unseen).float()
-    attributes, objects = (
-        (seen, seen.T) if label_vectors is None else (label_vectors[:count], label_vectors[count:])
-    )
-    grid = _nearest(objects, seen) + _nearest(attributes, seen.T).T
-    scores, chosen = grid[ends[0], ends[1]], grid[ends[0], ends[1]][unseen]
-    if len(chosen) < 2:
+    attribute_count = len(vocabulary.attributes)
+    attributes, objects = torch.tensor(vocabulary.pairs.T)
+    unseen = torch.tensor(~vocabulary.seen)
+    seen_grid = torch.zeros(attribute_count, len(vocabulary.objects))
+    seen_grid[attributes, objects] = (~unseen).float()
+    if label_vectors is None:
+        attribute_vectors = seen_grid
+        object_vectors = seen_grid.T
+    else:
+        attribute_vectors = label_vectors[:attribute_count]
+        object_vectors = label_vectors[attribute_count:]
+    object_cosines = _nearest_cosines(object_vectors, seen_grid)
+    attribute_cosines = _nearest_cosines(attribute_vectors, seen_grid.T).T
+    scores = (object_cosines + attribute_cosines)[attributes, objects]
+    unseen_scores = scores[unseen]
+    if len(unseen_scores) < 2:
         return torch.zeros(len(unseen))
-    return (scores - chosen.mean()) / chosen.std().clamp_min(1e-6) * unseen
+    return (scores - unseen_scores.mean()) / unseen_scores.std().clamp_min(1e-6) * unseen
 
 
-def _nearest(vectors: Tensor, seen: Tensor) -> Tensor:
-    """For each row of `seen`: each vector's cosine to the nearest that the row marks."""
+def _nearest_cosines(vectors: Tensor, masks: Tensor) -> Tensor:
+    """Return for each row of `masks` each vector's cosine to the nearest one that the row marks.
+
+    Both `masks` and the result have the shape (rows, vectors). A row that marks nothing gives each
+    vector its lowest cosine.
+    """
     cosines = normalize(vectors) @ normalize(vectors).T
-    least = cosines.amin(dim=0)
-    return torch.stack([cosines[row > 0].amax(dim=0) if row.any() else least for row in seen])
+    lowest = cosines.amin(dim=0)
+    return torch.stack([cosines[row > 0].amax(dim=0) if row.any() else lowest for row in masks])
 
 
 @dataclass(frozen=True)
 class Calibration:
-    """A pair's logit is (score + plausibility + bias) / temperature; seen pairs get neither term.
+    """The numbers that turn a model's scores into logits, for one attribute column and one world.
 
-    new_share: the share of images of unseen pairs for which that bias gives true probabilities.
-    expected_share: the share that predictions assume unless told another; None for `new_share`.
-    The weights are those of `popularity` and `feasibility` in the plausibility.
+    An unseen pair's logit is (score + plausibility + bias) / temperature, and a seen pair's is
+    score / temperature. A model's card stores these fields.
+
+    Args:
+        bias: What is added to the unseen pairs' scores.
+        temperature: What all the scores are then divided by.
+        new_share: The fraction of images with an unseen pair for which `bias` gives calibrated
+            probabilities.
+        attribute_weight: The weight of the attribute's `popularity` in the plausibility.
+        object_weight: The weight of the object's `popularity` in it.
+        feasibility_weight: The weight of the pair's `feasibility` in it.
+        expected_share: The fraction of images with an unseen pair that predictions assume by
+            default. None means `new_share`.
     """
 
     bias: float
@@ -102,51 +156,85 @@ class Calibration:
     expected_share: float | None = None
 
     def bias_at(self, new_share: float | None, column_count: int = 1) -> float:
-        """new_share: of images with an unseen pair in any of so many groups."""
+        """Shift the bias to suit another share of images with an unseen pair (a prior shift).
+
+        Args:
+            new_share: The fraction of images that have an unseen pair in any attribute column.
+                None means this column's `expected_share`.
+            column_count: The model's number of attribute columns.
+
+        Returns:
+            The bias to add to this column's unseen pairs, in the units of the scores.
+
+        Raises:
+            InputError: `new_share` is not between 0 and 1.
+        """
         if new_share is None:
             return self.bias if self.expected_share is None else self.bias_at(self.expected_share)
         if not 0 <= new_share <= 1:
             raise InputError(f"new_share cannot be {new_share}. Give a share from 0 to 1.")
-        # That every image has an unseen pair does not mean that it has one in every group.
-        share = (
-            share_per_column(min(new_share, _MOST_IN_ANY), column_count)
-            if column_count > 1
-            else new_share
-        )
-        shift = np.clip(logit(share) - logit(self.new_share), -_CERTAIN, _CERTAIN)
+        column_share = new_share
+        if column_count > 1:
+            column_share = share_per_column(min(new_share, _MAX_SHARE_IN_ANY_COLUMN), column_count)
+        shift = np.clip(logit(column_share) - logit(self.new_share), -_MAX_LOGIT, _MAX_LOGIT)
         return self.bias + self.temperature * float(shift)
 
     def plausibility(self, vocabulary: Vocabulary, label_vectors: Tensor | None) -> Tensor:
-        weights = torch.tensor([getattr(self, name) for name in _WEIGHTS])
-        return (
-            _terms(vocabulary, label_vectors) @ weights
-            if weights.any()
-            else torch.zeros(len(vocabulary.seen))
-        )
+        """Compute the term that favours the unseen pairs which are likely to exist.
+
+        Args:
+            vocabulary: The pairs of this attribute column.
+            label_vectors: The column's label vectors, as `feasibility` takes them.
+
+        Returns:
+            The weighted sum of `popularity` and `feasibility`, of shape (pairs,) and in the units
+            of the scores. It is 0 for a seen pair.
+        """
+        weights = torch.tensor([getattr(self, name) for name in _WEIGHT_FIELDS])
+        if not weights.any():
+            return torch.zeros(len(vocabulary.seen))
+        return _plausibility_terms(vocabulary, label_vectors) @ weights
 
 
 def expected_shares(dataset: Dataset) -> list[float]:
-    """Return for each attribute column how often an image like the table's has an untrained pair.
+    """Estimate how often a new image, drawn like those of the data, has an unseen pair.
 
-    The test's labels are not looked at: its images are taken to be like validation's. A pair that
-    the table lacks is as likely as those that it has once (Good and Turing), and never impossible.
+    The test's labels are not looked at: its images are taken to be like validation's. Pairs that
+    the data lacks are together as likely as those with one training image (the Good-Turing
+    estimate), and never impossible.
+
+    Args:
+        dataset: The data that the model was trained on.
+
+    Returns:
+        A fraction for each attribute column, strictly between 0 and 1.
     """
-    vocabulary, train, val = dataset.vocabulary, dataset.train, dataset.val
-    held_out = 1 + len(dataset.test) / len(val) if len(val) else 0
+    vocabulary = dataset.vocabulary
+    # Each validation image stands for itself and for its share of the test images.
+    val_weight = 1 + len(dataset.test) / len(dataset.val) if len(dataset.val) else 0
+    train_columns = vocabulary.cells(dataset.train.labels)
+    val_columns = vocabulary.cells(dataset.val.labels)
     shares = []
-    columns = zip(vocabulary.cells(train.labels), vocabulary.cells(val.labels), strict=True)
-    for trained, validated in columns:
-        singletons = (np.bincount(trained.pairs[trained.known, 0]) == 1).sum()
-        new = held_out * validated.unseen.sum() + singletons
-        images = held_out * validated.known.sum() + trained.known.sum()
-        shares.append(float((new + 1) / (images + 2)))
+    for train, val in zip(train_columns, val_columns, strict=True):
+        singletons = (np.bincount(train.pairs[train.known, 0]) == 1).sum()
+        unseen_images = val_weight * val.unseen.sum() + singletons
+        all_images = val_weight * val.known.sum() + train.known.sum()
+        shares.append(float((unseen_images + 1) / (all_images + 2)))
     return shares
 
 
 def with_expected_shares(
     calibration: dict[World, dict[str, Calibration]], dataset: Dataset
 ) -> dict[World, dict[str, Calibration]]:
-    """Return the calibration for images like the table's. A benchmark's stays as it was fitted."""
+    """Set each `expected_share`, so that predictions suit images like those of the data.
+
+    Args:
+        calibration: The fitted calibrations, by world and then by attribute column.
+        dataset: The data that the model was trained on.
+
+    Returns:
+        New calibrations. For a benchmark's data set they stay as they were fitted.
+    """
     if dataset.benchmark:
         return calibration
     columns = list(zip(dataset.vocabulary.columns, expected_shares(dataset), strict=True))
@@ -159,155 +247,244 @@ def with_expected_shares(
     }
 
 
-def _terms(vocabulary: Vocabulary, label_vectors: Tensor | None) -> Tensor:
+def _plausibility_terms(vocabulary: Vocabulary, label_vectors: Tensor | None) -> Tensor:
+    """Return each pair's two popularities and its feasibility, (pairs, 3)."""
     return torch.cat(
         [popularity(vocabulary), feasibility(vocabulary, label_vectors)[:, None]], dim=1
     )
 
 
-class Fit(NamedTuple):
-    """What makes one model's scores logits: scale × score, plus the bias for an unseen pair."""
+class LogitFit(NamedTuple):
+    """The map from one model's scores to logits: scale × score, plus a bias for an unseen pair.
+
+    Args:
+        scale: The inverse temperature.
+        bias: The bias, in logits.
+    """
 
     scale: float
     bias: float
 
 
-def fit_logits(validations: Sequence[HeldOut]) -> list[Fit]:
-    """Return the likeliest scale and bias of each validation, by itself."""
-    return [_likeliest([held], [_no_terms(held)])[0][0] for held in validations]
+def fit_logits(validations: Sequence[HeldOut]) -> list[LogitFit]:
+    """Fit a scale and a bias to each set of scores separately, by maximum likelihood.
+
+    Args:
+        validations: Sets of held-out scores. In each, seen and unseen images count half each.
+
+    Returns:
+        A fit for each set.
+    """
+    fits = []
+    for validation in validations:
+        (fit,), _ = _fit_by_likelihood([validation], [_no_terms(validation)])
+        fits.append(fit)
+    return fits
 
 
-def _no_terms(held: HeldOut) -> Tensor:
-    return held.scores.new_zeros(*held.scores.shape, 0)
+def _no_terms(validation: HeldOut) -> Tensor:
+    """Return plausibility terms of width 0, for a fit without plausibility."""
+    return validation.scores.new_zeros(*validation.scores.shape, 0)
 
 
-def inverse_temperature(held: HeldOut) -> float:
-    """Return what the scores must be multiplied by to be logits."""
-    return fit_logits([held])[0].scale if len(held.pairs) else 1.0
+def inverse_temperature(validation: HeldOut) -> float:
+    """Fit the factor that turns a model's scores into logits, by maximum likelihood.
+
+    Args:
+        validation: The model's scores on held-out images.
+
+    Returns:
+        The factor, which is 1 if there are no images.
+    """
+    return fit_logits([validation])[0].scale if len(validation.pairs) else 1.0
 
 
 def calibrate(
-    own: HeldOut,
+    validation: HeldOut,
     folds: Sequence[HeldOut] = (),
     reference: HeldOut | None = None,
     world: Vocabulary | None = None,
     label_vectors: Tensor | None = None,
 ) -> Calibration:
-    """Fit a model's calibration.
+    """Fit a model's calibration, for one attribute column in one world.
 
-    Each set of scores is first brought to logits by a scale and a bias of its own, as models that
-    saw other images score on other scales.
+    1. Each set of scores is turned into logits by a scale and a bias of its own, as models that
+       saw other images score on other scales. The plausibility's weights are fitted with them.
+    2. The bias is moved to validation's best harmonic mean, and from there towards the folds'.
+    3. The temperature is chosen for the lowest Brier score of the best pair's probability.
+
+    If validation lacks seen or unseen images, the temperature is that of step 1, and the bias is
+    the folds' mean, or 0 without folds.
 
     Args:
-        own: The model's scores on validation.
-        folds: Those of one configuration's models on pair folds. They show how unusual the bias
-            is that validation's few unseen pairs ask for.
+        validation: The model's scores on validation.
+        folds: The scores of one configuration's cross-validation on pair folds. They show how
+            unusual the bias is that validation's few unseen pairs ask for.
         reference: That configuration's scores on validation, if it is not the model's own.
-        world: If given, unseen pairs are weighted by their plausibility in it.
-        label_vectors: As `feasibility` takes them.
+        world: The column's pairs in this world. Only if they are given are the unseen pairs
+            weighted by their plausibility.
+        label_vectors: The column's label vectors, as `feasibility` takes them.
 
     Returns:
-        The calibration.
+        The calibration, without an `expected_share`.
     """
-    folds = [held for held in folds if held.has_seen_and_unseen]
-    if not own.has_seen_and_unseen:
-        scale = inverse_temperature(own)
+    folds = [fold for fold in folds if fold.has_seen_and_unseen]
+    if not validation.has_seen_and_unseen:
+        scale = inverse_temperature(validation)
         biases = [fit.bias for fit in fit_logits(folds)] if folds else [0.0]
-        return Calibration(statistics.fmean(biases) / scale, 1 / scale)
-    validations = [own, reference or own, *folds] if folds else [own]
-    terms = [
-        _terms(replace(world, seen=held.seen.numpy()), label_vectors)[held.pairs]
-        if world
-        else _no_terms(held)
-        for held in validations
-    ]
-    ((scale, bias), *others), weights = _likeliest(validations, terms)
-    logits = replace(own, scores=scale * own.scores + bias * own.unseen + terms[0] @ weights)
-    shift = _checked_shift(logits, _folds_shift([fit.bias for fit in others]) if folds else 0)
-    logits = replace(logits, scores=logits.scores + shift * own.unseen)
-    temperature = _truest_temperature(logits)
-    share = _implied_share(replace(logits, scores=logits.scores / temperature))
-    named = dict(zip(_WEIGHTS, (weights / scale).tolist(), strict=False))
-    return Calibration((bias + shift) / scale, temperature / scale, share, **named)
+        return Calibration(bias=statistics.fmean(biases) / scale, temperature=1 / scale)
+
+    score_sets = [validation]
+    if folds:
+        score_sets += [reference or validation, *folds]
+    terms = []
+    for scores in score_sets:
+        if world is None:
+            terms.append(_no_terms(scores))
+        else:  # A fold's model saw fewer pairs, so its pairs' plausibility differs too.
+            as_trained = replace(world, seen=scores.seen.numpy())
+            terms.append(_plausibility_terms(as_trained, label_vectors)[scores.pairs])
+    ((scale, bias), *other_fits), weights = _fit_by_likelihood(score_sets, terms)
+    logits = replace(
+        validation, scores=scale * validation.scores + bias * validation.unseen + terms[0] @ weights
+    )
+
+    towards_folds = _shift_towards_folds([fit.bias for fit in other_fits]) if folds else 0
+    shift = _choose_bias_shift(logits, towards_folds)
+    logits = replace(logits, scores=logits.scores + shift * validation.unseen)
+
+    temperature = _lowest_brier_temperature(logits)
+    new_share = _implied_unseen_share(replace(logits, scores=logits.scores / temperature))
+    # Without plausibility there are no weights, and the fields keep their default of 0.
+    named_weights = dict(zip(_WEIGHT_FIELDS, (weights / scale).tolist(), strict=False))
+    return Calibration(
+        bias=(bias + shift) / scale,
+        temperature=temperature / scale,
+        new_share=new_share,
+        **named_weights,
+    )
 
 
-def balanced_weights(held: HeldOut) -> Tensor:
-    """Return a weight for each image, by which seen and unseen pairs count half each."""
-    unseen = held.unseen[:, 0]
-    return 0.5 / torch.where(unseen, unseen.sum(), (~unseen).sum())
+def balanced_weights(validation: HeldOut) -> Tensor:
+    """Weight the images so that the seen ones together count 1/2, and so do the unseen ones.
+
+    Args:
+        validation: Scores on held-out images.
+
+    Returns:
+        A weight for each image, of shape (images,).
+    """
+    is_unseen = validation.unseen[:, 0]
+    return 0.5 / torch.where(is_unseen, is_unseen.sum(), (~is_unseen).sum())
 
 
 @torch.enable_grad()
-def _likeliest(validations: Sequence[HeldOut], terms: Sequence[Tensor]) -> tuple[list[Fit], Tensor]:
-    """Return each validation's own fit, and the weights of `terms`, which they share."""
-    # The start is the scale at which rivals lie about 3 apart, whatever a method's unit is.
-    gaps = (held.scores[:, 0] - held.scores[:, 1:].amax(dim=1) for held in validations)
-    start = torch.tensor([math.log(3 / max(own.abs().median().item(), 1e-6)) for own in gaps])
-    log_scales, biases = start.clone(), torch.zeros(len(validations))
+def _fit_by_likelihood(
+    validations: Sequence[HeldOut], terms: Sequence[Tensor]
+) -> tuple[list[LogitFit], Tensor]:
+    """Return each set's own scale and bias, and the plausibility weights that all sets share.
+
+    Each entry of `terms` has the shape (images, shortlist, terms) for its set of scores.
+    """
+    # Each scale starts where the true pair and the best wrong pair typically lie 3 apart, whatever
+    # the unit of the method's scores.
+    initial_values = []
+    for validation in validations:
+        gaps = validation.scores[:, 0] - validation.scores[:, 1:].amax(dim=1)
+        initial_values.append(math.log(3 / max(gaps.abs().median().item(), 1e-6)))
+    initial_log_scales = torch.tensor(initial_values)
+    log_scales = initial_log_scales.clone()
+    biases = torch.zeros(len(validations))
     weights = torch.zeros(terms[0].shape[2])
-    sides = [(held.unseen.float(), balanced_weights(held)) for held in validations]
-    unseen_pairs = len(torch.cat([v.pairs[v.unseen[:, 0], 0] for v in validations]).unique())
-    fitted = [tensor.requires_grad_() for tensor in (log_scales, biases, weights)]
-    optimizer = torch.optim.LBFGS(fitted, max_iter=60, line_search_fn="strong_wolfe")
 
-    def loss() -> Tensor:
+    unseen_masks = [validation.unseen.float() for validation in validations]
+    image_weights = [balanced_weights(validation) for validation in validations]
+    unseen_labels = [validation.pairs[validation.unseen[:, 0], 0] for validation in validations]
+    unseen_pair_count = len(torch.cat(unseen_labels).unique())
+    parameters = [tensor.requires_grad_() for tensor in (log_scales, biases, weights)]
+    optimizer = torch.optim.LBFGS(parameters, max_iter=60, line_search_fn="strong_wolfe")
+
+    def closure() -> Tensor:
         optimizer.zero_grad()
-        # Priors: each plausibility weight is as if one pair spoke against it; the rest stay finite.
-        total = len(validations) * weights.square().sum() / (2 * max(unseen_pairs, 1))
-        total = total + 1e-3 * (log_scales - start).square().sum() + 1e-5 * biases.square().sum()
-        for place, (held, (unseen, counts)) in enumerate(zip(validations, sides, strict=True)):
-            logits = log_scales[place].exp() * held.scores + biases[place] * unseen
-            total = total - counts @ (logits + terms[place] @ weights).log_softmax(dim=1)[:, 0]
-        total.backward()
-        return total.detach()
+        # Each plausibility weight is penalised as if one pair spoke against it. The two small
+        # penalties only keep the scales and the biases finite.
+        loss = len(validations) * weights.square().sum() / (2 * max(unseen_pair_count, 1))
+        loss = loss + 1e-3 * (log_scales - initial_log_scales).square().sum()
+        loss = loss + 1e-5 * biases.square().sum()
+        for index, validation in enumerate(validations):
+            logits = log_scales[index].exp() * validation.scores
+            logits = logits + biases[index] * unseen_masks[index]
+            logits = logits + terms[index] @ weights
+            loss = loss - image_weights[index] @ logits.log_softmax(dim=1)[:, 0]
+        loss.backward()
+        return loss.detach()
 
-    optimizer.step(loss)
-    return list(map(Fit, log_scales.exp().tolist(), biases.tolist())), weights.detach()
+    optimizer.step(closure)
+    return list(map(LogitFit, log_scales.exp().tolist(), biases.tolist())), weights.detach()
 
 
-def _folds_shift(biases: Sequence[float]) -> float:
-    """Return how far to move from validation's bias, which is the first, towards the folds'.
+def _shift_towards_folds(biases: Sequence[float]) -> float:
+    """Return how far to move from validation's bias, which is the first, towards the folds' mean.
 
     The more the bias varies from one set of unseen pairs to another, the less validation's says.
     """
-    validated, *on_folds = biases
-    spread = statistics.variance(on_folds if len(on_folds) > 1 else biases)
-    trust = spread / (spread * (1 + 1 / len(on_folds)) + _FOLD_ERROR**2)
-    return trust * (statistics.fmean(on_folds) - validated)
+    validation_bias, *fold_biases = biases
+    variance = statistics.variance(fold_biases if len(fold_biases) > 1 else biases)
+    shrinkage = variance / (variance * (1 + 1 / len(fold_biases)) + _FOLD_ERROR**2)
+    return shrinkage * (statistics.fmean(fold_biases) - validation_bias)
 
 
-def _checked_shift(logits: HeldOut, further: float) -> float:
-    """Return the shift of the bias to validation's best HM, and then as far as that allows.
+def _choose_bias_shift(logits: HeldOut, towards_folds: float) -> float:
+    """Return the shift of the bias to validation's best HM, plus as much of the folds' as is safe.
 
+    The folds' shift is cut short where validation's HM would fall by more than its standard error.
     The curve is smoothed, as the exact one's peak is partly luck.
     """
     margins = logits.margins()
-    lead = margins.true - margins.rival + np.where(margins.seen, -1, 1) * _BIASES[:, None]
-    right = expit(lead / _SMOOTHING)
-    curve = BiasCurve(right[:, margins.seen].mean(axis=1), right[:, ~margins.seen].mean(axis=1))
-    means = curve.harmonic_means()
-    best = _BIASES[(means - 1e-6 * np.abs(_BIASES)).argmax()]
-    noise = pair_variance(hm_totals(margins.right(best)[0], margins.pair, margins.seen))
-    tolerance = max(math.sqrt(noise.variance) if noise else 0, _LEAST_TOLERANCE)
-    allowed = _BIASES[means >= means.max() - tolerance]
-    return float(np.clip(best + further, allowed.min(), allowed.max()))
+    direction = np.where(margins.seen, -1, 1)
+    lead = margins.true_score - margins.score_to_beat + direction * _BIAS_SHIFTS[:, None]
+    soft_correct = expit(lead / _SMOOTHING)
+    curve = BiasCurve(
+        seen=soft_correct[:, margins.seen].mean(axis=1),
+        unseen=soft_correct[:, ~margins.seen].mean(axis=1),
+    )
+    harmonic_means = curve.harmonic_means()
+    # The small penalty breaks ties in favour of the smallest shift.
+    best_shift = _BIAS_SHIFTS[(harmonic_means - 1e-6 * np.abs(_BIAS_SHIFTS)).argmax()]
+
+    correct = margins.correct_at(best_shift)[0]
+    estimate = pair_variance(hm_totals(correct, margins.pair, margins.seen))
+    standard_error = math.sqrt(estimate.variance) if estimate else 0
+    tolerance = max(standard_error, _MIN_HM_TOLERANCE)
+    allowed_shifts = _BIAS_SHIFTS[harmonic_means >= harmonic_means.max() - tolerance]
+    return float(np.clip(best_shift + towards_folds, allowed_shifts.min(), allowed_shifts.max()))
 
 
-def _truest_temperature(logits: HeldOut) -> float:
-    """Return that with the least Brier score of the best pair's probability, which users act on."""
-    gaps, counts = logits.scores - logits.scores.amax(dim=1, keepdim=True), balanced_weights(logits)
-    right = (logits.scores[:, 0] > logits.scores[:, 1:].amax(dim=1)).float()
-    errors = 1e-5 * np.log(_TEMPERATURES) ** 2
-    errors += [
-        (counts @ (1 / (gaps / each).exp().sum(dim=1) - right).square()).item()
-        for each in _TEMPERATURES
-    ]
+def _lowest_brier_temperature(logits: HeldOut) -> float:
+    """Return the temperature with the lowest Brier score of the best pair's probability.
+
+    That is the probability which users act on.
+    """
+    gaps = logits.scores - logits.scores.amax(dim=1, keepdim=True)
+    image_weights = balanced_weights(logits)
+    correct = (logits.scores[:, 0] > logits.scores[:, 1:].amax(dim=1)).float()
+    brier_scores = []
+    for temperature in _TEMPERATURES:
+        confidence = 1 / (gaps / temperature).exp().sum(dim=1)
+        brier_scores.append((image_weights @ (confidence - correct).square()).item())
+    # The small penalty breaks ties in favour of a temperature of 1.
+    errors = 1e-5 * np.log(_TEMPERATURES) ** 2 + brier_scores
     return float(_TEMPERATURES[errors.argmin()])
 
 
-def _implied_share(logits: HeldOut) -> float:
-    """The share of unseen images at which as much probability strays to each side as leaves it."""
-    unseen = (logits.scores.softmax(dim=1) * logits.unseen).sum(dim=1)
-    to_unseen = 1e-6 + unseen[~logits.unseen[:, 0]].mean().item()
-    to_seen = 1e-6 + 1 - unseen[logits.unseen[:, 0]].mean().item()
-    return min(max(to_unseen / (to_unseen + to_seen), 0.05), 0.95)
+def _implied_unseen_share(logits: HeldOut) -> float:
+    """Return the share of unseen images for which these probabilities are right on average.
+
+    At that share, the seen images give as much probability to unseen pairs as the unseen images
+    give to seen pairs. It is kept between 0.05 and 0.95.
+    """
+    unseen_probability = (logits.scores.softmax(dim=1) * logits.unseen).sum(dim=1)
+    is_unseen = logits.unseen[:, 0]
+    seen_to_unseen = 1e-6 + unseen_probability[~is_unseen].mean().item()
+    unseen_to_seen = 1e-6 + 1 - unseen_probability[is_unseen].mean().item()
+    return min(max(seen_to_unseen / (seen_to_unseen + unseen_to_seen), 0.05), 0.95)

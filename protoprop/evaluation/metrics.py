@@ -1,7 +1,10 @@
-"""The generalised compositional zero-shot metrics. docs/evaluation.md defines both protocols.
+"""The metrics of generalised compositional zero-shot learning (section 4.2 of the paper).
 
-A bias is added to the score of every unseen pair. Whether an image is right at some bias depends
-on two of its scores only, so each is reduced to those (`Margins`) in one pass over the scores.
+A bias is added to the score of every unseen pair, and the metrics summarise how seen and unseen
+accuracy change as it rises. docs/evaluation.md defines the published protocol and the exact one.
+
+Whether an image is correct at some bias depends on only two of its scores. So one pass over the
+scores reduces each image to those, in `Margins`.
 """
 
 import math
@@ -21,67 +24,106 @@ from protoprop.evaluation.answers import flattened
 from protoprop.evaluation.variance import PairTotal, hm_totals, pair_totals, totals_of_column_mean
 from protoprop.support.errors import InputError
 
+# The published protocol fixes these three.
 _LARGE_BIAS = 1000.0
 _CURVE_POINTS = 20
 _GAP_MARGIN = 1e-4
-_BLOCK_SCORES = 1 << 20  # a block that stays in the processor's cache
+# A block of this many scores stays in the processor's cache.
+_SCORES_PER_BLOCK = 1 << 20
 
 
 class NaNScoreError(InputError):
-    """Scores that cannot be ranked."""
+    """The scores hold NaN, so they cannot be ranked."""
 
 
 class BiasCurve(NamedTuple):
-    """Seen and unseen accuracy as the bias rises."""
+    """Seen and unseen accuracy at a series of rising biases.
+
+    Args:
+        seen: The accuracy on images of seen pairs, of shape (biases,).
+        unseen: The accuracy on images of unseen pairs, of shape (biases,).
+    """
 
     seen: NDArray[np.float64]
     unseen: NDArray[np.float64]
 
     def harmonic_means(self) -> NDArray[np.float64]:
+        """Return 2 · seen · unseen / (seen + unseen) at each bias, or 0 where both are 0."""
         total = self.seen + self.unseen
         return 2 * self.seen * self.unseen / np.where(total > 0, total, 1)
 
     def area(self) -> float:
+        """Return the AUC, which is the trapezoid area of seen over unseen accuracy."""
         return float(np.trapezoid(self.seen, self.unseen))
 
 
 class Margins(NamedTuple):
-    """What decides each image. Its side is seen or unseen, as its true pair is.
+    """The few numbers that decide whether each image is correct, at any bias.
 
-    true: the true pair's score.
-    rival: the score on the other side that it must beat to be in the top k; infinite if k pairs
-        of its own side are ahead of it.
-    kth_seen: the k-th highest seen score, from which the published protocol takes its biases.
-    pair: the true pair, or the first of several; `true` is then the best one's score.
+    Each field has the shape (images,), and the scores are without a bias.
+
+    Args:
+        seen: Whether the image's true pair is a seen pair.
+        true_score: The true pair's score. If several pairs are correct, it is the highest.
+        score_to_beat: The score that the true pair must exceed to be in the top k. It is an unseen
+            pair's for a seen image, and a seen pair's for an unseen image. It is infinite if k
+            pairs that get the same bias as the true pair are ahead of it.
+        kth_seen_score: The k-th highest score of a seen pair, from which the published protocol
+            takes its biases.
+        pair: The true pair's index, or the first of several.
     """
 
     seen: NDArray[np.bool_]
-    true: NDArray[np.float32]
-    rival: NDArray[np.float32]
-    kth_seen: NDArray[np.float32]
+    true_score: NDArray[np.float32]
+    score_to_beat: NDArray[np.float32]
+    kth_seen_score: NDArray[np.float32]
     pair: NDArray[np.int64]
 
-    def right(self, bias: ArrayLike) -> NDArray[np.bool_]:
-        """(biases, images), in float32 as the field's evaluator adds them."""
-        shift = np.asarray(bias, dtype=np.float32).reshape(-1, 1)
-        return np.where(self.seen, self.true > self.rival + shift, self.true + shift > self.rival)
+    def correct_at(self, biases: ArrayLike) -> NDArray[np.bool_]:
+        """Decide which images are correct at each bias.
+
+        Args:
+            biases: One bias or several. They are added in float32, as the field's evaluator does.
+
+        Returns:
+            A mask of shape (biases, images).
+        """
+        bias = np.asarray(biases, dtype=np.float32).reshape(-1, 1)
+        return np.where(
+            self.seen,
+            self.true_score > self.score_to_beat + bias,
+            self.true_score + bias > self.score_to_beat,
+        )
 
     def curve_at(self, biases: ArrayLike) -> BiasCurve:
-        right = self.right(biases)
-        return BiasCurve(right[:, self.seen].mean(axis=1), right[:, ~self.seen].mean(axis=1))
+        """Compute seen and unseen accuracy at the given biases.
+
+        Args:
+            biases: One bias or several.
+
+        Returns:
+            A curve with a point for each bias.
+        """
+        correct = self.correct_at(biases)
+        return BiasCurve(correct[:, self.seen].mean(axis=1), correct[:, ~self.seen].mean(axis=1))
 
     def exact_curve(self) -> BiasCurve:
-        """The accuracies below every threshold, then just above each distinct one."""
+        """Return the accuracies at a bias of -∞, and just above each bias that changes an image."""
         seen_until, unseen_from = map(np.sort, self._thresholds())
         thresholds = np.unique(np.concatenate([[-np.inf], seen_until, unseen_from]))
         thresholds = thresholds[thresholds < np.inf]
         return BiasCurve(
-            1 - seen_until.searchsorted(thresholds, side="right") / len(seen_until),
-            unseen_from.searchsorted(thresholds, side="right") / len(unseen_from),
+            seen=1 - seen_until.searchsorted(thresholds, side="right") / len(seen_until),
+            unseen=unseen_from.searchsorted(thresholds, side="right") / len(unseen_from),
         )
 
-    def area_totals(self) -> list[PairTotal]:
-        """The AUC is the chance that one bias gets both a seen and an unseen image right."""
+    def auc_totals(self) -> list[PairTotal]:
+        """Return each pair's contribution to the exact AUC, for `pair_variance`.
+
+        The AUC is the chance that some bias gets both a random seen image and a random unseen image
+        right. So a seen image contributes the share of the unseen images for which that holds, and
+        the other way round.
+        """
         seen_until, unseen_from = self._thresholds()
         shares = np.empty(len(self.seen))
         shares[self.seen] = np.sort(unseen_from).searchsorted(seen_until) / len(unseen_from)
@@ -89,18 +131,40 @@ class Margins(NamedTuple):
         return pair_totals(shares, self.pair, self.seen)
 
     def _thresholds(self) -> tuple[NDArray[np.float64], NDArray[np.float64]]:
-        """The biases until which each seen image is right, and from which each unseen one is."""
+        """Return the bias up to which each seen image is correct, and from which each unseen is."""
         with np.errstate(invalid="ignore"):
-            lead = self.true.astype(np.float64) - self.rival
-        lead[np.isnan(lead)] = -np.inf  # an infinite score does not beat another
+            lead = self.true_score.astype(np.float64) - self.score_to_beat
+        lead[np.isnan(lead)] = -np.inf  # One infinite score does not beat another.
         return lead[self.seen], -lead[~self.seen]
 
 
 @dataclass(frozen=True)
 class Metrics:
-    """Fractions. `hm` to `bias` follow the published protocol; `curve` is the exact one.
+    """The metrics of one model on one split, as `evaluate` returns them.
 
-    by_column: those that the figures are means of. The curve is then the first one's.
+    All but `bias` are fractions from 0 to 1. The fields from `hm` to `bias` follow the published
+    protocol, which tries about 20 biases and is what papers' tables use.
+
+    Args:
+        hm: The highest harmonic mean of seen and unseen accuracy, over the biases.
+        auc: The area under the curve of seen over unseen accuracy.
+        hm_seen: The seen accuracy at the bias that gives `hm`.
+        hm_unseen: The unseen accuracy at that bias.
+        best_seen: The highest seen accuracy at any of the biases.
+        best_unseen: The highest unseen accuracy at any of the biases.
+        bias: The bias that gives `hm`, in the units of the scores.
+        hm_exact: The highest harmonic mean over every possible bias.
+        auc_exact: The area under the curve of every possible bias.
+        curve: That exact curve. With several attribute columns it is the first column's.
+        by_column: The metrics of each attribute column by its name, of which the numbers above are
+            the means. It is empty in the result of `evaluate`.
+
+    Example:
+        ```python
+        validation = protoprop.evaluate(val_scores, val_labels, seen)
+        test = protoprop.evaluate(test_scores, test_labels, seen)
+        print(test.hm, test.auc, test.hm_at(validation.bias))
+        ```
     """
 
     hm: float
@@ -118,36 +182,84 @@ class Metrics:
 
     @staticmethod
     def mean(columns: Mapping[str, "Metrics"]) -> "Metrics":
-        first, figures = next(iter(columns.values())), [own.as_dict() for own in columns.values()]
-        means: Any = {key: statistics.fmean(own[key] for own in figures) for key in figures[0]}
+        """Average the metrics of the attribute columns.
+
+        Args:
+            columns: Each column's metrics, by its name. There must be at least one.
+
+        Returns:
+            Metrics whose numbers are the unweighted means, and whose `by_column` is `columns`.
+        """
+        first = next(iter(columns.values()))
+        rows = [metrics.as_dict() for metrics in columns.values()]
+        means: Any = {key: statistics.fmean(row[key] for row in rows) for key in rows[0]}
         return replace(first, by_column=columns, **means)
 
     def as_dict(self, biases: Mapping[str, float] | None = None) -> dict[str, float]:
-        """With several groups, each one's figures follow as "group/hm".
+        """Return the numbers as a flat dict.
 
-        biases: each group's, for `hm_at_val_bias`.
+        Args:
+            biases: For each column in `by_column`, a bias that was chosen on validation. If they
+                are given, the result also has `hm_at_val_bias`.
+
+        Returns:
+            The fields from `hm` to `auc_exact`. With several attribute columns, each column's own
+            numbers follow, under keys such as "colour/hm".
+
+        Example:
+            ```python
+            print(json.dumps(metrics.as_dict()))
+            ```
         """
-        figures = {spec.name: getattr(self, spec.name) for spec in fields(self) if spec.compare}
-        each = {name: own.as_dict() for name, own in self.by_column.items()}
+        overall = {spec.name: getattr(self, spec.name) for spec in fields(self) if spec.compare}
+        by_column = {name: metrics.as_dict() for name, metrics in self.by_column.items()}
         if biases:
-            for name, own in self.by_column.items():
-                each[name]["hm_at_val_bias"] = own.hm_at(biases[name])
-            figures["hm_at_val_bias"] = statistics.fmean(e["hm_at_val_bias"] for e in each.values())
-        return figures | ({} if list(each) == [ATTRIBUTE] else flattened(each))
+            for name, metrics in self.by_column.items():
+                by_column[name]["hm_at_val_bias"] = metrics.hm_at(biases[name])
+            overall["hm_at_val_bias"] = statistics.fmean(
+                row["hm_at_val_bias"] for row in by_column.values()
+            )
+        if list(by_column) == [ATTRIBUTE]:  # The only column's numbers would repeat the means.
+            return overall
+        return overall | flattened(by_column)
 
     def hm_at(self, bias: float) -> float:
-        """One group's harmonic mean at a bias that was chosen elsewhere, such as on validation."""
+        """Compute the harmonic mean at a bias that was chosen elsewhere, such as on validation.
+
+        With several attribute columns, call this on an entry of `by_column`.
+
+        Args:
+            bias: What is added to the unseen pairs' scores.
+
+        Returns:
+            The harmonic mean of seen and unseen accuracy.
+
+        Example:
+            ```python
+            deployed_hm = test_metrics.hm_at(validation_metrics.bias)
+            ```
+        """
         assert len(self.by_column) < 2
         return float(self._margins.curve_at(bias).harmonic_means()[0])
 
     def by_pair(self, metric: str) -> list[PairTotal]:
-        """What `pair_noise` needs for an HM or an AUC."""
+        """Split a metric into each pair's contribution, from which `pair_variance` works.
+
+        Args:
+            metric: A name that starts with "auc" gives the exact AUC. Any other gives the harmonic
+                mean at `bias`.
+
+        Returns:
+            An entry for each pair that has images.
+        """
         if self.by_column:
-            return totals_of_column_mean([own.by_pair(metric) for own in self.by_column.values()])
+            return totals_of_column_mean(
+                [metrics.by_pair(metric) for metrics in self.by_column.values()]
+            )
         margins = self._margins
         if metric.startswith("auc"):
-            return margins.area_totals()
-        return hm_totals(margins.right(self.bias)[0], margins.pair, margins.seen)
+            return margins.auc_totals()
+        return hm_totals(margins.correct_at(self.bias)[0], margins.pair, margins.seen)
 
 
 def evaluate(
@@ -157,11 +269,31 @@ def evaluate(
     candidate: ArrayLike | Tensor | None = None,
     topk: int = 1,
 ) -> Metrics:
-    """All metrics of a score matrix.
+    """Compute the harmonic mean, the AUC and the other metrics from any model's scores.
 
-    scores: (images, pairs). labels: (images,) each image's true pair.
-    seen: (pairs,) true for training pairs. candidate: (pairs,) true for the pairs that may be
-    predicted; all of them by default.
+    Args:
+        scores: A score for each image and pair, of shape (images, pairs). Higher is likelier.
+        labels: The index of each image's true pair, of shape (images,). There must be images of
+            both seen and unseen pairs.
+        seen: A mask of the training pairs, of shape (pairs,).
+        candidate: A mask of the pairs that may be predicted, of shape (pairs,). None allows all.
+        topk: An image counts as correct if its true pair is among this many best.
+
+    Returns:
+        The metrics, by the published protocol and by the exact one.
+
+    Raises:
+        InputError: The shapes do not agree, a label is out of range or is not a candidate, all the
+            images are seen or all unseen, or the scores hold NaN.
+
+    Example:
+        ```python
+        import protoprop
+
+        scores = [[2.0, 0.0, 1.0], [0.0, 3.0, 1.0], [1.5, 0.0, 1.0]]
+        metrics = protoprop.evaluate(scores, labels=[0, 1, 2], seen=[True, True, False])
+        print(metrics.hm_exact)  # 1.0, as a bias between 0.5 and 1 gets all three images right
+        ```
     """
     matrix = _as_tensor(scores)
     if matrix.ndim != 2:
@@ -170,21 +302,40 @@ def evaluate(
         raise InputError(f"scores have {len(matrix)} rows. Give one label for each.")
     if tuple(_as_tensor(seen).shape) != matrix.shape[1:]:
         raise InputError(f"scores have {matrix.shape[1]} columns. Give seen one entry for each.")
-    tally = MetricsAccumulator(labels, seen, candidate, topk)
-    for block in matrix.split(block_rows(matrix.shape[1], matrix.device)):
-        tally.add(block)
-    return tally.metrics()
+    accumulator = MetricsAccumulator(labels, seen, candidate, topk)
+    for block in matrix.split(rows_per_block(matrix.shape[1], matrix.device)):
+        accumulator.add(block)
+    return accumulator.metrics()
 
 
-def block_rows(pairs: int, device: torch.device) -> int:
-    """How many images to score at a time."""
-    return max(1, _BLOCK_SCORES * (32 if device.type == "cuda" else 1) // max(pairs, 1))
+def rows_per_block(pair_count: int, device: torch.device) -> int:
+    """Choose how many images to score at a time.
+
+    Args:
+        pair_count: The number of scores for each image.
+        device: Where the scores are. A GPU gets larger blocks.
+
+    Returns:
+        The number of images, which is at least 1.
+    """
+    block_size = 32 * _SCORES_PER_BLOCK if device.type == "cuda" else _SCORES_PER_BLOCK
+    return max(1, block_size // max(pair_count, 1))
 
 
 class MetricsAccumulator:
-    """`evaluate` on consecutive blocks of rows, so that the whole matrix never has to exist.
+    """Computes what `evaluate` does from blocks of rows, so the whole matrix never has to exist.
 
-    labels: may have a row for each image, of pairs on one side, any of which is right.
+    Pass all the blocks to `add` in order, and then call `metrics`.
+
+    Args:
+        labels: Each image's true pair, of shape (images,). With the shape (images, values), any
+            pair of a row is correct, and they must be all seen or all unseen.
+        seen: A mask of the training pairs, of shape (pairs,).
+        candidate: A mask of the pairs that may be predicted, of shape (pairs,). None allows all.
+        topk: An image counts as correct if its true pair is among this many best.
+
+    Raises:
+        InputError: An argument is invalid, or the images are all seen or all unseen.
     """
 
     def __init__(
@@ -194,48 +345,85 @@ class MetricsAccumulator:
         candidate: ArrayLike | Tensor | None = None,
         topk: int = 1,
     ) -> None:
-        self._seen = mask = _as_mask(seen, "seen")
-        allowed = torch.ones_like(mask) if candidate is None else _as_mask(candidate, "candidate")
-        truth = _checked_labels(labels, mask, allowed)
+        self._seen = _as_mask(seen, "seen")
+        if candidate is None:
+            is_candidate = torch.ones_like(self._seen)
+        else:
+            is_candidate = _as_mask(candidate, "candidate")
+        true_pairs = _checked_labels(labels, self._seen, is_candidate)
         if topk < 1:
             raise InputError(f"topk cannot be {topk}. Give 1 or more.")
-        self._labels, self._k, self._done = truth.reshape(len(truth), -1), topk, 0
-        self._sides = [(side & allowed).nonzero()[:, 0] for side in (mask, ~mask)]
-        # Filled in place: small results kept between large blocks would fragment the heap.
-        self._true, self._scores = torch.empty(len(truth)), torch.empty(2, len(truth), topk)
-        self._pairs = torch.empty_like(self._scores, dtype=torch.long)
+        image_count = len(true_pairs)
+        self._labels = true_pairs.reshape(image_count, -1)
+        self._topk = topk
+        self._rows_added = 0
+        # In this list and in the two `_top` tensors, index 0 is for seen pairs and 1 for unseen.
+        self._candidates = [
+            (mask & is_candidate).nonzero()[:, 0] for mask in (self._seen, ~self._seen)
+        ]
+        # These are filled in place, as small results between large blocks would fragment the heap.
+        self._true_scores = torch.empty(image_count)
+        self._top_scores = torch.empty(2, image_count, topk)
+        self._top_pairs = torch.empty_like(self._top_scores, dtype=torch.long)
 
     def add(self, block: Tensor) -> None:
-        rows, block = slice(self._done, self._done + len(block)), block.float()
-        self._done, self._sides = rows.stop, [side.to(block.device) for side in self._sides]
-        self._true[rows] = block.gather(1, self._labels[rows].to(block.device)).amax(dim=1)
-        for index, side in enumerate(self._sides):
-            self._scores[index, rows], self._pairs[index, rows] = _top(block, side, self._k)
+        """Take in the scores of the next images.
+
+        Args:
+            block: Scores of shape (some images, pairs), on any device.
+        """
+        rows = slice(self._rows_added, self._rows_added + len(block))
+        block = block.float()
+        self._rows_added = rows.stop
+        self._candidates = [pairs.to(block.device) for pairs in self._candidates]
+        self._true_scores[rows] = block.gather(1, self._labels[rows].to(block.device)).amax(dim=1)
+        for index, pairs in enumerate(self._candidates):
+            top_scores, top_pairs = _top_k(block, pairs, self._topk)
+            self._top_scores[index, rows] = top_scores
+            self._top_pairs[index, rows] = top_pairs
 
     def metrics(self) -> Metrics:
-        scores, labels = self._scores, self._labels
-        if scores.isnan().any():
+        """Compute the metrics, once every image has been added.
+
+        Returns:
+            The metrics, by the published protocol and by the exact one.
+
+        Raises:
+            NaNScoreError: A candidate's score was NaN.
+        """
+        if self._top_scores.isnan().any():
             raise NaNScoreError(
                 "scores hold NaN, which has no rank. Check the model that gave them."
             )
-        seen = self._seen[labels[:, 0]]
-        beside = torch.where(seen[:, None], self._pairs[0], self._pairs[1])
-        hit = (beside[..., None] == labels[:, None]).any(dim=2)
-        others = torch.where(seen[:, None], scores[1], scores[0])
-        # With r pairs of its own side ahead, an image must beat the other side's (k - r)-th.
-        rival = others.gather(1, self._k - 1 - hit.int().argmax(dim=1, keepdim=True))[:, 0]
-        rival = rival.where(hit.any(dim=1), math.inf)
-        parts = seen, self._true, rival, scores[0, :, -1], labels[:, 0]
-        return _metrics(Margins(*(part.numpy() for part in parts)))
+        seen_scores, unseen_scores = self._top_scores
+        seen_pairs, unseen_pairs = self._top_pairs
+        is_seen = self._seen[self._labels[:, 0]]
+        # The two kinds of pair are seen and unseen. The bias cannot reorder the pairs of one kind.
+        same_kind_pairs = torch.where(is_seen[:, None], seen_pairs, unseen_pairs)
+        is_true_pair = (same_kind_pairs[..., None] == self._labels[:, None]).any(dim=2)
+        other_kind_scores = torch.where(is_seen[:, None], unseen_scores, seen_scores)
+        # With r pairs of its own kind ahead, the true pair must beat the other kind's (k - r)-th.
+        pairs_ahead = is_true_pair.int().argmax(dim=1, keepdim=True)
+        score_to_beat = other_kind_scores.gather(1, self._topk - 1 - pairs_ahead)[:, 0]
+        score_to_beat = score_to_beat.where(is_true_pair.any(dim=1), math.inf)
+        margins = Margins(
+            seen=is_seen.numpy(),
+            true_score=self._true_scores.numpy(),
+            score_to_beat=score_to_beat.numpy(),
+            kth_seen_score=seen_scores[:, -1].numpy(),
+            pair=self._labels[:, 0].numpy(),
+        )
+        return _metrics_from_margins(margins)
 
 
-def _metrics(margins: Margins) -> Metrics:
+def _metrics_from_margins(margins: Margins) -> Metrics:
     biases = _published_biases(margins)
-    published, exact = margins.curve_at(biases), margins.exact_curve()
-    means = published.harmonic_means()
-    best = int(means.argmax())
+    published = margins.curve_at(biases)
+    exact = margins.exact_curve()
+    harmonic_means = published.harmonic_means()
+    best = int(harmonic_means.argmax())
     return Metrics(
-        hm=float(means[best]),
+        hm=float(harmonic_means[best]),
         auc=published.area(),
         hm_seen=float(published.seen[best]),
         hm_unseen=float(published.unseen[best]),
@@ -249,20 +437,29 @@ def _metrics(margins: Margins) -> Metrics:
     )
 
 
-def _top(block: Tensor, columns: Tensor, k: int) -> tuple[Tensor, Tensor]:
-    """The k best scores among `columns`, and their pairs; padded where there are fewer."""
-    part = block.gather(1, columns.expand(len(block), -1))
-    count = min(k, len(columns))
-    scores, places = part.max(dim=1, keepdim=True) if k == 1 else part.topk(count, dim=1)
-    lacking = 0, k - count
-    return pad(scores, lacking, value=-math.inf), pad(columns[places], lacking, value=-1)
+def _top_k(block: Tensor, pairs: Tensor, k: int) -> tuple[Tensor, Tensor]:
+    """Return each image's k best scores among these pairs, and the pairs that have them.
+
+    If there are fewer than k pairs, the scores are padded with -∞ and the pairs with -1.
+    """
+    pair_scores = block.gather(1, pairs.expand(len(block), -1))
+    count = min(k, len(pairs))
+    if k == 1:
+        scores, positions = pair_scores.max(dim=1, keepdim=True)
+    else:
+        scores, positions = pair_scores.topk(count, dim=1)
+    padding = (0, k - count)
+    return pad(scores, padding, value=-math.inf), pad(pairs[positions], padding, value=-1)
 
 
 def _published_biases(margins: Margins) -> NDArray[np.float32]:
-    reachable = margins.right(_LARGE_BIAS)[0] & ~margins.seen
-    gaps = np.sort((margins.kth_seen - margins.true)[reachable] - np.float32(_GAP_MARGIN))
-    kept = gaps[:: max(len(gaps) // _CURVE_POINTS, 1)].clip(min=-np.finfo(np.float32).max)
-    return np.append(kept, np.float32(_LARGE_BIAS))
+    """Return the biases at which the published protocol samples the curve, in rising order."""
+    reachable = margins.correct_at(_LARGE_BIAS)[0] & ~margins.seen
+    deficits = (margins.kth_seen_score - margins.true_score)[reachable]
+    gaps = np.sort(deficits - np.float32(_GAP_MARGIN))
+    stride = max(len(gaps) // _CURVE_POINTS, 1)
+    sampled_gaps = gaps[::stride].clip(min=-np.finfo(np.float32).max)
+    return np.append(sampled_gaps, np.float32(_LARGE_BIAS))
 
 
 def _as_tensor(values: Any) -> Tensor:
@@ -283,10 +480,11 @@ def _checked_labels(values: Any, seen: Tensor, candidate: Tensor) -> Tensor:
     if candidate.shape != seen.shape:
         raise InputError(f"candidate has {len(candidate)} entries. Give {len(seen)}, as for seen.")
     if labels.is_floating_point() or ((labels < 0) | (labels >= len(seen))).any():
-        raise InputError(f"labels must be whole numbers from 0 to {len(seen) - 1}, one an image.")
+        raise InputError(f"labels must be whole numbers from 0 to {len(seen) - 1}, one per image.")
     labels = labels.long()
-    if len(outside := labels[~candidate[labels]]):
-        raise InputError(f"pair {int(outside[0])} is a label but not a candidate. Make it one.")
+    excluded = labels[~candidate[labels]]
+    if len(excluded):
+        raise InputError(f"pair {int(excluded[0])} is a label but not a candidate. Make it one.")
     if seen[labels].all() or not seen[labels].any():
         raise InputError("the metrics need images of both seen and unseen pairs. Give both.")
     return labels

@@ -1,4 +1,7 @@
-"""A constant for every pair, seen or not, which a softmax over the seen pairs cannot learn."""
+"""A constant term in the score of every pair, seen or unseen.
+
+A softmax over the seen pairs cannot learn such a term for the unseen ones, so it is computed.
+"""
 
 import math
 from collections.abc import Iterable
@@ -12,60 +15,83 @@ from protoprop.methods.targets import Targets
 
 
 class PairConstants(nn.Module):
-    """Holds a number for each attribute × object, which is added to that pair's score.
+    """A number for each attribute × object, which a method adds to that pair's score.
 
     Args:
         vocabulary: The pairs that the model knows.
+
+    Attributes:
+        values: A stored buffer of shape (open-world pairs,). It is 0 until the method fills it.
     """
 
     values: Tensor
 
     def __init__(self, vocabulary: Vocabulary) -> None:
         super().__init__()
-        self._known, self._opened = vocabulary, vocabulary.opened()
-        self.register_buffer("values", torch.zeros(len(self._opened.seen)))
+        self._closed_world = vocabulary
+        self._open_world = vocabulary.opened()
+        self.register_buffer("values", torch.zeros(len(self._open_world.seen)))
 
-    def of(self, pairs: PairIndex) -> Tensor:
-        """Return the constants of these pairs."""
-        return self.values[pairs.attributes * len(self._known.objects) + pairs.objects]
-
-    def log_prior(self, targets: Targets) -> Tensor:
-        """Return the log of each pair's number of training images, relative to its group's mean.
-
-        An unseen pair has 0, which is the geometric mean of the seen ones.
-        """
-        places = torch.tensor(self._known.open_indices(), device=self.values.device)
-        counts = torch.zeros_like(self.values)
-        for cell in targets.cells:
-            pairs = cell.pairs.flatten() if cell.given is None else cell.pairs[cell.given]
-            counts += torch.bincount(places[pairs], minlength=len(counts))
-        logs = counts.clamp_min(1).log()
-        for group in self._opened.columns:
-            trained = counts[group.pairs] > 0
-            logs[group.pairs] -= trained * logs[group.pairs].sum() / trained.sum().clamp_min(1)
-        return logs
-
-    def extrapolated(self, energies: Iterable[Tensor], offsets: Tensor | float = 0.0) -> Tensor:
-        """Return the constants of compositional risk minimisation (Mahajan et al. 2025).
-
-        A pair's is minus the log of the mean, over the training images, of exp(energy) divided by
-        the softmax's sum over the seen pairs. So no pair wins by having high energies everywhere.
+    def for_pairs(self, pairs: PairIndex) -> Tensor:
+        """Look up the constants of a set of pairs.
 
         Args:
-            energies: Batches of the training images' energies, (batch, every pair).
+            pairs: The pairs of one world.
+
+        Returns:
+            Their constants, of shape (pairs,).
+        """
+        return self.values[pairs.attributes * len(self._closed_world.objects) + pairs.objects]
+
+    def log_prior(self, targets: Targets) -> Tensor:
+        """Compute the log of each pair's number of training images, centred in its column.
+
+        Args:
+            targets: The labels of all the training images.
+
+        Returns:
+            A tensor of shape (open-world pairs,). The seen pairs of each attribute column average
+            0. An unseen pair has 0, as if its count were the geometric mean of theirs.
+        """
+        open_indices = torch.tensor(self._closed_world.open_indices(), device=self.values.device)
+        counts = torch.zeros_like(self.values)
+        for column_targets in targets.cells:
+            if column_targets.given is None:
+                pairs = column_targets.pairs.flatten()
+            else:
+                pairs = column_targets.pairs[column_targets.given]
+            counts += torch.bincount(open_indices[pairs], minlength=len(counts))
+        log_counts = counts.clamp_min(1).log()
+        for column in self._open_world.columns:
+            trained = counts[column.pairs] > 0
+            total = log_counts[column.pairs].sum()
+            log_counts[column.pairs] -= trained * total / trained.sum().clamp_min(1)
+        return log_counts
+
+    def extrapolate(self, energies: Iterable[Tensor], offsets: Tensor | float = 0.0) -> Tensor:
+        """Compute the constants of compositional risk minimisation (Mahajan et al. 2025).
+
+        A pair's constant is minus the log of the mean, over the training images, of exp(energy)
+        divided by the softmax's sum over the seen pairs. So no pair wins by having a high energy
+        for every image. This does not change `values`.
+
+        Args:
+            energies: The training images' scores without constants, in batches of shape
+                (batch, open-world pairs).
             offsets: What training's softmax added to each pair's energy.
 
         Returns:
-            A constant for every pair.
+            The constants, of shape (open-world pairs,).
         """
-        unseen = torch.tensor(~self._opened.seen, device=self.values.device)
-        total, count = torch.full_like(self.values, -math.inf), 0
+        unseen = torch.tensor(~self._open_world.seen, device=self.values.device)
+        log_total = torch.full_like(self.values, -math.inf)
+        image_count = 0
         for batch in energies:
             logits = (batch + offsets).masked_fill(unseen, -math.inf)
-            ratios = [
-                batch[:, group.pairs] - logits[:, group.pairs].logsumexp(dim=1, keepdim=True)
-                for group in self._opened.columns
+            log_ratios = [
+                batch[:, column.pairs] - logits[:, column.pairs].logsumexp(dim=1, keepdim=True)
+                for column in self._open_world.columns
             ]
-            total = total.logaddexp(torch.cat(ratios, dim=1).logsumexp(dim=0))
-            count += len(batch)
-        return math.log(count) - total
+            log_total = log_total.logaddexp(torch.cat(log_ratios, dim=1).logsumexp(dim=0))
+            image_count += len(batch)
+        return math.log(image_count) - log_total

@@ -1,1 +1,1 @@
-"""A researcher's own method: loading it, and trying it before a search."""
+"""Loads a user's own method (a plug-in), and checks it before a search."""

@@ -1,4 +1,4 @@
-"""Tries a method on a few made-up images, to find its mistakes before a search does."""
+"""Runs a method on a few made-up images, to find its mistakes before a search does."""
 
 from collections.abc import Set
 from dataclasses import replace
@@ -21,81 +21,102 @@ from protoprop.methods.registry import (
 from protoprop.settings import METHOD_SETTINGS, Settings, World
 from protoprop.support.errors import InputError
 
-_BATCH = 6
-_WORD_DIM = 10
+_BATCH_SIZE = 6
+_WORD_VECTOR_DIM = 10
 _STEPS = 1000
 
 
-class _Watched:
-    """Settings that refuse a method what it has not declared, as a search would not vary that."""
+class _DeclaredSettingsOnly:
+    """A view of the settings that refuses those which the method has not declared.
+
+    A search would not vary such a setting.
+    """
 
     def __init__(self, settings: Settings, reads: Set[str]) -> None:
-        self._settings, self._allowed = settings, reads
+        self._settings = settings
+        self._declared = reads
 
     def __getattr__(self, name: str) -> Any:
-        if name in METHOD_SETTINGS and name not in self._allowed:
+        if name in METHOD_SETTINGS and name not in self._declared:
             raise InputError(f"it uses the setting {name}. Add that to its `reads`.")
         return getattr(self._settings, name)
 
 
 def check_method(settings: Settings, image_size: int, vocabulary: Vocabulary) -> None:
-    """Raises an `InputError` that shows the line at fault. It loads no backbone's weights."""
+    """Check that a method keeps the rules of docs/methods.md, by running it on random images.
+
+    It checks the shapes of the embeddings and scores, the losses at the first and the last step,
+    and that a copy restored from `state_dict` scores the same. It runs on the CPU, loads no
+    pretrained weights into the backbone, and leaves torch's random generator as it was.
+
+    Args:
+        settings: The settings to try, which name the method.
+        image_size: The height and width of the input images, in pixels.
+        vocabulary: The data's labels.
+
+    Raises:
+        InputError: The method breaks a rule. For a user's method the message shows the line at
+            fault, and any exception that the method raises is reported in this way too.
+    """
     cls = model_class(settings)
-    blaming = partial(plugins.translate_plugin_errors, settings.plugin)
-    watched: Any = _Watched(settings, cls.reads)
+    blame = partial(plugins.translate_plugin_errors, settings.plugin)
+    declared_settings: Any = _DeclaredSettingsOnly(settings, cls.reads)
 
     def build(seed: int) -> Model:
         torch.manual_seed(seed)
-        with blaming(cls.build):
-            initialise_lazy_layers(
-                model := cls(backbone, watched, vocabulary, *language), image_size
-            )
+        with blame(cls.build):
+            model = cls(backbone, declared_settings, vocabulary, *language_arguments)
+            initialise_lazy_layers(model, image_size)
         return model.eval()
 
     with torch.random.fork_rng(devices=[]):
         torch.manual_seed(0)
         backbone = build_backbone(replace(settings, adapter="none"), image_size, pretrained=False)
-        names = len(vocabulary.attributes) + len(vocabulary.objects)
-        language: Any = [torch.randn(names, _WORD_DIM) if settings.uses_words else None]
+        label_count = len(vocabulary.attributes) + len(vocabulary.objects)
+        random_vectors = torch.randn(label_count, _WORD_VECTOR_DIM) if settings.uses_words else None
+        language_arguments: Any = [random_vectors]
         if settings.uses_text:
-            language = language_inputs(settings, vocabulary)
+            language_arguments = language_inputs(settings, vocabulary)
         model = build(seed=0)
-        features, labels = random_batch(model.train(), image_size, _BATCH)
-        with blaming(cls.embed), torch.no_grad():
+        features, labels = random_batch(model.train(), image_size, _BATCH_SIZE)
+        with blame(cls.embed), torch.no_grad():
             embeddings = model.eval().embed(features)
-            if not isinstance(embeddings, Tensor) or embeddings.shape[:1] != (_BATCH,):
+            if not isinstance(embeddings, Tensor) or embeddings.shape[:1] != (_BATCH_SIZE,):
                 raise InputError(
-                    f"embed gave {_described(embeddings)} for {_BATCH} images. "
-                    "Give one tensor with a row an image."
+                    f"embed gave {_describe(embeddings)} for {_BATCH_SIZE} images. "
+                    "Give one tensor with one row per image."
                 )
-        with blaming(cls.classifier), torch.no_grad():
+        with blame(cls.classifier), torch.no_grad():
             _check_classifier(model, embeddings)
-        with blaming(cls.losses):
-            first, last = (_check_losses(model, features, labels, s) for s in (0, _STEPS - 1))
-            if first != last:
+        with blame(cls.losses):
+            first_names = _check_losses(model, features, labels, step=0)
+            last_names = _check_losses(model, features, labels, step=_STEPS - 1)
+            if first_names != last_names:
                 raise InputError(
-                    f"losses gave {first} at the first step, and {last} at the last. "
-                    "Give the same names in the same order, with weight 0 for one that waits."
+                    f"losses gave {first_names} at the first step, and {last_names} at the last. "
+                    "Give the same names in the same order, with weight 0 for an inactive loss."
                 )
-        with blaming(cls.build), torch.no_grad():
-            _check_storing(model.eval(), build(seed=1), features)
+        with blame(cls.build), torch.no_grad():
+            _check_restored_copy(model.eval(), build(seed=1), features)
 
 
 def _check_classifier(model: Model, embeddings: Tensor) -> None:
+    """Check the scores' shape in each world, and that they do not depend on the batch."""
     for world in get_args(World):
         classify = model.classifier(world)
         if not callable(classify):
             raise InputError(
-                f"classifier gave {_described(classify)}. Give a function of the embeddings."
+                f"classifier gave {_describe(classify)}. Give a function of the embeddings."
             )
-        scores, shape = classify(embeddings), (_BATCH, len(model.pairs(world).attributes))
+        scores = classify(embeddings)
+        shape = (_BATCH_SIZE, len(model.pairs(world).attributes))
         if not isinstance(scores, Tensor) or scores.shape != shape:
             raise InputError(
-                f"the classifier gave {_described(scores)} in the {world} world, for {shape[0]} "
+                f"the classifier gave {_describe(scores)} in the {world} world, for {shape[0]} "
                 f"images and {shape[1]} pairs. Give {shape}, in the order of self.pairs(world)."
             )
-        alone = model.classifier(world)(embeddings[:2])
-        if not torch.allclose(alone, scores[:2], rtol=1e-2, atol=1e-3, equal_nan=True):
+        in_smaller_batch = model.classifier(world)(embeddings[:2])
+        if not torch.allclose(in_smaller_batch, scores[:2], rtol=1e-2, atol=1e-3, equal_nan=True):
             raise InputError(
                 "an image's scores change with the other images, or from call to call. "
                 "In evaluation they must depend on that image alone."
@@ -103,17 +124,17 @@ def _check_classifier(model: Model, embeddings: Tensor) -> None:
 
 
 def _check_losses(model: Model, features: Features, labels: Tensor, step: int) -> list[str]:
-    """Returns their names."""
+    """Check that the losses are finite scalars that can be trained, and return their names."""
     model.train().before_step(step, _STEPS)
     losses = model.losses(features, model.targets(labels))
     if not isinstance(losses, dict) or not losses:
-        raise InputError(f"losses gave {_described(losses)}. Give a dict of named scalars.")
+        raise InputError(f"losses gave {_describe(losses)}. Give a dict of named scalars.")
     terms = []
     for name, entry in losses.items():
         term = entry[1] if isinstance(entry, tuple) and len(entry) == 2 else entry
         if not isinstance(term, Tensor) or term.ndim:
             raise InputError(
-                f"the loss {name!r} is {_described(term)}, not a scalar tensor. "
+                f"the loss {name!r} is {_describe(term)}, not a scalar tensor. "
                 "Reduce it, as with .mean()."
             )
         if not term.isfinite():
@@ -125,17 +146,19 @@ def _check_losses(model: Model, features: Features, labels: Tensor, step: int) -
     return list(losses)
 
 
-def _check_storing(model: Model, twin: Model, features: Features) -> None:
-    twin.load_state_dict(model.state_dict())
-    ours, theirs = (m.classifier()(m.embed(features)) for m in (model, twin))
-    if not torch.allclose(ours, theirs, rtol=1e-3, atol=1e-4, equal_nan=True):
+def _check_restored_copy(model: Model, copy: Model, features: Features) -> None:
+    """Check that a copy built on another seed scores the same once it has the model's state."""
+    copy.load_state_dict(model.state_dict())
+    scores = model.classifier()(model.embed(features))
+    restored_scores = copy.classifier()(copy.embed(features))
+    if not torch.allclose(scores, restored_scores, rtol=1e-3, atol=1e-4, equal_nan=True):
         raise InputError(
             "a stored copy would score differently, as some of its state is no parameter or "
             "buffer. Use nn.Parameter, register_buffer, and nn.ModuleList for a list of layers."
         )
 
 
-def _described(value: object) -> str:
+def _describe(value: object) -> str:
     if isinstance(value, Tensor):
         return f"a tensor of shape {tuple(value.shape)}"
     return "None" if value is None else f"a {type(value).__name__}"
