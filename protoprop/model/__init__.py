@@ -1,1 +1,1 @@
-"""A trained model as it is stored and used."""
+"""This package assembles, stores and loads trained models, and predicts with them."""

@@ -1,4 +1,8 @@
-"""From what trainings have left to a model: which to average, and how to calibrate them."""
+"""Turn the weights of finished trainings into a model that is ready to predict.
+
+`plan_ensemble` chooses which trainings to average and calibrates their mean, from stored validation
+scores alone. `build_predictor` then builds that model. `assemble` does both.
+"""
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -40,20 +44,22 @@ from protoprop.support.devices import default_device
 from protoprop.support.hashing import sha256_hex
 
 _WORLDS: tuple[World, ...] = get_args(World)
-# Unless a number of members is asked for, there are no more than this,
-_MOST_MEMBERS = 12
-# and further seeds of a configuration join only while the members' own weights fit in this.
-_MOST_BYTES = 256 << 20
+# Unless a number of members is asked for, there are no more than `_DEFAULT_MAX_MEMBERS`, and
+# further seeds of a configuration join only while the members' own weights fit in `_MAX_BYTES`.
+_DEFAULT_MAX_MEMBERS = 12
+_MAX_BYTES = 256 << 20
 
 
 @dataclass(frozen=True, eq=False)
 class Trained:
-    """One training.
+    """This is the outcome of one training, which may become a member of an ensemble.
+
+    Instances are compared and hashed by identity.
 
     Args:
-        member: Its description.
-        weights: As `Trainer.weights` gave them.
-        scores: Its scores on the validation images, if they are at hand.
+        member: How it was trained, and to which epoch.
+        weights: Its weights, as `Trainer.weights` returned them. A frozen backbone may be left out.
+        scores: Its scores on the validation images, or None if they have not been computed.
     """
 
     member: Member
@@ -63,23 +69,36 @@ class Trained:
 
 @dataclass(frozen=True, eq=False)
 class Candidate:
-    """A configuration: its models on all training images, and its held-out scores by fold."""
+    """A candidate is one configuration that ensemble selection may choose.
+
+    Args:
+        models: Its trainings on all the training images, one for each seed, best first.
+        folds: Its held-out scores from cross-validation on pair folds, by the fold's number.
+    """
 
     models: Sequence[Trained]
     folds: Mapping[int, Scores] = field(default_factory=dict)
 
     def validation(self, world: World) -> list[HeldOut]:
-        """Return the mean of its models' validation scores, for each attribute column."""
-        return _mean_scores(dict.fromkeys(self.models, 1 / len(self.models)), world)
+        """Average the validation scores of its models, which must have them.
+
+        Args:
+            world: The world that the scores are of.
+
+        Returns:
+            The mean scores for each attribute column.
+        """
+        equal_weights = dict.fromkeys(self.models, 1 / len(self.models))
+        return _mean_scores(equal_weights, world)
 
 
-class Composition(NamedTuple):
-    """A model that is chosen and calibrated, but not yet built.
+class EnsemblePlan(NamedTuple):
+    """This is an ensemble that is chosen and calibrated, but not yet built.
 
     Args:
         card: Its description.
-        models: Its members' trainings.
-        shares: Each one's share of the vote.
+        models: Its members' trainings, in the order of the card's members.
+        shares: Each member's share of the vote, as fractions that sum to 1.
     """
 
     card: Card
@@ -88,17 +107,20 @@ class Composition(NamedTuple):
 
 
 def published_backbones(models: Sequence[Trained], model_file: Path | None = None) -> Backbones:
-    """Fetch the frozen backbones that these models' weights leave out.
+    """Fetch the frozen, pretrained backbones that these trainings' weights leave out.
 
-    The functions below do that themselves unless they are given `backbones`, with which they
-    need no file and no download.
+    The other functions of this module do that themselves unless they are given `backbones`, with
+    which they need no file and no download.
 
     Args:
-        models: Trainings' weights.
+        models: The trainings.
         model_file: A stored model's weights, from which a backbone is taken if they hold it.
 
     Returns:
-        Each backbone's tensors, once.
+        Each distinct backbone's tensors, by its digest.
+
+    Raises:
+        InputError: A backbone is not available, or has changed since the training.
     """
     backbones: dict[str, State] = {}
     for model in models:
@@ -114,27 +136,42 @@ def published_backbones(models: Sequence[Trained], model_file: Path | None = Non
 def benchmark_model(
     model: Trained, dataset: Dataset, backbones: Backbones | None = None
 ) -> Predictor:
-    """One model as the field measures it: with the bias that is best on validation and, in the
-    open world, with pairs' plausibility if that helps there."""
-    names = [group.name for group in dataset.vocabulary.columns]
-    fitted = {world: dict.fromkeys(names, Calibration(0)) for world in _WORLDS}
-    card = Card((model.member,), dataset.vocabulary, _view(model, dataset), fitted)
-    predictor, topk = (
-        Predictor(card, to_bytes(_state([model], backbones))),
-        card.recipe.settings.topk,
-    )
-    unweighted = {
+    """Build one training as papers measure it, with the bias that is best on validation.
+
+    In the open world, pairs are also weighted by their plausibility if that raises the validation
+    AUC. The model has no fitted temperature and no out-of-distribution detector, so use
+    `single_model` for one whose probabilities matter.
+
+    Args:
+        model: The training.
+        dataset: The data that it was trained on.
+        backbones: The result of `published_backbones`. None fetches them.
+
+    Returns:
+        The model.
+    """
+    column_names = [column.name for column in dataset.vocabulary.columns]
+    # The card holds this very dict, so each change below takes effect in the predictor at once.
+    calibration = {world: dict.fromkeys(column_names, Calibration(0)) for world in _WORLDS}
+    card = Card((model.member,), dataset.vocabulary, _view(model, dataset), calibration)
+    predictor = Predictor(card, to_bytes(_ensemble_state([model], backbones)))
+    topk = card.recipe.settings.topk
+    plain_metrics = {
         world: predictor.evaluate(dataset.val, world, topk).by_column for world in _WORLDS
     }
-    for world, groups in unweighted.items():
-        fitted[world] |= {name: Calibration(own.bias) for name, own in groups.items()}
+    for world, by_column in plain_metrics.items():
+        for name, metrics in by_column.items():
+            calibration[world][name] = Calibration(metrics.bias)
+
     if card.recipe.settings.feasibility != "none" and not card.depends_on_pair_list:
-        plain, held = fitted["open"], predictor.held_out(dataset.val)["open"]
-        fitted["open"] = weighted = _calibrated(held, None, dataset.vocabulary, "open", model)
-        for name, own in predictor.evaluate(dataset.val, "open", topk).by_column.items():
-            if own.auc_exact > unweighted["open"][name].auc_exact:
-                plain[name] = replace(weighted[name], bias=own.bias, temperature=1.0)
-        fitted["open"] = plain
+        chosen = calibration["open"]
+        validation = predictor.held_out(dataset.val)["open"]
+        with_plausibility = _calibrate_columns(validation, None, dataset.vocabulary, "open", model)
+        calibration["open"] = with_plausibility
+        for name, metrics in predictor.evaluate(dataset.val, "open", topk).by_column.items():
+            if metrics.auc_exact > plain_metrics["open"][name].auc_exact:
+                chosen[name] = replace(with_plausibility[name], bias=metrics.bias, temperature=1.0)
+        calibration["open"] = chosen
     return predictor
 
 
@@ -145,7 +182,18 @@ def single_model(
     result: dict[str, Any],
     backbones: Backbones | None = None,
 ) -> Predictor:
-    """One whole training as a model, calibrated on validation."""
+    """Build a model from one training that ran to its last epoch, and calibrate it on validation.
+
+    Args:
+        recipe: How it was trained.
+        dataset: The data that it was trained on.
+        weights: Its weights, as `Trainer.weights` returned them.
+        result: What the card is to record about the training.
+        backbones: The result of `published_backbones`. None fetches them.
+
+    Returns:
+        The model, which has one member and is not yet saved.
+    """
     model = Trained(Member(recipe, recipe.settings.epochs), weights)
     return assemble([Candidate([model])], dataset, result, backbones=backbones)
 
@@ -154,155 +202,225 @@ def assemble(
     candidates: Sequence[Candidate],
     dataset: Dataset,
     result: dict[str, Any],
-    most: int | None = None,
+    max_members: int | None = None,
     backbones: Backbones | None = None,
 ) -> Predictor:
-    """Choose, calibrate and build a model; see `compose` for the arguments."""
-    every = [model for candidate in candidates for model in candidate.models]
-    backbones = backbones or published_backbones(every)
-    scored = [
-        replace(candidate, models=[with_scores(m, dataset, backbones) for m in candidate.models])
-        for candidate in candidates
-    ]
-    composition = compose(scored, dataset, result, most)
-    assert composition is not None
-    return build_predictor(composition.card, composition.models, dataset, backbones)
+    """Choose an ensemble from some trainings, calibrate it on validation, and build it.
+
+    Args:
+        candidates: The configurations, the winner first. Missing validation scores are computed.
+        dataset: The data that they were trained on.
+        result: What the card is to record about the training.
+        max_members: The largest number of members, as in `plan_ensemble`.
+        backbones: The result of `published_backbones`. None fetches them.
+
+    Returns:
+        The model, which is not yet saved.
+    """
+    all_models = [model for candidate in candidates for model in candidate.models]
+    backbones = backbones or published_backbones(all_models)
+    scored_candidates = []
+    for candidate in candidates:
+        models = [with_scores(model, dataset, backbones) for model in candidate.models]
+        scored_candidates.append(replace(candidate, models=models))
+    plan = plan_ensemble(scored_candidates, dataset, result, max_members)
+    assert plan is not None
+    return build_predictor(plan.card, plan.models, dataset, backbones)
 
 
 def with_scores(model: Trained, dataset: Dataset, backbones: Backbones | None = None) -> Trained:
-    """Return the training with its validation scores, which are computed if it lacks them."""
+    """Return a training with its validation scores, which are computed if it lacks them.
+
+    Args:
+        model: The training.
+        dataset: The data that it was trained on.
+        backbones: The result of `published_backbones`. None fetches them if they are needed.
+
+    Returns:
+        `model` itself if it has scores, or else a copy that has them.
+    """
     if model.scores:
         return model
-    ensemble = _ensemble([model], _state([model], backbones), dataset)
+    state = _ensemble_state([model], backbones)
+    ensemble = deserialise(state, [model.member], dataset.vocabulary).to(default_device())
     with torch.no_grad():
-        batches = map(ensemble.embed, ensemble.features_of(dataset.val, _view(model, dataset)))
-        embeddings = torch.cat([own for (own,) in batches])
+        batches = ensemble.features_of(dataset.val, _view(model, dataset))
+        embeddings = torch.cat([ensemble.embed(features)[0] for features in batches])
     scores = held_out_scores(ensemble.models[0], embeddings, dataset.vocabulary, dataset.val)
     return replace(model, scores=scores)
 
 
 def selection_world(winner: Trained) -> World:
-    """Return the world to choose members in, where the test's pairs have no say if possible."""
+    """Return the world in which an ensemble's members are chosen.
+
+    Args:
+        winner: A training of the leading configuration.
+
+    Returns:
+        "open", where the test's list of pairs has no influence, unless the winner was trained with
+        that list.
+    """
     return "closed" if winner.member.recipe.settings.known_pairs == "listed" else "open"
 
 
-def compose(
+def plan_ensemble(
     candidates: Sequence[Candidate],
     dataset: Dataset,
     result: dict[str, Any],
-    most: int | None = None,
+    max_members: int | None = None,
     fits: Callable[[Sequence[Trained]], bool] = lambda _: True,
-) -> Composition | None:
+) -> EnsemblePlan | None:
     """Choose the members by ensemble selection on validation, and calibrate their mean.
+
+    Each chosen configuration brings its best seed, and then further seeds as far as the limits
+    allow. No model is run.
 
     Args:
         candidates: The configurations, the winner first. Their models have validation scores.
-        dataset: What they were trained on.
-        result: What the card is to record.
-        most: The largest number of members. With 1 it is the first candidate that fits.
-        fits: Says whether these models are small and quick enough together.
+        dataset: The data that they were trained on.
+        result: What the card is to record about the training.
+        max_members: The largest number of members. With 1, the model is the first candidate that
+            fits. None allows 12, and further seeds only while the weights stay within 256 MB.
+        fits: A function that says whether some models are small and quick enough together.
 
     Returns:
-        The model, or None if not even one training fits.
+        The ensemble to build, or None if not even one training fits.
     """
     pool = [candidate for candidate in candidates if fits(candidate.models[:1])]
     if not pool:
         return None
-    winner, lead = candidates[0], pool[0].models[0]
-    pool = pool[:1] if most == 1 else [each for each in pool if _can_join(each.models[0], lead)]
-    limit = most or _MOST_MEMBERS
+    winner = candidates[0]
+    leader = pool[0].models[0]  # This is not the winner's if the winner exceeds the limits.
+    if max_members == 1:
+        pool = pool[:1]
+    else:
+        pool = [candidate for candidate in pool if _can_join(candidate.models[0], leader)]
+    member_limit = max_members or _DEFAULT_MAX_MEMBERS
 
-    def places_fit(places: list[int]) -> bool:
-        return len(places) <= limit and fits([pool[place].models[0] for place in places])
+    def selection_fits(indices: list[int]) -> bool:
+        return len(indices) <= member_limit and fits([pool[index].models[0] for index in indices])
 
-    chosen = select_ensemble([each.validation(selection_world(lead)) for each in pool], places_fit)
-    order = sorted(chosen, key=lambda place: (pool[place] is not winner, -chosen[place].share))
-    models = [pool[place].models[0] for place in order]
-    for seed in filter(None, chain(*zip_longest(*(pool[place].models[1:] for place in order)))):
-        size = sum(len(model.weights) for model in (*models, seed))
-        if len(models) < limit and (most or size <= _MOST_BYTES) and fits([*models, seed]):
-            models.append(seed)
+    validation_scores = [candidate.validation(selection_world(leader)) for candidate in pool]
+    choices = select_ensemble(validation_scores, selection_fits)
+    # The winner comes first, and the others follow by their shares.
+    order = sorted(choices, key=lambda index: (pool[index] is not winner, -choices[index].share))
+    models = [pool[index].models[0] for index in order]
+
+    # The chosen configurations take turns to add a further seed.
+    further_seeds = [pool[index].models[1:] for index in order]
+    for seed_model in filter(None, chain.from_iterable(zip_longest(*further_seeds))):
+        total_bytes = sum(len(model.weights) for model in (*models, seed_model))
+        is_small_enough = bool(max_members) or total_bytes <= _MAX_BYTES
+        if len(models) < member_limit and is_small_enough and fits([*models, seed_model]):
+            models.append(seed_model)
+
     shares: dict[Trained, float] = {}
     weights: dict[Trained, float] = {}
-    for place in order:
-        own = [model for model in pool[place].models if model in models]
-        shares |= dict.fromkeys(own, chosen[place].share / len(own))
-        # The scores keep the first member's scale.
-        relative = chosen[place].scale / chosen[order[0]].scale
-        weights |= {model: shares[model] * relative for model in own}
+    for index in order:
+        seed_models = [model for model in pool[index].models if model in models]
+        # The ensemble's scores keep the first member's scale.
+        relative_scale = choices[index].scale / choices[order[0]].scale
+        for model in seed_models:
+            shares[model] = choices[index].share / len(seed_models)
+            weights[model] = shares[model] * relative_scale
+
     calibration = {
-        world: _calibrated(
+        world: _calibrate_columns(
             _mean_scores(weights, world), winner, dataset.vocabulary, world, models[0]
         )
         for world in _WORLDS
     }
-    settings = lead.member.recipe.settings
+    settings = leader.member.recipe.settings
+    keeps_search_world = dataset.benchmark or settings.known_pairs == "listed"
     card = Card(
-        tuple(replace(model.member, weight=weights[model]) for model in models),
-        dataset.vocabulary,
-        _view(lead, dataset),
-        with_expected_shares(calibration, dataset),
-        settings.world if dataset.benchmark or settings.known_pairs == "listed" else "open",
-        result | {"folds": sorted(winner.folds)},
+        members=tuple(replace(model.member, weight=weights[model]) for model in models),
+        vocabulary=dataset.vocabulary,
+        view=_view(leader, dataset),
+        calibration=with_expected_shares(calibration, dataset),
+        world=settings.world if keeps_search_world else "open",
+        result=result | {"folds": sorted(winner.folds)},
     )
-    return Composition(card, models, [shares[model] for model in models])
+    return EnsemblePlan(card, models, [shares[model] for model in models])
 
 
-def _can_join(model: Trained, winner: Trained) -> bool:
-    """Return whether it takes the winner's images, and needs no further code or list of pairs."""
-    own, lead = model.member.recipe, winner.member.recipe
+def _can_join(model: Trained, leader: Trained) -> bool:
+    """Return whether it takes the leader's images, and needs no further code or list of pairs."""
+    recipe = model.member.recipe
+    leading = leader.member.recipe
+    decode_size = recipe.data.decode_size or recipe.image_size
     return (
-        (own.data.decode_size or own.image_size) == (lead.data.decode_size or lead.image_size)
-        and own.settings.plugin in (None, lead.settings.plugin)
-        and (own.settings.known_pairs != "listed" or lead.settings.known_pairs == "listed")
+        decode_size == (leading.data.decode_size or leading.image_size)
+        and recipe.settings.plugin in (None, leading.settings.plugin)
+        and (recipe.settings.known_pairs != "listed" or leading.settings.known_pairs == "listed")
     )
 
 
 def _mean_scores(weights: Mapping[Trained, float], world: World) -> list[HeldOut]:
-    columns = zip(*(model.scores[world] for model in weights if model.scores), strict=True)
-    return [averaged(list(zip(weights.values(), column, strict=True))) for column in columns]
+    """Return the weighted sum of the models' validation scores, for each attribute column."""
+    by_model = [model.scores[world] for model in weights if model.scores]
+    return [
+        averaged(list(zip(weights.values(), column_scores, strict=True)))
+        for column_scores in zip(*by_model, strict=True)
+    ]
 
 
-def _calibrated(
+def _calibrate_columns(
     validation: Sequence[HeldOut],
     winner: Candidate | None,
     vocabulary: Vocabulary,
     world: World,
-    first: Trained,
+    first_member: Trained,
 ) -> dict[str, Calibration]:
-    """Return each attribute column's calibration, with the help of any folds of the winner."""
-    weighs = world == "open" and first.member.recipe.settings.feasibility != "none"
-    words = safetensors.torch.load(first.weights).get("words") if weighs else None
+    """Return each attribute column's calibration, with the help of any pair folds of the winner."""
+    uses_plausibility = (
+        world == "open" and first_member.member.recipe.settings.feasibility != "none"
+    )
+    label_vectors = None
+    if uses_plausibility:
+        label_vectors = safetensors.torch.load(first_member.weights).get("words")
     folds = [winner.folds[fold][world] for fold in sorted(winner.folds)] if winner else []
     reference = winner.validation(world) if winner and folds else validation
     return {
-        group.name: calibrate(
-            validation[column],
-            [fold[column] for fold in folds],
-            reference[column],
-            group.vocabulary if weighs else None,
-            column_vectors(words, group),
+        column.name: calibrate(
+            validation[index],
+            [fold[index] for fold in folds],
+            reference[index],
+            column.vocabulary if uses_plausibility else None,
+            column_vectors(label_vectors, column),
         )
-        for column, group in enumerate(in_world(vocabulary, world).groups)
+        for index, column in enumerate(in_world(vocabulary, world).columns)
     }
 
 
 def build_predictor(
     card: Card, models: Sequence[Trained], dataset: Dataset, backbones: Backbones | None = None
 ) -> Predictor:
-    """Give the card's members their weights, and note what their training images are like."""
-    state = _state(models, backbones)
+    """Build the ensemble that a card describes, and fit its out-of-distribution detector.
+
+    Args:
+        card: The ensemble's description, whose calibration is kept.
+        models: The trainings of the card's members, in their order.
+        dataset: The data that they were trained on.
+        backbones: The result of `published_backbones`. None fetches them.
+
+    Returns:
+        The model, which is not yet saved. Its card also records the weights' checksum and, if the
+        data has validation images, the validation metrics.
+    """
+    state = _ensemble_state(models, backbones)
     ensemble = deserialise(state, card.members, dataset.vocabulary).to(default_device())
-    first = Ensemble(ensemble.models[:1], [1.0])
-    trained, held_out = _samples(dataset)
-    known = ood.OodDetector.fitted(
-        _pooled(first, trained, card.view), _pooled(first, held_out, card.view)
+    first_member = Ensemble(ensemble.models[:1], [1.0])
+    training_sample, held_out_sample = _ood_samples(dataset)
+    detector = ood.OodDetector.fitted(
+        _pooled_features(first_member, training_sample, card.view),
+        _pooled_features(first_member, held_out_sample, card.view),
     )
-    weights = to_bytes(state | known.state())
+    weights = to_bytes(state | detector.state())
     result = card.result | {"weights": sha256_hex(weights)}
-    predictor = Predictor(replace(card, result=result), weights, built=(ensemble, known))
+    predictor = Predictor(replace(card, result=result), weights, built=(ensemble, detector))
     if len(dataset.val):
         topk = card.recipe.settings.topk
+        # The predictor's card holds this very dict.
         result["val"] = predictor.evaluate(dataset.val, card.world, topk).as_dict()
     return predictor
 
@@ -312,30 +430,34 @@ def _view(model: Trained, dataset: Dataset) -> View:
     return evaluation_view(recipe.data.sized_for(recipe.settings), dataset)
 
 
-def _state(models: Sequence[Trained], backbones: Backbones | None) -> State:
-    parts = [(model.member.recipe.settings, model.weights) for model in models]
-    return combined(parts, backbones or published_backbones(models))
+def _ensemble_state(models: Sequence[Trained], backbones: Backbones | None) -> State:
+    members = [(model.member.recipe.settings, model.weights) for model in models]
+    return combined(members, backbones or published_backbones(models))
 
 
-def _ensemble(models: Sequence[Trained], state: State, dataset: Dataset) -> Ensemble:
-    members = [model.member for model in models]
-    return deserialise(state, members, dataset.vocabulary).to(default_device())
+def _ood_samples(dataset: Dataset) -> tuple[Split, Split]:
+    """Draw the training images and the held-out images that the detector is fitted on.
 
+    With no validation images, as in a refit, other training images stand in for the held-out ones.
 
-def _samples(dataset: Dataset) -> tuple[Split, Split]:
-    """Of training and of held-out images. With no validation, other training images stand in."""
-    train, val, rng = dataset.train, dataset.val, np.random.default_rng(0)
-    turns, count = rng.permutation(len(train)), min(ood.SAMPLE, (len(train) + 1) // 2)
-    trained = train.select("train", turns < (ood.SAMPLE if len(val) else count))
+    Returns:
+        The training sample and the held-out sample, which share no image.
+    """
+    train, val = dataset.train, dataset.val
+    rng = np.random.default_rng(0)
+    ranks = rng.permutation(len(train))
     if len(val):
-        held_out = val.select("val", rng.permutation(len(val)) < ood.SAMPLE)
+        training_sample = train.select("train", ranks < ood.SAMPLE_SIZE)
+        held_out_sample = val.select("val", rng.permutation(len(val)) < ood.SAMPLE_SIZE)
+        if len(train) <= 2 * ood.SAMPLE_SIZE:
+            return training_sample, held_out_sample
     else:
-        held_out = train.select("train", (count <= turns) & (turns < 2 * count))
-    if len(val) and len(train) <= 2 * ood.SAMPLE:
-        return trained, held_out
-    # A few images are sooner decoded anew than all that they were chosen from.
-    return replace(trained, within=None), replace(held_out, within=None)
+        count = min(ood.SAMPLE_SIZE, (len(train) + 1) // 2)
+        training_sample = train.select("train", ranks < count)
+        held_out_sample = train.select("train", (count <= ranks) & (ranks < 2 * count))
+    # Decoding a few images again is quicker than caching all that they were chosen from.
+    return replace(training_sample, within=None), replace(held_out_sample, within=None)
 
 
-def _pooled(ensemble: Ensemble, split: Split, view: View) -> Tensor:
+def _pooled_features(ensemble: Ensemble, split: Split, view: View) -> Tensor:
     return torch.cat([features[0].pooled.cpu() for features in ensemble.features_of(split, view)])

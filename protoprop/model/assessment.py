@@ -1,4 +1,4 @@
-"""A trained model's scores on any labelled images, matched to its vocabulary by name."""
+"""Score a trained model on any labelled images, whose labels are matched to its own by name."""
 
 from collections import Counter
 from collections.abc import Iterable, Iterator
@@ -9,7 +9,7 @@ import numpy as np
 
 from protoprop.data.dataset import Split
 from protoprop.data.images.scan import require_usable
-from protoprop.data.labels import Labels, Pair, label_array, named_pairs
+from protoprop.data.labels import LabelRow, Labels, Pair, label_array, named_pairs
 from protoprop.data.vocabulary import Vocabulary
 from protoprop.evaluation.answers import AnswerMetrics, GradedAnswers, nested
 from protoprop.evaluation.loop import measure
@@ -19,11 +19,17 @@ from protoprop.settings import World
 from protoprop.support.errors import InputError, did_you_mean
 from protoprop.support.wording import short_list
 
-_CONFUSIONS = 10
+_MAX_CONFUSIONS = 10
 
 
 class PairConfusion(NamedTuple):
-    """A true pair, the pair that was predicted in its place, and for how many images."""
+    """This counts the images of one pair for which one other pair was predicted.
+
+    Args:
+        true: The images' pair.
+        predicted: The pair that was predicted in its place.
+        images: How many images that happened to.
+    """
 
     true: Pair
     predicted: Pair
@@ -32,13 +38,14 @@ class PairConfusion(NamedTuple):
 
 @dataclass(frozen=True)
 class Assessment:
-    """A model's scores on labelled images.
+    """An assessment holds a model's metrics on some labelled images.
 
     Args:
-        answers: The metrics of `predict`'s answers.
-        protocol: The field's metrics, if the images show both seen and unseen pairs.
+        answers: The accuracies and the calibration error of `predict`'s answers.
+        protocol: The standard protocol's metrics, such as HM and AUC. It is None unless the images
+            show both seen and unseen pairs.
         biases: For each attribute column, the bias at which `hm_at_val_bias` is taken.
-        world: The one that was predicted in.
+        world: The world that was predicted in.
         images: How many images were scored.
         left_out: How many were not, as the model does not know one of their labels.
         unknown_attributes: For each attribute that the model does not know, how many rows have it.
@@ -74,122 +81,186 @@ class Assessment:
         }
 
 
+class _MatchedLabels(NamedTuple):
+    """These are some labels in a model's terms, with pairs as indices into its open world.
+
+    Args:
+        rows: The rows whose labels the model all knows.
+        cells: For each of those rows, its pairs in each of the model's attribute columns.
+        listed_pairs: The pairs that the labels' data lists, with images or not.
+        unknown_attributes: For each attribute that the model does not know, how many rows have it.
+        unknown_objects: The same for objects.
+    """
+
+    rows: list[LabelRow]
+    cells: list[list[list[int]]]
+    listed_pairs: list[int]
+    unknown_attributes: dict[str, int]
+    unknown_objects: dict[str, int]
+
+
 def assess(
     model: Predictor, labels: Labels, world: World | None = None, new_share: float | None = None
 ) -> Assessment:
-    """Score a model on labelled images, with the metrics that these images define.
+    """Score a model on labelled images, with every metric that these images define.
 
-    world: the model's own by default. The accuracies are of `predict`'s answers there. The field's
-    metrics have the images' own pairs as candidates, whether or not the model's data lists them.
+    The accuracies are those of `predict`'s answers. The standard protocol's metrics have the
+    images' own pairs as candidates, whether or not the model's data lists them.
+
+    Args:
+        model: The model.
+        labels: The images and their labels. Rows with a label that the model does not know are
+            left out. Nothing here checks whether the model was trained on an image.
+        world: The world to predict in. None takes the model's own.
+        new_share: The expected fraction of images of unseen pairs, as in `Predictor.predict`.
+
+    Returns:
+        The metrics, the commonest confusions, and what could not be scored.
+
+    Raises:
+        InputError: The model does not know an attribute column or any row's labels, an image is
+            unreadable, or the model cannot be scored fairly in the open world.
     """
-    vocabulary, settings = model.vocabulary, model.card.recipe.settings
+    vocabulary = model.vocabulary
+    settings = model.card.recipe.settings
     # Formats 1 and 2 predict in the closed world, whichever they were validated in.
     world = world or ("open" if settings.world == "open" else model.world)
-    opened = vocabulary.opened()
     if world == "open" and settings.world == "closed" and model.card.depends_on_pair_list:
         raise InputError(
             "this model was trained with known_pairs: listed, so its open-world scores would "
             "depend on the pairs that its test lists. Use the closed world, or train one with "
             "known_pairs: all."
         )
-    names, groups = named_pairs(opened), _matched(labels, vocabulary)
-    places = {pair: index for index, pair in enumerate(names)}
-
-    def ours(pair: Pair) -> Pair:
-        return (*pair[:2], *[groups[labels.column_of(pair)]] * bool(vocabulary.column_sizes))
-
-    rows, cells = [], []
-    for row in labels.rows:
-        given = {group.name: list[int]() for group in vocabulary.columns}
-        for name, cell in zip(groups, own := labels.cells(row), strict=True):
-            given[name] = [places[pair] for pair in map(ours, cell) if pair in places]
-        if row.object in vocabulary.objects and sum(map(bool, given.values())) == sum(
-            map(bool, own)
-        ):
-            rows.append(row)
-            cells.append(list(given.values()))
-    values = {_value(pair) for pair in names}
-    unknown = (
-        _strangers((_value(ours(pair)) for row in labels.rows for pair in row.pairs), values),
-        _strangers((row.object for row in labels.rows), set(vocabulary.objects)),
-    )
-    if not rows:
+    open_vocabulary = vocabulary.opened()
+    pair_names = named_pairs(open_vocabulary)
+    matched = _match_labels(labels, vocabulary, pair_names)
+    if not matched.rows:
+        unknown = [*matched.unknown_attributes, *matched.unknown_objects]
         raise InputError(
             f"{labels.name}: no image has an attribute and an object that the model knows. It does "
-            f"not know {short_list([*unknown[0], *unknown[1]])}; its attributes are "
+            f"not know {short_list(unknown)}; its attributes are "
             f"{short_list(vocabulary.attributes)} and its objects "
             f"{short_list(vocabulary.objects)}. "
             "Spell the labels as its data did."
         )
-    files = tuple(row.file for row in rows)
+    files = tuple(row.file for row in matched.rows)
     require_usable(
         labels.root, files, "Restore or remove them; --missing skip leaves out those gone"
     )
 
-    # Indices are the open world's, whichever world is scored.
-    most = max(1, *(len(cell) for own in cells for cell in own))
-    objects = [vocabulary.objects.index(row.object) for row in rows]
-    truth = label_array(cells, objects, len(vocabulary.columns), most)
-    listed = (ours(pair) for own in labels.listed.values() for pair in own)
-    shown, declared = truth[truth >= 0], [places[pair] for pair in listed if pair in places]
-    new = np.setdiff1d(shown, vocabulary.open_indices())
-    scored: World = "open" if len(new) else world
-    columns = np.arange(len(opened.seen)) if scored == "open" else vocabulary.open_indices()
-    candidate = opened.seen[columns] | np.isin(columns, [*shown, *declared]) | (world == "open")
-    numbers = np.where(truth < 0, truth, columns.searchsorted(truth))
-    split = Split("val", labels.root, files, numbers, candidate)
-    marked = GradedAnswers(opened, truth, model.top_answers(split, world, new_share))
+    # The indices in `truth` are the open world's, whichever world is scored.
+    longest_cell = max(1, *(len(cell) for row_cells in matched.cells for cell in row_cells))
+    objects = [vocabulary.objects.index(row.object) for row in matched.rows]
+    truth = label_array(matched.cells, objects, len(vocabulary.columns), longest_cell)
+    shown_pairs = truth[truth >= 0]
+    new_pairs = np.setdiff1d(shown_pairs, vocabulary.open_indices())
+
+    # Only the open world has scores for pairs that the model's data does not list.
+    scored_world: World = "open" if len(new_pairs) else world
+    if scored_world == "open":
+        scored_vocabulary = open_vocabulary
+        scored_pairs = np.arange(len(open_vocabulary.seen))
+    else:
+        scored_vocabulary = vocabulary
+        scored_pairs = vocabulary.open_indices()
+    is_in_data = np.isin(scored_pairs, [*shown_pairs, *matched.listed_pairs])
+    is_candidate = open_vocabulary.seen[scored_pairs] | is_in_data | (world == "open")
+    split_labels = np.where(truth < 0, truth, scored_pairs.searchsorted(truth))
+    split = Split("val", labels.root, files, split_labels, is_candidate)
+
+    graded = GradedAnswers(open_vocabulary, truth, model.top_answers(split, world, new_share))
     protocol = None
     biases: dict[str, float] = {}
-    if any(own.has_seen_and_unseen for own in marked.columns):
-        blocks = model.scores(split, scored, weighted=scored == world)
-        words = opened if scored == "open" else vocabulary
+    if any(column_labels.has_seen_and_unseen for column_labels in graded.columns):
+        blocks = model.scores(split, scored_world, with_plausibility=scored_world == world)
         biases = model.fitted_biases(world) if new_share is None else model.biases(world, new_share)
-        protocol = measure(blocks, words, split, "closed", settings.topk)
-    wrong = Counter(_confusions(marked))
-    commonest = sorted(wrong.items(), key=lambda item: (-item[1], item[0]))[:_CONFUSIONS]
+        protocol = measure(blocks, scored_vocabulary, split, "closed", settings.topk)
+    mistakes = Counter(_mistakes(graded))
+    commonest = sorted(mistakes.items(), key=lambda item: (-item[1], item[0]))[:_MAX_CONFUSIONS]
     return Assessment(
-        answers=marked.metrics(),
+        answers=graded.metrics(),
         protocol=protocol,
         biases=biases,
         world=world,
-        images=len(rows),
-        left_out=len(labels.rows) - len(rows),
-        unknown_attributes=unknown[0],
-        unknown_objects=unknown[1],
-        new_pairs=[names[pair] for pair in new],
+        images=len(matched.rows),
+        left_out=len(labels.rows) - len(matched.rows),
+        unknown_attributes=matched.unknown_attributes,
+        unknown_objects=matched.unknown_objects,
+        new_pairs=[pair_names[pair] for pair in new_pairs],
         confusions=[
-            PairConfusion(names[true], names[predicted], count)
+            PairConfusion(pair_names[true], pair_names[predicted], count)
             for (true, predicted), count in commonest
         ],
     )
 
 
-def _matched(labels: Labels, vocabulary: Vocabulary) -> list[str]:
-    """The model's name for each of the labels' groups. They may have fewer than it does."""
-    names = {group.name.casefold(): group.name for group in vocabulary.columns}
+def _match_labels(labels: Labels, vocabulary: Vocabulary, pair_names: list[Pair]) -> _MatchedLabels:
+    """Look the labels up in a model's vocabulary, whose open world has the pairs `pair_names`."""
+    column_names = _match_columns(labels, vocabulary)
+    pair_indices = {pair: index for index, pair in enumerate(pair_names)}
+
+    def as_model_pair(pair: Pair) -> Pair:
+        if vocabulary.column_sizes:
+            return (*pair[:2], column_names[labels.column_of(pair)])
+        return pair[:2]
+
+    def known_indices(pairs: Iterable[Pair]) -> list[int]:
+        return [pair_indices[pair] for pair in map(as_model_pair, pairs) if pair in pair_indices]
+
+    rows, cells = [], []
+    for row in labels.rows:
+        given_cells = labels.cells(row)
+        known_cells: dict[str, list[int]] = {column.name: [] for column in vocabulary.columns}
+        for name, cell in zip(column_names, given_cells, strict=True):
+            known_cells[name] = known_indices(cell)
+        # A row is scored if the model knows a value of every cell that is not blank.
+        given_count = sum(1 for cell in given_cells if cell)
+        known_count = sum(1 for indices in known_cells.values() if indices)
+        if row.object in vocabulary.objects and known_count == given_count:
+            rows.append(row)
+            cells.append(list(known_cells.values()))
+
+    attributes = [_attribute_name(as_model_pair(pair)) for row in labels.rows for pair in row.pairs]
+    objects = [row.object for row in labels.rows]
+    return _MatchedLabels(
+        rows=rows,
+        cells=cells,
+        listed_pairs=known_indices(pair for pairs in labels.listed.values() for pair in pairs),
+        unknown_attributes=_count_unknown(attributes, set(map(_attribute_name, pair_names))),
+        unknown_objects=_count_unknown(objects, set(vocabulary.objects)),
+    )
+
+
+def _match_columns(labels: Labels, vocabulary: Vocabulary) -> list[str]:
+    """Return the model's name for each of the labels' attribute columns, which may be fewer."""
+    names = {column.name.casefold(): column.name for column in vocabulary.columns}
     if len(names) == len(labels.attribute_columns) == 1:
         return list(names.values())
-    if odd := [name for name in labels.attribute_columns if name.casefold() not in names]:
-        raise InputError(
-            f"{labels.name}: the model has no group of attributes named {odd[0]!r}. "
-            f"{did_you_mean(odd[0], names.values())} Name the columns as its data did."
-        )
+    for name in labels.attribute_columns:
+        if name.casefold() not in names:
+            raise InputError(
+                f"{labels.name}: the model has no attribute column named {name!r}. "
+                f"{did_you_mean(name, names.values())} Name the columns as its data did."
+            )
     return [names[name.casefold()] for name in labels.attribute_columns]
 
 
-def _confusions(marked: GradedAnswers) -> Iterator[tuple[int, int]]:
-    """For each group of each image that is wrong: its first true pair, and the one given."""
-    guessed, objects = marked.answers.labels, len(marked.vocabulary.objects)
-    for group, cells in enumerate(marked.columns):
-        wrong = cells.known & ~marked.pair_right(group)
-        given = guessed[wrong, group] * objects + guessed[wrong, -1]
-        yield from zip(marked.labels[wrong, group, 0].tolist(), given.tolist(), strict=True)
+def _mistakes(graded: GradedAnswers) -> Iterator[tuple[int, int]]:
+    """Yield the first true pair and the predicted pair, for each wrong column of each image."""
+    predicted = graded.answers.labels
+    object_count = len(graded.vocabulary.objects)
+    for index, column_labels in enumerate(graded.columns):
+        is_wrong = column_labels.known & ~graded.pair_right(index)
+        true_pairs = graded.labels[is_wrong, index, 0]
+        predicted_pairs = predicted[is_wrong, index] * object_count + predicted[is_wrong, -1]
+        yield from zip(true_pairs.tolist(), predicted_pairs.tolist(), strict=True)
 
 
-def _value(pair: Pair) -> str:
-    return ": ".join((*pair[2:], pair[0]))
+def _attribute_name(pair: Pair) -> str:
+    """Return a pair's attribute, as in "red" or, with several columns, "colour: red"."""
+    attribute, _, *column = pair
+    return ": ".join([*column, attribute])
 
 
-def _strangers(names: Iterable[str], known: set[str]) -> dict[str, int]:
+def _count_unknown(names: Iterable[str], known: set[str]) -> dict[str, int]:
     return {name: count for name, count in sorted(Counter(names).items()) if name not in known}

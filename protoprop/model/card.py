@@ -1,7 +1,9 @@
-"""`config.yaml`: all that is needed, beside its weights, to use a model or to train it again."""
+"""Read and write a model's card, `config.yaml`.
+
+The card holds all that is needed, beside the weights, to use a model or to train it again.
+"""
 
 import re
-from collections.abc import Callable
 from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import Any, get_args
@@ -18,15 +20,21 @@ from protoprop.settings.plugins import Plugin
 from protoprop.support.errors import InputError
 from protoprop.support.hashing import checksum
 
-FORMAT = 4  # `protoprop.compat` upgrades the earlier ones
+FORMAT = 4  # `protoprop.compat` upgrades the earlier formats.
 
 
 @dataclass(frozen=True)
 class Recipe:
-    """What decides a training.
+    """A recipe holds everything that determines the result of one training.
 
-    threads: on a CPU they change the rounding, and so the result.
-    rungs: further epochs to validate at. metric: what picks the best of the validations.
+    Args:
+        settings: The method and its hyperparameters.
+        data: Where the data is, and how it is read and split.
+        seed: The random seed.
+        threads: The number of CPU threads, or None if it is not fixed. On a CPU it changes the
+            rounding, and so the result.
+        rungs: Further epochs at which to validate.
+        metric: The metric that picks the best of the validations.
     """
 
     settings: Settings
@@ -38,12 +46,20 @@ class Recipe:
 
     @property
     def image_size(self) -> int:
+        """The height and width of the images that this training's backbone takes, in pixels."""
         return self.data.sized_for(self.settings).image_size
 
 
 @dataclass(frozen=True)
 class Member:
-    """One training in a model. epoch: at which it was taken. weight: of its scores."""
+    """This describes one member of an ensemble, without its tensors.
+
+    Args:
+        recipe: How it was trained.
+        epoch: The epoch at which its weights were taken.
+        weight: The factor for its scores in the ensemble.
+        trial: The number of the trial that trained it, or None if no search did.
+    """
 
     recipe: Recipe
     epoch: float
@@ -53,13 +69,17 @@ class Member:
 
 @dataclass(frozen=True)
 class Card:
-    """A trained model's description.
+    """A card describes a trained model, and is stored as its `config.yaml`.
 
-    members: they differ only in settings, seed and threads. The first stands for the model.
-    view: how an image is framed and sized before each member resizes it to its own size.
-    calibration: for each group.
-    world: the one that it predicts in, unless it is told another.
-    result: the data's fingerprint, the epoch, the validation metrics and the weights' SHA-256.
+    Args:
+        members: The ensemble's members, whose recipes differ only in settings, seed and threads.
+            The first stands for the model.
+        vocabulary: The attributes, objects and pairs that it knows.
+        view: How an image is framed and sized before each member resizes it to its own size.
+        calibration: Its calibration for each world, and then for each attribute column by name.
+        world: The world that it predicts in by default.
+        result: A record of the training, which includes the data's fingerprint, the epoch, the
+            validation metrics and the weights' SHA-256. docs/models.md lists its keys.
     """
 
     members: tuple[Member, ...]
@@ -71,92 +91,128 @@ class Card:
 
     @property
     def recipe(self) -> Recipe:
+        """The recipe of the first member."""
         return self.members[0].recipe
 
     @property
     def depends_on_pair_list(self) -> bool:
         """Whether its open-world scores depend on which unseen pairs its data lists."""
-        words = self.vocabulary
-        partial = len(words.pairs) < len(words.attributes) * len(words.objects)
-        return partial and any(m.recipe.settings.known_pairs == "listed" for m in self.members)
+        vocabulary = self.vocabulary
+        if len(vocabulary.pairs) >= len(vocabulary.attributes) * len(vocabulary.objects):
+            return False
+        return any(member.recipe.settings.known_pairs == "listed" for member in self.members)
 
     def to_yaml(self) -> str:
-        recipe, words = self.recipe, self.vocabulary
+        """Return the content of `config.yaml`, with its format and its checksum at the top."""
+        recipe = self.recipe
+        vocabulary = self.vocabulary
 
-        def by_group(values: dict[str, Any]) -> Any:
-            return values if words.column_sizes else values[ATTRIBUTE]
+        def by_column(values: dict[str, Any]) -> Any:
+            """Leave out the level of column names if there is only one attribute column."""
+            return values if vocabulary.column_sizes else values[ATTRIBUTE]
 
-        def fitted(part: Callable[[dict[str, float]], Any]) -> dict[World, Any]:
-            return {
-                world: by_group({name: part(asdict(own)) for name, own in groups.items()})
-                for world, groups in self.calibration.items()
-            }
+        # The file keeps the biases apart from the rest of the calibration.
+        biases, other_terms = {}, {}
+        for world, calibrations in self.calibration.items():
+            terms = {name: asdict(calibration) for name, calibration in calibrations.items()}
+            biases[world] = by_column({name: values.pop("bias") for name, values in terms.items()})
+            other_terms[world] = by_column(terms)
 
-        pairs = by_group({group.name: _pairs(group.vocabulary) for group in words.columns})
+        pairs = {column.name: _describe_pairs(column.vocabulary) for column in vocabulary.columns}
+        labels = {"groups": pairs} if vocabulary.column_sizes else pairs[ATTRIBUTE]
         content = {
             "format": FORMAT,
             **asdict(recipe),
             "rungs": list(recipe.rungs),
             "plugins": [plugin.to_dict() for plugin in recipe.settings.plugins],
             "result": self.result,
-            "members": [_describe(member, recipe.settings) for member in self.members],
+            "members": [_describe_member(member, recipe.settings) for member in self.members],
             "world": self.world,
-            "bias": fitted(lambda own: own["bias"]),
-            "calibration": fitted(lambda own: {k: v for k, v in own.items() if k != "bias"}),
+            "bias": biases,
+            "calibration": other_terms,
             "preprocessing": asdict(self.view),
-            "vocabulary": {"objects": list(words.objects)}
-            | ({"groups": pairs} if words.column_sizes else pairs),
+            "vocabulary": {"objects": list(vocabulary.objects)} | labels,
         }
-        # At the top, where a file that is cut short keeps it.
+        # The checksum goes at the top, where a file that is cut short keeps it.
         content = {"format": FORMAT, "checksum": _checksum(content)} | content
         return yaml.dump(content, Dumper=_Dumper, sort_keys=False, allow_unicode=True, width=100)
 
 
-def _pairs(vocabulary: Vocabulary) -> dict[str, Any]:
-    pairs: dict[bool, dict[str, list[str]]] = {True: {}, False: {}}
-    for index, seen in enumerate(vocabulary.seen.tolist()):
+def _describe_pairs(vocabulary: Vocabulary) -> dict[str, Any]:
+    """List one column's attributes, and each attribute's seen and unseen objects."""
+    seen: dict[str, list[str]] = {}
+    unseen: dict[str, list[str]] = {}
+    for index, is_seen in enumerate(vocabulary.seen.tolist()):
         attribute, obj = vocabulary.pair_name(index)
-        pairs[seen].setdefault(attribute, []).append(obj)
-    return {"attributes": list(vocabulary.attributes), "seen": pairs[True], "unseen": pairs[False]}
+        objects_by_attribute = seen if is_seen else unseen
+        objects_by_attribute.setdefault(attribute, []).append(obj)
+    return {"attributes": list(vocabulary.attributes), "seen": seen, "unseen": unseen}
 
 
-def _describe(member: Member, first: Settings) -> dict[str, Any]:
-    own = member.recipe
-    changes = {k: v for k, v in asdict(own.settings).items() if v != getattr(first, k)}
-    numbers = {"trial": member.trial, "seed": own.seed, "threads": own.threads}
-    return numbers | {"epoch": member.epoch, "weight": member.weight, "settings": changes}
+def _describe_member(member: Member, first: Settings) -> dict[str, Any]:
+    """Describe a member, with only those settings in which it differs from the first member."""
+    recipe = member.recipe
+    changes = {
+        name: value
+        for name, value in asdict(recipe.settings).items()
+        if value != getattr(first, name)
+    }
+    return {
+        "trial": member.trial,
+        "seed": recipe.seed,
+        "threads": recipe.threads,
+        "epoch": member.epoch,
+        "weight": member.weight,
+        "settings": changes,
+    }
 
 
-def _member(
-    first: Recipe, seed: int, threads: int, settings: dict[str, Any], **rest: Any
+def _read_member(
+    first: Recipe, seed: int, threads: int, settings: dict[str, Any], **member_fields: Any
 ) -> Member:
-    own = replace(first.settings, **settings).alone()
-    return Member(replace(first, settings=own, seed=seed, threads=threads), **rest)
+    """Rebuild a member from the first member's recipe and the keys of `_describe_member`."""
+    member_settings = replace(first.settings, **settings).alone()
+    recipe = replace(first, settings=member_settings, seed=seed, threads=threads)
+    return Member(recipe, **member_fields)
 
 
 def read_card(path: Path) -> Card:
+    """Read a model's `config.yaml` of this or any earlier format, and verify its checksum.
+
+    Args:
+        path: The file.
+
+    Returns:
+        The card, upgraded to the current format.
+
+    Raises:
+        InputError: The file is damaged, was edited, is from a later release or is not a card.
+        OSError: The file is missing or cannot be read.
+    """
     try:
         stored = yaml.safe_load(path.read_bytes())
         if stored["format"] > FORMAT:
             raise ValueError(f"it has format {stored['format']}, so upgrade protoprop-search")
-        vocabulary = _vocabulary(**stored["vocabulary"])
+        vocabulary = _read_vocabulary(**stored["vocabulary"])
         content = upgrade_card(stored)
         recipe = Recipe(
-            settings_class(content).from_dict(content["settings"]),
-            DataConfig.from_dict(content["data"]),
-            content["seed"],
-            content["threads"],
-            tuple(content["rungs"]),
-            content["metric"],
+            settings=settings_class(content).from_dict(content["settings"]),
+            data=DataConfig.from_dict(content["data"]),
+            seed=content["seed"],
+            threads=content["threads"],
+            rungs=tuple(content["rungs"]),
+            metric=content["metric"],
         )
-        members = tuple(_member(recipe, **member) for member in content["members"])
+        members = tuple(_read_member(recipe, **member) for member in content["members"])
         calibration = {
-            world: _calibration(content["bias"][world], content["calibration"][world], vocabulary)
+            world: _read_calibration(
+                content["bias"][world], content["calibration"][world], vocabulary
+            )
             for world in get_args(World)
         }
         view = View(**content["preprocessing"])
-        stated = stored.pop("checksum", None)
-        if stated not in (None, _checksum(stored)):
+        stated_checksum = stored.pop("checksum", None)
+        if stated_checksum not in (None, _checksum(stored)):
             raise ValueError("it does not fit its checksum, so it is damaged or was edited")
         return Card(members, vocabulary, view, calibration, content["world"], content["result"])
     except (yaml.YAMLError, ValueError, LookupError, TypeError, AttributeError) as error:
@@ -168,49 +224,70 @@ def read_card(path: Path) -> Card:
 
 
 def _checksum(content: dict[str, Any]) -> str:
-    """It leaves out where the data lies."""
+    """Return the checksum of a card's content, which leaves out where the data lies."""
     return checksum(content | {"data": content["data"] | {"root": None}})
 
 
 def settings_class(content: dict[str, Any]) -> type[Settings]:
-    return Settings.extended(tuple(map(Plugin.from_dict, content.get("plugins", []))))
+    """Return the class that can hold a card's settings.
+
+    Args:
+        content: The parsed `config.yaml`.
+
+    Returns:
+        `Settings`, extended by the settings of any plug-in methods that the card holds.
+    """
+    plugins = tuple(Plugin.from_dict(plugin) for plugin in content.get("plugins", []))
+    return Settings.extended(plugins)
 
 
-def _calibration(bias: Any, rest: dict[str, Any], vocabulary: Vocabulary) -> dict[str, Calibration]:
+def _read_calibration(
+    bias: Any, other_terms: dict[str, Any], vocabulary: Vocabulary
+) -> dict[str, Calibration]:
     if not vocabulary.column_sizes:
-        return {ATTRIBUTE: Calibration(float(bias), **rest)}
-    return {name: Calibration(float(bias[name]), **rest[name]) for name in vocabulary.column_sizes}
+        return {ATTRIBUTE: Calibration(float(bias), **other_terms)}
+    return {
+        name: Calibration(float(bias[name]), **other_terms[name])
+        for name in vocabulary.column_sizes
+    }
 
 
-def _vocabulary(objects: list[str], groups: dict[str, Any] | None = None, **one: Any) -> Vocabulary:
+def _read_vocabulary(
+    objects: list[str], groups: dict[str, Any] | None = None, **only_column: Any
+) -> Vocabulary:
+    """Rebuild a vocabulary from its keys in the card, where `groups` are the attribute columns."""
+    columns = list(groups.values()) if groups else [only_column]
     attributes: list[str] = []
     rows = []
-    for own in groups.values() if groups else [one]:
-        rows += [
-            (len(attributes) + own["attributes"].index(attribute), objects.index(obj), seen)
-            for seen, pairs in ((True, own["seen"]), (False, own["unseen"]))
-            for attribute, names in pairs.items()
-            for obj in names
-        ]
-        attributes += own["attributes"]
+    for column in columns:
+        for is_seen, objects_by_attribute in ((True, column["seen"]), (False, column["unseen"])):
+            for attribute, paired_objects in objects_by_attribute.items():
+                for obj in paired_objects:
+                    attribute_index = len(attributes) + column["attributes"].index(attribute)
+                    rows.append((attribute_index, objects.index(obj), is_seen))
+        attributes += column["attributes"]
     table = np.array(sorted(rows), dtype=np.int64)
-    sizes = {name: len(own["attributes"]) for name, own in (groups or {}).items()}
-    return Vocabulary(
-        tuple(attributes), tuple(objects), table[:, :2].copy(), table[:, 2] == 1, sizes
-    )
+    pairs = table[:, :2].copy()
+    seen = table[:, 2] == 1
+    column_sizes = {name: len(column["attributes"]) for name, column in (groups or {}).items()}
+    return Vocabulary(tuple(attributes), tuple(objects), pairs, seen, column_sizes)
 
 
 class _Dumper(yaml.SafeDumper):
-    """Writes text that YAML 1.1 and 1.2 read alike, and each list on one line."""
+    """This writes text that YAML 1.1 and 1.2 read alike, and each list on one line."""
 
     def represent_text(self, text: str) -> yaml.Node:
-        plain = re.match(r"[A-Za-z/]", text)
-        style = "|" if "\n" in text else None if plain else '"'  # code stays readable
+        if "\n" in text:
+            style = "|"  # A plug-in's source code stays readable.
+        elif re.match(r"[A-Za-z/]", text):
+            style = None
+        else:
+            style = '"'
         return self.represent_scalar("tag:yaml.org,2002:str", text, style=style)
 
     def represent_row(self, items: list[Any]) -> yaml.Node:
-        flat = not any(isinstance(item, dict) for item in items)
-        return self.represent_sequence("tag:yaml.org,2002:seq", items, flow_style=flat)
+        is_flat = not any(isinstance(item, dict) for item in items)
+        return self.represent_sequence("tag:yaml.org,2002:seq", items, flow_style=is_flat)
 
 
 _Dumper.add_representer(str, _Dumper.represent_text)

@@ -1,6 +1,7 @@
-"""The images that a model was trained, validated and tested on, known by their content.
+"""Recognise, by their content, the images that a model was trained, validated and tested on.
 
-A model's folder holds this list, so `evaluate` recognises them without the original table.
+A model's folder holds this list as `images.json.gz`, so `evaluate` recognises the images without
+the original table.
 """
 
 import gzip
@@ -24,13 +25,13 @@ FORMAT = 2
 
 
 class KnownImage(NamedTuple):
-    """One image of a model's data.
+    """This identifies one image of a model's data.
 
     Args:
-        digest: Of the file's bytes.
-        signature: What its near-duplicates are found by, if the data looks for those.
+        digest: The checksum of the file's bytes.
+        signature: Its perceptual signature, or None if the data does not look for near-duplicates.
         split: `train`, `val` or `test`.
-        label: Its `label_key`.
+        label: Its labels, as `label_key` writes them.
     """
 
     digest: str
@@ -41,11 +42,11 @@ class KnownImage(NamedTuple):
 
 @dataclass(frozen=True)
 class KnownImages:
-    """A model's list of images.
+    """This lists the images of a model's data, with the split of each.
 
     Args:
-        images: Each one that could be read.
-        rule: Which images count as copies in the model's data.
+        images: Every image that could be read.
+        rule: Which images count as duplicates in the model's data.
     """
 
     images: Sequence[KnownImage]
@@ -53,19 +54,36 @@ class KnownImages:
 
     @classmethod
     def of(cls, dataset: Dataset) -> Self:
-        """List the images of a data set's three splits."""
+        """List the images of a data set's three splits, by scanning their files.
+
+        Args:
+            dataset: The model's data.
+
+        Returns:
+            The list, without the images that cannot be read.
+        """
         images = []
         for split in dataset.splits:
-            findings = scan_for_duplicates(split.root, split.files, dataset.copies)
-            for found, label in zip(findings, label_keys(dataset.vocabulary, split), strict=True):
-                signature = None if dataset.copies == "identical" else found.signature
-                if found.digest:
-                    images.append(KnownImage(found.digest, signature, split.name, label))
+            scanned = scan_for_duplicates(split.root, split.files, dataset.copies)
+            for info, label in zip(scanned, label_keys(dataset.vocabulary, split), strict=True):
+                signature = None if dataset.copies == "identical" else info.signature
+                if info.digest:
+                    images.append(KnownImage(info.digest, signature, split.name, label))
         return cls(images, dataset.copies)
 
     @classmethod
     def read(cls, path: Path) -> Self:
-        """Read what `to_bytes` gave, or raise `InputError` if the file is missing or damaged."""
+        """Read a list that `to_bytes` encoded.
+
+        Args:
+            path: A model's `images.json.gz`.
+
+        Returns:
+            The list.
+
+        Raises:
+            InputError: The file is missing, damaged, or from a later release.
+        """
         try:
             content = upgrade_image_list(json.loads(gzip.decompress(path.read_bytes())))
             if content["format"] > FORMAT:
@@ -84,19 +102,31 @@ class KnownImages:
         return gzip.compress(json.dumps(content).encode(), compresslevel=1, mtime=0)
 
     def splits_of(self, labels: Labels) -> list[str]:
-        """Return for each row the split that holds its image, or else a copy of it, or else ""."""
-        findings = scan_for_duplicates(labels.root, [row.file for row in labels.rows], self.rule)
-        own = [ImageInfo(digest=image.digest, signature=image.signature) for image in self.images]
-        keys = [image.label for image in self.images] + [label_key(r.pairs) for r in labels.rows]
-        names = duplicate_ids([*own, *findings], keys, self.rule)
-        by_digest: dict[str, str] = {}
-        by_copy: dict[str, str] = {}
+        """Find out which of the model's splits each of some labelled images was in.
+
+        Args:
+            labels: The images to look up. Their files are scanned.
+
+        Returns:
+            For each row, the split that holds the identical image, or else the split that holds a
+            near-duplicate of it, or else "". An image that several splits hold counts as being in
+            the first of train, val and test.
+        """
+        scanned = scan_for_duplicates(labels.root, [row.file for row in labels.rows], self.rule)
+        known = [ImageInfo(digest=image.digest, signature=image.signature) for image in self.images]
+        keys = [image.label for image in self.images]
+        keys += [label_key(row.pairs) for row in labels.rows]
+        ids = duplicate_ids([*known, *scanned], keys, self.rule)
+        known_ids, scanned_ids = ids[: len(known)], ids[len(known) :]
+
+        split_by_digest: dict[str, str] = {}
+        split_by_id: dict[str, str] = {}
         # Training comes first, so an image that two splits hold counts as trained on.
-        known = zip(self.images, names, strict=False)
-        for image, name in sorted(known, key=lambda pair: SPLITS.index(pair[0].split)):
-            by_digest.setdefault(image.digest, image.split)
-            by_copy.setdefault(name, image.split)
+        entries = zip(self.images, known_ids, strict=True)
+        for image, duplicate_id in sorted(entries, key=lambda entry: SPLITS.index(entry[0].split)):
+            split_by_digest.setdefault(image.digest, image.split)
+            split_by_id.setdefault(duplicate_id, image.split)
         return [
-            by_digest.get(found.digest) or by_copy.get(name, "")
-            for found, name in zip(findings, names[len(own) :], strict=True)
+            split_by_digest.get(info.digest) or split_by_id.get(duplicate_id, "")
+            for info, duplicate_id in zip(scanned, scanned_ids, strict=True)
         ]

@@ -1,7 +1,7 @@
-"""Out-of-distribution detection: whether an image is like those that a model was trained on.
+"""Detect out-of-distribution images, which are unlike those that a model was trained on.
 
 A softmax must put its mass somewhere, so a landscape can be a watch at 96%. Training images' pooled
-features lie near a few directions, and other images' do not.
+features lie near a few principal directions, and other images' do not.
 """
 
 import math
@@ -14,15 +14,25 @@ from torch.nn.functional import normalize
 
 from protoprop.backbones.weights import State
 
+# The detector's tensors have this prefix in a model's file.
 PREFIX = "familiarity:"
-SAMPLE = 1024  # images that it is fitted on
-_DIRECTIONS = 64
-_IN_DISTRIBUTION_SHARE = 0.995  # of images like the held-out ones
+# It is fitted on at most this many training images, and as many held-out images.
+SAMPLE_SIZE = 1024
+_MAX_DIRECTIONS = 64
+# This fraction of the images that are like the held-out ones should count as in distribution.
+_IN_DISTRIBUTION_SHARE = 0.995
 
 
 @dataclass(frozen=True)
 class OodDetector:
-    """directions: (width, directions). limit: on the distance from what they span."""
+    """This detects out-of-distribution images by the PCA reconstruction error of their features.
+
+    Args:
+        mean: The (width,) mean of the training images' L2-normalised pooled features.
+        scale: The (width,) divisor that standardises those features.
+        directions: The (width, directions) orthonormal principal directions.
+        limit: The largest distance from the directions' span that is in distribution, a scalar.
+    """
 
     mean: Tensor
     scale: Tensor
@@ -31,38 +41,68 @@ class OodDetector:
 
     @classmethod
     def fitted(cls, trained: Tensor, held_out: Tensor) -> "OodDetector":
-        """Both are (images, width) pooled features."""
-        trained = normalize(trained)  # or a faint image would pass for an average one
-        mean, spread = trained.mean(dim=0), trained.std(dim=0, correction=0)
-        scale = spread + 0.1 * spread.mean() + 1e-12  # a dead unit must not outweigh the rest
-        standard = (trained - mean) / scale
-        # From the images' products, as there are fewer of them than of features.
-        mixtures = torch.linalg.eigh(standard @ standard.T).eigenvectors
-        count = min(_DIRECTIONS, max(1, min(standard.shape) // 4))
-        directions = torch.linalg.qr(standard.T @ mixtures[:, -count:]).Q
+        """Fit a detector on pooled backbone features.
+
+        Args:
+            trained: The (images, width) features of training images, which give the directions.
+            held_out: The (images, width) features of other images of the same kind, which give the
+                limit. With fewer than three, every image counts as in distribution.
+
+        Returns:
+            The detector.
+        """
+        trained = normalize(trained)  # Otherwise a faint image would pass for an average one.
+        mean = trained.mean(dim=0)
+        deviation = trained.std(dim=0, correction=0)
+        # The floor keeps a dead unit from outweighing the rest.
+        scale = deviation + 0.1 * deviation.mean() + 1e-12
+        standardised = (trained - mean) / scale
+        # PCA goes through the images' Gram matrix, as there are fewer images than features.
+        eigenvectors = torch.linalg.eigh(standardised @ standardised.T).eigenvectors
+        count = min(_MAX_DIRECTIONS, max(1, min(standardised.shape) // 4))
+        directions = torch.linalg.qr(standardised.T @ eigenvectors[:, -count:]).Q
         distances = cls(mean, scale, directions, torch.empty(0)).distances(held_out)
-        return cls(mean, scale, directions, _limit(distances))
+        return cls(mean, scale, directions, _distance_limit(distances))
 
     def distances(self, pooled: Tensor) -> Tensor:
-        standard = (normalize(pooled) - self.mean) / self.scale
-        return (standard - standard @ self.directions @ self.directions.T).norm(dim=1)
+        """Return how far each image's standardised features lie from the principal directions.
+
+        Args:
+            pooled: (images, width) pooled features, on the CPU.
+
+        Returns:
+            The (images,) Euclidean distances from the directions' span.
+        """
+        standardised = (normalize(pooled) - self.mean) / self.scale
+        return (standardised - standardised @ self.directions @ self.directions.T).norm(dim=1)
 
     def in_distribution(self, pooled: Tensor) -> Tensor:
+        """Return whether each image is like the training images.
+
+        Args:
+            pooled: (images, width) pooled features, on any device.
+
+        Returns:
+            An (images,) boolean tensor on the CPU.
+        """
         return self.distances(pooled.cpu()) <= self.limit
 
     def state(self) -> State:
+        """Return the detector's tensors, under the names that they have in a model's file."""
         return {PREFIX + name: tensor for name, tensor in vars(self).items()}
 
 
-def _limit(distances: Tensor) -> Tensor:
+def _distance_limit(distances: Tensor) -> Tensor:
     """Return a distance that a new image like these seldom exceeds.
 
     A new image exceeds the largest of ten one time in eleven, so a quantile alone fails on few
     images. A prediction bound for log-normal distances covers that case.
     """
-    count, logs = len(distances), distances.clamp_min(1e-12).log()
+    count = len(distances)
     if count < 3:
         return torch.tensor(math.inf)
+    logs = distances.clamp_min(1e-12).log()
     spread = logs.std() * math.sqrt(1 + 1 / count)
-    bound = (logs.mean() + float(stdtrit(count - 1, _IN_DISTRIBUTION_SHARE)) * spread).exp()
+    t_quantile = float(stdtrit(count - 1, _IN_DISTRIBUTION_SHARE))
+    bound = (logs.mean() + t_quantile * spread).exp()
     return torch.maximum(bound, distances.quantile(_IN_DISTRIBUTION_SHARE))

@@ -1,4 +1,4 @@
-"""What a model's methods return."""
+"""These are the types that the methods of a `Predictor` return."""
 
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -18,9 +18,19 @@ class _Pair(NamedTuple):
 
 
 class Prediction(_Pair):
-    """One pair for one image. It unpacks as the first four fields, as stored MLflow models expect.
+    """A prediction is one attribute-object pair for one image, with its probability.
 
-    attribute_probability, object_probability: each summed over all the pairs that have it.
+    It unpacks as a tuple of its four arguments, which is what stored MLflow models expect.
+
+    Args:
+        attribute: The attribute's name.
+        object: The object's name.
+        probability: The calibrated probability of the pair.
+        seen: Whether the pair had training images.
+
+    Attributes:
+        attribute_probability: The summed probability of all the pairs with this attribute.
+        object_probability: The summed probability of all the pairs with this object.
     """
 
     attribute_probability: float
@@ -30,13 +40,22 @@ class Prediction(_Pair):
         return super()._asdict() | vars(self)
 
     def row(self) -> dict[str, Any]:
+        """Return all six values as a table's row, in the order that `columns` gives."""
         return self._asdict()
 
 
 class MultiAttributePrediction(NamedTuple):
-    """In place of a `Prediction`, with several groups: an object, and an attribute from each.
+    """This is one object with an attribute from each attribute column, for one image.
 
-    seen: whether each attribute was trained on with this object.
+    A model with several attribute columns returns it in place of a `Prediction`.
+
+    Args:
+        attributes: Each column's attribute, by the column's name.
+        object: The object's name.
+        probability: The calibrated probability of all these labels together.
+        seen: Whether every one of the attributes was trained on with this object.
+        attribute_probabilities: Each attribute's marginal probability, by its column's name.
+        object_probability: The object's marginal probability.
     """
 
     attributes: dict[str, str]
@@ -47,21 +66,41 @@ class MultiAttributePrediction(NamedTuple):
     object_probability: float
 
     def row(self) -> dict[str, Any]:
-        """In the order of `columns`."""
-        rest = {"object": self.object, "probability": self.probability, "seen": self.seen}
-        each = self.attribute_probabilities | {"object": self.object_probability}
-        return self.attributes | rest | {f"{name}_probability": p for name, p in each.items()}
+        """Return the prediction as a table's row, in the order that `columns` gives."""
+        marginals = self.attribute_probabilities | {"object": self.object_probability}
+        return {
+            **self.attributes,
+            "object": self.object,
+            "probability": self.probability,
+            "seen": self.seen,
+            **{f"{name}_probability": value for name, value in marginals.items()},
+        }
 
 
 def columns(vocabulary: Vocabulary) -> dict[str, type]:
-    """Of a table with a row for each prediction."""
-    labels = dict.fromkeys((*(group.name for group in vocabulary.columns), "object"), str)
-    own = {f"{name}_probability": float for name in labels}
-    return {**labels, "probability": float, "seen": bool, **own}
+    """Return the columns of a table that has a row for each prediction.
+
+    Args:
+        vocabulary: The model's vocabulary, which names its attribute columns.
+
+    Returns:
+        Each column's name and Python type, in the order of a prediction's `row`.
+    """
+    names = [*(column.name for column in vocabulary.columns), "object"]
+    labels = dict.fromkeys(names, str)
+    marginals = {f"{name}_probability": float for name in labels}
+    return {**labels, "probability": float, "seen": bool, **marginals}
 
 
 class Answer(NamedTuple):
-    """One image's predictions, best first. It has none if the model abstained or failed."""
+    """An answer is what `Predictor.answers` yields for one image.
+
+    Args:
+        predictions: The image's predictions, best first. It is empty if the model abstained or the
+            image could not be read.
+        abstained: Whether the image was below `min_confidence`, or out of distribution.
+        error: Why the image could not be read, or None.
+    """
 
     predictions: list[Any]
     abstained: bool = False
@@ -69,7 +108,12 @@ class Answer(NamedTuple):
 
 
 class Retrieval(NamedTuple):
-    """image: a position in the images that were searched."""
+    """This is one image that `Predictor.retrieve` found.
+
+    Args:
+        image: Its position among the images that were searched.
+        probability: The probability that it has all the labels that were asked for.
+    """
 
     image: int
     probability: float
@@ -77,10 +121,16 @@ class Retrieval(NamedTuple):
 
 @dataclass(frozen=True)
 class Explanation:
-    """maps: (images, classes, height, width) patch-prototype similarities.
+    """An explanation shows how some images' patches match a model's prototypes.
 
-    patches: (images, dim) the softmax-pooled patch of each image's top-scoring class.
-    The attributes' have one group after the other, along `classes` and along `dim`.
+    With several attribute columns, the attribute arrays hold one column after the other, along
+    their second axis.
+
+    Args:
+        attribute_maps: The (images, attributes, height, width) patch-prototype similarities.
+        object_maps: The (images, objects, height, width) patch-prototype similarities.
+        attribute_patches: The (images, dim) softmax-pooled patch of each image's best attribute.
+        object_patches: The (images, dim) softmax-pooled patch of each image's best object.
     """
 
     attribute_maps: NDArray[np.float32]

@@ -1,1 +1,1 @@
-"""From a finished search to its model, its test and its tables."""
+"""This package turns a finished search into its final model, its test and its tables."""

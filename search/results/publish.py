@@ -1,4 +1,4 @@
-"""The files that a finished launch leaves in the run folder, all derived from the journal."""
+"""Write the summary, tables and report in a run's folder, which are derived from its journal."""
 
 from contextlib import closing
 from pathlib import Path
@@ -14,11 +14,17 @@ from search.state.records import Run, Trial
 from search.state.summary import write_summary
 
 FORMAT = 1
-_TYPES = {int: pa.int64(), float: pa.float64(), bool: pa.bool_()}
+_ARROW_TYPES = {int: pa.int64(), float: pa.float64(), bool: pa.bool_()}
 
 
 def publish(run: Run) -> None:
-    """summary.json, the Parquet tables and the report."""
+    """Write `summary.json`, the Parquet tables and the HTML report in the run's folder.
+
+    The two tables of finalists are written only if they have rows.
+
+    Args:
+        run: The run, as its journal has it.
+    """
     write_summary(run)
     for name, table in tables(run).items():
         if not name.startswith("finalist") or table.num_rows:
@@ -28,7 +34,11 @@ def publish(run: Run) -> None:
 
 
 def count_test_use(folder: Path) -> None:
-    """Records a use of the run's test set that was not its own test. Hold the run's lock."""
+    """Record a use of a run's test set other than its own test, and write its files again.
+
+    Args:
+        folder: The run's folder. The caller holds the run's lock.
+    """
     with closing(Journal(folder)) as journal:
         journal.run.earlier_test_uses += 1
         journal.save_run()
@@ -36,56 +46,78 @@ def count_test_use(folder: Path) -> None:
 
 
 def tables(run: Run) -> dict[str, pa.Table]:
-    finalists = [
-        _row(run, trial) | {"source": trial.source, "fold": trial.fold, "sample": trial.sample}
-        for trial in run.trials
-        if not trial.competes
-    ]
-    curves = [row for trial in run.search_trials for row in _curve(trial)]
-    finalist_curves = [
-        row | {"source": trial.source, "seed": trial.seed, "fold": trial.fold}
-        for trial in run.trials
-        if not trial.competes
-        for row in _curve(trial)
-    ]
+    """Build a run's tables of trials and of learning curves, without writing them.
+
+    Args:
+        run: The run, as its journal has it.
+
+    Returns:
+        The tables by name. `trials` has a row for each search trial, and `curves` for each of their
+        validations. `finalists` and `finalist_curves` have the same for all other trials.
+        docs/run-folder.md lists the columns.
+    """
+    trials, curves = [], []
+    for trial in run.search_trials:
+        trials.append(_trial_row(run, trial))
+        curves += _curve_rows(trial)
+    finalists, finalist_curves = [], []
+    for trial in run.trials:
+        if trial.competes:
+            continue
+        trial_keys = {"source": trial.source, "fold": trial.fold, "sample": trial.sample}
+        finalists.append(_trial_row(run, trial) | trial_keys)
+        curve_keys = {"source": trial.source, "seed": trial.seed, "fold": trial.fold}
+        finalist_curves += [row | curve_keys for row in _curve_rows(trial)]
     return {
-        "trials": _table(run, [_row(run, trial) for trial in run.search_trials], "trial"),
+        "trials": _table(run, trials, "trial"),
         "finalists": _table(run, finalists, "trial"),
         "curves": _table(run, curves, "trial", "epoch"),
         "finalist_curves": _table(run, finalist_curves, "trial", "source", "seed", "epoch"),
     }
 
 
-def _curve(trial: Trial) -> list[dict[str, Any]]:
-    return [{"trial": trial.number} | each.by_name() for each in trial.evaluations]
+def _curve_rows(trial: Trial) -> list[dict[str, Any]]:
+    return [{"trial": trial.number} | evaluation.by_name() for evaluation in trial.evaluations]
 
 
-def _row(run: Run, trial: Trial) -> dict[str, Any]:
-    """`epochs` is how far the trial got; the parameter of that name is `max_epochs` here."""
+def _trial_row(run: Run, trial: Trial) -> dict[str, Any]:
+    """Return a trial's parameters and the metrics of its best validation.
+
+    The column `epochs` says how far the trial got, so the parameter of that name is `max_epochs`.
+    """
+    row: dict[str, Any] = {"trial": trial.number, "state": trial.state, "seed": trial.seed}
+    requested_names = [name for params in run.requested for name in params]
+    for name in (*run.space.parameters, *requested_names):
+        column = "max_epochs" if name == "epochs" else name
+        row[column] = trial.params.get(name)
+    row |= {"val_hm": None, "val_auc": None}  # These columns exist even if no trial has a score.
     best = trial.best(run.metric)
-    settings = [*run.space.parameters, *(name for params in run.requested for name in params)]
-    names = {name: "max_epochs" if name == "epochs" else name for name in settings}
-    return (
-        {"trial": trial.number, "state": trial.state, "seed": trial.seed}
-        | {column: trial.params.get(name) for name, column in names.items()}
-        | {"val_hm": None, "val_auc": None}
-        | {f"val_{name}": value for name, value in (best.val if best else {}).items()}
-        | {"best_epoch": best and best.epoch, "epochs": trial.epochs}
-        | {"seconds": float(trial.seconds), "error": trial.error and encodable(trial.error)}
-        | {"role": trial.role.value}
-    )
+    if best:
+        row |= {f"val_{name}": value for name, value in best.val.items()}
+    return row | {
+        "best_epoch": best.epoch if best else None,
+        "epochs": trial.epochs,
+        "seconds": float(trial.seconds),
+        "error": None if trial.error is None else encodable(trial.error),
+        "role": trial.role.value,
+    }
 
 
-def _type(run: Run, column: str) -> pa.DataType:
-    """By name, so that a column has one type in every run, even one where it is empty."""
+def _column_type(run: Run, column: str) -> pa.DataType:
+    """Choose a column's type by its name, so that it is the same in every run, even if empty."""
     if column in run.space.known.field_names():
-        return _TYPES.get(run.space.known.kind(column), pa.string())
+        return _ARROW_TYPES.get(run.space.known.kind(column), pa.string())
     if column in ("trial", "seed", "source", "fold", "sample"):
         return pa.int64()
-    return pa.string() if column in ("state", "error", "role") else pa.float64()
+    if column in ("state", "error", "role"):
+        return pa.string()
+    return pa.float64()
 
 
-def _table(run: Run, rows: list[dict[str, Any]], *always: str) -> pa.Table:
-    names = dict.fromkeys([*always, *(name for row in rows for name in row)])
-    columns = {name: pa.array([row.get(name) for row in rows], _type(run, name)) for name in names}
-    return pa.table(columns, metadata={"format": str(FORMAT)})
+def _table(run: Run, rows: list[dict[str, Any]], *first_columns: str) -> pa.Table:
+    """Build a table that has `first_columns` even if it has no rows."""
+    names = dict.fromkeys([*first_columns, *(name for row in rows for name in row)])
+    arrays = {
+        name: pa.array([row.get(name) for row in rows], _column_type(run, name)) for name in names
+    }
+    return pa.table(arrays, metadata={"format": str(FORMAT)})

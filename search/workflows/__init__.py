@@ -1,1 +1,1 @@
-"""What each command does, from checked input to files on disk."""
+"""This package holds what each command does, from checked input to files on disk."""

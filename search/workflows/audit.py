@@ -1,6 +1,8 @@
-"""`data audit`: likely wrong labels, by models that did not train on them (Northcutt et al. 2021).
+"""The `data audit` command finds likely wrong labels by confident learning.
 
-Pair folds would not do: they leave most images out, and hide whole pairs.
+Each label is judged by a model that did not train on its image (Northcutt et al. 2021), through
+cross-validation over images. Pair folds would not do: they leave most images out, and hide whole
+pairs.
 """
 
 from collections.abc import Callable
@@ -28,109 +30,151 @@ from search.results.final_test import run_dataset
 from search.state.audit import Audit, read_audit
 from search.state.records import Run
 from search.workflows.checks import require_same_files
-from search.workflows.refit import delivered_card, train_blind
+from search.workflows.refit import final_model_card, train_without_validation
 
-_VERSION = 2  # of the method, so that an earlier one's result is not reused
+_METHOD_VERSION = 2  # Raise this when the method changes, so that no stored result is reused.
 _FOLDS = 4
 # A model doubts whatever it has hardly seen, so a label with fewer training images is not judged.
-_FEWEST_EXAMPLES = 5
-_LEAST_CONFIDENCE = 0.9
-_PICTURES = 12
+_MIN_TRAINING_IMAGES = 5
+_MIN_CONFIDENCE = 0.9
+_MAX_THUMBNAILS = 12
 
 
 class _Doubt(NamedTuple):
-    """odds: the log odds of `rival`, a pair of the group's open world, against the label."""
+    """This is the best alternative to one image's label in one attribute column.
 
-    odds: float
+    Args:
+        log_odds: The log odds of the alternative against the label.
+        row: The image's position among the audited images.
+        column_index: The attribute column's position.
+        alternative: The alternative pair, as an index into that column's open world.
+    """
+
+    log_odds: float
     row: int
-    group: int
-    rival: int
+    column_index: int
+    alternative: int
 
 
 def audit(run: Run, data: str | None, workers: Workers, notify: Callable[[str], None]) -> Audit:
     """Find the likely wrong labels among the training and validation images.
 
+    It trains the settings of the final model's first member once for each of four folds of the
+    images. The result is saved as `audit.json`, and the report is written again. If the run has an
+    audit of the same data and settings already, that is returned with no training.
+
     Args:
         run: The finished search. The caller holds its lock.
         data: Where its data is now, if that has moved.
         workers: Where the folds are trained.
-        notify: Is told the progress.
+        notify: A function that shows progress messages.
 
     Returns:
-        The audit, which is stored in the run's folder too.
+        The audit, which lists each label for which another is at least nine times as likely.
+
+    Raises:
+        InputError: The search has no final model, or its data or pretrained weights have changed.
+        SearchError: A training diverged.
     """
-    card = delivered_card(run)
-    first = card.members[0]
-    searched = run_dataset(run, data)  # first, as a stored audit is not of labels changed since
-    basis = checksum([_VERSION, run.fingerprint, asdict(first.recipe.settings), first.epoch])
-    if (stored := read_audit(run.folder)) and stored.basis == basis:
+    card = final_model_card(run)
+    first_member = card.members[0]
+    settings = first_member.recipe.settings
+    # The data is checked first, as a stored audit does not hold for labels that have changed since.
+    searched_data = run_dataset(run, data)
+    basis = checksum([_METHOD_VERSION, run.fingerprint, asdict(settings), first_member.epoch])
+    stored = read_audit(run.folder)
+    if stored and stored.basis == basis:
         return stored
-    require_same_files(run.digests, [m.recipe.settings for m in card.members], card.vocabulary)
-    dataset = without_validation(searched)
+    all_settings = [member.recipe.settings for member in card.members]
+    require_same_files(run.digests, all_settings, card.vocabulary)
+    dataset = without_validation(searched_data)
     folds = range(len(image_folds(dataset, _FOLDS)))
-    work = TaskNeeds("the audit", searched, [first.recipe.settings], trains=True)
-    each_fold = workers.map(work, [partial(_doubts_in_fold, first, fold) for fold in folds])
+    needs = TaskNeeds("the audit", searched_data, [settings], trains=True)
+    by_fold = workers.map(needs, [partial(_doubts_in_fold, first_member, fold) for fold in folds])
     doubts: list[_Doubt] = []
     for fold in folds:
         notify(f"Training the winner's settings without part {fold + 1} of {_FOLDS} of the images.")
-        doubts += next(each_fold)
-    found = _described(sorted(doubts, reverse=True), dataset, card, basis)
-    found.save(run.folder)
+        doubts += next(by_fold)
+    result = _build_audit(sorted(doubts, reverse=True), dataset, card, basis)
+    result.save(run.folder)
     write_report(run)
-    return found
+    return result
 
 
-def _doubts_in_fold(member: Member, number: int, workplace: TaskContext) -> list[_Doubt]:
+def _doubts_in_fold(member: Member, number: int, context: TaskContext) -> list[_Doubt]:
     """Train without one fold of the images, and judge that fold's labels."""
-    fold = image_folds(without_validation(workplace.dataset()), _FOLDS)[number]
+    fold = image_folds(without_validation(context.dataset()), _FOLDS)[number]
     assert fold.val.within
-    scores = train_blind(member, fold, workplace).held_out()["open"]
-    doubts: list[_Doubt] = []
+    _, audited_rows = fold.val.within
+    scores = train_without_validation(member, fold, context).held_out()["open"]
     vocabulary = fold.vocabulary
-    columns = zip(
+    by_column = zip(
         vocabulary.cells(fold.train.labels), vocabulary.cells(fold.val.labels), strict=True
     )
-    for group, (trained, cells) in enumerate(columns):
-        rivals, odds = _rivals(scores[group], _hardly_trained(trained))
-        rows = fold.val.within[1][cells.seen_or_unseen].tolist()
-        doubts += map(_Doubt, odds.tolist(), rows, [group] * len(rows), rivals.tolist())
+    doubts = []
+    for index, (training_labels, held_out_labels) in enumerate(by_column):
+        alternatives, log_odds = _best_alternatives(scores[index], _has_rare_label(training_labels))
+        rows = audited_rows[held_out_labels.seen_or_unseen].tolist()
+        images = zip(log_odds.tolist(), rows, alternatives.tolist(), strict=False)
+        doubts += [_Doubt(odds, row, index, alternative) for odds, row, alternative in images]
     return doubts
 
 
-def _hardly_trained(trained: ColumnLabels) -> torch.Tensor:
+def _has_rare_label(training_labels: ColumnLabels) -> torch.Tensor:
     """Return for each pair of the open world whether training has too few of either label."""
-    vocabulary = trained.column.vocabulary
-    attributes, objects = vocabulary.pairs[trained.pairs[trained.known].ravel()].T
-    rare_attribute = (
-        np.bincount(attributes, minlength=len(vocabulary.attributes)) < _FEWEST_EXAMPLES
+    vocabulary = training_labels.column.vocabulary
+    attributes, objects = vocabulary.pairs[training_labels.pairs[training_labels.known].ravel()].T
+    attribute_counts = np.bincount(attributes, minlength=len(vocabulary.attributes))
+    object_counts = np.bincount(objects, minlength=len(vocabulary.objects))
+    is_rare = np.logical_or.outer(
+        attribute_counts < _MIN_TRAINING_IMAGES, object_counts < _MIN_TRAINING_IMAGES
     )
-    rare_object = np.bincount(objects, minlength=len(vocabulary.objects)) < _FEWEST_EXAMPLES
-    return torch.from_numpy(np.logical_or.outer(rare_attribute, rare_object).ravel())
+    return torch.from_numpy(is_rare.ravel())
 
 
-def _rivals(held: HeldOut, hardly_trained: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
-    """Return for each image the best other pair, and its log odds against the label."""
-    judged = ~hardly_trained[held.pairs[:, 0]]
-    scale = inverse_temperature(replace(held, pairs=held.pairs[judged], scores=held.scores[judged]))
-    best = held.scores[:, 1:].max(dim=1, keepdim=True)
-    odds = scale * (best.values[:, 0] - held.scores[:, 0])
-    return held.pairs[:, 1:].gather(1, best.indices)[:, 0], odds.where(judged, -torch.inf)
+def _best_alternatives(
+    held_out: HeldOut, has_rare_label: torch.Tensor
+) -> tuple[torch.Tensor, torch.Tensor]:
+    """Return for each image the best other pair, and its log odds against the label.
+
+    The log odds are minus infinity for an image whose label is too rare to be judged.
+    """
+    pairs = held_out.pairs
+    scores = held_out.scores
+    is_judged = ~has_rare_label[pairs[:, 0]]
+    scale = inverse_temperature(replace(held_out, pairs=pairs[is_judged], scores=scores[is_judged]))
+    best = scores[:, 1:].max(dim=1, keepdim=True)
+    log_odds = scale * (best.values[:, 0] - scores[:, 0])
+    alternatives = pairs[:, 1:].gather(1, best.indices)[:, 0]
+    return alternatives, log_odds.where(is_judged, -torch.inf)
 
 
-def _described(doubts: list[_Doubt], dataset: Dataset, card: Card, basis: str) -> Audit:
-    """doubts: the strongest first. An image's strongest gives its object and its confidence."""
-    split, groups = dataset.train, dataset.vocabulary.opened().columns
-    cells = written_cells(dataset.vocabulary, split.labels, card.recipe.data.separator)
+def _build_audit(doubts: list[_Doubt], dataset: Dataset, card: Card, basis: str) -> Audit:
+    """Return an audit with one row for each confidently doubted image.
+
+    `doubts` come strongest first. An image's strongest gives its suggested object and confidence.
+    """
+    split = dataset.train
+    open_columns = dataset.vocabulary.opened().columns
+    label_table = written_cells(dataset.vocabulary, split.labels, card.recipe.data.separator)
     rows: dict[int, dict[str, Any]] = {}
-    for odds, row, group, rival in doubts:
-        if (confidence := float(expit(odds))) < _LEAST_CONFIDENCE:
+    for log_odds, row, column_index, alternative in doubts:
+        confidence = float(expit(log_odds))
+        if confidence < _MIN_CONFIDENCE:
             break
-        attribute, obj = groups[group].vocabulary.pair_name(rival)
+        column = open_columns[column_index]
+        attribute, obj = column.vocabulary.pair_name(alternative)
         if row not in rows:
-            own = {name: column[row] for name, column in cells.items()}
-            suggested = {f"suggested_{k}": value for k, value in (own | {"object": obj}).items()}
-            rows[row] = {"image": encodable(split.files[row]), **own, **suggested}
-            rows[row]["confidence"] = confidence
-        rows[row][f"suggested_{groups[group].name}"] = attribute
-    pictures = [thumbnail(load_image(split.path(row), card.view)) for row in list(rows)[:_PICTURES]]
-    return Audit(basis, len(split), list(rows.values()), pictures, [g.name for g in groups])
+            labels = {name: values[row] for name, values in label_table.items()}
+            suggested = labels | {"object": obj}
+            rows[row] = {
+                "image": encodable(split.files[row]),
+                **labels,
+                **{f"suggested_{name}": value for name, value in suggested.items()},
+                "confidence": confidence,
+            }
+        rows[row][f"suggested_{column.name}"] = attribute
+    pictured_rows = list(rows)[:_MAX_THUMBNAILS]
+    pictures = [thumbnail(load_image(split.path(row), card.view)) for row in pictured_rows]
+    column_names = [column.name for column in open_columns]
+    return Audit(basis, len(split), list(rows.values()), pictures, column_names)

@@ -1,4 +1,4 @@
-"""What is tried on the driver, so that a mistake is found before any trial."""
+"""These checks run on the driver, so that a mistake is found before any trial starts."""
 
 import itertools
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -13,14 +13,21 @@ from search.space import Space
 from search.state.records import Evaluation, Trial
 
 # With more networks than this, only the default configuration's is built before the search.
-_MOST_CHECKED = 4
+_MAX_CHECKED_BACKBONES = 4
 
 
 def unavailable_backbones(space: Space, notify: Callable[[str], None]) -> list[str]:
-    """Download the weights of each backbone that is searched, and return those that cannot be had.
+    """Download the weights of each backbone that is searched, and return those that fail.
+
+    Args:
+        space: The search space.
+        notify: A function that shows a note for each backbone that is left out.
+
+    Returns:
+        The names of the backbones whose weights cannot be downloaded.
 
     Raises:
-        InputError: None can be had, or one that is a path on this machine is missing.
+        InputError: None is available, or one that is a path on this machine is missing.
     """
     variants = {settings.backbone: settings for settings in space.variants(["backbone"])}
     errors = {}
@@ -37,9 +44,19 @@ def unavailable_backbones(space: Space, notify: Callable[[str], None]) -> list[s
 
 
 def check_backbones(space: Space) -> None:
-    """Try the weights on their backbones."""
-    variants = list(itertools.islice(space.variants(SHAPING), _MOST_CHECKED + 1))
-    for settings in variants if len(variants) <= _MOST_CHECKED else space.variants(()):
+    """Build the space's backbones, to check that their pretrained weights fit them.
+
+    Args:
+        space: The search space. If it has more than four different networks, only the default
+            configuration's is built.
+
+    Raises:
+        InputError: A backbone cannot be built, or its weights are missing or do not fit.
+    """
+    variants = list(itertools.islice(space.variants(SHAPING), _MAX_CHECKED_BACKBONES + 1))
+    if len(variants) > _MAX_CHECKED_BACKBONES:
+        variants = list(space.variants(()))
+    for settings in variants:
         if settings.weights != "none" or settings.backbone not in ("small", "resnet18"):
             from protoprop.backbones.build import build_backbone
 
@@ -47,7 +64,16 @@ def check_backbones(space: Space) -> None:
 
 
 def backbone_sizes(space: Space, downloaded: bool = True) -> dict[str, int]:
-    """Return each backbone's number of parameters. downloaded: whether its weights are here."""
+    """Count the parameters of each backbone that is searched.
+
+    Args:
+        space: The search space.
+        downloaded: Whether the weights are on this machine, so that their file's header can give
+            the count. Otherwise each network is built with random weights.
+
+    Returns:
+        Each backbone's approximate number of parameters, by its name.
+    """
     from protoprop.backbones.build import count_parameters
 
     return {
@@ -57,7 +83,16 @@ def backbone_sizes(space: Space, downloaded: bool = True) -> dict[str, int]:
 
 
 def check_methods(space: Space, vocabulary: Vocabulary) -> None:
-    """Whether each can learn these labels, and has the text tower that it needs."""
+    """Check that each of the space's methods can learn these labels, and has any text tower.
+
+    Args:
+        space: The search space.
+        vocabulary: The data's labels.
+
+    Raises:
+        InputError: A method cannot learn several attribute columns, or lacks the text tower that
+            it needs.
+    """
     for settings in variants_naming_files(space):
         if vocabulary.column_sizes or settings.uses_text:
             from protoprop.methods import registry, text_features
@@ -68,9 +103,21 @@ def check_methods(space: Space, vocabulary: Vocabulary) -> None:
 
 
 def check_plugins(space: Space, vocabulary: Vocabulary) -> None:
-    """Tries each plug-in at the priors, and with each listed value of its own settings."""
-    own = [setting.name for plugin in space.plugins for setting in plugin.settings]
-    variants = (s for name in ("model", *own) for s in space.variants((*COUPLED, name)))
+    """Try out each of the user's own methods in the space.
+
+    Each is tried at the default configuration, and with each listed value of its own settings.
+
+    Args:
+        space: The search space.
+        vocabulary: The data's labels.
+
+    Raises:
+        InputError: A method fails its check.
+    """
+    plugin_settings = [setting.name for plugin in space.plugins for setting in plugin.settings]
+    variants: list[Settings] = []
+    for name in ("model", *plugin_settings):
+        variants += space.variants((*COUPLED, name))
     for settings in dict.fromkeys(variants):
         if settings.plugin:
             from protoprop.methods.plugins.check import check_method
@@ -79,17 +126,30 @@ def check_plugins(space: Space, vocabulary: Vocabulary) -> None:
 
 
 def check_sampler(space: Space) -> None:
-    """Asks a user's sampler for the trial after the priors, which get a made-up score."""
+    """Try out a user's own sampler, if the space names one, so that it fails before any training.
+
+    It is asked for the trial after the default configuration, which gets a made-up score.
+
+    Args:
+        space: The search space.
+    """
     if space.own_sampler:
         from search.strategy.sampling.proposer import Proposer
 
-        score = Evaluation(1.0, {space.metric.key: 0.5, "auc_exact": 0.5})
-        priors = Trial(0, space.default_params(), state="complete", evaluations=[score])
-        Proposer(space, ()).propose([priors])
+        made_up = Evaluation(1.0, {space.metric.key: 0.5, "auc_exact": 0.5})
+        default_trial = Trial(0, space.default_params(), state="complete", evaluations=[made_up])
+        Proposer(space, ()).propose([default_trial])
 
 
 def check_new(space: Space) -> None:
-    """Refuses what only a run that has begun may go on with."""
+    """Refuse in a new search the options that only a resumed run may keep.
+
+    Args:
+        space: The space of a search that has no results yet.
+
+    Raises:
+        InputError: It uses the retired `guided` sampler, or fails `check_world`.
+    """
     if space.sampler == "guided":
         raise InputError(
             "sampler: guided has given way to surrogate, which did better at every budget that we "
@@ -100,7 +160,14 @@ def check_new(space: Space) -> None:
 
 
 def check_world(settings: Settings) -> None:
-    """Refuse to validate in the open world a model that trains on the test's list of pairs."""
+    """Refuse to validate in the open world a model that trains on the test's list of pairs.
+
+    Args:
+        settings: The configuration.
+
+    Raises:
+        InputError: It has both `known_pairs: listed` and `world: open`.
+    """
     if settings.known_pairs == "listed" and settings.world == "open":
         raise InputError(
             "known_pairs: listed trains on the test's list, so it is no open world. "
@@ -111,10 +178,20 @@ def check_world(settings: Settings) -> None:
 def require_same_files(
     recorded: Mapping[str, str], configurations: Sequence[Settings], vocabulary: Vocabulary
 ) -> None:
-    """Refuse to train again from other weights or word vectors than those that were recorded."""
+    """Refuse to train again from other pretrained weights or word vectors than were recorded.
+
+    Args:
+        recorded: The files' checksums from the first training. A file with none is not checked.
+        configurations: The configurations that are to be trained. Their files are fetched.
+        vocabulary: The labels, whose word vectors are the only ones that count.
+
+    Raises:
+        InputError: A file has changed.
+    """
     from protoprop.training.named_files import changed_files, file_digests
 
-    if changed := changed_files(recorded, file_digests(configurations, vocabulary)):
+    changed = changed_files(recorded, file_digests(configurations, vocabulary))
+    if changed:
         raise InputError(
             f"the {' and the '.join(changed)} changed since this model was trained. Put that back, "
             "or start a new search."
@@ -122,7 +199,15 @@ def require_same_files(
 
 
 def check_texts(variants: Iterable[Settings], vocabulary: Vocabulary) -> None:
-    """Refuse labels that a text tower cannot tell apart."""
+    """Refuse labels that a text tower cannot tell apart.
+
+    Args:
+        variants: The configurations. Those that use no text tower are skipped.
+        vocabulary: The data's labels.
+
+    Raises:
+        InputError: Two labels get the same text features.
+    """
     for settings in variants:
         if settings.uses_text:
             from protoprop.methods.text_features import require_distinct

@@ -1,4 +1,4 @@
-"""`--dry-run`'s guess at a search's hours and disk, from a few real steps on this machine."""
+"""Estimate a search's time and disk space for `--dry-run`, by timing a few real steps."""
 
 import math
 from dataclasses import dataclass, replace
@@ -22,18 +22,27 @@ from search.state.records import Run, Trial
 from search.strategy.plan import first_plan
 from search.strategy.pricing import Pricing
 
-_CPU_BATCH = 16
-_VALIDATION_COST = 1 / 3  # of a training step on as many images
-_CHECKPOINT_TO_WEIGHTS = 3  # Adam keeps two more numbers for each weight
+_CPU_BATCH_SIZE = 16
+_VALIDATION_COST = 1 / 3  # A validation costs this fraction of training on as many images.
+_CHECKPOINT_TO_WEIGHTS = 3  # Adam keeps two more numbers for each weight.
 
 
 @dataclass(frozen=True)
 class TimeEstimate:
-    """training_hours: of one trial. The search's and the finalists' are on all of `device`.
+    """This is the expected wall time and disk space of a search on this machine.
 
-    at_once: how many trials that runs at a time. On a GPU it is taken to be one.
-    feature_hours: for the default configuration's features; the others' are in the search's.
-    trainings: what the budget buys. portfolio: the entries that fit, each with its hours.
+    Args:
+        device: A description of the hardware that the estimate is for.
+        training_hours: The time of one full training of the default configuration.
+        feature_hours: The time to cache the default configuration's frozen features. That of other
+            configurations' features is part of `search_hours`.
+        search_hours: The time of the search trials, which share all of `device`.
+        finalist_hours: The time of the trainings after them, which share it too.
+        run_bytes: The size of the checkpoints and weights that the run keeps.
+        cache_bytes: The size of the cached images and features, on each node.
+        at_once: How many trials run at a time. On a GPU it is taken to be one.
+        trainings: How many full trainings the budget buys.
+        portfolio: The portfolio's entries that fit in the budget, each with its hours on a worker.
     """
 
     device: str
@@ -49,89 +58,127 @@ class TimeEstimate:
 
 
 def estimate(run: Run, dataset: Dataset) -> TimeEstimate:
+    """Time a few training steps of the default configuration here, and extrapolate to the search.
+
+    Args:
+        run: The search that is planned. It is not changed.
+        dataset: Its data, of which only a few images are opened.
+
+    Returns:
+        The expected hours and bytes.
+    """
     space = run.space
     device = torch.device("cpu") if space.resources.gpus_per_trial == 0 else default_device()
-    threads, at_once = _share(space, on_gpu=device.type == "cuda")
+    on_gpu = device.type == "cuda"
+    threads, parallel_trials = _threads_and_parallel_trials(space, on_gpu)
     settings = space.settings(space.default_params())
-    quick = device.type == "cuda" or (
-        settings.frozen_backbone and settings.augmentation in CACHEABLE
+    train_images = len(dataset.train)
+    val_images = len(dataset.val)
+    test_images = len(dataset.test)
+
+    # Time the steps. Pretrained weights are loaded only for language, so little is downloaded.
+    batch_size = min(settings.batch_size, train_images)
+    has_cached_features = settings.frozen_backbone and settings.augmentation in CACHEABLE
+    if not (on_gpu or has_cached_features):
+        batch_size = min(batch_size, _CPU_BATCH_SIZE)
+    sample = replace(
+        dataset,
+        train=_repeat_first_images(dataset.train, batch_size),
+        val=_repeat_first_images(dataset.val, batch_size),
     )
-    batch = min(
-        settings.batch_size if quick else _CPU_BATCH, settings.batch_size, len(dataset.train)
-    )
-    # A few images, and weights only for language: little is downloaded or decoded.
-    sample = replace(dataset, train=_first(dataset.train, batch), val=_first(dataset.val, batch))
-    before = torch.get_num_threads()
+    previous_threads = torch.get_num_threads()
     torch.set_num_threads(threads)
     try:
-        small = replace(
-            settings, weights=settings.weights if settings.uses_text else "none", batch_size=batch
-        )
-        cost = probe(small, sample, space.data, device)
+        weights = settings.weights if settings.uses_text else "none"
+        probe_settings = replace(settings, weights=weights, batch_size=batch_size)
+        measured = probe(probe_settings, sample, space.data, device)
     finally:
-        torch.set_num_threads(before)
+        torch.set_num_threads(previous_threads)
 
-    train, val = len(dataset.train), len(dataset.val)
-    validations = len(validation_epochs(settings, train, val, run.rungs))
-    images = settings.epochs * train + _VALIDATION_COST * validations * val
-    trial_hours = images * cost.seconds_per_epoch / len(sample.train) / 3600
+    # Scale that up to one full training.
+    validations = len(validation_epochs(settings, train_images, val_images, run.rungs))
+    image_passes = settings.epochs * train_images + _VALIDATION_COST * validations * val_images
+    trial_hours = image_passes * measured.seconds_per_epoch / len(sample.train) / 3600
     pricing = Pricing(run)
-    default = pricing.estimate(space.default_params())
-    feature_hours = (train + val) * cost.feature_seconds / 3600
-    if not settings.takes_steps:  # so no step was timed
+    default_cost = pricing.estimate(space.default_params())
+    feature_hours = (train_images + val_images) * measured.feature_seconds / 3600
+    if not settings.takes_steps:  # No step was timed.
         trial_hours = pricing.unit_seconds / 3600
-    count, budget, bought = size(space, space.run_cap), space.budget, None
-    if isinstance(budget, str):
-        bought = max(at_once * seconds(budget) / 3600 - feature_hours, trial_hours) / trial_hours
-    plan = first_plan(run, count, bought)
-    search_hours, finalists = trial_hours * plan.search, plan.final.total
+
+    # Plan the search. A budget in wall time is first converted to full trainings.
+    configurations = size(space, space.run_cap)
+    affordable_trainings = None
+    if isinstance(space.budget, str):
+        worker_hours = parallel_trials * seconds(space.budget) / 3600 - feature_hours
+        affordable_trainings = max(worker_hours, trial_hours) / trial_hours
+    plan = first_plan(run, configurations, affordable_trainings)
+    search_hours = trial_hours * plan.search
+    finalists = plan.final.total
+
     # A backbone's work goes at the speed of the default's features, and a head's at its training's.
     backbone_hours = trial_hours
-    if default.feature_seconds:
-        backbone_hours = feature_hours / default.feature_seconds * pricing.unit_seconds
+    if default_cost.feature_seconds:
+        backbone_hours = feature_hours / default_cost.feature_seconds * pricing.unit_seconds
     portfolio = []
     for trial in plan.portfolio:
         is_head = pricing.estimate(trial.params).work == "head"
-        training = price(trial, space) * (trial_hours if is_head else backbone_hours)
-        portfolio.append((trial, hours := training + trial.features * backbone_hours))
-        search_hours += hours - trial_hours * (price(trial, space) + trial.features)
-    paused = min(space.checkpoints.paused, count) if run.rungs else 0
+        training_hours = price(trial, space) * (trial_hours if is_head else backbone_hours)
+        entry_hours = training_hours + trial.features * backbone_hours
+        portfolio.append((trial, entry_hours))
+        # The plan has counted this entry at the speed of the default's training.
+        search_hours += entry_hours - trial_hours * (price(trial, space) + trial.features)
+    longest_hours = (space.max_hours or math.inf) + trial_hours
 
-    models = space.checkpoints.keep + finalists + at_once + 2  # and the priors', and best/
+    # Add up the disk space. The two further models are the default configuration's and `best/`.
+    paused = min(space.checkpoints.paused, configurations) if run.rungs else 0
+    stored_models = space.checkpoints.keep + finalists + parallel_trials + 2
+    checkpoints = parallel_trials + paused + stored_models / _CHECKPOINT_TO_WEIGHTS
     data = space.data.sized_for(settings)
-    views = (
-        (train, training_view(data, dataset, settings.augmentation)),
-        (val + len(dataset.test), evaluation_view(data, dataset)),
-    )
-    features = train * cost.feature_bytes[0] + val * cost.feature_bytes[1]
-    features *= 1 + sum(bool(trial.features) for trial in plan.portfolio)
-    cores = f"{sizing.counted(at_once, 'trial')} at a time with {sizing.counted(threads, 'thread')}"
+    train_size = training_view(data, dataset, settings.augmentation).size
+    eval_size = evaluation_view(data, dataset).size
+    image_bytes = 3 * (train_images * train_size**2 + (val_images + test_images) * eval_size**2)
+    bytes_per_train_image, bytes_per_val_image = measured.feature_bytes
+    feature_set_bytes = train_images * bytes_per_train_image + val_images * bytes_per_val_image
+    feature_sets = 1 + sum(1 for trial in plan.portfolio if trial.features)
+
+    if on_gpu:
+        hardware = device_name(device)
+    else:
+        hardware = (
+            f"this CPU, {sizing.counted(parallel_trials, 'trial')} at a time with "
+            f"{sizing.counted(threads, 'thread')} each"
+        )
+    all_images = train_images + val_images + test_images
     return TimeEstimate(
-        device_name(device) if device.type == "cuda" else f"this CPU, {cores} each",
-        trial_hours,
-        (train + val + len(dataset.test)) * cost.feature_seconds / at_once / 3600,
-        min(max(search_hours / at_once, trial_hours), (space.max_hours or math.inf) + trial_hours),
-        math.ceil(finalists / at_once) * trial_hours,
-        cost.checkpoint_bytes * (at_once + paused + models / _CHECKPOINT_TO_WEIGHTS),
-        sum(3 * count * view.size**2 for count, view in views) + features,
-        at_once,
-        bought or plan.total,
-        portfolio,
+        device=hardware,
+        training_hours=trial_hours,
+        feature_hours=all_images * measured.feature_seconds / parallel_trials / 3600,
+        search_hours=min(max(search_hours / parallel_trials, trial_hours), longest_hours),
+        finalist_hours=math.ceil(finalists / parallel_trials) * trial_hours,
+        run_bytes=measured.checkpoint_bytes * checkpoints,
+        cache_bytes=image_bytes + feature_set_bytes * feature_sets,
+        at_once=parallel_trials,
+        trainings=affordable_trainings or plan.total,
+        portfolio=portfolio,
     )
 
 
-def _share(space: Space, on_gpu: bool) -> tuple[int, int]:
-    """A trial's threads on this machine, as a launch would size it, and how many run at once."""
+def _threads_and_parallel_trials(space: Space, on_gpu: bool) -> tuple[int, int]:
+    """Return a trial's threads on this machine, as a launch would size it, and how many run."""
     machine = sizing.NodeShape(usable_cpus(), on_gpu, usable_memory())
     memory = requirements.main_memory(space, on_gpu)
-    request = sizing.request(space.resources, [machine], on_gpu, memory)
-    room, limit = max(1, request.slots(machine)), space.resources.concurrency
-    return min(request.cpus, usable_cpus()), room if limit == "auto" else min(room, limit)
+    trial_request = sizing.request(space.resources, [machine], on_gpu, memory)
+    parallel_trials = max(1, trial_request.slots(machine))
+    if space.resources.concurrency != "auto":
+        parallel_trials = min(parallel_trials, space.resources.concurrency)
+    return min(trial_request.cpus, usable_cpus()), parallel_trials
 
 
-def _first(split: Split, count: int) -> Split:
-    """So many rows, which repeat its first few images."""
-    few = replace(split.select(split.name, np.arange(len(split)) < _CPU_BATCH), within=None)
-    rows = np.arange(count) % len(few)
-    files = tuple(few.files[row] for row in rows)
-    return Split(few.name, few.root, files, few.labels[rows], few.candidate, within=(few, rows))
+def _repeat_first_images(split: Split, count: int) -> Split:
+    """Return a split of `count` rows that repeat the first few images, so few are decoded."""
+    first = split.select(split.name, np.arange(len(split)) < _CPU_BATCH_SIZE)
+    first = replace(first, within=None)
+    rows = np.arange(count) % len(first)
+    files = tuple(first.files[row] for row in rows)
+    labels = first.labels[rows]
+    return Split(first.name, first.root, files, labels, first.candidate, within=(first, rows))

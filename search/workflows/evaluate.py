@@ -1,4 +1,4 @@
-"""`protoprop evaluate`: which images to score, and whether the model has met them before."""
+"""The `evaluate` command chooses the images to score, and checks if the model has met them."""
 
 from collections import Counter
 from contextlib import nullcontext, suppress
@@ -25,13 +25,13 @@ from search.state import journal
 
 
 def data_config(card: Card, root: str, columns: dict[str, str], **keys: Any) -> DataConfig:
-    """Return how to read the data at `root` for this model.
+    """Return the data keys with which to read some labelled images for a model.
 
     Args:
-        card: The model's. Its keys are kept, so that its own data splits as it did.
-        root: The data to score.
-        columns: Those that the user named.
-        **keys: Other data keys, where they are not None.
+        card: The model's card. Its data keys are kept, so that its own data splits as it did.
+        root: The path of the data to score.
+        columns: The table columns that the user named, by their role, such as "object".
+        **keys: Other data keys that the user gave. Those that are None or empty are ignored.
 
     Returns:
         The keys, with the columns that the model was trained on wherever the data has them.
@@ -39,32 +39,45 @@ def data_config(card: Card, root: str, columns: dict[str, str], **keys: Any) -> 
     Raises:
         InputError: The data has another column in place of one that the model was told to learn.
     """
-    trained, groups = card.recipe.data, list(card.vocabulary.column_sizes)
-    is_own = root == trained.root or Path(absolute(root)).resolve() == Path(trained.root).resolve()
-    base = trained if is_own else replace(trained, columns={}, encoding=None, missing="error")
-    named = ({"attribute": groups} if groups else {}) | base.columns | columns
-    config = replace(base, root=root, columns=named, **{k: v for k, v in keys.items() if v})
-    return config if is_own else _with_models_columns(card, config)
+    trained_on = card.recipe.data
+    is_training_data = (
+        root == trained_on.root or Path(absolute(root)).resolve() == Path(trained_on.root).resolve()
+    )
+    if is_training_data:
+        base = trained_on
+    else:
+        base = replace(trained_on, columns={}, encoding=None, missing="error")
+    attribute_columns = list(card.vocabulary.column_sizes)
+    model_columns = {"attribute": attribute_columns} if attribute_columns else {}
+    given_keys = {key: value for key, value in keys.items() if value}
+    config = replace(base, root=root, columns=model_columns | base.columns | columns, **given_keys)
+    return config if is_training_data else _with_learned_columns(card, config)
 
 
-def _with_models_columns(card: Card, config: DataConfig) -> DataConfig:
-    chosen = {role: name for role, name in card.recipe.data.columns.items() if name}
-    headers = chosen | card.result.get("columns", {})
-    wanted = {role: headers[role] for role in ("attribute", "object") if role in headers}
-    wanted = {role: name for role, name in wanted.items() if role not in config.columns}
-    # Both, where the table has both. Then each alone, as the other may go by its usual name.
-    for found in wanted, *({role: name} for role, name in wanted.items()), {}:
+def _with_learned_columns(card: Card, config: DataConfig) -> DataConfig:
+    """Name the attribute and object columns that the model learned, where the table has them."""
+    named_in_training = {role: name for role, name in card.recipe.data.columns.items() if name}
+    headers = named_in_training | card.result.get("columns", {})
+    wanted = {
+        role: headers[role]
+        for role in ("attribute", "object")
+        if role in headers and role not in config.columns
+    }
+    # Both are tried first. Then each is tried alone, as the other may go by its usual name.
+    attempts = [wanted, *({role: name} for role, name in wanted.items()), {}]
+    for matched in attempts:
         with suppress(NoHeaderError):
-            candidate = replace(config, columns=config.columns | found)
-            read = read_labels(candidate).columns
+            candidate = replace(config, columns=config.columns | matched)
+            actual = read_labels(candidate).columns
             break
     else:
-        return config  # reading it says which column it lacks
-    for role in (wanted.keys() - found.keys()) & chosen.keys() & read.keys():
-        if read[role].casefold() != role:
+        return config  # Reading the data will say which column it lacks.
+    unmatched_roles = wanted.keys() - matched.keys()
+    for role in unmatched_roles & named_in_training.keys() & actual.keys():
+        if actual[role].casefold() != role:
             raise InputError(
                 f"{config.root}: has no column {wanted[role]!r}, which is the {role} that the "
-                f"model learned. To score it against another, pass --column {role}={read[role]}."
+                f"model learned. To score it against another, pass --column {role}={actual[role]}."
             )
     return candidate
 
@@ -77,156 +90,212 @@ def evaluate(
     world: World | None,
     new_share: float | None = None,
 ) -> dict[str, Any]:
-    """Score a model on labelled images, less those that it was trained on.
+    """Score a model on labelled images, leaving out those that it was trained on.
+
+    Training images and their near-duplicates are scored only if `split` asks for them, or for a
+    part of the model's own data.
 
     Args:
         model: The model.
-        folder: Where it was loaded from. If that is a run's, a use of its test set is recorded.
+        folder: Where it was loaded from. If that is in a run, and any of the images is in the
+            model's test set, a use of the test set is recorded in the run's journal.
         data: The images, from `data_config`.
-        split: Only that part of them.
-        world: The pairs to rank; the model's own by default.
-        new_share: The share of images that are expected to show an untrained pair.
+        split: The part of the data to score. None scores all of it.
+        world: The world to predict in. None takes the model's own.
+        new_share: The expected fraction of images of unseen pairs, as in `Predictor.predict`.
 
     Returns:
-        What `evaluate --json` prints.
+        What `evaluate --json` prints: the metrics, and warnings under `notes`.
+
+    Raises:
+        InputError: The data cannot be read, or has no image that can score the model.
     """
-    data, blanked = _with_all_groups(model, data)
-    card, home = model.card, model_folder(folder).resolve()
-    run = _run_of(home)
-    rows = journal.read_run(run).rows if run else None
-    known = _known_images(card, home, data, rows)
-    own = _as_trained(card, data, rows) if split else None
-    labels = _chosen(data, split, own, known) if split else read_labels(data)
-    notes = [*labels.warnings, *_skip_missing(labels, data)]
-    sides = known.splits_of(labels) if known else [""] * len(labels.rows)
-    met = Counter(sides)
+    data, unscored_columns = _with_all_attribute_columns(model, data)
+    card = model.card
+    folder = model_folder(folder).resolve()
+    run_folder = _run_folder_of(folder)
+    stored_split = journal.read_run(run_folder).rows if run_folder else None
+    known = _known_images(card, folder, data, stored_split)
+    if split:
+        training_data = _open_as_trained(card, data, stored_split)
+        labels = _labels_of_split(data, split, training_data, known)
+    else:
+        training_data = None
+        labels = read_labels(data)
+    notes = [*labels.warnings, *_drop_missing_rows(labels, data)]
+
+    # For each row, this names the model's split that held its image, or is empty.
+    former_splits = known.splits_of(labels) if known else [""] * len(labels.rows)
+    overlap = Counter(former_splits)
     if not known:
         notes.append(
             f"The model has no list of its images, and its data is not at {card.recipe.data.root} "
             "as it was, so whether it was trained or tested on these could not be checked."
         )
-    if met["train"]:
-        note = f"The model was trained on {counted(met['train'], 'image')} of these"
-        if (split == "train" and not card.result.get("refit")) or own:
+    if overlap["train"]:
+        note = f"The model was trained on {counted(overlap['train'], 'image')} of these"
+        if (split == "train" and not card.result.get("refit")) or training_data:
             notes.append(f"{note}, which inflates the scores.")
         else:
             notes.append(f"{note}, which are in no score.")
-            labels.rows = [r for r, side in zip(labels.rows, sides, strict=True) if side != "train"]
+            rows = zip(labels.rows, former_splits, strict=True)
+            labels.rows = [row for row, former_split in rows if former_split != "train"]
             if not labels.rows:
-                raise _nothing_new(card, data)
-    if met["test"]:
-        kept = f"It is recorded in {run}." if run else "No run is here to record it, so report it."
+                raise _no_new_images_error(card, data)
+    if overlap["test"]:
+        if run_folder:
+            recording = f"It is recorded in {run_folder}."
+        else:
+            recording = "No run is here to record it, so report it."
         notes.append(
-            f"The model's test set holds {counted(met['test'], 'image')} of these, so this was a "
-            f"use of the test set. {kept}"
+            f"The model's test set holds {counted(overlap['test'], 'image')} of these, so this was "
+            f"a use of the test set. {recording}"
         )
-    with journal.locked(run) if met["test"] and run else nullcontext():
-        assessment = assess(model, _without(labels, blanked), world, new_share).as_dict()
-        if met["test"] and run:
-            from search.results.publish import count_test_use  # it loads the report's libraries
 
-            count_test_use(run)
-    if assessment["world"] == "open" and card.depends_on_pair_list:  # a stored model's own protocol
+    tested_run = run_folder if overlap["test"] else None
+    with journal.locked(tested_run) if tested_run else nullcontext():
+        scored_labels = _without_columns(labels, unscored_columns)
+        assessment = assess(model, scored_labels, world, new_share).as_dict()
+        if tested_run:
+            # The import is late, as it loads the report's libraries.
+            from search.results.publish import count_test_use
+
+            count_test_use(tested_run)
+    # `assess` allows this only for a stored model that was validated in the open world.
+    if assessment["world"] == "open" and card.depends_on_pair_list:
         notes.append("These scores depend on the unseen pairs that the model's data lists.")
     return assessment | {"notes": notes}
 
 
-def _run_of(model: Path) -> Path | None:
+def _run_folder_of(folder: Path) -> Path | None:
     """Return the run whose `best/` or `trials/N` this folder is, if any."""
-    if model.name == "best" and journal.exists(model.parent):
-        return model.parent
-    if model.parent.name == "trials" and journal.exists(model.parents[1]):
-        return model.parents[1]
+    if folder.name == "best" and journal.exists(folder.parent):
+        return folder.parent
+    if folder.parent.name == "trials" and journal.exists(folder.parents[1]):
+        return folder.parents[1]
     return None
 
 
 def _known_images(
-    card: Card, folder: Path, data: DataConfig, rows: bytes | None
+    card: Card, folder: Path, data: DataConfig, stored_split: bytes | None
 ) -> KnownImages | None:
     """Return the model's own list or, for a model of format 3 or earlier, that of its data."""
     if card.result.get("lists_images") or card.result.get("refit"):
         return KnownImages.read(model_file(folder, IMAGES_FILE))
     # The data may have moved to where the user points.
-    dataset = _as_trained(card, card.recipe.data, rows) or _as_trained(card, data, rows)
-    return KnownImages.of(dataset) if dataset else None
+    for config in card.recipe.data, data:
+        dataset = _open_as_trained(card, config, stored_split)
+        if dataset:
+            return KnownImages.of(dataset)
+    return None
 
 
-def _nothing_new(card: Card, data: DataConfig) -> InputError:
-    refit = card.result.get("refit")
-    other_way = "quote the test of the run's best/" if refit else "pass --split train"
+def _no_new_images_error(card: Card, data: DataConfig) -> InputError:
+    is_refit = card.result.get("refit")
+    other_way = "quote the test of the run's best/" if is_refit else "pass --split train"
     return InputError(
         f"{data.root}: the model was trained on all of these images, so they cannot score it. "
         f"Give new images, or {other_way}."
     )
 
 
-def _with_all_groups(model: Predictor, data: DataConfig) -> tuple[DataConfig, set[str]]:
-    """And the groups not to score. With fewer columns, a table would split otherwise."""
-    groups, named = list(model.vocabulary.column_sizes), Columns(data.columns).attributes()
-    every, asked = ({name.casefold() for name in names} for names in (groups, named))
-    if asked < every:
+def _with_all_attribute_columns(model: Predictor, data: DataConfig) -> tuple[DataConfig, set[str]]:
+    """Name all of the model's attribute columns, if the table has them and the user named fewer.
+
+    With fewer columns, a table would be split differently.
+
+    Returns:
+        The data keys, and the case-folded names of any added columns, which are not to be scored.
+    """
+    model_columns = list(model.vocabulary.column_sizes)
+    all_names = {name.casefold() for name in model_columns}
+    asked_names = {name.casefold() for name in Columns(data.columns).attributes()}
+    if asked_names < all_names:
         with suppress(NoHeaderError):
-            read_labels(whole := replace(data, columns=data.columns | {"attribute": groups}))
-            return whole, every - asked
+            widened = replace(data, columns=data.columns | {"attribute": model_columns})
+            read_labels(widened)
+            return widened, all_names - asked_names
     return data, set()
 
 
-def _without(labels: Labels, groups: set[str]) -> Labels:
-    def kept(row: LabelRow) -> LabelRow:
-        return row._replace(pairs=tuple(p for p in row.pairs if p[-1].casefold() not in groups))
+def _without_columns(labels: Labels, column_names: set[str]) -> Labels:
+    """Blank every row's cells in these attribute columns, whose names are case-folded."""
+    if not column_names:
+        return labels
+    rows = []
+    for row in labels.rows:
+        pairs = tuple(pair for pair in row.pairs if pair[-1].casefold() not in column_names)
+        rows.append(row._replace(pairs=pairs))
+    return replace(labels, rows=rows)
 
-    return replace(labels, rows=list(map(kept, labels.rows))) if groups else labels
 
-
-def _skip_missing(labels: Labels, data: DataConfig) -> list[str]:
-    listed = len(labels.rows)
+def _drop_missing_rows(labels: Labels, data: DataConfig) -> list[str]:
+    """Under `--missing skip`, remove the rows with no image file, and return a note if any."""
+    row_count = len(labels.rows)
     if data.missing == "skip":
         labels.rows = [row for row in without_missing(labels).rows if row.split != MISSING]
-    lost = listed - len(labels.rows)
-    return [f"Left out {counted(lost, 'row')} whose image is gone."] if lost else []
+    dropped = row_count - len(labels.rows)
+    return [f"Left out {counted(dropped, 'row')} whose image is gone."] if dropped else []
 
 
-def _as_trained(card: Card, config: DataConfig, rows: bytes | None) -> Dataset | None:
-    """The model's own data, split as it was then, if that is what `config` names."""
+def _open_as_trained(card: Card, config: DataConfig, stored_split: bytes | None) -> Dataset | None:
+    """Open the model's own data with the split that it had, or return None if this is not it."""
     expected = card.result.get("fingerprint", "")
     with suppress(InputError):
-        if fingerprint(dataset := reopen_dataset(config, expected, rows)) == expected:
+        dataset = reopen_dataset(config, expected, stored_split)
+        if fingerprint(dataset) == expected:
             return dataset
     return None
 
 
-def _chosen(
-    data: DataConfig, name: SplitName, own: Dataset | None, known: KnownImages | None
+def _labels_of_split(
+    data: DataConfig, name: SplitName, training_data: Dataset | None, known: KnownImages | None
 ) -> Labels:
     """Return one part of the data.
 
     Of the model's own data that is the part as training had it, also if the table has changed
     since. Of other data it is the part that the data states, or else that a search would make.
     """
-    labels = None if own else read_labels(data)
-    if labels and labels.has_split:
-        if rows := [row for row in labels.rows if row.split == name]:
+    if training_data:
+        return _split_as_labels(training_data, name)
+    labels = read_labels(data)
+    if labels.has_split:
+        rows = [row for row in labels.rows if row.split == name]
+        if rows:
             return replace(labels, rows=rows, listed={name: labels.listed.get(name, set())})
         if name != "val":
             raise InputError(f"{data.root}: has no {name} images. Choose another --split, or none.")
-    if labels and known:
-        sides = zip(labels.rows, known.splits_of(labels), strict=True)
-        if rows := [row for row, side in sides if side == name]:
+    if known:
+        former_splits = zip(labels.rows, known.splits_of(labels), strict=True)
+        rows = [row for row, former_split in former_splits if former_split == name]
+        if rows:
             return replace(labels, rows=rows, listed={})
-    dataset = own or open_dataset(data)
-    clean = with_clean_test(dataset) if name == "test" else dataset
-    split = getattr(clean, name)
-    words, pairs = dataset.vocabulary, named_pairs(dataset.vocabulary)
-    images = zip(split.files, words.objects_of(split.labels), split.pair_sets(), strict=True)
+    return _split_as_labels(open_dataset(data), name)
+
+
+def _split_as_labels(dataset: Dataset, name: SplitName) -> Labels:
+    """Convert one split of a data set from indices back to rows of named labels."""
+    cleaned = with_clean_test(dataset) if name == "test" else dataset
+    split = getattr(cleaned, name)
+    vocabulary = dataset.vocabulary
+    pair_names = named_pairs(vocabulary)
+    images = zip(split.files, vocabulary.objects_of(split.labels), split.pair_sets(), strict=True)
     rows = [
-        LabelRow(file, words.objects[obj], tuple(pairs[p] for p in own))
-        for file, obj, own in images
+        LabelRow(file, vocabulary.objects[obj], tuple(pair_names[pair] for pair in pairs))
+        for file, obj, pairs in images
     ]
-    listed = {name: {pairs[p] for p in (split.candidate & ~words.seen).nonzero()[0]}}
+    (unseen_candidates,) = (split.candidate & ~vocabulary.seen).nonzero()
     notes = list(dataset.warnings)
-    if lost := clean.left_out.get(MISSING):
-        notes.append(f"The data's split left out {counted(lost, 'row')} whose image is gone.")
-    groups = tuple(group.name for group in words.columns)
+    missing_count = cleaned.left_out.get(MISSING)
+    if missing_count:
+        notes.append(
+            f"The data's split left out {counted(missing_count, 'row')} whose image is gone."
+        )
     return Labels(
-        dataset.name, split.root, rows, listed=listed, warnings=notes, attribute_columns=groups
+        dataset.name,
+        split.root,
+        rows,
+        listed={name: {pair_names[pair] for pair in unseen_candidates}},
+        warnings=notes,
+        attribute_columns=tuple(column.name for column in vocabulary.columns),
     )

@@ -1,4 +1,4 @@
-"""One launch: from an opened journal to every trial ended, mirrored to MLflow."""
+"""A launch takes an opened journal, trains until every trial has ended, and logs to MLflow."""
 
 import os
 import platform
@@ -25,23 +25,39 @@ from search.state.summary import write_summary
 from search.tracking import Tracker
 from search.workflows.resume import retrain_lost_models
 
-_SAVE_SECONDS = 10.0
+_SAVE_INTERVAL_SECONDS = 10.0
+# The journal records the versions of these packages for each launch.
 _PACKAGES = (
-    *("torch", "torchvision", "torch-geometric", "timm", "transformers", "peft"),
-    *("ray", "optuna", "mlflow", "numpy"),
+    "torch",
+    "torchvision",
+    "torch-geometric",
+    "timm",
+    "transformers",
+    "peft",
+    "ray",
+    "optuna",
+    "mlflow",
+    "numpy",
 )
 
 
 class Display(Observer, Protocol):
+    """A display shows a launch's progress to the user, as the terminal's leaderboard does."""
+
     def refresh(self, run: Run) -> None:
-        """Called each second while trials run."""
+        """Show the run's present state. This is called each second while trials run.
+
+        Args:
+            run: The run that is being trained.
+        """
 
 
-class _Audience:
-    """Passes each event to MLflow and to the terminal."""
+class _TrackerAndDisplay:
+    """This observer passes each change of a trial to MLflow and to the display."""
 
     def __init__(self, tracker: Tracker, display: Display) -> None:
-        self._observers, self.notify = (tracker, display), display.notify
+        self._observers = tracker, display
+        self.notify = display.notify
 
     def changed(self, trial: Trial) -> None:
         for observer in self._observers:
@@ -57,37 +73,66 @@ def launch(
     display: Display,
     conclude: Callable[[bool], None],
 ) -> str | None:
-    """Trains whatever the run still lacks, and returns its page in MLflow.
+    """Record a new launch in the journal, and train whatever the run still lacks.
 
-    started: when the command began, in Unix seconds, as a budget in wall time counts from there.
-    conclude: writes the results before MLflow takes them, and is told whether the launch ran to its
-    end. It is not called after a signal.
+    A new run and a resumed one are treated alike, as the coordinator derives the work that is left
+    from the journal alone. The trials are mirrored to MLflow meanwhile.
+
+    Args:
+        journal: The run's journal. The caller holds the run's lock.
+        dataset: The run's data.
+        invocation: The command, which is recorded as the way to resume the run.
+        started: When the command began, in Unix seconds. A budget in wall time counts from there.
+        address: The address of a Ray cluster to train on, if one was given.
+        display: Where progress is shown.
+        conclude: A function that writes the results before MLflow takes them. It is called with
+            True if the launch ran to its end, with False after a `SearchError`, and not at all
+            after a signal.
+
+    Returns:
+        The path of the run's page, to follow the address of MLflow's UI. It is None if MLflow
+        cannot be reached.
+
+    Raises:
+        SearchError: The search cannot go on.
     """
-    this = Launch(started, time.time(), redact(str(invocation)), _versions(), "", git=git_commit())
-    for last in journal.run.launches[-1:]:  # until this one has its workers
-        this.hardware, this.concurrency = last.hardware, last.concurrency
-    this.directory, this.invocation = str(Path.cwd()), invocation
-    journal.add_launch(this)
+    record = Launch(
+        started=started,
+        seen=time.time(),
+        command=redact(str(invocation)),
+        versions=_package_versions(),
+        hardware="",
+        git=git_commit(),
+        directory=str(Path.cwd()),
+        invocation=invocation,
+    )
+    if journal.run.launches:  # The previous launch's figures stand until this one has its workers.
+        previous = journal.run.launches[-1]
+        record.hardware = previous.hardware
+        record.concurrency = previous.concurrency
+    journal.add_launch(record)
     with Tracker(journal.run, display.notify) as tracker:
         try:
-            _train(journal, dataset, address, display, tracker)
-            if retrain_lost_models(journal, display.notify):  # a late winner's were not kept
-                _train(journal, dataset, address, display, tracker)
+            _train_remaining(journal, dataset, address, display, tracker)
+            # The weights of a configuration that became the winner late may not have been kept.
+            if retrain_lost_models(journal, display.notify):
+                _train_remaining(journal, dataset, address, display, tracker)
         except SearchError:
-            with suppress(Exception):  # the first error is the one to show
+            with suppress(Exception):  # The first error is the one to show.
                 conclude(False)
             raise
         finally:
-            _leave_note(journal)
+            _save_progress(journal)
         conclude(True)
     return tracker.page
 
 
-def _train(
+def _train_remaining(
     journal: Journal, dataset: Dataset, address: str | None, display: Display, tracker: Tracker
 ) -> None:
-    run, store = journal.run, open_store(journal.run)
-    coordinator = Coordinator(journal, store, _Audience(tracker, display))
+    """Run the coordinator's jobs, with Ray Tune or in this process, until none is left."""
+    run = journal.run
+    coordinator = Coordinator(journal, open_store(run), _TrackerAndDisplay(tracker, display))
     if coordinator.is_out_of_time():
         coordinator.cut_short()
     if not coordinator.has_work():
@@ -96,18 +141,19 @@ def _train(
     sign_store(run)
     if not cluster.uses_cluster(address):
         cache_features(run.space, dataset, coordinator.advise)
-    saved = 0.0
+    last_saved = 0.0
 
     def tick() -> None:
-        nonlocal saved
-        run.launches[-1].seen = now = time.time()
-        if now - saved > _SAVE_SECONDS:
-            saved = now
-            _leave_note(journal)
+        nonlocal last_saved
+        now = time.time()
+        run.launches[-1].seen = now
+        if now - last_saved > _SAVE_INTERVAL_SECONDS:
+            last_saved = now
+            _save_progress(journal)
         display.refresh(run)
 
     inline = os.environ.get("PROTOPROP_EXECUTOR") == "inline" and not cluster.uses_cluster(address)
-    executor = import_module(f"search.engine.{'inline' if inline else 'tune'}")
+    executor = import_module("search.engine.inline" if inline else "search.engine.tune")
     executor.execute(coordinator, dataset, address, tick)
     if coordinator.is_out_of_time():
         coordinator.cut_short()
@@ -115,8 +161,11 @@ def _train(
     display.refresh(run)
 
 
-def _leave_note(journal: Journal) -> None:
-    """Records the time spent and the standings. Neither is worth hiding another error for."""
+def _save_progress(journal: Journal) -> None:
+    """Record the time spent and write `summary.json`, unless the disk is full.
+
+    Neither is worth hiding another error for.
+    """
     try:
         journal.touch_launch(time.time())
         write_summary(journal.run)
@@ -125,26 +174,36 @@ def _leave_note(journal: Journal) -> None:
             raise
 
 
-def _versions() -> dict[str, str]:
-    found = {"protoprop-search": protoprop.__version__, "python": platform.python_version()}
+def _package_versions() -> dict[str, str]:
+    versions = {"protoprop-search": protoprop.__version__, "python": platform.python_version()}
     for name in _PACKAGES:
-        with suppress(metadata.PackageNotFoundError):  # it may go by another name: mlflow-skinny
-            found[name] = metadata.version(name)
-    return found
+        # A package may be installed under another name, such as mlflow-skinny.
+        with suppress(metadata.PackageNotFoundError):
+            versions[name] = metadata.version(name)
+    return versions
 
 
 def git_commit() -> Commit | None:
-    """Of the working directory's repository or, outside one, of the checkout that we run from."""
+    """Return the current git commit, and whether tracked files have changed since.
+
+    Returns:
+        The commit of the working directory's repository or, outside one, of the checkout that this
+        package runs from. It is None if there is neither, or git cannot be run.
+    """
+    folders = [Path()]
     checkout = Path(protoprop.__file__).parents[1]
-    for folder in (Path(), checkout) if (checkout / ".git").exists() else (Path(),):
+    if (checkout / ".git").exists():
+        folders.append(checkout)
+    for folder in folders:
         with suppress(OSError, subprocess.SubprocessError):
             # Untracked files do not count, as the run's own folder is one.
             changes = _git(folder, "status", "--porcelain", "--untracked-files=no")
-            return Commit(_git(folder, "rev-parse", "--verify", "HEAD").decode(), bool(changes))
+            commit = _git(folder, "rev-parse", "--verify", "HEAD").decode()
+            return Commit(commit, dirty=bool(changes))
     return None
 
 
 def _git(folder: Path, *arguments: str) -> bytes:
     command = ["git", "--no-optional-locks", *arguments]
-    done = subprocess.run(command, cwd=folder, capture_output=True, check=True, timeout=30)
-    return done.stdout.strip()
+    process = subprocess.run(command, cwd=folder, capture_output=True, check=True, timeout=30)
+    return process.stdout.strip()

@@ -1,4 +1,4 @@
-"""`refit`: the members of a run's `best/`, trained again on every labelled image."""
+"""The `refit` command trains the members of a run's `best/` again on every labelled image."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
@@ -27,78 +27,120 @@ FOLDER = "refit"
 
 
 def refit(run: Run, data: str | None, workers: Workers, notify: Callable[[str], None]) -> Path:
-    """Train the members of `best/` again on every labelled image.
+    """Train the members of `best/` again on every labelled image, and save them in `refit/`.
+
+    Validation and test images are trained on too. Each member is trained to the epoch at which it
+    was best. The members' weighting and the calibration are those of `best/`, which is not changed.
 
     Args:
         run: The finished search. The caller holds its lock.
         data: Data to use in place of the run's, such as a table that has grown.
         workers: Where the members are trained.
-        notify: Is told the progress.
+        notify: A function that shows progress messages.
 
     Returns:
         The new model's folder.
+
+    Raises:
+        InputError: The search has no final model, or its pretrained weights have changed.
+        SearchError: A member's training diverged.
     """
-    card = delivered_card(run)
-    require_same_files(run.digests, [m.recipe.settings for m in card.members], card.vocabulary)
+    card = final_model_card(run)
+    settings = [member.recipe.settings for member in card.members]
+    require_same_files(run.digests, settings, card.vocabulary)
     root = card.recipe.data.root if data is None else data
     config = replace(card.recipe.data, root=root if root == BUILTIN_ROOT else absolute(root))
     dataset = open_whole(config)
-    words, count = dataset.vocabulary, len(card.members)
-    notify(f"{counted(len(dataset.train), 'image')} of {counted(int(words.seen.sum()), 'pair')}.")
-    members = [replace(m, recipe=replace(m.recipe, data=config)) for m in card.members]
-    work = TaskNeeds(
-        "the refit", dataset, [member.recipe.settings for member in members], trains=True
-    )
-    trained = workers.map(work, [partial(_train_member, member) for member in members])
+    vocabulary = dataset.vocabulary
+    pair_count = int(vocabulary.seen.sum())
+    notify(f"{counted(len(dataset.train), 'image')} of {counted(pair_count, 'pair')}.")
+
+    members = [
+        replace(member, recipe=replace(member.recipe, data=config)) for member in card.members
+    ]
+    needs = TaskNeeds("the refit", dataset, settings, trains=True)
+    trainings = workers.map(needs, [partial(_train_task, member) for member in members])
     models = []
     for number, member in enumerate(members, 1):
-        notify(f"Training member {number} of {count}, to epoch {member.epoch:g}.")
-        models.append(next(trained))
-    result = {"dataset": dataset.name, "fingerprint": fingerprint(dataset), "refit": True}
-    names = [group.name for group in words.columns]  # a new table may spell them otherwise
+        notify(f"Training member {number} of {len(members)}, to epoch {member.epoch:g}.")
+        models.append(next(trainings))
+
+    result = {
+        "dataset": dataset.name,
+        "fingerprint": fingerprint(dataset),
+        "refit": True,
+        "images": len(dataset.train),
+    }
+    # A new table may spell the names of the attribute columns differently.
+    column_names = [column.name for column in vocabulary.columns]
     calibration = {
-        world: dict(zip(names, by_column.values(), strict=True))
+        world: dict(zip(column_names, by_column.values(), strict=True))
         for world, by_column in card.calibration.items()
     }
     card = replace(
         card,
         members=tuple(members),
-        vocabulary=words,
+        vocabulary=vocabulary,
         calibration=with_expected_shares(calibration, dataset),
         view=replace(card.view, white=dataset.white),
-        result=result | {"images": len(dataset.train)},
+        result=result,
     )
     folder = run.folder / FOLDER
     backbones = published_backbones(models, run.folder / "best" / WEIGHTS_FILE)
     (model,) = workers.map(
-        replace(work, title="the assembly of refit/", trains=False),
-        [partial(_finish, card, models, backbones)],
+        TaskNeeds("the assembly of refit/", dataset, settings),
+        [partial(_build_task, card, models, backbones)],
     )
     model.with_image_list(dataset).save(folder)
     return folder
 
 
-def _train_member(member: Member, workplace: TaskContext) -> Trained:
-    return Trained(member, train_blind(member, workplace.dataset(), workplace).weights())
+def _train_task(member: Member, context: TaskContext) -> Trained:
+    trainer = train_without_validation(member, context.dataset(), context)
+    return Trained(member, trainer.weights())
 
 
-def _finish(
-    card: Card, models: Sequence[Trained], backbones: Backbones, workplace: TaskContext
+def _build_task(
+    card: Card, models: Sequence[Trained], backbones: Backbones, context: TaskContext
 ) -> StoredModel:
-    return build_predictor(card, models, workplace.dataset(), backbones).stored
+    return build_predictor(card, models, context.dataset(), backbones).stored
 
 
-def delivered_card(run: Run) -> Card:
-    decided_winner(run)
-    if not (path := model_file(run.folder / "best", CONFIG_FILE)).is_file():
+def final_model_card(run: Run) -> Card:
+    """Read the card of a finished search's final model, `best/config.yaml`.
+
+    Args:
+        run: The search.
+
+    Returns:
+        The card.
+
+    Raises:
+        InputError: The search has no decided winner, or the file is missing or damaged.
+    """
+    decided_winner(run)  # This refuses a search that has not ended.
+    path = model_file(run.folder / "best", CONFIG_FILE)
+    if not path.is_file():
         raise InputError(f"{path}: is missing. Run the search's command again, which writes it.")
     return read_card(path)
 
 
-def train_blind(member: Member, dataset: Dataset, workplace: TaskContext) -> Trainer:
-    """Train a member to the epoch at which it was best, with no look at validation."""
+def train_without_validation(member: Member, dataset: Dataset, context: TaskContext) -> Trainer:
+    """Train a member from the start to the epoch at which it was best, and never validate it.
+
+    Args:
+        member: The settings, seed and epoch.
+        dataset: The data, whose training split is used.
+        context: The task's context, which has this machine's paths for pretrained files.
+
+    Returns:
+        The trainer, with the model at that epoch.
+
+    Raises:
+        SearchError: The training diverged.
+    """
     recipe = member.recipe
-    trainer = Trainer(workplace.localise(recipe.settings), dataset, recipe.data, recipe.seed)
+    trainer = Trainer(context.localise(recipe.settings), dataset, recipe.data, recipe.seed)
     try:
         trainer.train_to(member.epoch)
     except DivergedError as error:

@@ -1,4 +1,15 @@
-"""Opening a run folder for a launch: a new run, or one that is checked against its journal."""
+"""Open a run folder for a launch, either as a new run or to resume the one that it holds.
+
+A search that was stopped or killed resumes from its journal, in these steps:
+
+1. `new_run` describes the run that the command asks for.
+2. `open_run` locks the folder. It has `resumable` refuse a journal of a different search, and then
+   stores the new budget and the other keys that may change.
+3. `check_store` refuses a checkpoint store in which a launch would destroy work, and
+   `retrain_lost_models` queues the trials whose weights are needed but lost.
+4. `search.workflows.launch` builds a new coordinator from the journal. That queues the trials which
+   were pending or running, and each goes on from its last checkpoint.
+"""
 
 import json
 import shlex
@@ -35,8 +46,9 @@ from search.state.records import Role, Run, Trial
 from search.state.store import LAUNCH_MARK, launch_mark, open_store, trial_files
 from search.strategy.asha import plan_rungs
 
-# Budgets and logistics: changing them alters no result that the journal holds.
-_FREE_KEYS = (
+# A resumed search may change these keys of its space, and no others. They are budgets and
+# logistics, so changing them alters no result that the journal holds.
+_CHANGEABLE_KEYS = (
     "name",
     "budget",
     "run_cap",
@@ -53,21 +65,49 @@ _FREE_KEYS = (
     "checkpoints.keep",
     "checkpoints.paused",
 )
+# A run would overwrite these files and folders.
 _OUTPUTS = "best", "refit", "test", "tables", "report.html", "summary.json", "trials.parquet"
 
 
 def begun(folder: Path) -> Run | None:
-    """The run in that folder, if it has a result."""
-    run = journal.read_run(folder) if journal.exists(folder) else None
-    return run if run and any(trial.epochs for trial in run.trials) else None
+    """Read the run in a folder, provided that it has a result.
+
+    Args:
+        folder: A run folder, which need not exist.
+
+    Returns:
+        The run, or None if there is none or none of its trials has been validated.
+    """
+    if not journal.exists(folder):
+        return None
+    run = journal.read_run(folder)
+    return run if _has_results(run) else None
+
+
+def _has_results(run: Run) -> bool:
+    return any(trial.epochs for trial in run.trials)
 
 
 def checked_data(config: DataConfig, run: Run | None = None) -> DataReport:
-    """The data, checked without decoding a test image. run: the one to resume, with its split."""
+    """Open and check the data for a search, without decoding a test image.
+
+    Args:
+        config: The data keys.
+        run: The run that is resumed or followed, if any. Its stored split is used if it has the
+            same data keys, apart from the data's location.
+
+    Returns:
+        The data set, with its fingerprint and the check's warnings.
+
+    Raises:
+        InputError: The data cannot be read, or the check finds an error.
+    """
     try:
-        same = run and replace(run.space.data, root=config.root) == config
-        found = reopen_dataset(config, run.fingerprint, run.rows) if run and same else None
-        report = check_dataset(found or open_dataset(config), open_test=False)
+        if run and replace(run.space.data, root=config.root) == config:
+            dataset = reopen_dataset(config, run.fingerprint, run.rows)
+        else:
+            dataset = open_dataset(config)
+        report = check_dataset(dataset, open_test=False)
     except FieldError as error:
         raise InputError(f"data.{error.key}: {error}") from None
     report.raise_errors()
@@ -75,59 +115,96 @@ def checked_data(config: DataConfig, run: Run | None = None) -> DataReport:
 
 
 def new_run(folder: Path, space: Space, data: DataReport) -> Run:
-    if encodable(place := str(folder.absolute())) != place:
+    """Describe a run that has no trials yet, without writing anything.
+
+    Args:
+        folder: Where the run is to be.
+        space: Its space. If `validation.folds` is auto and the data is too small for
+            cross-validation on pair folds, the run gets no folds and a warning.
+        data: Its data, from `checked_data`.
+
+    Returns:
+        The run, with a new id, its rungs and its split.
+
+    Raises:
+        InputError: The folder's path is not UTF-8, or the data is too small for the folds that the
+            space asks for.
+    """
+    path = str(folder.absolute())
+    if encodable(path) != path:
         raise InputError(
-            f"{encodable(place)}: this name is not UTF-8, which Ray and MLflow need. Rename the "
+            f"{encodable(path)}: this name is not UTF-8, which Ray and MLflow need. Rename the "
             "folder, or pass another --out."
         )
-    rungs = plan_rungs(space, len(data.dataset.train))
-    name, warnings = data.dataset.name, tuple(data.warnings)
-    if space.validation.folds and not has_folds(data.dataset):
+    dataset = data.dataset
+    rungs = plan_rungs(space, len(dataset.train))
+    warnings = tuple(data.warnings)
+    if space.validation.folds and not has_folds(dataset):
         cause = "training has no pair and no images to spare for a fold"
         if space.validation.folds != "auto":
-            raise InputError(f"validation.folds: in {name}, {cause}. Give 0, or add pairs.")
+            raise InputError(f"validation.folds: in {dataset.name}, {cause}. Give 0, or add pairs.")
         space = space.model_copy(update={"validation": ValidationSection(folds=0)})
         warnings += (f"The model's bias rests on validation's few pairs, as {cause}.",)
-    run = Run(folder, uuid.uuid4().hex, space, name, data.fingerprint, rungs, warnings)
-    run.chance, run.rows = _chance(data.dataset), split_rows(data.dataset)
-    run.left_out = dict(data.dataset.left_out)
-    run.images = len(data.dataset.train), len(data.dataset.val)
-    return run
-
-
-def _chance(dataset: Dataset) -> float:
-    """The harmonic mean of guessing, with the best share of the guesses on seen pairs."""
-    return statistics.fmean(
-        2
-        / (own.column.vocabulary.seen.sum() ** 0.5 + len(set(own.pairs[own.unseen, 0])) ** 0.5) ** 2
-        for own in dataset.vocabulary.cells(dataset.val.labels)
-        if own.has_seen_and_unseen
+    return Run(
+        folder=folder,
+        id=uuid.uuid4().hex,
+        space=space,
+        dataset_name=dataset.name,
+        fingerprint=data.fingerprint,
+        rungs=rungs,
+        data_warnings=warnings,
+        chance=_chance_hm(dataset),
+        rows=split_rows(dataset),
+        left_out=dict(dataset.left_out),
+        images=(len(dataset.train), len(dataset.val)),
     )
 
 
+def _chance_hm(dataset: Dataset) -> float:
+    """Return the validation HM of random guesses, with the best share of them on seen pairs."""
+    by_column = []
+    for labels in dataset.vocabulary.cells(dataset.val.labels):
+        if labels.has_seen_and_unseen:
+            seen_pairs = labels.column.vocabulary.seen.sum()
+            unseen_pairs = len(set(labels.pairs[labels.unseen, 0]))
+            by_column.append(2 / (seen_pairs**0.5 + unseen_pairs**0.5) ** 2)
+    return statistics.fmean(by_column)
+
+
 def resumable(wanted: Run) -> Run | None:
-    """The run in `wanted`'s folder, if it has anything to lose. One that differs is refused."""
+    """Return the stored run that a launch would resume, and refuse one of a different search.
+
+    Args:
+        wanted: The run that the command asks for, from `new_run`. Its folder is only read.
+
+    Returns:
+        The run in that folder, or None if the launch is to start afresh. That is so if there is no
+        run, or one with no result that differs from `wanted` or has a failed trial.
+
+    Raises:
+        InputError: The folder holds results of a different search, or is not a run but has files
+            that a run would overwrite.
+    """
     if not journal.exists(wanted.folder):
-        if taken := [name for name in _OUTPUTS if (wanted.folder / name).exists()]:
-            raise InputError(
-                f"{wanted.folder}: is not a run, but has a {taken[0]} that a run would replace. "
-                "Pass another --out."
-            )
+        for name in _OUTPUTS:
+            if (wanted.folder / name).exists():
+                raise InputError(
+                    f"{wanted.folder}: is not a run, but has a {name} that a run would replace. "
+                    "Pass another --out."
+                )
         return None
     stored = journal.read_run(wanted.folder)
-    changes = differences(stored, wanted)
-    if not any(trial.epochs for trial in stored.trials):
+    changes = _differences(stored, wanted)
+    if not _has_results(stored):
         # No result is at stake, so a run that failed or was set up wrongly may start over.
-        failed = any(trial.state == "failed" for trial in stored.trials)
-        return None if changes or failed else stored
+        has_failed = any(trial.state == "failed" for trial in stored.trials)
+        return None if changes or has_failed else stored
     if changes:
-        warm = f" Add --warm-start {_quoted(wanted)} to start from its best."
-        raise InputError(
-            f"{wanted.folder} holds a different {stored.kind}:\n"
-            + "".join(f"  {change}\n" for change in changes)
-            + "Undo that to resume it, or pass another --out."
-            + (warm if stored.kind == "search" else "")
-        )
+        lines = "".join(f"  {change}\n" for change in changes)
+        advice = "Undo that to resume it, or pass another --out."
+        if stored.kind == "search":
+            advice += f" Add --warm-start {_quoted_folder(wanted)} to start from its best."
+        raise InputError(f"{wanted.folder} holds a different {stored.kind}:\n{lines}{advice}")
     return stored
 
 
@@ -135,122 +212,187 @@ def resumable(wanted: Run) -> Run | None:
 def open_run(
     wanted: Run, prefill: Callable[[Run], None] | None = None
 ) -> Iterator[journal.Journal]:
-    """Locks the folder, and resumes or creates the run. prefill: gives a new run trials."""
+    """Lock a run folder, and open its journal to resume it or create a new one.
+
+    A resumed run keeps its trials, and takes the budget, the other changeable keys and the `--try`
+    configurations of `wanted`.
+
+    Args:
+        wanted: The run that the command asks for, from `new_run`.
+        prefill: A function that gives a new run its first trials before its journal is created. It
+            is not called for a run that is resumed.
+
+    Yields:
+        The journal. It is closed, and the lock released, when the block ends.
+
+    Raises:
+        InputError: The folder cannot be created, is in use, or holds a different search.
+    """
     try:
         wanted.folder.mkdir(parents=True, exist_ok=True)
     except (FileExistsError, NotADirectoryError, PermissionError) as error:
         raise InputError(f"{wanted.folder}: {error.strerror}. Pass another --out.") from None
     with journal.locked(wanted.folder):
-        stored = resumable(wanted)
-        if prefill and not stored:
-            prefill(wanted)
-        opened = journal.Journal(wanted.folder) if stored else journal.Journal.create(wanted)
-        with closing(opened):
-            run = opened.run
-            kept = {"parameters": run.space.parameters}  # by which its trials are known
-            run.space = wanted.space.model_copy(update=kept)
+        if resumable(wanted):
+            run_journal = journal.Journal(wanted.folder)
+        else:
+            if prefill:
+                prefill(wanted)
+            run_journal = journal.Journal.create(wanted)
+        with closing(run_journal):
+            run = run_journal.run
+            # The stored parameters stay, as the run's trials are known by them.
+            run.space = wanted.space.model_copy(update={"parameters": run.space.parameters})
             run.digests = wanted.digests | run.digests
             run.backbone_sizes = wanted.backbone_sizes | run.backbone_sizes
             run.images = wanted.images
-            _update_requests(opened, wanted.requested)
+            _update_requests(run_journal, wanted.requested)
             run.data_warnings = tuple(dict.fromkeys(run.data_warnings + wanted.data_warnings))
-            opened.save_run()
-            yield opened
+            run_journal.save_run()
+            yield run_journal
 
 
-def _update_requests(opened: journal.Journal, asked: list[Params]) -> None:
+def _update_requests(run_journal: journal.Journal, requested: list[Params]) -> None:
     """Add this launch's `--try` configurations, and withdraw unfinished ones that it leaves out."""
-    run = opened.run
-    settled = run.decision.requests if run.decision else 0
-    for params in run.requested[settled:]:
+    run = run_journal.run
+    # The requests that the choice of the winner has taken into account always stay.
+    settled_count = run.decision.requests if run.decision else 0
+    for params in run.requested[settled_count:]:
         trial = run.trial_of(params)
-        if params in asked or (trial and trial.finished):
+        if params in requested or (trial and trial.finished):
             continue
         run.requested.remove(params)
         if trial and trial.role == Role.REQUESTED:
-            trial.state, trial.ended = "pruned", time.time()
-            opened.save_trial(trial)
-    run.requested += [params for params in asked if params not in run.requested]
+            trial.state = "pruned"
+            trial.ended = time.time()
+            run_journal.save_trial(trial)
+    run.requested += [params for params in requested if params not in run.requested]
 
 
 def check_store(run: Run) -> None:
-    """Refuses an outside store in which a launch would destroy work."""
+    """Refuse an external checkpoint store in which a launch would destroy work.
+
+    Args:
+        run: The run. Nothing is checked unless its space sets `checkpoints.storage`.
+
+    Raises:
+        InputError: Another copy of the run's folder has been launched on the same store.
+        SearchError: The run should have files in the store, and none is there.
+    """
     if not run.space.checkpoints.storage:
         return
     with open_store(run).checking() as store:
         names = store.names()
-    marks = {name for name in names if name.startswith(LAUNCH_MARK)}
-    if foreign := marks - set(map(launch_mark, run.launches)):
+    stored_marks = {name for name in names if name.startswith(LAUNCH_MARK)}
+    foreign_marks = stored_marks - {launch_mark(launch) for launch in run.launches}
+    if foreign_marks:
         raise InputError(
             f"{run.folder}: another copy of this run has gone on in {store.location}, and resuming "
             "this one would delete its files. Go on with that copy, or pass a new --out and "
-            f"--warm-start {_quoted(run)}. If it is gone, delete {', '.join(sorted(foreign))} "
-            "there."
+            f"--warm-start {_quoted_folder(run)}. If it is gone, delete "
+            f"{', '.join(sorted(foreign_marks))} there."
         )
     # A store that is not mounted looks empty, and must not be taken for lost work.
     if any(trial.files for trial in run.trials) and not trial_files(names):
         raise SearchError(
             f"checkpoints.storage: {store.location} holds none of this run's files. Mount or "
-            f"restore it. If they are gone, pass a new --out and --warm-start {_quoted(run)}."
+            "restore it. If they are gone, pass a new --out and "
+            f"--warm-start {_quoted_folder(run)}."
         )
 
 
 def note_changed_test_images(run: Run, dataset: Dataset, notify: Callable[[str], None]) -> None:
-    """The fingerprint leaves them out, so that no search opens one before its test."""
-    tested = run.tests[-1].details.get("images") if run.tests else None
-    if tested and tested != images_digest(dataset.test):
+    """Warn if the test images have changed since the run's last test.
+
+    The data's fingerprint cannot show that. It leaves them out, so that no search opens one before
+    its test.
+
+    Args:
+        run: The run. If it has not been tested, no image is opened.
+        dataset: Its data as it is now.
+        notify: A function that shows the warning.
+    """
+    tested_digest = run.tests[-1].details.get("images") if run.tests else None
+    if tested_digest and tested_digest != images_digest(dataset.test):
         notify(
             "Warning: the test images have changed since the test, whose figures are of the "
-            f"earlier ones. Restore them, or test on these: protoprop test {_quoted(run)}"
+            f"earlier ones. Restore them, or test on these: protoprop test {_quoted_folder(run)}"
         )
 
 
-def _quoted(run: Run) -> str:
+def _quoted_folder(run: Run) -> str:
     return shlex.quote(str(run.folder))
 
 
-def reopen(opened: journal.Journal, trials: Iterable[Trial]) -> None:
-    """Queues ended trials again. One whose best weights were not kept starts over."""
-    run = opened.run
+def reopen(run_journal: journal.Journal, trials: Iterable[Trial]) -> None:
+    """Make ended trials pending again in the journal, so that the next launch trains them.
+
+    A trial whose best weights or scores were kept retains its validations, and any other starts
+    over. The choice of the winner is reopened where such a trial may still change it.
+
+    Args:
+        run_journal: The run's journal.
+        trials: The trials to queue, such as those that failed.
+    """
+    run = run_journal.run
     for trial in trials:
-        if run.space.budget is None and trial.competes:  # it can still be promoted, and race
+        if run.space.budget is None and trial.competes:
+            # With no budget, it can still be promoted and enter the final selection.
             run.decision = None
-            opened.save_run()
+            run_journal.save_run()
         elif run.decision and trial.competes and trial.params in run.requested:
-            place = min(run.requested.index(trial.params), run.decision.requests)
-            run.decision = replace(run.decision, requests=place)  # so that it meets the winner
-            opened.save_run()
+            # Its request counts as open again, so that it is compared with the winner.
+            settled_count = min(run.requested.index(trial.params), run.decision.requests)
+            run.decision = replace(run.decision, requests=settled_count)
+            run_journal.save_run()
         if trial.model or trial.scores:
-            trial.state, trial.error, trial.ended = "pending", None, None
-            opened.save_trial(trial)
+            trial.state = "pending"
+            trial.error = None
+            trial.ended = None
+            run_journal.save_trial(trial)
         else:
-            opened.restart_trial(trial)
+            run_journal.restart_trial(trial)
 
 
-def retrain_lost_models(opened: journal.Journal, notify: Callable[[str], None]) -> bool:
-    """Queues the seeds of the winner and the priors that lack their weights, if there are any."""
-    run, store = opened.run, open_store(opened.run)
-    seeds = {
-        t.number: t
-        for c in (winner(run), default_configuration(run))
-        if c
-        for t in c.seeds
-        if t.finished
-    }
-    lost = [trial for trial in seeds.values() if not (trial.model and store.is_intact(trial.model))]
+def retrain_lost_models(run_journal: journal.Journal, notify: Callable[[str], None]) -> bool:
+    """Queue the seeds of the winning and the default configuration whose weights are lost.
+
+    They are only restarted in the journal here. The next launch trains them.
+
+    Args:
+        run_journal: The run's journal.
+        notify: A function that shows a message for each such trial.
+
+    Returns:
+        Whether any trial was queued.
+    """
+    run = run_journal.run
+    store = open_store(run)
+    needed: dict[int, Trial] = {}  # The winner may be the default configuration.
+    for configuration in (winner(run), default_configuration(run)):
+        if configuration:
+            needed |= {trial.number: trial for trial in configuration.seeds if trial.finished}
+    lost = [
+        trial for trial in needed.values() if not (trial.model and store.is_intact(trial.model))
+    ]
     for trial in lost:
         notify(f"The weights of trial {trial.number} are lost, so it is trained again.")
-        opened.restart_trial(trial)
+        run_journal.restart_trial(trial)
     return bool(lost)
 
 
-def differences(old: Run, new: Run) -> list[str]:
-    before, after = _defining(old), _defining(new)
-    for name in changed_files(old.digests, new.digests):
-        before[name], after[name] = old.digests[name], new.digests[name]
-    was, now = _module_digests(old), _module_digests(new)
-    for name in changed_files(was, now):  # a run of format 3 recorded none
-        before[name], after[name] = was[name], now[name]
+def _differences(old: Run, new: Run) -> list[str]:
+    """Return a line for each change that would make `new` a different search from `old`."""
+    before = _defining_values(old)
+    after = _defining_values(new)
+    # A file counts only if both runs have its digest. A run of format 3 has none for modules.
+    for old_digests, new_digests in (
+        (old.digests, new.digests),
+        (_module_digests(old), _module_digests(new)),
+    ):
+        for name in changed_files(old_digests, new_digests):
+            before[name] = old_digests[name]
+            after[name] = new_digests[name]
     return [
         f"{key}: was {before.get(key, 'not set')}, is now {after.get(key, 'not set')}"
         for key in before | after
@@ -263,18 +405,21 @@ def _module_digests(run: Run) -> dict[str, str]:
     return {f"the code of {path}": checksum(source) for path, source in modules}
 
 
-def _defining(run: Run) -> dict[str, str]:
-    flat: dict[str, Any] = {"kind": run.kind, "the data's fingerprint": run.fingerprint}
+def _defining_values(run: Run) -> dict[str, str]:
+    """Return, as text, everything that must stay the same for a run to be resumed."""
+    values: dict[str, Any] = {"kind": run.kind, "the data's fingerprint": run.fingerprint}
+    values |= {f"the code of {plugin.name}": plugin.digest for plugin in run.space.plugins}
     space = run.space.to_dict()
     del space["plugins"]
-    flat |= {f"the code of {plugin.name}": plugin.digest for plugin in run.space.plugins}
     unlisted = {name: {"value": value} for name, value in run.space.unlisted.items()}
     space["parameters"] = unlisted | space["parameters"]
     for key, value in space.items():
-        inner = value.items() if isinstance(value, dict) else [("", value)]
-        flat |= {f"{key}.{name}".rstrip("."): item for name, item in inner}
+        if isinstance(value, dict):
+            values |= {f"{key}.{name}": item for name, item in value.items()}
+        else:
+            values[key] = value
     return {
         key: json.dumps(value, sort_keys=True).replace('"', "")
-        for key, value in flat.items()
-        if key not in _FREE_KEYS and key.partition(".")[0] not in _FREE_KEYS
+        for key, value in values.items()
+        if key not in _CHANGEABLE_KEYS and key.partition(".")[0] not in _CHANGEABLE_KEYS
     }

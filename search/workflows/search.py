@@ -1,4 +1,4 @@
-"""The `search` command's workflow: check, open the run, launch, export, and test if asked."""
+"""The `search` command opens the run, trains its trials, exports the final model and may test."""
 
 import time
 from dataclasses import dataclass
@@ -21,6 +21,17 @@ from search.workflows.launch import Display, launch
 
 @dataclass(frozen=True)
 class LaunchOptions:
+    """These options apply to one launch of a search, and are no part of its space.
+
+    Args:
+        invocation: The command, which the journal records as the way to resume the run.
+        started: When the command began, in Unix seconds. A budget in wall time counts from there.
+        address: The address of a Ray cluster to train on, if one was given.
+        test: Whether to run the final test afterwards, unless the result has been tested already.
+        warm_start: The folder of an earlier search whose results a new run begins with.
+        retry_failed: Whether to queue the trials that have failed again.
+    """
+
     invocation: Invocation
     started: float
     address: str | None = None
@@ -32,7 +43,26 @@ class LaunchOptions:
 def search(
     wanted: Run, dataset: Dataset, options: LaunchOptions, display: Display
 ) -> tuple[Run, str | None]:
-    """Starts, resumes or extends the search. Returns it, and its page in MLflow."""
+    """Start, resume or extend a search, and return when it has ended.
+
+    It holds the lock of the run's folder throughout, and writes the journal, the final model, the
+    tables and the report there.
+
+    Args:
+        wanted: The run that the user asks for, from `resume.new_run`. If its folder holds this
+            search already, that is resumed with the new budget.
+        dataset: The run's data.
+        options: The options of this launch.
+        display: Where progress is shown.
+
+    Returns:
+        The run as its journal has it, and the path of its page in MLflow's UI, or None if MLflow
+        cannot be reached.
+
+    Raises:
+        InputError: The folder holds another search or is in use, or a backbone cannot be built.
+        SearchError: The search cannot go on, or no trial gave a result.
+    """
     check_backbones(wanted.space)
     wanted.digests = file_digests(variants_naming_files(wanted.space), dataset.vocabulary)
 
@@ -44,7 +74,8 @@ def search(
 
     with resume.open_run(wanted, prefill) as journal:
         run = journal.run
-        if ended := sum(trial.finished for trial in run.trials if trial.origin is None):
+        ended = sum(trial.finished for trial in run.trials if trial.origin is None)
+        if ended:
             display.notify(f"Resuming {run.folder}: {ended} trials have ended, and are kept.")
         if options.warm_start and run.launches:
             display.notify("--warm-start only begins a search, and this one has begun.")
@@ -53,24 +84,25 @@ def search(
         if options.retry_failed:
             resume.reopen(journal, [trial for trial in run.trials if trial.state == "failed"])
         resume.retrain_lost_models(journal, display.notify)
-        page = launch(
+        mlflow_page = launch(
             journal,
             dataset,
-            options.invocation,
-            options.started,
-            options.address,
-            display,
-            lambda ended: _conclude(journal, dataset, options, display, ended),
+            invocation=options.invocation,
+            started=options.started,
+            address=options.address,
+            display=display,
+            conclude=lambda complete: _write_results(journal, dataset, options, display, complete),
         )
     if winner(run) is None:
         last = run.trials[-1]
         raise SearchError(f"no trial gave a result. Trial {last.number} {last.state}: {last.error}")
-    return run, page
+    return run, mlflow_page
 
 
-def _conclude(
-    journal: Journal, dataset: Dataset, options: LaunchOptions, display: Display, ended: bool
+def _write_results(
+    journal: Journal, dataset: Dataset, options: LaunchOptions, display: Display, complete: bool
 ) -> None:
+    """Export the final model, test it if asked and the launch is complete, and write the report."""
     from search.results.export import export_winner
     from search.results.publish import publish
 
@@ -78,9 +110,10 @@ def _conclude(
     try:
         with open_workers(run, options.address, display.notify) as workers:
             export_winner(journal, dataset, workers)
-            journal.touch_launch(time.time())  # the export is on the budget, and the test is not
-            # Running the same command again is not another look at the test set.
-            if ended and options.test and winner(run) and not SearchResult(run).test:
+            # The export counts towards a budget in wall time, and the test does not.
+            journal.touch_launch(time.time())
+            # Running the same command again must not be another use of the test set.
+            if complete and options.test and winner(run) and not SearchResult(run).test:
                 from search.results.final_test import run_test
 
                 run_test(journal, workers=workers)

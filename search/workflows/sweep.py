@@ -1,4 +1,4 @@
-"""`sweep`: a search's winner, trained to full length at each value of one setting.
+"""The `sweep` command trains a search's winner to full length at each value of one setting.
 
 A sweep is a run of its own in `sweeps/PARAM`, whose journal lists all its trials from the start. So
 it is trained, resumed and logged as a search is, and leaves the search's own journal as it was.
@@ -25,29 +25,37 @@ from search.workflows.checks import require_same_files
 from search.workflows.launch import Display, launch
 
 FOLDER = "sweeps"
-# Added to the search's seed, so that no seed of a sweep has had a part in choosing the winner.
-_FIRST_SEED = 10_000
+# This is added to the search's seed, so that no seed of a sweep has helped to choose the winner.
+_SEED_OFFSET = 10_000
 _VALUES_IN_A_RANGE = 5
 
 
 def plan_sweep(run: Run, param: str, values: Sequence[Value] | None) -> dict[Value, Params]:
-    """Return the winner's configuration at each value.
+    """Return the winner's configuration at each value of one setting.
 
     Args:
         run: The finished search.
         param: The setting to vary.
-        values: Its values; None takes those of the space, with the winner's own.
+        values: Its values. None takes those that the space lists or, for a range, five values
+            across it and the winner's own.
+
+    Returns:
+        A mapping from each value to its whole configuration.
 
     Raises:
-        InputError: The search has no winner, or the setting or a value would not do.
+        InputError: The search has no winner, or the setting or a value is invalid.
     """
-    winner = decided_winner(run).params
+    winning_params = decided_winner(run).params
     if values is None:
-        values = _default_values(run.space, winner, param)
+        values = _default_values(run.space, winning_params, param)
     if not values:
         raise InputError("--values: it lists none. Write it like --values 0,10.")
-    changed = (with_changes(run.space, winner, {param: v}, f"--param {param}") for v in values)
-    return {(run.space.unlisted | params)[param]: params for params in changed}
+    configurations = {}
+    for value in values:
+        params = with_changes(run.space, winning_params, {param: value}, f"--param {param}")
+        checked_value = (run.space.unlisted | params)[param]
+        configurations[checked_value] = params
+    return configurations
 
 
 def train_sweep(
@@ -61,84 +69,112 @@ def train_sweep(
     address: str | None,
     display: Display,
 ) -> Sweep:
-    """Train each configuration on each seed, unless an earlier call has.
+    """Train each configuration on each seed in `sweeps/PARAM`, unless an earlier call has.
 
     Args:
         run: The finished search.
         param: The setting that is varied.
-        configurations: From `plan_sweep`.
-        seeds: How many trainings each gets. All get the same seeds.
-        invocation: What the journal records as the way to resume.
+        configurations: The result of `plan_sweep`.
+        seeds: How many trainings each configuration gets. All get the same seeds.
+        invocation: The command, which the sweep's journal records as the way to resume it.
         data: Where the data set is now, if it has moved.
-        address: A Ray cluster to train on.
-        display: Is told the progress.
+        address: The address of a Ray cluster to train on, if one was given.
+        display: Where progress is shown.
 
     Returns:
         The validation scores at each value.
+
+    Raises:
+        InputError: The run's data or pretrained weights have changed, or the sweep is in use.
     """
-    started, dataset = time.time(), run_dataset(run, data)
+    started = time.time()
+    dataset = run_dataset(run, data)
     settings = [run.space.settings(params) for params in configurations.values()]
     require_same_files(run.digests, settings, dataset.vocabulary)
-    wanted = _sweep_run(run, param, data)
+    wanted = _new_sweep_run(run, param, data)
+    seed_values = [run.space.seed + _SEED_OFFSET + index for index in range(seeds)]
     wanted.folder.mkdir(parents=True, exist_ok=True)
     with journal.locked(wanted.folder):
         if not journal.exists(wanted.folder):
             journal.Journal.create(wanted).close()
-        with closing(journal.Journal(wanted.folder)) as opened:
-            opened.run.space = wanted.space
-            opened.save_run()
-            resume.check_store(opened.run)
-            trials = {
-                value: [
-                    _queued(opened, params, run.space.seed + _FIRST_SEED + n) for n in range(seeds)
-                ]
+        with closing(journal.Journal(wanted.folder)) as sweep_journal:
+            sweep_journal.run.space = wanted.space
+            sweep_journal.save_run()
+            resume.check_store(sweep_journal.run)
+            trials_by_value = {
+                value: [_queue_trial(sweep_journal, params, seed) for seed in seed_values]
                 for value, params in configurations.items()
             }
-            _withdraw_others(opened, [trial for own in trials.values() for trial in own])
-            launch(opened, dataset, invocation, started, address, display, lambda _: None)
-    winner = decided_winner(run)
-    points = [SweepPoint.of(value, own, run.metric) for value, own in trials.items()]
-    own_value = (run.space.unlisted | winner.params)[param]
-    following = {
-        name: None
-        for params in configurations.values()
-        for name in sorted(params.keys() | winner.params.keys())
-        if name != param and params.get(name) != winner.params.get(name)
-    }
-    number = winner.trial.number
-    return Sweep(wanted.folder, param, run.metric, number, own_value, points, list(following))
+            all_trials = [trial for trials in trials_by_value.values() for trial in trials]
+            _withdraw_others(sweep_journal, all_trials)
+            launch(
+                sweep_journal,
+                dataset,
+                invocation=invocation,
+                started=started,
+                address=address,
+                display=display,
+                conclude=lambda _: None,
+            )
+    best = decided_winner(run)
+    points = [SweepPoint.of(value, trials, run.metric) for value, trials in trials_by_value.items()]
+    winning_value = (run.space.unlisted | best.params)[param]
+    also_changed = _other_changed_settings(configurations, best.params, param)
+    return Sweep(
+        wanted.folder, param, run.metric, best.trial.number, winning_value, points, also_changed
+    )
 
 
-def _default_values(space: Space, winner: Params, param: str) -> list[Value]:
+def _other_changed_settings(
+    configurations: dict[Value, Params], winning_params: Params, param: str
+) -> list[str]:
+    """Return the settings that the space changes along with the one that is swept."""
+    names = []
+    for params in configurations.values():
+        for name in sorted(params.keys() | winning_params.keys()):
+            if name != param and params.get(name) != winning_params.get(name) and name not in names:
+                names.append(name)
+    return names
+
+
+def _default_values(space: Space, winning_params: Params, param: str) -> list[Value]:
+    """Return the values that the space lists, or a few across its range and the winner's own."""
     parameter = space.parameters.get(param)
-    if parameter is None or len(parameter.given(winner).values) == 1:
-        with_changes(space, winner, {param: (space.unlisted | winner).get(param)}, "--param")
+    if parameter is None or len(parameter.given(winning_params).values) == 1:
+        # This raises a better error if the setting is unknown, or the winner does not read it.
+        current = (space.unlisted | winning_params).get(param)
+        with_changes(space, winning_params, {param: current}, "--param")
         raise InputError(
             f"--param {param}: the search did not vary it for the winner. Name its values, as in "
             "--values 0,10."
         )
-    parameter = parameter.given(winner)
-    if (span := parameter.range) is None:
+    parameter = parameter.given(winning_params)
+    value_range = parameter.range
+    if value_range is None:
         return list(parameter.values)
-    steps = (step / (_VALUES_IN_A_RANGE - 1) for step in range(_VALUES_IN_A_RANGE))
-    values = {span.nearest(float(f"{span.at(step):.2g}")) for step in steps}
-    own = winner.get(param)
-    return [*sorted(values | {own} if isinstance(own, int | float) else values)]
+    values = set()
+    for step in range(_VALUES_IN_A_RANGE):
+        exact = value_range.at(step / (_VALUES_IN_A_RANGE - 1))
+        values.add(value_range.nearest(float(f"{exact:.2g}")))
+    winning_value = winning_params.get(param)
+    if isinstance(winning_value, int | float):
+        values.add(winning_value)
+    return [*sorted(values)]
 
 
-def _sweep_run(search: Run, param: str, data: str | None) -> Run:
+def _new_sweep_run(search: Run, param: str, data: str | None) -> Run:
     """Return an empty run with the search's data, settings and validation epochs, and no budget."""
     space = search.space
     config = space.data if data is None else replace(space.data, root=absolute(data))
     name = f"{space.name}-sweep-{param}"
     changes = {"name": name, "data": config, "budget": None, "max_hours": None}
     return Run(
-        search.folder / FOLDER / param,
-        uuid.uuid4().hex,
-        space.model_copy(update=changes),
-        search.dataset_name,
-        search.fingerprint,
-        search.rungs,
+        folder=search.folder / FOLDER / param,
+        id=uuid.uuid4().hex,
+        space=space.model_copy(update=changes),
+        dataset_name=search.dataset_name,
+        fingerprint=search.fingerprint,
+        rungs=search.rungs,
         kind="sweep",
         rows=search.rows,
         digests=search.digests,
@@ -148,23 +184,27 @@ def _sweep_run(search: Run, param: str, data: str | None) -> Run:
     )
 
 
-def _queued(opened: journal.Journal, params: Params, seed: int) -> Trial:
-    """Return the sweep's trial of this configuration and seed, which is added if it is new."""
-    run = opened.run
+def _queue_trial(sweep_journal: journal.Journal, params: Params, seed: int) -> Trial:
+    """Return the sweep's trial of this configuration and seed.
+
+    It is added if it is new, and restarted if it has failed or was withdrawn.
+    """
+    run = sweep_journal.run
     for trial in run.trials:
-        if (trial.params, trial.seed) == (params, seed):
+        if trial.params == params and trial.seed == seed:
             if trial.state in ("failed", "pruned"):
-                opened.restart_trial(trial)
+                sweep_journal.restart_trial(trial)
             return trial
     trial = Pricing(run).priced(Trial(len(run.trials), params, seed, role=Role.SWEEP))
-    opened.add_trial(trial)
+    sweep_journal.add_trial(trial)
     return trial
 
 
-def _withdraw_others(opened: journal.Journal, wanted: Sequence[Trial]) -> None:
+def _withdraw_others(sweep_journal: journal.Journal, wanted: Sequence[Trial]) -> None:
     """End the trials that an interrupted call with other values or seeds has left waiting."""
-    numbers = {trial.number for trial in wanted}
-    for trial in opened.run.trials:
-        if trial.active and trial.number not in numbers:
-            trial.state, trial.ended = "pruned", time.time()
-            opened.save_trial(trial)
+    wanted_numbers = {trial.number for trial in wanted}
+    for trial in sweep_journal.run.trials:
+        if trial.active and trial.number not in wanted_numbers:
+            trial.state = "pruned"
+            trial.ended = time.time()
+            sweep_journal.save_trial(trial)

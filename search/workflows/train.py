@@ -1,4 +1,4 @@
-"""The `train` command's workflow: one configuration, or a stored model anew, with no Ray."""
+"""The `train` command trains one configuration, or a stored model again, without Ray."""
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
@@ -26,16 +26,24 @@ if TYPE_CHECKING:
     from protoprop.data import Dataset
     from protoprop.model.assembly import Trained
 
-# What a trained model's config.yaml holds besides. Training derives them anew.
-_DERIVED = (
-    *("checksum", "result", "members", "world", "bias", "calibration"),
-    *("preprocessing", "vocabulary"),
+# A trained model's config.yaml holds these keys too. They are ignored, as training derives them.
+_DERIVED_KEYS = (
+    "checksum",
+    "result",
+    "members",
+    "world",
+    "bias",
+    "calibration",
+    "preprocessing",
+    "vocabulary",
 )
-_MAX_BYTES = 8 << 20  # a vocabulary of some 100,000 pairs
+_MAX_CONFIG_BYTES = 8 << 20  # This holds a vocabulary of some 100,000 pairs.
 
 
 @dataclass(frozen=True)
-class _File(ValidatedConfig):
+class _ConfigFile(ValidatedConfig):
+    """These are the top-level keys of the file that `train --config` reads."""
+
     format: int = FORMAT
     settings: dict[str, Any] = field(default_factory=dict)
     data: dict[str, Any] = field(default_factory=dict)
@@ -52,48 +60,88 @@ def read_recipe(
     data: str | None = None,
     trust_code: bool = False,
 ) -> Recipe:
+    """Read and check what to train from a YAML file.
+
+    Args:
+        path: A model's `config.yaml`, or a file of the user's own, which needs only `data.root`.
+        overrides: The changes from `--set`. A key that is not a top-level key of the file is taken
+            to be a setting.
+        data: A path to use in place of `data.root`.
+        trust_code: Whether to allow a file that holds or names the code of a user's own method.
+
+    Returns:
+        The recipe. For an ensemble's file, it is that of the first member.
+
+    Raises:
+        InputError: The file is missing, has an invalid key or value, or needs `trust_code`.
+    """
     if not path.is_file():
         raise InputError(f"--config {path}: no such file. Give a run's best/config.yaml.")
-    document = read_document(path, _MAX_BYTES)
-    for keys, value, place in overrides:
-        document.set(keys if keys[0] in _File.field_names() else ("settings", *keys), value, place)
+    document = read_document(path, _MAX_CONFIG_BYTES)
+    for keys, value, origin in overrides:
+        if keys[0] not in _ConfigFile.field_names():
+            keys = ("settings", *keys)
+        document.set(keys, value, origin)
     if data is not None:
         document.set(("data", "root"), data, "--data")
     with document.locating():
-        file = _File.from_dict({k: v for k, v in document.values.items() if k not in _DERIVED})
+        given = {key: value for key, value in document.values.items() if key not in _DERIVED_KEYS}
+        file = _ConfigFile.from_dict(given)
         if file.format > FORMAT:
             raise FieldError("format", f"format cannot be {file.format}. Upgrade protoprop-search.")
         if "root" not in file.data:
             raise FieldError("data", "it names no data. Give data: {root: PATH}.")
         if not all(type(rung) in (int, float) and rung > 0 for rung in file.rungs):
             raise FieldError("rungs", f"rungs cannot be {file.rungs}. Give a list of epochs.")
-    values, source = file.settings, file.data
-    if "result" in document.values:  # a trained model's, which names all that it knew of
-        values, source = RELEASED_DEFAULTS["settings"] | values, RELEASED_DEFAULTS["data"] | source
+    setting_values = file.settings
+    data_values = file.data
+    if "result" in document.values:
+        # A trained model's file names every key that its release had. Later keys get the values
+        # that mean "as before".
+        setting_values = RELEASED_DEFAULTS["settings"] | setting_values
+        data_values = RELEASED_DEFAULTS["data"] | data_values
     try:
         plugins = settings_class(document.values).plugins
     except (KeyError, TypeError):
         raise InputError(
             f"{document.place(['plugins'])}: is damaged. Copy the file again."
         ) from None
-    name = values.get("model", Settings.model)
+    method = setting_values.get("model", Settings.model)
     with document.locating("settings"):
-        if isinstance(name, str) and name not in (*METHODS, *(p.name for p in plugins)):
+        known_methods = (*METHODS, *(plugin.name for plugin in plugins))
+        if isinstance(method, str) and method not in known_methods:
             # A config.yaml may have come with someone's model, so what it names needs trust too.
-            require_trust([name] if names_code(name) else [], trust_code, path)
-            plugins += (find_plugin(name, [path.parent, Path()]),)
-        settings = Settings.extended(plugins).from_dict(values).alone()
+            require_trust([method] if names_code(method) else [], trust_code, path)
+            plugins += (find_plugin(method, [path.parent, Path()]),)
+        settings = Settings.extended(plugins).from_dict(setting_values).alone()
     require_trust([plugin.name for plugin in settings.plugins], trust_code, path)
     with document.locating("data"):
-        config = DataConfig.from_dict(source)
-    return Recipe(settings, config, file.seed, file.threads, tuple(file.rungs), file.metric)
+        config = DataConfig.from_dict(data_values)
+    return Recipe(
+        settings=settings,
+        data=config,
+        seed=file.seed,
+        threads=file.threads,
+        rungs=tuple(file.rungs),
+        metric=file.metric,
+    )
 
 
 def stored_card(path: Path, recipe: Recipe) -> Card | None:
-    """The file as a model's description, if it is one and `recipe` changes only where data lies."""
+    """Return the card of the stored model that a recipe would reproduce, if there is one.
+
+    Args:
+        path: The file that the recipe was read from.
+        recipe: The result of `read_recipe`, with any overrides.
+
+    Returns:
+        The file as a model's card. It is None if the file is not a card, or the recipe changes more
+        than the data's location.
+    """
     with suppress(InputError):
-        own = (card := read_card(path)).recipe
-        if replace(own, data=replace(own.data, root=recipe.data.root)) == recipe:
+        card = read_card(path)
+        moved_data = replace(card.recipe.data, root=recipe.data.root)
+        if replace(card.recipe, data=moved_data) == recipe:
             return card
     return None
 
@@ -104,9 +152,23 @@ def train(
     warn: Callable[[str], None],
     card: Card | None = None,
 ) -> StoredModel:
-    """Returns the model at its best validation.
+    """Train a model in this process, and return it as it was at its best validation.
 
-    card: a search's model. On the same data, all its members are trained and its calibration kept.
+    Args:
+        recipe: What to train.
+        report: A function that is called with each validation.
+        warn: A function that shows a warning.
+        card: The result of `stored_card`. If it is a search's model and the data is the same, all
+            its members are trained again and its calibration is kept. Otherwise `recipe` alone is
+            trained, and calibrated on validation.
+
+    Returns:
+        The model with the list of its images. It is not yet saved.
+
+    Raises:
+        InputError: The data or the method fails its checks, or the pretrained weights of `card`
+            have changed.
+        SearchError: A training diverged before its first validation.
     """
     if card:
         configurations = [member.recipe.settings for member in card.members]
@@ -114,8 +176,9 @@ def train(
     else:
         check_world(recipe.settings)
     data = checked_data(recipe.data)
+    dataset = data.dataset
     if not card:
-        check_texts([recipe.settings], data.dataset.vocabulary)
+        check_texts([recipe.settings], dataset.vocabulary)
     for warning in data.warnings:
         warn(warning)
 
@@ -124,32 +187,46 @@ def train(
     from protoprop.training.named_files import file_digests
 
     if recipe.settings.plugin:
-        check_method(recipe.settings, recipe.image_size, data.dataset.vocabulary)
-    same = card and "made_from" in card.result and card.result["fingerprint"] == data.fingerprint
-    members = card.members if card and same else (Member(recipe, 0),)
-    if card and not same and len(card.members) > 1:
+        check_method(recipe.settings, recipe.image_size, dataset.vocabulary)
+    reproduced = None
+    if card and "made_from" in card.result and card.result["fingerprint"] == data.fingerprint:
+        reproduced = card
+    elif card and len(card.members) > 1:
         warn("Only the model's first member is trained, as this is not the split that it had.")
-    models, ended = zip(
-        *(_best(member, recipe.data, data.dataset, report, warn) for member in members), strict=True
-    )
-    record: dict[str, Any] = {"dataset": data.dataset.name, "fingerprint": data.fingerprint}
-    record |= {"epoch": models[0].member.epoch, "diverged": not all(ended)}
-    record["warnings"] = list(data.warnings)
-    if card and same:
-        again = replace(card, members=tuple(m.member for m in models), result=card.result | record)
-        return build_predictor(again, models, data.dataset).stored.with_image_list(data.dataset)
-    record["files"] = file_digests([recipe.settings], data.dataset.vocabulary)
-    return assemble([Candidate(models)], data.dataset, record).stored.with_image_list(data.dataset)
+    members = reproduced.members if reproduced else (Member(recipe, 0),)
+
+    models = []
+    any_diverged = False
+    for member in members:
+        model, is_complete = _train_member(member, recipe.data, dataset, report, warn)
+        models.append(model)
+        if not is_complete:
+            any_diverged = True
+    record: dict[str, Any] = {
+        "dataset": dataset.name,
+        "fingerprint": data.fingerprint,
+        "epoch": models[0].member.epoch,
+        "diverged": any_diverged,
+        "warnings": list(data.warnings),
+    }
+    if reproduced:
+        new_members = tuple(model.member for model in models)
+        new_card = replace(reproduced, members=new_members, result=reproduced.result | record)
+        predictor = build_predictor(new_card, models, dataset)
+    else:
+        record["files"] = file_digests([recipe.settings], dataset.vocabulary)
+        predictor = assemble([Candidate(models)], dataset, record)
+    return predictor.stored.with_image_list(dataset)
 
 
-def _best(
+def _train_member(
     member: Member,
     data: DataConfig,
     dataset: "Dataset",
     report: Callable[[Evaluation], None],
     warn: Callable[[str], None],
 ) -> tuple["Trained", bool]:
-    """And whether it ran to its end."""
+    """Train one member. Return its weights at its best validation, and False if it diverged."""
     import torch
 
     from protoprop.model.assembly import Trained
@@ -159,10 +236,12 @@ def _best(
         torch.set_num_threads(member.recipe.threads)
     recipe = replace(member.recipe, data=data, threads=torch.get_num_threads())
     trainer = Trainer(recipe.settings, dataset, data, recipe.seed, recipe.rungs)
-    if advice := trainer.train_inputs.advice:
+    advice = trainer.train_inputs.advice
+    if advice:
         warn(advice)
     metric = recipe.metric.removeprefix("val_")
-    best: tuple[Evaluation, bytes] | None = None
+    best: Evaluation | None = None
+    best_weights = b""
     while not trainer.done:
         try:
             result = trainer.advance()
@@ -172,27 +251,38 @@ def _best(
             break
         latest = Evaluation(result.epoch, result.metrics.as_dict(), result.losses, result.seconds)
         report(latest)
-        if latest.beats(best[0] if best else None, metric):
-            best = latest, trainer.weights()
+        if latest.beats(best, metric):
+            best = latest
+            best_weights = trainer.weights()
     assert best is not None
-    return Trained(replace(member, recipe=recipe, epoch=best[0].epoch), best[1]), trainer.done
+    return Trained(replace(member, recipe=recipe, epoch=best.epoch), best_weights), trainer.done
 
 
 @contextmanager
 def claimed_folder(out: Path | None) -> Iterator[Path]:
-    """A folder for a new model, made first so that no training ends with nowhere to go."""
+    """Create the folder for a new model first, so that no training ends with nowhere to go.
+
+    Args:
+        out: A new or empty folder. None takes the first free `runs/train-N`.
+
+    Yields:
+        The folder. It is removed if it is still empty when the block ends.
+
+    Raises:
+        InputError: The folder cannot be created, or is not empty.
+    """
     try:
-        folder = _claim(out)
+        folder = _create_empty_folder(out)
     except OSError as error:
         raise InputError(f"{out or 'runs'}: {error.strerror}. Pass another --out.") from None
     try:
         yield folder
     finally:
-        with suppress(OSError):  # it is empty only if the training failed
+        with suppress(OSError):  # It is empty only if the training failed.
             folder.rmdir()
 
 
-def _claim(out: Path | None) -> Path:
+def _create_empty_folder(out: Path | None) -> Path:
     if out is not None:
         out.mkdir(parents=True, exist_ok=True)
         if any(out.iterdir()):
@@ -202,6 +292,7 @@ def _claim(out: Path | None) -> Path:
     number = 0
     while True:
         number += 1
+        folder = Path("runs") / f"train-{number}"
         with suppress(FileExistsError):
-            (folder := Path("runs") / f"train-{number}").mkdir()
+            folder.mkdir()
             return folder

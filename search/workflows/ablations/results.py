@@ -1,10 +1,11 @@
-"""What an ablation writes beside a comparison's files: the paper's tables, Figure 4, each seed."""
+"""Write what an ablation adds to a comparison: the paper's tables, Figure 4 and each seed."""
 
 import json
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 from protoprop.data.splits.unseen_pairs import unseen_percent
 from search.report.comparison import charts
@@ -12,11 +13,12 @@ from search.report.comparison.entries import Comparison, ComparisonEntry
 from search.report.run_tables import WHOLE
 from search.report.tables import Table, metric_text, store
 from search.report.text import metric_name
+from search.state.records import Run
 from search.state.result import SearchResult
 from search.workflows.ablations.plan import AblationPlan
 
 FORMAT = 1
-_TITLES = {
+_TEST_HEADINGS = {
     "hm_seen": "Test seen",
     "hm_unseen": "Test unseen",
     "hm": "Test HM",
@@ -26,52 +28,90 @@ _TITLES = {
 }
 
 
-def paper_table(entries: Sequence[ComparisonEntry], first: str = "Configuration") -> Table:
-    tested = [entry.test.mean for entry in entries if entry.test]
-    whole = (key for key in WHOLE if any(key in own for own in tested))
-    titles = _TITLES | {key: f"Test {metric_name(key)}" for key in whole}
-    rows = [
-        [entry.split or entry.model, str(len(entry.val.seeds) if entry.val else 0)]
-        + [metric_text(entry.val.mean if entry.val else {}, "hm")]
-        + [metric_text(entry.test.mean if entry.test else {}, key) for key in titles]
-        for entry in entries
-    ]
-    return Table([first, "Seeds", "Val HM", *titles.values()], rows)
+def paper_table(entries: Sequence[ComparisonEntry], first_heading: str = "Configuration") -> Table:
+    """Build a table of an ablation's results, laid out as in the paper.
+
+    Args:
+        entries: One entry for each row. A row is labelled by its split, or else by its model.
+        first_heading: The heading of the column with those labels.
+
+    Returns:
+        Each row's number of seeds, validation HM and test metrics. The metrics are in percent, as
+        the mean and its standard error.
+    """
+    test_means = [entry.test.mean for entry in entries if entry.test]
+    headings = dict(_TEST_HEADINGS)
+    for key in WHOLE:  # Only data with several attribute columns has these metrics.
+        if any(key in means for means in test_means):
+            headings[key] = f"Test {metric_name(key)}"
+    rows = []
+    for entry in entries:
+        seed_count = len(entry.val.seeds) if entry.val else 0
+        val_hm = metric_text(entry.val.mean if entry.val else {}, "hm")
+        test_cells = [metric_text(entry.test.mean if entry.test else {}, key) for key in headings]
+        rows.append([entry.split or entry.model, str(seed_count), val_hm, *test_cells])
+    return Table([first_heading, "Seeds", "Val HM", *headings.values()], rows)
 
 
 def write_seeds(plan: AblationPlan) -> None:
-    """ablation.json, with every row that the folder holds on this data."""
-    path, fingerprint = plan.folder / "ablation.json", plan.data.fingerprint
+    """Write `ablation.json`, which has the validation and test metrics of every tested seed.
+
+    Args:
+        plan: The ablation. Every row that its folder holds on the same data is included, also
+            those of earlier commands.
+    """
+    path = plan.folder / "ablation.json"
+    fingerprint = plan.data.fingerprint
     runs = [run for run in plan.runs() if run.fingerprint == fingerprint]
-    trials = [
-        {
-            "run": run.folder.name,
-            "trial": trial.number,
-            "params": trial.params,
-            "seed": trial.seed,
-            "state": trial.state,
-            "weights": trial.model and trial.model.sha256,
-            "val": best.val,
-            "test": seed["test"],
-        }
-        for run in runs
-        if (use := SearchResult(run).test)
-        for seed in sorted(use.details["seeds"], key=lambda seed: seed["seed"])
-        if (best := (trial := run.trials[seed["trial"]]).best(run.metric))
-    ]
+    records = [record for run in runs for record in _seed_records(run)]
     # Of a row that has no run of its own, this file alone holds the test scores.
     with suppress(FileNotFoundError, ValueError, KeyError):
-        weights, stored = {t["weights"] for t in trials}, json.loads(path.read_bytes())["trials"]
-        trials += [t for t in stored if "run" not in t and t["weights"] not in weights]
-    dataset = {"name": plan.data.dataset.name, "fingerprint": fingerprint}
-    uses = max((run.test_uses for run in runs), default=0)
-    content = {"format": FORMAT, "dataset": dataset, "trials": trials, "test_uses": uses}
+        checksums = {record["weights"] for record in records}
+        earlier = json.loads(path.read_bytes())["trials"]
+        records += [
+            record
+            for record in earlier
+            if "run" not in record and record["weights"] not in checksums
+        ]
+    content = {
+        "format": FORMAT,
+        "dataset": {"name": plan.data.dataset.name, "fingerprint": fingerprint},
+        "trials": records,
+        "test_uses": max((run.test_uses for run in runs), default=0),
+    }
     store(path, json.dumps(content) + "\n")
 
 
+def _seed_records(run: Run) -> list[dict[str, Any]]:
+    """Return the entries of `ablation.json` for one row's seeds, if it has a current test."""
+    test_use = SearchResult(run).test
+    if not test_use:
+        return []
+    records = []
+    for seed in sorted(test_use.details["seeds"], key=lambda seed: seed["seed"]):
+        trial = run.trials[seed["trial"]]
+        best = trial.best(run.metric)
+        if not best:
+            continue
+        records.append(
+            {
+                "run": run.folder.name,
+                "trial": trial.number,
+                "params": trial.params,
+                "seed": trial.seed,
+                "state": trial.state,
+                "weights": trial.model.sha256 if trial.model else None,
+                "val": best.val,
+                "test": seed["test"],
+            }
+        )
+    return records
+
+
+# The paper's Figure 4 has these ratios of unseen to seen pairs.
 RATIOS = "2:8", "3:7", "4:6", "5:5", "6:4", "7:3"
 
-# AO-CLEVr, in percent, from the appendix's Table 1.
+# These are the results on AO-CLEVr at each ratio, in percent, from Table 1 of the paper's appendix.
 PUBLISHED = {
     "ProtoProp": {
         "hm_seen": (98.6, 96.3, 97.9, 96.7, 95.6, 91.5),
@@ -97,20 +137,35 @@ PUBLISHED = {
 
 
 def draw_figure4(entries: Sequence[ComparisonEntry], folder: Path, beside_published: bool) -> None:
-    """figure4.png, .svg and .pdf. entries: one model's, on each split."""
-    names = [entry.run.dataset_name.split() for entry in entries if entry.run]
-    shared = " ".join(w for first in names[:1] for w in first if all(w in name for name in names))
-    label = f"{entries[0].model}, this run" + f", on {shared}" * bool(shared)
-    ours = Comparison([replace(entry, model=label) for entry in entries], label, testing=True)
-    splits, published = [str(split) for split in ours.splits], {}
+    """Plot one model's test metrics against the split, as the paper's Figure 4 does.
+
+    Args:
+        entries: The model's entry on each split.
+        folder: Where `figure4.png`, `figure4.svg` and `figure4.pdf` are written.
+        beside_published: Whether to draw the published results on AO-CLEVr too. Every split must
+            then be named by its ratio, such as 4:6.
+    """
+    label = f"{entries[0].model}, this run"
+    dataset_name = _common_words([entry.run.dataset_name for entry in entries if entry.run])
+    if dataset_name:
+        label += f", on {dataset_name}"
+    comparison = Comparison([replace(entry, model=label) for entry in entries], label, testing=True)
+    splits = [str(split) for split in comparison.splits]
+    published = {}
     if beside_published:
         splits = sorted({*splits, *RATIOS}, key=unseen_percent)
-        published = {
-            f"{method}, published, on AO-CLEVr": {
+        for method, curves in PUBLISHED.items():
+            published[f"{method}, published, on AO-CLEVr"] = {
                 key: dict(zip(RATIOS, values, strict=True)) for key, values in curves.items()
             }
-            for method, curves in PUBLISHED.items()
-        }
     with charts.styled():
-        figure = charts.split_curves(ours, charts.FIGURE_4, splits, published)
+        figure = charts.split_curves(comparison, charts.FIGURE_4, splits, published)
         charts.save(figure, folder, "figure4", ("png", "svg", "pdf"))
+
+
+def _common_words(names: Sequence[str]) -> str:
+    """Return the words of the first name that all of the names have."""
+    if not names:
+        return ""
+    common = [word for word in names[0].split() if all(word in name.split() for name in names)]
+    return " ".join(common)
