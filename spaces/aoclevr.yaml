@@ -1,8 +1,8 @@
-# AO-CLEVr. The ranges are the grid of the paper's appendix A.1, and the priors are its choices.
+# AO-CLEVr. The ranges are the grid of the paper's appendix A.1, and each prior is its choice.
 name: aoclevr
 data: {root: data/ao_clevr, split: "4:6", image_size: 224}
 metric: {name: val_hm, goal: maximize}
-budget: 30  # full trainings, finalists included; or a time, such as 6h
+budget: 30  # A number of full trainings, finalists included, or a time such as 6h.
 seed: 0
 resources: {gpus_per_trial: auto, concurrency: auto}
 
@@ -21,13 +21,15 @@ parameters:
   lambda_hsic: {values: [0, 1, 5, 10, 25, 50], prior: 10}
   lambda_clst: {values: [0, 0.005, 0.01, 0.05, 0.1], prior: 0.01}
   lambda_sep: {values: [0, 0.005, 0.01, 0.05, 0.1], prior: 0.01}
-  # The authors' code's ways, which beat the paper's equations on validation (reports/hsic).
+  # These four follow the authors' code, which beat the paper's equations on validation
+  # (see reports/hsic).
   class_score: {value: pooled}
   cluster_metric: {value: score}
   hsic_bandwidth: {value: median_squared}
   graph_bias: {value: true}
 
-# Merged over the above while data/ao_clevr does not exist: a small network on built-in shapes.
+# The demo trains a small network on the built-in shapes. It is merged over the rest of this file
+# if no data is named and data/ao_clevr does not exist.
 demo:
   data: {image_size: 64}
   budget: 14

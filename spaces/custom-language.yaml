@@ -1,11 +1,12 @@
-# Your own data with a vision-language model: for few images a pair, and for labels added by name.
+# For your own data, with a vision-language model. It suits data with few images of each pair, and
+# lets you add labels by name without training again.
 #   protoprop search --space custom-language --data labels.csv
-# docs/language.md says when it pays. SigLIP is frozen, and its features are computed once.
+# docs/language.md says when it helps. SigLIP is frozen, and its features are computed once.
 name: custom-language
 data:
   root: data/labels.csv
   image_size: 224
-  # names: {Faux.Fur: faux fur}   # words for labels that do not read well
+  # names: {Faux.Fur: faux fur}   # The text to put in prompts for labels that do not read well.
 metric: {name: val_hm, goal: maximize}
 budget: 20
 early_terminate: {min_epochs: 5}

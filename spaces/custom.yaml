@@ -1,23 +1,26 @@
-# For your own data, on any machine: copy it, or use it as it is with
+# For your own data, on any machine. Copy this file, or use it as it is:
 #   protoprop search --space custom --data labels.csv --budget 5m
 # docs/spaces.md describes every key, and docs/settings.md every parameter.
-name: custom                  # results go to runs/<name>
+name: custom                  # The results go to runs/<name>.
 data:
-  root: data/labels.csv       # a table with image, attribute and object columns, or a folder
-  decode_size: auto           # one copy of the images for all sizes, so that models can be combined
-  crop: whole                 # whole, pad or center
-  # unseen: 0.4               # the share of pairs held out, where the data has no split of its own
+  root: data/labels.csv       # A table with image, attribute and object columns, or a folder.
+  decode_size: auto           # All image sizes share one decoded copy, so models can be combined.
+  crop: whole                 # How an image is made square: whole, pad or center.
+  # unseen: 0.4               # The fraction of pairs to hold out, if the data has no split.
   # columns: {image: photo, attribute: finish, object: part}
 metric: {name: val_hm, goal: maximize}
-budget: 40                    # full trainings, or a time such as 5m or 6h; a higher --budget extends
+budget: 40                    # Full trainings, or a time such as 6h. Raise it to extend a search.
 seed: 0
-early_terminate: {type: asha, min_epochs: 5}   # an earlier rung favours too little dropout
-finalists: {top: 1, seeds: auto}               # best/ combines the leaders, so they need not race
+# An earlier first rung would favour too little dropout.
+early_terminate: {type: asha, min_epochs: 5}
+# The final model combines the leading trials, so no final selection among them is needed.
+finalists: {top: 1, seeds: auto}
 checkpoints: {keep: 12}
 resources: {gpus_per_trial: auto, concurrency: auto}
-# limits: {latency_ms: 50, size_mb: 200}       # of best/
+# limits: {latency_ms: 50, size_mb: 200}   # The final model's maximum latency and size.
 
-# Each parameter has a value, a list of values, or a min and a max. Trial 0 trains the priors.
+# Each parameter has a value, a list of values, or a min and a max. Its prior is its value in the
+# default configuration, which trial 0 trains.
 parameters:
   model: {values: [protoprop, additive, crm], prior: protoprop}
   backbone:
@@ -32,10 +35,11 @@ parameters:
   image_size:
     values: [112, 168, 224]
     prior: 168
-    cases:                    # whole patches of 16 px
+    cases:                    # SigLIP needs a whole number of 16 px patches.
       - {when: {backbone: google/siglip-base-patch16-224}, values: [112, 160, 224], prior: 160}
 
-  # A frozen backbone's features are computed once. These depths are pooled, and kept side by side.
+  # A frozen backbone's features are computed once. The outputs of its last pooled_blocks blocks
+  # are each pooled, and then concatenated.
   freeze: {value: all}
   pooling: {value: token_mean_max}
   pooled_blocks:
@@ -44,7 +48,7 @@ parameters:
       - {when: {backbone: [microsoft/resnet-50, microsoft/resnet-18]}, value: 4}
       - when: {backbone: [facebook/dinov2-small, facebook/dinov2-base, google/siglip-base-patch16-224]}
         value: 6
-  pooled_last: {values: [null, 3, 1], prior: null}   # a head reads all, or only the deepest
+  pooled_last: {values: [null, 3, 1], prior: null}   # A head reads all, or only the deepest.
   scales: {value: 2}
   patch_grid: {value: 3}
   precision: {value: fastest}
@@ -58,7 +62,7 @@ parameters:
     distribution: log_uniform_values
     prior: 1e-4
     cases: [{when: {tuned_blocks: [null, 0]}, value: 1e-4}]
-  augmentation:               # no flips, as a mirror image may have another label
+  augmentation:               # There are no flips, as a mirror image may have another label.
     value: shift
     cases: [{when: {tuned_blocks: [null, 0]}, value: none}]
 
@@ -78,7 +82,7 @@ parameters:
     cases: [{when: {model: crm}, min: 3e-3, max: 4e-2, distribution: log_uniform_values, prior: 1e-2}]
   feature_dropout: {values: [0.3, 0.45, 0.6, 0.75], prior: 0.6}
 
-  # additive and crm
+  # These are settings of the methods additive and crm.
   patch_features: {values: [true, false], prior: true}
   prior_weight:
     values: [0, 0.5, 1]
@@ -86,7 +90,7 @@ parameters:
     cases: [{when: {model: crm}, value: 1}]
   ridge: {min: 0.1, max: 3, distribution: log_uniform_values, prior: 0.5}
 
-  # protoprop
+  # These are settings of the method protoprop.
   image_mlp: {value: true}
   backbone_dim: {value: 256}
   prototype_dim: {value: 64}
@@ -100,7 +104,8 @@ parameters:
   graph_layers: {values: [1, 2], prior: 2}
   lambda_hsic: {values: [0, 5], prior: 0}
 
-# Trained whole after the priors, in this order, as far as the budget goes.
+# After the default configuration, these are trained to the end in this order, as far as the budget
+# allows.
 portfolio:
   - {model: additive}
   - {model: crm}

@@ -30,9 +30,9 @@ parameters:
   lambda_clst: {value: 0.01}
   lambda_sep: {value: 0.01}
 
-  # Where their code differs from the paper's equations.
+  # In these settings, their code differs from the paper's equations.
   class_score: {value: pooled}
   cluster_metric: {value: score}
   hsic_bandwidth: {value: median_squared}
   graph_bias: {value: true}
-  graph_primitive_edges: {value: false}  # their script for error bars turns these on
+  graph_primitive_edges: {value: false}  # Their script for error bars turns these on.

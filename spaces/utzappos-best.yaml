@@ -1,6 +1,7 @@
-# Our best on UT-Zappos with no GPU: an ensemble over two frozen backbones and two methods.
-# Other rates and regularisers gained nothing on validation and folds, and unlike members did, so
-# the grid is of members. reports/language has the results, and what else was tried.
+# Our best result on UT-Zappos with no GPU: an ensemble over two frozen backbones and two methods.
+# Other learning rates and regularisers gained nothing on validation or on pair folds, while diverse
+# members did, so the grid lists the members. reports/language has the results, and what else was
+# tried.
 name: utzappos-best
 data: {root: data/ut-zap50k, image_size: 160}
 metric: {name: val_auc, goal: maximize}
@@ -9,7 +10,7 @@ seed: 0
 early_terminate: {type: none}
 finalists: {top: 1, seeds: 3}
 validation: {folds: 5}
-checkpoints: {keep: 6}  # so that every point can join best/
+checkpoints: {keep: 6}  # Every point of the grid can then be a member of the final model.
 
 parameters:
   backbone:

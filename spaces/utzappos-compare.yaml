@@ -1,10 +1,10 @@
-# The paper's Table 1 on a CPU: every method on the same frozen ResNet-18, the paper's.
+# The paper's Table 1 on a CPU: every method on a frozen ResNet-18, which is the paper's backbone.
 #   protoprop compare --space utzappos-compare --set word_vectors=fasttext.vec --out runs/table \
 #     --models protoprop,independent,le_plus,attop,tmn,symnet,causal,compcos,cge_full
 # Without word_vectors, the baselines learn their own. The papers train for hundreds of epochs, so
-# here the rates are higher and some layers narrower; docs/baselines.md has what else differs.
+# here the learning rates are higher and some layers narrower. docs/baselines.md lists the rest.
 name: utzappos-compare
-data: {root: data/ut-zap50k, image_size: 224}  # whole images, where the papers crop the centre
+data: {root: data/ut-zap50k, image_size: 224}  # Images stay whole; the papers crop the centre.
 metric: {name: val_auc, goal: maximize}
 budget: 6
 seed: 0
@@ -12,10 +12,10 @@ early_terminate: {type: asha, min_epochs: 3}
 finalists: {seeds: 3}
 
 parameters:
-  known_pairs: {value: listed}  # the papers' closed world; for open-world figures, use all
+  known_pairs: {value: listed}  # This is the papers' closed world. For the open world, use all.
   backbone: {value: microsoft/resnet-18}
   freeze: {value: all}
-  patch_grid: {value: 3}  # only ProtoProp reads patches, but this way all share one cache
+  patch_grid: {value: 3}  # Only ProtoProp reads patches, but this way all share one feature cache.
   schedule: {value: cosine}
   epochs: {value: 12}
   eval_every: {value: 1}

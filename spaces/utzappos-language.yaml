@@ -1,9 +1,10 @@
 # UT-Zappos with and without language, on one frozen SigLIP, in the closed and the open world.
 #   protoprop compare --space utzappos-language --out runs/language --test \
 #     --models zero_shot,csp_short,protoprop,language
-# On a GPU, give csp for csp_short, and --set data.image_size=224.
+# On a GPU, use csp in place of csp_short, and add --set data.image_size=224.
 name: utzappos-language
-data: {root: data/ut-zap50k, image_size: 160}  # half the work of 224; the photographs are 136 × 102
+# 160 px is half the work of 224, and the photographs have only 136 × 102 pixels.
+data: {root: data/ut-zap50k, image_size: 160}
 metric: {name: val_auc, goal: maximize}
 budget: 10
 seed: 0
@@ -13,7 +14,8 @@ finalists: {seeds: 3}
 parameters:
   backbone: {value: google/siglip-base-patch16-224}
   freeze: {value: all}
-  patch_grid: {value: 3}  # with pooled_blocks: only ProtoProp reads them, but all share one cache
+  # Only ProtoProp reads the next two, but this way all models share one feature cache.
+  patch_grid: {value: 3}
   pooled_blocks: {value: 3}
 
 models:
@@ -42,7 +44,7 @@ models:
       <<: *protoprop
       model: {value: protoprop}
       node_features: {value: text}
-  csp:  # the authors' settings: 3,580 steps
+  csp:  # These are its authors' settings, which take 3,580 steps.
     validation: {folds: 0}
     parameters:
       epochs: {value: 20}
@@ -50,7 +52,7 @@ models:
       lr: {value: 5e-4}
       weight_decay: {value: 1e-5}
       eval_every: {value: 1}
-  csp_short:  # cut down for a CPU, where a step takes 20 seconds whatever its batch: 55 steps
+  csp_short:  # This takes 55 steps, as on a CPU a step takes 20 seconds at any batch size.
     budget: 1
     finalists: {top: 0}
     early_terminate: {type: none}
@@ -61,7 +63,7 @@ models:
       lr: {value: 0.02}
       schedule: {value: cosine}
       weight_decay: {value: 1e-5}
-      csp_dropout: {value: 0}  # one mask a step is too much noise for so few
+      csp_dropout: {value: 0}  # One mask for each step is too much noise for so few steps.
       eval_every: {value: 2.5}
   zero_shot:
     budget: 1

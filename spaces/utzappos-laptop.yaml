@@ -1,16 +1,17 @@
 # UT-Zappos with no GPU: ProtoProp on a frozen DINOv2, whose features are computed once.
-# reports/ut-zappos has the results, and how the priors and ranges were chosen.
+# reports/ut-zappos has the results, and how the default configuration and the ranges were chosen.
 name: utzappos-laptop
-data: {root: data/ut-zap50k, image_size: 168}  # above the photographs' 136 × 102, for finer patches
+# 168 px is more than the photographs' 136 × 102, which gives finer patches.
+data: {root: data/ut-zap50k, image_size: 168}
 metric: {name: val_auc, goal: maximize}
 budget: 48
 seed: 0
-early_terminate: {type: asha, min_epochs: 3}  # an earlier rung favours too little dropout
+early_terminate: {type: asha, min_epochs: 3}  # An earlier rung favours too little dropout.
 finalists: {top: 4, seeds: 3}
-checkpoints: {keep: 6}  # so that each finalist can join the ensemble
+checkpoints: {keep: 6}  # Each candidate can then be a member of the final model.
 
 parameters:
-  known_pairs: {value: listed}  # the papers' closed world; for open-world figures, use all
+  known_pairs: {value: listed}  # This is the papers' closed world. For the open world, use all.
   backbone: {value: facebook/dinov2-small}
   freeze: {value: all}
   patch_grid: {value: 3}

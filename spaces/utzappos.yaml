@@ -1,13 +1,14 @@
-# UT-Zappos. The ranges are the grid of the paper's appendix A.1, and the priors are its choices.
+# UT-Zappos. The ranges are the grid of the paper's appendix A.1, and each prior is its choice.
 name: utzappos
-data: {root: data/ut-zap50k, image_size: 224, crop: center}  # crop: whole keeps the edges that this cuts off
+# The papers' centre crop cuts off the edges of an image, which `crop: whole` keeps.
+data: {root: data/ut-zap50k, image_size: 224, crop: center}
 metric: {name: val_hm, goal: maximize}
-budget: 30  # full trainings, finalists included; or a time, such as 6h
+budget: 30  # A number of full trainings, finalists included, or a time such as 6h.
 seed: 0
 resources: {gpus_per_trial: auto, concurrency: auto}
 
 parameters:
-  known_pairs: {value: listed}  # the papers' closed world; for open-world figures, use all
+  known_pairs: {value: listed}  # This is the papers' closed world. For the open world, use all.
   backbone: {value: resnet18}
   weights: {value: torchvision}
   epochs: {value: 30}
@@ -22,7 +23,8 @@ parameters:
   lambda_hsic: {values: [0, 1, 5, 10, 25, 50], prior: 10}
   lambda_clst: {values: [0, 0.005, 0.01, 0.05, 0.1], prior: 0.01}
   lambda_sep: {values: [0, 0.005, 0.01, 0.05, 0.1], prior: 0.01}
-  # The authors' code's ways, which beat the paper's equations on validation (reports/hsic).
+  # These four follow the authors' code, which beat the paper's equations on validation
+  # (see reports/hsic).
   class_score: {value: pooled}
   cluster_metric: {value: score}
   hsic_bandwidth: {value: median_squared}

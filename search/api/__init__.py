@@ -1,1 +1,1 @@
-"""The Python interface, which the commands share. docs/python.md is the manual."""
+"""The Python interface, on which the commands are built too. docs/python.md is its manual."""

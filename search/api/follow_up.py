@@ -1,4 +1,4 @@
-"""The test, the refit and the audit of a finished run, and the choice of where they run."""
+"""The steps that follow a search (test, export, refit and audit), and where they run."""
 
 import sys
 from collections.abc import Callable, Iterator
@@ -15,83 +15,148 @@ from search.state import journal
 from search.state.records import Run
 
 Result = TypeVar("Result")
-# Takes the run's folder, where its data is now, and the address of a cluster.
+# A step takes the run's folder, where its data is now, and the address of a cluster.
 Step = Callable[[Path, str | None, str | None], Result]
 
 
 def run_step(step: Step[Result], run: Run, data: str | None, address: str | None) -> Result:
-    """Run one of the steps below: in this process, or from another one if it uses a cluster.
+    """Run one of this module's steps, in this process or, if it uses a cluster, in a subprocess.
 
-    With no address, a run that trained on GPUs which this machine lacks uses the Ray cluster that
-    this machine is a node of, if that has any.
+    Args:
+        step: The step, such as `run_final_test`.
+        run: The search.
+        data: Where its data is now, or None if that has not moved.
+        address: A Ray cluster, or "local" for this machine. With None, a cluster is used if the
+            environment names one, or if `cluster_with_gpus` finds one.
+
+    Returns:
+        What the step returns.
     """
     address = address or cluster_with_gpus(run)
     work = partial(step, run.folder, data, address)
-    return in_subprocess(work) if uses_cluster(address) else work()
+    return run_with_output_on_stderr(work) if uses_cluster(address) else work()
 
 
 def run_final_test(folder: Path, data: str | None, address: str | None) -> dict[str, Any]:
-    """Test the run, publish the result, and return the winner's metrics."""
+    """Test a run, record that use of the test set, and update its summary, report and MLflow.
+
+    Args:
+        folder: The run's folder, which is locked meanwhile.
+        data: Where its data is now, or None if that has not moved.
+        address: The Ray cluster whose workers do the work, if any.
+
+    Returns:
+        The winner's test metrics, as fractions.
+    """
     from search.results.final_test import run_test
     from search.results.publish import publish
     from search.tracking import sync
 
-    with _locked(folder), closing(journal.Journal(folder)) as opened:
-        with open_workers(opened.run, address, _say) as workers:
+    with _lock_run(folder), closing(journal.Journal(folder)) as opened:
+        with open_workers(opened.run, address, _print_to_stderr) as workers:
             use = run_test(opened, data, workers)
         publish(opened.run)
-        sync(opened.run, _say)  # it sets variables, which is not safe while Ray is connected
+        # This sets environment variables, which is not safe while Ray is connected.
+        sync(opened.run, _print_to_stderr)
     return nested(use.test)
 
 
 def run_trial_test(
     number: int, folder: Path, data: str | None, address: str | None
 ) -> dict[str, Any]:
-    """Test one trial, publish the result, and return its metrics."""
+    """Test one trial, record that use of the test set, and update the summary, report and MLflow.
+
+    Args:
+        number: The trial. If its weights were not kept, it is trained again.
+        folder: The run's folder, which is locked meanwhile.
+        data: Where its data is now, or None if that has not moved.
+        address: The Ray cluster whose workers do the work, if any.
+
+    Returns:
+        The trial's test metrics, as fractions.
+    """
     from search.results.publish import publish
     from search.tracking import sync
     from search.workflows.any_trial import test_trial
 
-    with _locked(folder), closing(journal.Journal(folder)) as opened:
-        with open_workers(opened.run, address, _say) as workers:
-            use = test_trial(opened, number, data, workers, _say)
+    with _lock_run(folder), closing(journal.Journal(folder)) as opened:
+        with open_workers(opened.run, address, _print_to_stderr) as workers:
+            use = test_trial(opened, number, data, workers, _print_to_stderr)
         publish(opened.run)
-        sync(opened.run, _say)
+        sync(opened.run, _print_to_stderr)
     return nested(use.test)
 
 
 def run_trial_export(number: int, folder: Path, data: str | None, address: str | None) -> Path:
-    """Write one trial as a model, and return its folder. The search may be running meanwhile."""
+    """Write one trial as a model.
+
+    Args:
+        number: The trial. If its weights were not kept, it is trained again.
+        folder: The run's folder. It is not locked, so the search may be running meanwhile.
+        data: Where its data is now, or None if that has not moved.
+        address: The Ray cluster whose workers do the work, if any.
+
+    Returns:
+        The model's folder, `trials/N` in the run's.
+    """
     from search.workflows.any_trial import export_trial
 
     run = journal.read_run(folder)
-    with translate_os_errors(), open_workers(run, address, _say) as workers:
-        return export_trial(run, number, data, workers, _say)
+    with translate_os_errors(), open_workers(run, address, _print_to_stderr) as workers:
+        return export_trial(run, number, data, workers, _print_to_stderr)
 
 
 def run_refit(folder: Path, data: str | None, address: str | None) -> Path:
-    """Refit the run's model, and return the new model's folder."""
+    """Train a run's final model again on every labelled image.
+
+    Args:
+        folder: The run's folder, which is locked meanwhile.
+        data: Data to use in place of the run's, if any.
+        address: The Ray cluster whose workers do the work, if any.
+
+    Returns:
+        The new model's folder, `refit/` in the run's.
+    """
     from search.workflows.refit import refit
 
-    with _locked(folder):
+    with _lock_run(folder):
         run = journal.read_run(folder)
-        with open_workers(run, address, _say) as workers:
-            return refit(run, data, workers, _say)
+        with open_workers(run, address, _print_to_stderr) as workers:
+            return refit(run, data, workers, _print_to_stderr)
 
 
 def run_audit(folder: Path, data: str | None, address: str | None) -> list[dict[str, Any]]:
-    """Audit the run's labels, and return the doubtful ones."""
+    """Look for wrong labels in a run's data, and keep the result in its `audit.json`.
+
+    Args:
+        folder: The run's folder, which is locked meanwhile.
+        data: Where its data is now, or None if that has not moved.
+        address: The Ray cluster whose workers do the work, if any.
+
+    Returns:
+        A row for each doubtful label, the likeliest to be wrong first.
+    """
     from search.workflows.audit import audit
 
-    with _locked(folder):
+    with _lock_run(folder):
         run = journal.read_run(folder)
-        with open_workers(run, address, _say) as workers:
-            return audit(run, data, workers, _say).rows
+        with open_workers(run, address, _print_to_stderr) as workers:
+            return audit(run, data, workers, _print_to_stderr).rows
 
 
 def cluster_with_gpus(run: Run) -> str | None:
-    """Return the address of a cluster with GPUs, if the run had some and this machine has none."""
-    trained_on_gpus = {trial.device for trial in run.trials} - {None, "cpu"}
+    """Look for a cluster to continue on, if a run trained on GPUs and this machine has none.
+
+    In that case it says on standard error where the work will run.
+
+    Args:
+        run: The search.
+
+    Returns:
+        The address "auto" if this machine is a node of a Ray cluster that has GPUs. None if it is
+        not, if no GPU is lacking, or if the environment names a cluster already.
+    """
+    trained_on_gpus = any(trial.device not in (None, "cpu") for trial in run.trials)
     if uses_cluster(None) or not trained_on_gpus:
         return None
     from protoprop.support.devices import default_device
@@ -100,15 +165,28 @@ def cluster_with_gpus(run: Run) -> str | None:
         return None
     from search.cluster.hosts import is_node_of_gpu_cluster
 
-    if in_subprocess(partial(is_node_of_gpu_cluster, run.folder / "logs")):
-        _say("Using the Ray cluster's GPUs, as this machine has none. --address local would not.")
+    if run_with_output_on_stderr(partial(is_node_of_gpu_cluster, run.folder / "logs")):
+        _print_to_stderr(
+            "Using the Ray cluster's GPUs, as this machine has none. --address local would not."
+        )
         return "auto"
-    _say("This runs on the CPU, though the search trained on GPUs. --address names a cluster.")
+    _print_to_stderr(
+        "This runs on the CPU, though the search trained on GPUs. --address names a cluster."
+    )
     return None
 
 
-def in_subprocess(work: Callable[[], Result]) -> Result:
-    """Keep Ray out of the caller's process, and its messages out of a command's results."""
+def run_with_output_on_stderr(work: Callable[[], Result]) -> Result:
+    """Call a function in a subprocess, and print its output on standard error.
+
+    That keeps Ray out of the caller's process, and Ray's messages out of a command's results.
+
+    Args:
+        work: The function. It and its result must be picklable.
+
+    Returns:
+        What `work` returned.
+    """
     from search.api.driver_process import run_in_subprocess
 
     with redirect_stdout(sys.stderr):
@@ -116,10 +194,10 @@ def in_subprocess(work: Callable[[], Result]) -> Result:
 
 
 @contextmanager
-def _locked(folder: Path) -> Iterator[None]:
+def _lock_run(folder: Path) -> Iterator[None]:
     with translate_os_errors(), journal.locked(folder):
         yield
 
 
-def _say(message: str) -> None:
+def _print_to_stderr(message: str) -> None:
     print(message, file=sys.stderr)

@@ -1,4 +1,4 @@
-"""One search, from what was asked to its last line of output. The command and `tune` share it."""
+"""Running one search, from the request to the last line of output, for `search` and `tune`."""
 
 import time
 from collections.abc import Mapping, Sequence
@@ -33,11 +33,28 @@ from search.workflows.warm_start import read_source
 
 @dataclass(frozen=True)
 class SearchRequest:
-    """invocation: what the run records, and offers as the way to resume it.
+    """What a search was asked to do, by a command or a Python call.
 
-    like: a run that it is compared with, whose split and defaults a new search takes.
-    started: when it was made, in Unix seconds. A budget in wall time counts from there.
-    tries: configurations to add, as changes to the default. experiment: a new run's, in MLflow.
+    Args:
+        invocation: The command or call that the run records, and offers as the way to resume it.
+        space: A space file, the name of a shipped space, or a mapping with a file's keys. It may
+            also be a finished `Space`, which `data`, `trials`, `overrides` and `budget` leave as
+            it is.
+        data: A path that replaces the space's `data.root`.
+        out: The run's folder, or None for `runs/<name>`.
+        trials: A number that replaces the space's `run_cap`, and drops its budget.
+        overrides: Further changes to the space.
+        address: A Ray cluster, "local" for this machine, or None to let the environment decide.
+        test: Whether to end with the final test.
+        warm_start: An earlier run whose results a new search starts from.
+        retry_failed: Whether to train failed trials again.
+        dry_run: Whether only to check the space and the data, and print the plan and an estimate.
+        budget: A number of full trainings or a time that replaces the space's budget.
+        like: A run that this one is compared with, whose split and defaults a new search takes.
+        started: When the request was made, in Unix seconds. A budget in wall time counts from
+            then. None means when the search starts.
+        tries: Further configurations to train, each as its changes to the default configuration.
+        experiment: The MLflow experiment of a new run, if not the one named after the space.
     """
 
     invocation: Invocation
@@ -59,38 +76,63 @@ class SearchRequest:
 
 
 def run_search(request: SearchRequest, terminal: type[Terminal] = Terminal) -> Path:
-    """Returns the run's folder. It needs the main thread, and a process with no Ray session."""
+    """Check a search's space and data, print its plan, run it to the end, and print its results.
+
+    A search that its folder already holds is resumed or extended. This needs the main thread, and
+    a process with no Ray session; `search_in_subprocess` provides both.
+
+    Args:
+        request: The search.
+        terminal: The class that displays its progress.
+
+    Returns:
+        The run's folder, which a dry run does not create.
+
+    Raises:
+        InputError: The space, the data or a method is wrong, or the folder holds another search.
+        SearchError: The search cannot go on.
+    """
     started = request.started or time.time()
     space = load(request)
     folder = request.out or cluster.default_runs_folder() / space.name
-    begun = resume.begun(folder) or resume.begun(request.like or folder)
-    if begun and begun.space.defaults != space.defaults:
-        space = load(request, begun, quiet=True)
-    _requested(space, request.tries)  # refuses a mistake before the data is read
-    source = None
-    if not begun:
+    # The search takes its split and defaults from its own earlier launches, or else from `like`.
+    earlier_run = resume.begun(folder) or resume.begun(request.like or folder)
+    if earlier_run and earlier_run.space.defaults != space.defaults:
+        space = load(request, like=earlier_run, quiet=True)
+    # The result is not needed yet, but a mistake in `--try` is refused before the data is read.
+    _requested_configurations(space, request.tries)
+    warm_start_run = None
+    if not earlier_run:
         check_new(space)
-        if request.warm_start and (source := resume.begun(request.warm_start)):
-            space = _split_like(source, request, space)
-    checked = resume.checked_data(space.data, begun or source)
+        if request.warm_start:
+            warm_start_run = resume.begun(request.warm_start)
+        if warm_start_run:
+            space = _with_split_defaults_of(warm_start_run, request, space)
+
+    checked = resume.checked_data(space.data, earlier_run or warm_start_run)
     check_methods(space, checked.dataset.vocabulary)
-    if not begun:
+    if not earlier_run:
         check_texts(variants_naming_files(space), checked.dataset.vocabulary)
     check_plugins(space, checked.dataset.vocabulary)
     check_sampler(space)
     wanted = resume.new_run(folder, space, checked)
     stored = resume.resumable(wanted)
     if request.warm_start and not stored:
-        read_source(request.warm_start)
-    if not (request.dry_run or begun or isinstance(request.space, Space)):
-        before = time.time()
-        if unavailable := unavailable_backbones(space, say):
-            space = _with_defaults(request, space.defaults | {"unavailable": unavailable})
+        read_source(request.warm_start)  # This refuses a folder that cannot be started from.
+
+    if not (request.dry_run or earlier_run or isinstance(request.space, Space)):
+        download_started = time.time()
+        unavailable = unavailable_backbones(space, say)
+        if unavailable:
+            space = _reload_with_defaults(request, space.defaults | {"unavailable": unavailable})
             wanted = resume.new_run(folder, space, checked)
             stored = resume.resumable(wanted)
-        started += time.time() - before  # weights are downloaded once, and not on the budget
+        # Weights are downloaded only once, so that time is not charged to the budget.
+        started += time.time() - download_started
     wanted.backbone_sizes = backbone_sizes(space, downloaded=not request.dry_run)
-    wanted.requested, wanted.experiment = _requested(space, request.tries), request.experiment
+    wanted.requested = _requested_configurations(space, request.tries)
+    wanted.experiment = request.experiment
+
     plan.print_plan(wanted, checked.dataset, stored, in_full=request.dry_run)
     if request.dry_run or (space.recipe and not stored):
         plan.print_estimate(wanted, checked.dataset)
@@ -108,37 +150,30 @@ def run_search(request: SearchRequest, terminal: type[Terminal] = Terminal) -> P
         request.retry_failed,
     )
     with terminal(folder) as display:
-        run, page = search(wanted, checked.dataset, options, display)
+        run, mlflow_page = search(wanted, checked.dataset, options, display)
     print_standings(run, active=False)
-    plan.print_ending(run, page)
+    plan.print_ending(run, mlflow_page)
     return folder
-
-
-def _requested(space: Space, tries: Sequence[Params]) -> list[Params]:
-    """Return the default configuration with each `--try`'s changes, without repeats."""
-    requested: list[Params] = []
-    for changes in tries:
-        place = f"--try {assignments(changes, ' ')!r}"
-        params = with_changes(space, space.default_params(), changes, place)
-        if params not in requested:
-            requested.append(params)
-    return requested
-
-
-def _split_like(source: Run, request: SearchRequest, space: Space) -> Space:
-    """Under another default split, images that chose the old leaders would be test images."""
-    theirs = {key: source.space.defaults["data"][key] for key in ("unseen_pairs", "split_method")}
-    return _with_defaults(request, space.defaults | {"data": space.defaults["data"] | theirs})
-
-
-def _with_defaults(request: SearchRequest, defaults: dict[str, Any]) -> Space:
-    return load(request, quiet=True, defaults=defaults)
 
 
 def load(
     request: SearchRequest, like: Run | None = None, quiet: bool = False, **options: Any
 ) -> Space:
-    """like: the run whose defaults it takes. quiet: its notes were given, or will be."""
+    """Load the space that a request names, with the request's changes.
+
+    Args:
+        request: The request. If it holds a finished `Space`, that is returned as it is.
+        like: A run whose stored defaults the space takes, in place of this release's.
+        quiet: Whether to leave out the notes on ignored and translated keys, because another load
+            prints them.
+        **options: Further keyword arguments for `load_space`.
+
+    Returns:
+        The validated space.
+
+    Raises:
+        InputError: The space or a change has mistakes, or the data does not exist.
+    """
     if isinstance(request.space, Space):
         return request.space
     if like:
@@ -154,3 +189,29 @@ def load(
         on_cluster=cluster.uses_cluster(request.address),
         **options,
     )
+
+
+def _requested_configurations(space: Space, tries: Sequence[Params]) -> list[Params]:
+    """Return the default configuration with each `--try`'s changes, without repeats."""
+    configurations: list[Params] = []
+    for changes in tries:
+        flag = f"--try {assignments(changes, ' ')!r}"
+        params = with_changes(space, space.default_params(), changes, flag)
+        if params not in configurations:
+            configurations.append(params)
+    return configurations
+
+
+def _with_split_defaults_of(source: Run, request: SearchRequest, space: Space) -> Space:
+    """Return the space with the defaults by which the warm start's source split its data.
+
+    Under another split, images that chose the earlier leaders would be test images.
+    """
+    source_defaults = source.space.defaults["data"]
+    split_defaults = {key: source_defaults[key] for key in ("unseen_pairs", "split_method")}
+    data_defaults = space.defaults["data"] | split_defaults
+    return _reload_with_defaults(request, space.defaults | {"data": data_defaults})
+
+
+def _reload_with_defaults(request: SearchRequest, defaults: dict[str, Any]) -> Space:
+    return load(request, quiet=True, defaults=defaults)

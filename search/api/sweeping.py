@@ -1,4 +1,4 @@
-"""One sweep, from what was asked to its files. The command and `SearchRun.sweep` share it."""
+"""Running a sweep over one setting, for both the `sweep` command and `SearchRun.sweep`."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -17,7 +17,16 @@ from search.workflows.sweep import plan_sweep, train_sweep
 
 @dataclass(frozen=True)
 class SweepRequest:
-    """What `sweep` was asked; see `SearchRun.sweep`. Its journal records `invocation`."""
+    """What a sweep was asked to do.
+
+    Args:
+        invocation: The command that the sweep's journal records as the way to resume it.
+        param: The setting to vary.
+        values: Its values, or None for those of the space.
+        seeds: How many trainings each value gets.
+        data: Where the data is now, or None if it has not moved.
+        address: The Ray cluster to train on, if any, or "local" for this machine.
+    """
 
     invocation: Invocation
     param: str
@@ -28,16 +37,20 @@ class SweepRequest:
 
 
 def run_sweep(folder: Path, request: SweepRequest) -> Sweep:
-    """Train what the sweep still lacks, and write its table and plot.
+    """Train what the sweep still lacks, and write its table and plot to `sweeps/PARAM`.
 
     It needs the main thread, and a process with no Ray session.
 
     Args:
-        folder: The finished search.
+        folder: The folder of a finished search.
         request: What to vary.
 
     Returns:
-        The scores at each value.
+        The validation scores at each value.
+
+    Raises:
+        InputError: The search has no winner, or the setting, a value or `seeds` is not valid.
+        SearchError: No training gave a score.
     """
     if request.seeds < 1:
         raise InputError(f"--seeds {request.seeds}: it must be at least 1.")

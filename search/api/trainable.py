@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any, get_args
 
 from ray import tune
+from typing_extensions import override
 
 from protoprop.data import open_dataset
 from protoprop.data.images.batches import limit_resident_rows
@@ -19,68 +20,83 @@ from protoprop.training.loop import DivergedError, Trainer
 from search.space.sections import MetricName
 from search.state.records import Evaluation
 
-_TRAINING_STATE = "training.pt"
+_TRAINING_STATE_FILE = "training.pt"
 
 
 class Trainable(tune.Trainable):
-    """Trains one configuration under Ray Tune, from one validation to the next in each step.
+    """A Ray Tune trainable that trains one configuration, up to the next validation in each step.
 
-    The config is flat. It holds any of the settings in docs/settings.md, and two more keys:
+    Tune's config is flat. It holds any of the settings in docs/settings.md, and two more keys:
 
     - `data`: an absolute path, or a mapping with the keys of a space's `data` section. The
       default is the built-in shapes. Every node must have the data at that path.
     - `seed`: the training's seed, 0 by default.
 
-    Each result has `epoch`, `val_hm`, `val_auc` and the other validation metrics, and `loss` with
-    its terms. A training that diverges ends with `diverged` true, scores of 0 and an infinite loss,
-    as ASHA would never stop a trial whose score is NaN. No test image is scored.
+    Each result has `epoch`, `val_hm`, `val_auc` and the other validation metrics as fractions, and
+    `loss` with its terms. A training that diverges ends with `diverged` true, scores of 0 and an
+    infinite loss, as ASHA would never stop a trial whose score is NaN. No test image is scored.
 
     A checkpoint resumes the training exactly, and is also a model that `protoprop.load` opens.
+    Tune's `reuse_actors=True` is supported. What a search adds is not there: the budget,
+    promotion, resuming after a kill, the ensemble and the recorded test. examples/ray_tune.py runs
+    this class under Tune's `OptunaSearch`, `ASHAScheduler` and MLflow.
 
     Example:
-        examples/ray_tune.py runs it under Tune's `OptunaSearch`, `ASHAScheduler` and MLflow.
+        >>> from ray import tune
+        >>> import search
+        >>> tuner = tune.Tuner(
+        ...     search.Trainable,
+        ...     param_space={"data": "/data/labels.csv", "lr": tune.loguniform(1e-4, 1e-2)},
+        ...     tune_config=tune.TuneConfig(metric="val_hm", mode="max", num_samples=8),
+        ... )
+        >>> tuner.fit().get_best_result().config
     """
 
+    @override
     def setup(self, config: dict[str, Any]) -> None:
-        """Open the data and build the model that `config` describes."""
         values = dict(config)
-        data, seed = _data_config(values.pop("data", BUILTIN_ROOT)), values.pop("seed", 0)
-        self._recipe = Recipe(_settings(values), data, seed)
-        if resources := self.trial_resources:
+        data = _data_config(values.pop("data", BUILTIN_ROOT))
+        seed = values.pop("seed", 0)
+        self._recipe = Recipe(_settings_from(values), data, seed)
+        resources = self.trial_resources
+        if resources:
             limit_resident_rows(resources.required_resources.get("GPU", 0))
         self._trainer = Trainer(self._recipe.settings, open_dataset(data), data, seed)
         self._diverged = False
 
+    @override
     def reset_config(self, new_config: dict[str, Any]) -> bool:
-        """Start another trial in this process, which `reuse_actors=True` asks for."""
         self.setup(new_config)
         return True
 
+    @override
     def step(self) -> dict[str, Any]:
-        """Train up to the next validation, and return its results."""
         trainer = self._trainer
         try:
             result = trainer.advance()
         except DivergedError:
             self._diverged = True
             epoch = trainer.plan[trainer.validations]
-            worst = dict.fromkeys(get_args(MetricName), 0.0) | {"loss": math.inf}
-            return worst | {"epoch": epoch, "diverged": True, "done": True}
-        found = Evaluation(result.epoch, result.metrics.as_dict(), result.losses, result.seconds)
-        return found.by_name() | {"diverged": False, "done": trainer.done}
+            worst_result = dict.fromkeys(get_args(MetricName), 0.0) | {"loss": math.inf}
+            return worst_result | {"epoch": epoch, "diverged": True, "done": True}
+        metrics = result.metrics.as_dict()
+        evaluation = Evaluation(result.epoch, metrics, result.losses, result.seconds)
+        return evaluation.by_name() | {"diverged": False, "done": trainer.done}
 
+    @override
     def save_checkpoint(self, checkpoint_dir: str) -> None:
-        """Write the training's state, and the model as it is now."""
-        trainer, folder = self._trainer, Path(checkpoint_dir)
-        (folder / _TRAINING_STATE).write_bytes(trainer.checkpoint())
+        trainer = self._trainer
+        folder = Path(checkpoint_dir)
+        (folder / _TRAINING_STATE_FILE).write_bytes(trainer.checkpoint())
+        # Beside the training's state goes the model as it is now, for `protoprop.load`.
         if trainer.validations and not self._diverged:
             member = Member(self._recipe, epoch=trainer.plan[trainer.validations - 1])
             candidate = Candidate([Trained(member, trainer.weights())])
             assemble([candidate], trainer.dataset, {"epoch": member.epoch}).save(folder)
 
+    @override
     def load_checkpoint(self, checkpoint: Any) -> None:
-        """Go on from the folder that `save_checkpoint` wrote."""
-        self._trainer.restore(Path(checkpoint, _TRAINING_STATE).read_bytes())
+        self._trainer.restore(Path(checkpoint, _TRAINING_STATE_FILE).read_bytes())
 
 
 def _data_config(data: str | PathLike[str] | Mapping[str, Any]) -> DataConfig:
@@ -94,7 +110,8 @@ def _data_config(data: str | PathLike[str] | Mapping[str, Any]) -> DataConfig:
     return DataConfig.from_dict(keys | {"root": root})
 
 
-def _settings(values: dict[str, Any]) -> Settings:
+def _settings_from(values: dict[str, Any]) -> Settings:
+    """Validate the settings, after loading the user's method that `model` may name."""
     model = values.get("model", Settings.model)
     plugins = () if model in METHODS else (find_plugin(model, [Path()]),)
     return Settings.extended(plugins).from_dict(values)

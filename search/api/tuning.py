@@ -1,4 +1,4 @@
-"""`search.tune`: the `search` command as a function."""
+"""`search.tune`, which is the `search` command as a function."""
 
 import json
 from collections.abc import Mapping, Sequence
@@ -31,21 +31,66 @@ def tune(
     tries: Sequence[Mapping[str, Any]] = (),
     progress: bool = True,
 ) -> SearchRun:
-    """Starts, resumes or extends a search, and returns when it has ended.
+    """Start, resume or extend a search, and return its run when it has ended.
 
-    space: a space file, a shipped space's name, or a dict with a file's keys.
-    budget: all that it may spend, in full trainings or as a time such as "6h".
-    set: changes to it, as {"epochs": 2, "data.image_size": 64} or as "KEY=VALUE" texts.
-    tries: configurations to train to the end, each as its changes to the default: [{"lr": 1e-3}].
-    progress: false prints nothing. The other arguments are the command's flags.
+    The command `protoprop search` gives the same trials, and each can resume the other's run.
 
-    Raises `protoprop.InputError` for bad input, and `search.SearchError` if the search cannot go
-    on. An interrupt stops the search cleanly; the same call goes on with it.
+    The search runs in a process of its own. So this works in a notebook, in a thread and in a
+    script with no main guard, installs no signal handler, and leaves your own Ray session alone.
+    For the same reason, a method of your own must be in a file. An interrupt or the caller's death
+    stops the search cleanly, and the same call resumes it.
+
+    Args:
+        space: A space file, the name of a shipped space, or a dict with a file's keys. A dict may
+            hold paths and NumPy values, and its search is named "space" unless it has a `name`.
+        data: A table, a folder or an archive of labelled images, in place of the space's
+            `data.root`.
+        out: The run's folder, `runs/<name>` by default. If it holds this search, that is resumed.
+        budget: All that the search may spend, as a number of full trainings of the default
+            configuration or as a wall time such as "6h". By default it is the space's. A higher
+            one extends a finished search.
+        trials: The maximum number of search trials, in place of the space's budget.
+        set: Changes to the space, as a dict such as
+            `{"epochs": 2, "lr": [1e-4, 1e-3], "data.image_size": 64}` or as `KEY=VALUE` strings.
+            A setting is fixed by one value, and searched over a list.
+        address: A Ray cluster to run on, as "auto" or "HOST:PORT", or "local" for this machine.
+            By default a cluster is used only if `RAY_ADDRESS` is set or this is a Ray job.
+        test: Whether to end with the final test, unless this very model has had it. The run
+            records that use of the test set.
+        warm_start: An earlier run's folder, whose results a new search adopts where they are
+            comparable. Where they are not, its best configurations are trained first.
+        retry_failed: Whether to train failed trials again.
+        tries: Further configurations to train to the end, each as its changes to the default
+            configuration, such as `[{"lr": 1e-3}]`. They may lie outside the space's ranges.
+        progress: Whether to print the plan, the progress and the results. In a notebook, one
+            leaderboard is redrawn in place.
+
+    Returns:
+        The run. It needs no `trust_code`, because any code in it is what your own space named.
+
+    Raises:
+        protoprop.InputError: The space, the data, a method or an argument is wrong, or `out` holds
+            a different search.
+        search.SearchError: The search cannot go on, as when the disk is full.
+
+    Example:
+        >>> import search
+        >>> run = search.tune("custom", data="labels.csv", out="runs/mine", budget=20)
+        >>> run.trials.nlargest(5, "val_hm")
+        >>> run.model().predict(["photo.jpg"])
     """
-    flags: dict[str, Any] = {"data": data, "out": out, "budget": budget, "trials": trials}
-    flags |= {"address": address, "warm_start": warm_start, "test": test}
-    flags |= {"retry_failed": retry_failed, "tries": json.loads(as_text(tries))}
-    request = as_request("tune", space, set, flags)
+    request_fields = {
+        "data": data,
+        "out": out,
+        "budget": budget,
+        "trials": trials,
+        "address": address,
+        "warm_start": warm_start,
+        "test": test,
+        "retry_failed": retry_failed,
+        "tries": json.loads(as_text(tries)),
+    }
+    request = as_request("tune", space, set, request_fields)
     # Any code in the run is what the caller's own space has just named.
     return SearchRun(search_in_subprocess(request, progress), trust_code=True)
 
@@ -54,34 +99,39 @@ def as_request(
     function: str,
     space: StrPath | Mapping[str, Any],
     changes: Mapping[str, Any] | Sequence[str],
-    flags: dict[str, Any],
-    **others: object,
+    request_fields: dict[str, Any],
+    **other_arguments: object,
 ) -> SearchRequest:
     """Turn the arguments of a Python call into a request.
 
     Args:
-        function: The name of the call, such as "tune".
-        space: Its `space`.
-        changes: Its `set`.
-        flags: Those of its arguments that are fields of the request.
-        **others: Its remaining arguments, which are only recorded.
+        function: The name of the function that was called, such as "tune".
+        space: Its argument `space`.
+        changes: Its argument `set`.
+        request_fields: Those of its arguments that are fields of `SearchRequest`.
+        **other_arguments: Its remaining arguments, which are only recorded.
 
     Returns:
-        The request, with the call as the way to resume it.
+        The request, whose `invocation` is the call or, where there is one, the equivalent command.
     """
     overrides = as_overrides(changes)
     source = from_mapping(space).values if isinstance(space, Mapping) else fspath(space)
-    flags = {name: fspath(v) if isinstance(v, PathLike) else v for name, v in flags.items()}
-    texts = [override.source.removeprefix("--set ") for override in overrides]
-    arguments = {"space": source, **others, **flags, "set": texts}
-    given = {name: value for name, value in arguments.items() if value}
-    if function == "tune" and isinstance(source, str) and "tries" not in given:
-        # As a command, `status` can offer it in any directory.
-        as_flags = {name.replace("_", "-"): value for name, value in given.items()}
-        invocation = Invocation.of("search", as_flags)
+    fields: dict[str, Any] = {
+        name: fspath(value) if isinstance(value, PathLike) else value
+        for name, value in request_fields.items()
+    }
+
+    assignments = [override.source.removeprefix("--set ") for override in overrides]
+    arguments = {"space": source, **other_arguments, **fields, "set": assignments}
+    arguments = {name: value for name, value in arguments.items() if value}
+    if function == "tune" and isinstance(source, str) and "tries" not in arguments:
+        # It is recorded as a command, because `status` can offer that in any directory.
+        flags = {name.replace("_", "-"): value for name, value in arguments.items()}
+        invocation = Invocation.of("search", flags)
     else:
-        invocation = Invocation.of(function, given, is_python=True)
+        invocation = Invocation.of(function, arguments, is_python=True)
+
     for name in "out", "warm_start":
-        if flags.get(name) is not None:
-            flags[name] = Path(flags[name]).expanduser()
-    return SearchRequest(invocation, source, overrides=overrides, **flags)
+        if fields.get(name) is not None:
+            fields[name] = Path(fields[name]).expanduser()
+    return SearchRequest(invocation, source, overrides=overrides, **fields)

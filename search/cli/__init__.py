@@ -1,4 +1,8 @@
-"""The `protoprop` command. Each subcommand imports what it needs when it runs."""
+"""The `protoprop` command.
+
+Each subcommand imports what it needs only when it runs, so that `--help` and the light commands
+start quickly. A subcommand's docstring is its help text.
+"""
 
 import io
 import sys
@@ -21,32 +25,44 @@ from search.errors import (
 from search.privacy import redact, silence_telemetry
 
 app = typer.Typer(
-    help="Find the best compositional zero-shot model for your data, and test it.",
+    help="Find the best compositional zero-shot model for your data, and test it.\n\n"
+    "Every command exits with 0 when done, 2 on bad input, 1 when it failed, and 128 plus the "
+    "signal's number when it was interrupted.",
     no_args_is_help=True,
     add_completion=False,
     pretty_exceptions_enable=False,
 )
 for command in (
-    *(runs.search, runs.status, runs.test, runs.sweep, runs.refit, runs.report),
-    *(model.train, predict.predict, model.evaluate, model.export),
-    *(compare.compare, compare.ablate, compare.splits),
+    runs.search,
+    runs.status,
+    runs.test,
+    runs.sweep,
+    runs.refit,
+    runs.report,
+    model.train,
+    predict.predict,
+    model.evaluate,
+    model.export,
+    compare.compare,
+    compare.ablate,
+    compare.splits,
 ):
     app.command()(command)
 app.add_typer(data.app, name="data")
 
 
-def _print_version(is_asked: bool) -> None:
-    if is_asked:
+def _print_version(is_requested: bool) -> None:
+    if is_requested:
         typer.echo(f"protoprop-search {__version__}")
         raise typer.Exit
 
 
 @app.callback()
-def _options(
+def _global_options(
     version: Annotated[
         bool,
         typer.Option(
-            "--version", callback=_print_version, is_eager=True, help="Print the version."
+            "--version", callback=_print_version, is_eager=True, help="Print the version and exit."
         ),
     ] = False,
 ) -> None:
@@ -54,21 +70,30 @@ def _options(
 
 
 def main(arguments: Sequence[str] | None = None) -> None:
+    """Run the `protoprop` command, and exit the process with its status.
+
+    An expected error is printed to standard error with no traceback. The status is 2 for bad
+    input, 1 for a search that cannot go on, and 128 plus the signal's number for an interrupt.
+
+    Args:
+        arguments: The command line after the program's name. By default it is that of `sys.argv`.
+    """
     silence_telemetry()
     if isinstance(sys.stdout, io.TextIOWrapper):
-        sys.stdout.reconfigure(errors="backslashreplace")  # a label may not fit the locale
+        # A label may have characters that the locale's encoding lacks.
+        sys.stdout.reconfigure(errors="backslashreplace")
     try:
         refuse_windows()
         with interruptible(), translate_os_errors():
             app(arguments, prog_name="protoprop")
     except InputError as error:
-        _leave(f"Error: {error}", 2)
+        _exit_with(f"Error: {error}", 2)
     except SearchError as error:
-        _leave(f"Error: {error}", 1)
+        _exit_with(f"Error: {error}", 1)
     except Interrupted as signal:
-        _leave(f"Stopped by {signal}. Run the same command to go on.", signal.exit_status)
+        _exit_with(f"Stopped by {signal}. Run the same command to go on.", signal.exit_status)
 
 
-def _leave(message: str, status: int) -> NoReturn:
+def _exit_with(message: str, status: int) -> NoReturn:
     print(shortened(redact(message)), file=sys.stderr)
     sys.exit(status)

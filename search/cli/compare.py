@@ -11,8 +11,8 @@ from search.cli.options import (
     Data,
     Encoding,
     Missing,
-    Out,
     Overrides,
+    RetryFailed,
     Separator,
     TrustCode,
     invocation_of,
@@ -20,56 +20,113 @@ from search.cli.options import (
 )
 from search.errors import SearchError
 
-Seeds = Annotated[int, typer.Option(metavar="N", min=1, help="Trainings of each configuration.")]
+Seeds = Annotated[
+    int, typer.Option(metavar="N", min=1, help="How many times each configuration is trained.")
+]
 BaseSpace = Annotated[
     str | None,
-    typer.Option("--space", metavar="FILE", help="A space file, or a shipped one; or give --from."),
+    typer.Option(
+        "--space",
+        metavar="FILE",
+        help="A space file or the name of a shipped space, whose default configuration is the "
+        "base. It is not needed with --from.",
+    ),
 ]
-Winner = Annotated[
+WinnerOf = Annotated[
     Path | None,
-    typer.Option("--from", metavar="RUN", help="Start from that search's winner, not the priors."),
+    typer.Option(
+        "--from",
+        metavar="RUN",
+        help="Take this search's winner as the base, on its data and split. That run records the "
+        "use of its test set.",
+    ),
 ]
 
 
 def compare(
     context: typer.Context,
-    out: Annotated[Path, typer.Option(metavar="DIR", help="For the table, and new searches.")],
+    out: Annotated[
+        Path,
+        typer.Option(
+            metavar="DIR",
+            help="The folder for the tables, the charts and the page. New searches go to "
+            "DIR/SPLIT/MODEL.",
+        ),
+    ],
     runs: Annotated[
-        list[Path] | None, typer.Argument(metavar="[RUN]...", help="Searches that exist.")
+        list[Path] | None,
+        typer.Argument(
+            metavar="[RUN]...",
+            help="The folders of searches that exist, in place of --space and --models.",
+        ),
     ] = None,
     space: Annotated[
-        str | None, typer.Option(metavar="FILE", help="A space file, or a shipped one.")
+        str | None,
+        typer.Option(
+            metavar="FILE", help="A space file or the name of a shipped space, for new searches."
+        ),
     ] = None,
     models: Annotated[
-        list[str] | None, typer.Option(metavar="A,B,C", help="The models to search in it.")
+        list[str] | None,
+        typer.Option(
+            metavar="A,B,C",
+            help="The models to search: built-in methods, your own as FILE.py:Class, or variants "
+            "from the space's models section.",
+        ),
     ] = None,
     splits: Annotated[
         list[str] | None,
-        typer.Option(metavar="U:S,...", help="Ratios such as 2:8,4:6, or tables with a split."),
+        typer.Option(
+            metavar="U:S,...",
+            help="The splits to search each model on: ratios of unseen to seen pairs such as "
+            "2:8,4:6, or tables that each hold a split. By default the data is used as it is.",
+        ),
     ] = None,
     budget: Annotated[
-        str | None, typer.Option(metavar="N|TIME", help="Of each search: full trainings, or as 6h.")
+        str | None,
+        typer.Option(
+            metavar="N|TIME",
+            help="All that each search may spend: a number of full trainings, or a wall time such "
+            "as 6h. The default is the space's.",
+        ),
     ] = None,
     trials: Annotated[
-        int | None, typer.Option(metavar="N", help="So many trials each, in place of a budget.")
+        int | None,
+        typer.Option(
+            metavar="N",
+            help="Run up to this many trials in each search, in place of the space's budget.",
+        ),
     ] = None,
     data: Data = None,
     overrides: Overrides = None,
     address: Address = None,
     test: Annotated[
-        bool, typer.Option("--test", help="Test each winner, which its run records.")
+        bool,
+        typer.Option(
+            "--test",
+            help="Test each winner that has not been tested. Its run records that use of the test "
+            "set.",
+        ),
     ] = False,
     against: Annotated[
-        str | None, typer.Option(metavar="MODEL", help="Differences are from it; else the first.")
+        str | None,
+        typer.Option(
+            metavar="MODEL",
+            help="The model from which differences are taken. The default is the first.",
+        ),
     ] = None,
     parallel: Annotated[
-        int | None, typer.Option(metavar="N", help="Searches at once on a cluster; 3 by default.")
+        int | None,
+        typer.Option(
+            metavar="N",
+            help="How many searches run at once on a cluster. The default is 3, or 1 with a "
+            "budget in wall time.",
+        ),
     ] = None,
-    retry_failed: Annotated[
-        bool, typer.Option("--retry-failed", help="Give failed trials another go.")
-    ] = False,
+    retry_failed: RetryFailed = False,
     dry_run: Annotated[
-        bool, typer.Option("--dry-run", help="Check and print each search's plan, start nothing.")
+        bool,
+        typer.Option("--dry-run", help="Check every search and print its plan. Start none."),
     ] = False,
     trust_code: TrustCode = False,
     column: Column = None,
@@ -77,16 +134,20 @@ def compare(
     encoding: Encoding = None,
     missing: Missing = None,
 ) -> None:
-    """Search several models at one budget, and write their table. The same command resumes."""
+    """Compare several models in one table, with tests of their differences.
+
+    Give the folders of searches that exist, or give --space and --models to
+    search each model at the same budget first. The same command resumes.
+    """
     from search.api.compare import make_comparison
     from search.api.request import SearchRequest
     from search.report.comparison.page import (
         FINAL_MODELS_LEGEND,
         closing_lines,
+        comparison_headline,
         final_models_table,
-        headline,
         main_table,
-        open_table,
+        open_world_table,
     )
     from search.terminal.console import say
     from search.workflows.comparison_grid import listed
@@ -107,20 +168,30 @@ def compare(
         dry_run=dry_run,
         budget=budget,
     )
-    grid = listed(models or ()), listed(splits or ())
-    result = make_comparison(shared, runs or (), *grid, against, parallel, trust_code)
+    comparison = make_comparison(
+        shared,
+        runs=runs or (),
+        models=listed(models or ()),
+        splits=listed(splits or ()),
+        against=against,
+        parallel=parallel,
+        trust_code=trust_code,
+    )
     if not dry_run:
         typer.echo(
-            f"\n{headline(result)}.\n"
+            f"\n{comparison_headline(comparison)}.\n"
             "For a paper: single models, in percent, mean ± standard error.\n"
         )
-        typer.echo(main_table(result).to_markdown())
-        if (final := final_models_table(result)).rows:
-            typer.echo(f"{FINAL_MODELS_LEGEND}\n\n{final.to_markdown()}")
-        if (opened := open_table(result)).rows:
-            typer.echo(f"In the open world:\n\n{opened.to_markdown()}")
-        say(*closing_lines(result, out))
-    if failed := [entry.name for entry in result.entries if entry.failed]:
+        typer.echo(main_table(comparison).to_markdown())
+        final_models = final_models_table(comparison)
+        if final_models.rows:
+            typer.echo(f"{FINAL_MODELS_LEGEND}\n\n{final_models.to_markdown()}")
+        open_world = open_world_table(comparison)
+        if open_world.rows:
+            typer.echo(f"In the open world:\n\n{open_world.to_markdown()}")
+        say(*closing_lines(comparison, out))
+    failed = [entry.name for entry in comparison.entries if entry.failed]
+    if failed:
         raise SearchError(
             f"{', '.join(failed)} failed; the causes are above. The other models are kept, and the "
             "same command tries these again."
@@ -131,18 +202,32 @@ def ablate(
     context: typer.Context,
     source: BaseSpace = None,
     data: Data = None,
-    out: Out = None,
+    out: Annotated[
+        Path | None,
+        typer.Option(
+            metavar="DIR",
+            help="The folder for the tables and each row's run. The default is "
+            "runs/NAME-ablation, by the space's name.",
+        ),
+    ] = None,
     overrides: Overrides = None,
     table: Annotated[
         list[str] | None,
-        typer.Option(metavar="NAME", help="2, 3, baselines or variants; 2 and 3 by default."),
+        typer.Option(
+            metavar="NAME",
+            help="A table to make: 2 or 3 of the paper, baselines or variants. Can be repeated. "
+            "With neither --table nor --row, 2 and 3 are made.",
+        ),
     ] = None,
     row: Annotated[
         list[str] | None,
-        typer.Option(metavar="'KEY=VALUE ...'", help="A row of your own, beside the base."),
+        typer.Option(
+            metavar="'KEY=VALUE ...'",
+            help="A row of your own, as changes to the base configuration. Can be repeated.",
+        ),
     ] = None,
     seeds: Seeds = 5,
-    winner_of: Winner = None,
+    winner_of: WinnerOf = None,
     address: Address = None,
     trust_code: TrustCode = False,
     column: Column = None,
@@ -150,7 +235,12 @@ def ablate(
     encoding: Encoding = None,
     missing: Missing = None,
 ) -> None:
-    """Train and test the paper's ablations over seeds. The same command again resumes."""
+    """Train and test the paper's ablations, or your own, over several seeds.
+
+    Each row changes a base configuration, and is trained with no early
+    stopping. The rows are tested once all are trained. The same command
+    resumes.
+    """
     from search.api import ablation
     from search.api.request import SearchRequest
 
@@ -158,25 +248,35 @@ def ablate(
         overrides, column, separator=separator, encoding=encoding, missing=missing
     )
     request = SearchRequest(
-        invocation_of(context), source or "", data, out, overrides=changes, address=address
+        invocation_of(context), source or "", data=data, out=out, overrides=changes, address=address
     )
-    ablation.ablate(
-        ablation.AblationRequest(request, seeds, winner_of, trust_code), table or (), row or ()
-    )
+    study = ablation.AblationRequest(request, seeds=seeds, source=winner_of, trust_code=trust_code)
+    ablation.ablate(study, table_names=table or (), custom_rows=row or ())
 
 
 def splits(
     context: typer.Context,
     source: BaseSpace = None,
     data: Data = None,
-    out: Out = None,
+    out: Annotated[
+        Path | None,
+        typer.Option(
+            metavar="DIR",
+            help="The folder for the figure and each split's run. The default is "
+            "runs/NAME-splits, by the space's name.",
+        ),
+    ] = None,
     overrides: Overrides = None,
     ratio: Annotated[
         list[str] | None,
-        typer.Option(metavar="U:S", help="Such as 4:6, or a table with a split; six by default."),
+        typer.Option(
+            metavar="U:S",
+            help="A split: a ratio of unseen to seen pairs such as 4:6, or a table that holds a "
+            "split. Can be repeated. The default is the paper's six, from 2:8 to 7:3.",
+        ),
     ] = None,
     seeds: Seeds = 5,
-    winner_of: Winner = None,
+    winner_of: WinnerOf = None,
     address: Address = None,
     trust_code: TrustCode = False,
     column: Column = None,
@@ -184,7 +284,10 @@ def splits(
     encoding: Encoding = None,
     missing: Missing = None,
 ) -> None:
-    """Train and test one configuration on several splits, and draw the paper's Figure 4."""
+    """Train and test one configuration on several splits, and draw the paper's Figure 4.
+
+    The same command resumes.
+    """
     from search.api import ablation
     from search.api.request import SearchRequest
 
@@ -192,6 +295,7 @@ def splits(
         overrides, column, separator=separator, encoding=encoding, missing=missing
     )
     request = SearchRequest(
-        invocation_of(context), source or "", data, out, overrides=changes, address=address
+        invocation_of(context), source or "", data=data, out=out, overrides=changes, address=address
     )
-    ablation.splits(ablation.AblationRequest(request, seeds, winner_of, trust_code), ratio or ())
+    study = ablation.AblationRequest(request, seeds=seeds, source=winner_of, trust_code=trust_code)
+    ablation.splits(study, ratios=ratio or ())

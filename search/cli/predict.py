@@ -1,7 +1,7 @@
 """The `predict` command."""
 
 import json
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -22,7 +22,7 @@ from search.cli.options import (
     TrialNumber,
     TrustCode,
     World,
-    chosen_model,
+    resolve_model_folder,
 )
 from search.report.tables import percent
 
@@ -37,27 +37,52 @@ _LEGEND = (
 
 def predict(
     model: ModelFolder,
-    images: Annotated[list[Path], typer.Argument(metavar="IMAGE_OR_FOLDER...")],
-    top: Annotated[int, typer.Option(metavar="K", min=1, help="How many to list.")] = 3,
+    images: Annotated[
+        list[Path],
+        typer.Argument(metavar="IMAGE_OR_FOLDER...", help="Image files, or folders of images."),
+    ],
+    top: Annotated[
+        int,
+        typer.Option(
+            metavar="K",
+            min=1,
+            help="How many pairs to list for each image or, with --pair or --where, how many "
+            "images.",
+        ),
+    ] = 3,
     world: World = None,
     pair: Annotated[
         tuple[str, str] | None,
-        typer.Option(metavar="ATTRIBUTE OBJECT", help="Rank the images for this pair instead."),
+        typer.Option(
+            metavar="ATTRIBUTE OBJECT",
+            help="Rank the images by their probability of showing this pair instead.",
+        ),
     ] = None,
     where: Annotated[
         list[str] | None,
         typer.Option(
-            metavar="GROUP=VALUE", help="Rank the images for these labels: colour=red, object=cube."
+            metavar="COLUMN=VALUE",
+            help="Rank the images by their probability of having this label instead, such as "
+            "object=cube. COLUMN is object, attribute, or one of several attribute columns. Can "
+            "be repeated.",
         ),
     ] = None,
     new_share: NewShare = None,
     min_confidence: Annotated[
         float | None,
-        typer.Option(min=0, max=1, help="Abstain below it, and on images unlike any in training."),
+        typer.Option(
+            min=0,
+            max=1,
+            help="Give no answer below this probability, nor for an image that is "
+            "out-of-distribution (unlike the training images). 0 abstains only on those.",
+        ),
     ] = None,
     out: Annotated[
         Path | None,
-        typer.Option(metavar="FILE", help="Write a row an image: .csv, .parquet or .jsonl."),
+        typer.Option(
+            metavar="FILE",
+            help="Write each image's best pair as a row of a .csv, .parquet or .jsonl file.",
+        ),
     ] = None,
     add_attribute: AddAttribute = None,
     add_object: AddObject = None,
@@ -65,7 +90,11 @@ def predict(
     trial: TrialNumber = None,
     trust_code: TrustCode = False,
 ) -> None:
-    """Rank attribute-object pairs for each image. It names those that it cannot read."""
+    """Rank the attribute-object pairs for each image, with their probabilities.
+
+    A file that is missing or cannot be read does not stop the others. The
+    command names each such file at the end, and exits with 2.
+    """
     from protoprop.data import find_images
     from protoprop.model.results import columns
 
@@ -75,73 +104,114 @@ def predict(
         )
     if out:
         check_format(out)
-    gone = [path for path in images if not path.exists()]
-    files = find_images([path for path in images if path.exists()] or gone) + gone
-    predictor = protoprop.load(chosen_model(model, trial, trust_code), trust_code=trust_code)
+    existing_paths = [path for path in images if path.exists()]
+    missing_paths = [path for path in images if not path.exists()]
+    # If no path exists, `find_images` raises the error for that. Otherwise each missing one stays
+    # in the list, and gets an error of its own like an unreadable image.
+    files = find_images(existing_paths or missing_paths) + missing_paths
+    folder = resolve_model_folder(model, trial, trust_code)
+    predictor = protoprop.load(folder, trust_code=trust_code)
     predictor = predictor.with_labels(add_attribute or (), add_object or ())
     errors: dict[int, InputError] = {}
 
+    def record_error(index: int, error: InputError) -> None:
+        errors[index] = error
+
     def answers() -> Iterator[tuple[str, "Answer"]]:
-        shown = with_progress(files, "Predicting") if out or as_json else files
-        stream = predictor.answers(shown, 1 if out else top, world, new_share, min_confidence)
+        inputs = with_progress(files, "Predicting") if out or as_json else files
+        stream = predictor.answers(inputs, 1 if out else top, world, new_share, min_confidence)
         for index, answer in enumerate(stream):
-            errors.update({index: answer.error} if answer.error else {})
+            if answer.error:
+                record_error(index, answer.error)
             yield str(files[index]), answer
 
     if pair or where:
-        options: dict[str, Any] = {"new_share": new_share, "min_confidence": min_confidence}
-        found = predictor.retrieve(
-            files, *_wanted(pair, where), top, world, errors.__setitem__, **options
+        attribute, obj = _labels_to_retrieve(pair, where)
+        ranking = predictor.retrieve(
+            files,
+            attribute,
+            obj,
+            top,
+            world,
+            record_error,
+            new_share=new_share,
+            min_confidence=min_confidence,
         )
-        rows = [{"image": str(files[index]), "probability": chance} for index, chance in found]
-        lines = (f"{percent(chance):>5}%  {files[index]}" for index, chance in found)
-        typer.echo(json.dumps(rows, indent=2) if as_json else "\n".join(lines))
+        _print_ranking([(files[index], probability) for index, probability in ranking], as_json)
     elif out:
-        kinds = {"image": str, **columns(predictor.vocabulary)}
-        kinds |= {"seen": kinds.pop("seen"), "error": str, "abstained": bool}
-        write_table(out, kinds, (_row(*each) for each in answers()))
+        column_types = {"image": str, **columns(predictor.vocabulary)}
+        column_types["seen"] = column_types.pop("seen")  # This moves it after the probabilities.
+        column_types |= {"error": str, "abstained": bool}
+        write_table(out, column_types, (_table_row(image, answer) for image, answer in answers()))
         typer.echo(f"Wrote {out}: {counted(len(files), 'image')}.")
     elif as_json:
-        typer.echo(json.dumps([_record(*each) for each in answers()], indent=2))
+        records = [_json_record(image, answer) for image, answer in answers()]
+        typer.echo(json.dumps(records, indent=2))
     else:
         typer.echo(_LEGEND, err=True)
-        for each in answers():
-            for line in _lines(*each):
+        for image, answer in answers():
+            for line in _answer_lines(image, answer):
                 typer.echo(line)
     raise_all(map(str, errors.values()))
 
 
-def _wanted(pair: tuple[str, str] | None, where: list[str] | None) -> tuple[Any, str | None]:
+def _labels_to_retrieve(
+    pair: tuple[str, str] | None, where: list[str] | None
+) -> tuple[Any, str | None]:
+    """Return the attribute (from `--where`, a dict of them by column) and the object, if any."""
     if pair and where:
         raise InputError("--pair and --where both name labels. Give one of them.")
+    if pair:
+        return pair
     labels: dict[str, str] = {}
     for text in where or ():
         name, equals, value = map(str.strip, text.partition("="))
         if not equals or name in labels:
-            raise InputError(f"--where {text}: give GROUP=VALUE or object=VALUE, each name once.")
+            raise InputError(f"--where {text}: give COLUMN=VALUE or object=VALUE, each name once.")
         labels[name] = value
-    return pair or (labels, labels.pop("object", None))
+    obj = labels.pop("object", None)
+    return labels, obj
 
 
-def _record(image: str, answer: "Answer") -> dict[str, Any]:
-    record = {"image": image, "predictions": [each._asdict() for each in answer.predictions]}
+def _print_ranking(ranking: list[tuple[Path, float]], as_json: bool) -> None:
+    if as_json:
+        rows = [{"image": str(file), "probability": probability} for file, probability in ranking]
+        typer.echo(json.dumps(rows, indent=2))
+    else:
+        lines = (f"{percent(probability):>5}%  {file}" for file, probability in ranking)
+        typer.echo("\n".join(lines))
+
+
+def _json_record(image: str, answer: "Answer") -> dict[str, Any]:
+    predictions = [prediction._asdict() for prediction in answer.predictions]
+    record: dict[str, Any] = {"image": image, "predictions": predictions}
     if answer.error:
-        return record | {"error": str(answer.error)}
-    return record | {"abstained": True} if answer.abstained else record
+        record["error"] = str(answer.error)
+    elif answer.abstained:
+        record["abstained"] = True
+    return record
 
 
-def _row(image: str, answer: "Answer") -> dict[str, Any]:
-    error = answer.error and encodable(str(answer.error))
+def _table_row(image: str, answer: "Answer") -> dict[str, Any]:
+    error = encodable(str(answer.error)) if answer.error else None
     row = {"image": encodable(image), "error": error, "abstained": answer.abstained}
-    return row | (answer.predictions[0].row() if answer.predictions else {})
+    if answer.predictions:
+        row |= answer.predictions[0].row()
+    return row
 
 
-def _lines(image: str, answer: "Answer") -> Iterable[str]:
+def _answer_lines(image: str, answer: "Answer") -> Iterator[str]:
+    """Yield an image's path and a line for each prediction, or nothing if it could not be read."""
     if not answer.error:
-        yield image + "\n  no answer: unsure, or unlike the training images" * answer.abstained
-    for p in answer.predictions:
-        row = p.row()
-        names = list(row)[: list(row).index("object") + 1]
-        each = " | ".join(f"{name} {percent(row[f'{name}_probability'])}%" for name in names)
-        line = f"  {percent(p.probability):>5}%  {' | '.join(row[name] for name in names)}"
-        yield f"{line}  {'' if p.seen else '(unseen)  '}[{each}]"
+        yield image
+        if answer.abstained:
+            yield "  no answer: unsure, or unlike the training images"
+    for prediction in answer.predictions:
+        row = prediction.row()
+        # A row begins with its attribute columns, which are followed by the object.
+        keys = list(row)
+        label_keys = keys[: keys.index("object") + 1]
+        labels = " | ".join(row[key] for key in label_keys)
+        marginals = " | ".join(f"{key} {percent(row[f'{key}_probability'])}%" for key in label_keys)
+        unseen_mark = "" if prediction.seen else "(unseen)  "
+        yield f"  {percent(prediction.probability):>5}%  {labels}  {unseen_mark}[{marginals}]"

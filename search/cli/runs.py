@@ -11,16 +11,14 @@ import typer
 
 from search.cli.options import (
     Address,
-    Budget,
     Column,
     Data,
-    Details,
     Encoding,
     Json,
     Missing,
-    Moved,
-    Out,
+    MovedData,
     Overrides,
+    RetryFailed,
     RunFolder,
     Separator,
     SpaceFile,
@@ -35,45 +33,85 @@ def search(
     context: typer.Context,
     source: SpaceFile,
     data: Data = None,
-    out: Out = None,
+    out: Annotated[
+        Path | None,
+        typer.Option(
+            metavar="RUN", help="The run's folder. The default is runs/NAME, by the space's name."
+        ),
+    ] = None,
     trials: Annotated[
-        int | None, typer.Option(metavar="N", help="So many trials, in place of a budget.")
+        int | None,
+        typer.Option(
+            metavar="N", help="Run up to this many search trials, in place of the space's budget."
+        ),
     ] = None,
     overrides: Overrides = None,
     address: Address = None,
-    test: Annotated[bool, typer.Option("--test", help="End with the final test.")] = False,
+    test: Annotated[
+        bool,
+        typer.Option(
+            "--test",
+            help="End with the final test, unless this very model has had it. The run records "
+            "that use of the test set.",
+        ),
+    ] = False,
     dry_run: Annotated[
-        bool, typer.Option("--dry-run", help="Check space and data, print the plan, start nothing.")
+        bool,
+        typer.Option(
+            "--dry-run",
+            help="Check the space and the data, and print the plan with an estimate of its time "
+            "and disk space. Start no search.",
+        ),
     ] = False,
     warm_start: Annotated[
-        Path | None, typer.Option(metavar="OLD_RUN", help="Carry its results into a new search.")
+        Path | None,
+        typer.Option(
+            metavar="OLD_RUN",
+            help="Start a new search from this run's results. If they are not comparable, its "
+            "best configurations are trained first.",
+        ),
     ] = None,
-    retry_failed: Annotated[
-        bool, typer.Option("--retry-failed", help="Give failed trials another go.")
-    ] = False,
+    retry_failed: RetryFailed = False,
     column: Column = None,
     separator: Separator = None,
     encoding: Encoding = None,
     missing: Missing = None,
-    budget: Budget = None,
+    budget: Annotated[
+        str | None,
+        typer.Option(
+            metavar="N|TIME",
+            help="All that the search may spend: a number of full trainings of the default "
+            "configuration, or a wall time such as 6h. The default is the space's.",
+        ),
+    ] = None,
     max_latency_ms: Annotated[
         float | None,
-        typer.Option(metavar="MS", help="The final model's most time for an image, on one thread."),
+        typer.Option(
+            metavar="MS",
+            help="The final model's maximum time for one image, in milliseconds on one CPU thread.",
+        ),
     ] = None,
     max_size_mb: Annotated[
-        float | None, typer.Option(metavar="MB", help="The final model's largest size.")
+        float | None,
+        typer.Option(metavar="MB", help="The final model's maximum size, in millions of bytes."),
     ] = None,
     tries: Annotated[
         list[str] | None,
         typer.Option(
             "--try",
             metavar="'KEY=VALUE ...'",
-            help="Train the default configuration with these changes too, to the end.",
+            help="Also train the default configuration with these changes, to the end. They may "
+            "lie outside the space's ranges. Can be repeated.",
         ),
     ] = None,
 ) -> None:
-    """Search a space. The same command again resumes; a higher --budget extends."""
-    started = time.time()  # before the imports, which take seconds
+    """Search a space for the best settings, and write the final model to RUN/best.
+
+    The same command resumes a search that was stopped. With a higher --budget
+    or --trials, it extends one that has finished.
+    """
+    # A budget in wall time includes the imports below, which take seconds.
+    started = time.time()
     from search.api.request import SearchRequest, run_search
     from search.space.changes import read_changes
     from search.space.overrides import as_overrides
@@ -102,8 +140,22 @@ def search(
     run_search(request)
 
 
-def status(folder: RunFolder, as_json: Json = False, details: Details = False) -> None:
-    """Show a search's progress and leaderboard, also while it runs."""
+def status(
+    folder: RunFolder,
+    as_json: Json = False,
+    details: Annotated[
+        bool,
+        typer.Option(
+            "--details",
+            help="Also print the tables of the final selection, of each setting's importance and "
+            "of the test.",
+        ),
+    ] = False,
+) -> None:
+    """Show a search's progress, leaderboard and results, also while it runs.
+
+    For a search that was stopped, it prints the command that resumes it.
+    """
     from search.state import journal
     from search.state.ranking import unfinished_count
     from search.state.summary import summarize
@@ -126,22 +178,29 @@ def status(folder: RunFolder, as_json: Json = False, details: Details = False) -
 
 def test(
     folder: RunFolder,
-    data: Moved = None,
+    data: MovedData = None,
     trust_code: TrustCode = False,
     address: Address = None,
     trial: TrialNumber = None,
-    details: Details = False,
+    details: Annotated[
+        bool, typer.Option("--details", help="Also print the tables with the further metrics.")
+    ] = False,
 ) -> None:
-    """Test best/, the winner's seeds and the default configuration's. Every use is recorded."""
+    """Score a finished search on the test set. Every use is recorded.
+
+    It scores the final model as predict runs it. For a paper, it also scores
+    the seeds of the winner and of the default configuration by the field's
+    protocol.
+    """
     from search.api.runs import open_run
     from search.report.notices import cautions, demo
     from search.state.result import SearchResult
     from search.terminal.console import say
     from search.terminal.standings import print_headline, print_test_details, print_trial_test
 
-    opened = open_run(folder, trust_code=trust_code)
-    opened.test(data, trial=trial, address=address)
-    run = opened.read()
+    search_run = open_run(folder, trust_code=trust_code)
+    search_run.test(data, trial=trial, address=address)
+    run = search_run.read()
     if trial is not None:
         print_trial_test(run.trial_tests[-1])
     else:
@@ -159,32 +218,49 @@ def sweep(
     folder: RunFolder,
     param: Annotated[str, typer.Option(metavar="NAME", help="The setting to vary.")],
     values: Annotated[
-        str | None, typer.Option(metavar="A,B,C", help="Its values; by default the space's.")
+        str | None,
+        typer.Option(
+            metavar="A,B,C",
+            help="The setting's values. By default they are those that the space lists, or five "
+            "in its range and the winner's own.",
+        ),
     ] = None,
-    seeds: Annotated[int, typer.Option(metavar="N", min=1, help="Trainings at each value.")] = 3,
+    seeds: Annotated[
+        int, typer.Option(metavar="N", min=1, help="How many trainings each value gets.")
+    ] = 3,
     as_json: Json = False,
-    data: Moved = None,
+    data: MovedData = None,
     trust_code: TrustCode = False,
     address: Address = None,
 ) -> None:
-    """Train the winner at each value of one setting, and plot its validation score."""
+    """Train the winner at each value of one setting, and plot its validation score.
+
+    The plot and its table go to RUN/sweeps/NAME. The same command resumes.
+    """
     from search.api.runs import open_run
     from search.api.sweeping import SweepRequest, run_sweep
     from search.space.document import read_assignment
-    from search.terminal.console import drawn, plain_console, say
+    from search.terminal.console import plain_console, say, to_rich_table
 
     open_run(folder).require_trust(trust_code)
-    listed = None
+    value_list = None
     if values is not None:
-        _, listed = read_assignment(f"values=[{values.strip('[]')}]", f"--values {values}")
+        _, value_list = read_assignment(f"values=[{values.strip('[]')}]", f"--values {values}")
+    request = SweepRequest(
+        invocation_of(context),
+        param=param,
+        values=value_list,
+        seeds=seeds,
+        data=data,
+        address=address,
+    )
+    # The progress goes to standard error, so that standard output holds only the result.
     with redirect_stdout(sys.stderr):
-        result = run_sweep(
-            folder, SweepRequest(invocation_of(context), param, listed, seeds, data, address)
-        )
+        result = run_sweep(folder, request)
     if as_json:
         typer.echo(json.dumps(result.records(), indent=2))
         return
-    plain_console().print("", drawn(result.table()), "", result.legend, sep="\n")
+    plain_console().print("", to_rich_table(result.table()), "", result.legend, sep="\n")
     say(f"Plot:  {result.folder / 'sweep.png'}, also as .svg and .pdf")
     say(f"Table: {result.folder / 'sweep.md'}, also as .tex and .csv")
 
@@ -192,12 +268,19 @@ def sweep(
 def refit(
     folder: RunFolder,
     data: Annotated[
-        str | None, typer.Option(metavar="PATH", help="In place of the run's: moved, or grown.")
+        str | None,
+        typer.Option(
+            metavar="PATH", help="The data to train on, if the run's has moved or has grown."
+        ),
     ] = None,
     trust_code: TrustCode = False,
     address: Address = None,
 ) -> None:
-    """Train the model of best/ again on every labelled image, into RUN/refit."""
+    """Train the final model again on every labelled image, into RUN/refit.
+
+    That includes the test images, so none is left to score the new model.
+    Quote the test of best/, which stays as it is.
+    """
     from search.api.runs import open_run
 
     open_run(folder, trust_code=trust_code).refit(data, address=address)
@@ -211,10 +294,14 @@ def refit(
 def report(
     folder: RunFolder,
     to: Annotated[
-        Path | None, typer.Option(metavar="DIR", help="Write here instead of the run's folder.")
+        Path | None,
+        typer.Option(metavar="DIR", help="The folder to write to. The default is the run's."),
     ] = None,
 ) -> None:
-    """Write report.html, with its tables as Markdown, LaTeX and CSV. It needs only the run."""
+    """Write report.html, with its tables as Markdown, LaTeX and CSV.
+
+    It needs only the run's folder, and works while the search is running.
+    """
     from search.api.runs import open_run
 
     typer.echo(f"Report: {open_run(folder).report(to)}")

@@ -1,4 +1,4 @@
-"""A searched parameter as an axis from 0 to 1, and whether a value sits at an end of it."""
+"""A searched parameter as a chart's axis, and whether a value lies at the edge of its range."""
 
 import math
 from dataclasses import dataclass
@@ -9,27 +9,43 @@ from protoprop.support.errors import FieldError
 from search.report.text import value_text
 from search.space import Parameter, Value
 
-# How much of a continuous range counts as its edge, at each end.
-_EDGE = 0.05
+# This fraction of a continuous range counts as its edge, at each end.
+_EDGE_SHARE = 0.05
+_MAX_TICKS = 8
 
 
 @dataclass(frozen=True)
 class ChartAxis:
-    """Listed values are evenly spaced, numbers in rising order. A range keeps its scale."""
+    """An axis that maps the values of a parameter to positions from 0 to 1.
+
+    Listed values are evenly spaced, and a range keeps its linear or logarithmic scale.
+
+    Args:
+        parameter: A parameter with several values. Its cases are merged into one axis.
+        settings_type: The class that declares the setting, whose bounds `edge` needs.
+    """
 
     parameter: Parameter
-    known: type[Settings] = Settings
+    settings_type: type[Settings] = Settings
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "parameter", self.parameter.hull)
 
     @property
     def choices(self) -> list[Any]:
-        listed: list[Any] = list(self.parameter.values)
-        return sorted(listed) if all(map(_is_number, listed)) else listed
+        """The listed values, in rising order if all are numbers. A range has none."""
+        values: list[Any] = list(self.parameter.values)
+        return sorted(values) if all(map(_is_number, values)) else values
 
     def position(self, value: Any) -> float | None:
-        """None for a value that the parameter does not take."""
+        """Return where a value lies on the axis.
+
+        Args:
+            value: A value of the setting.
+
+        Returns:
+            Its position from 0 to 1, or None if the parameter does not take that value.
+        """
         span = self.parameter.range
         if span is None:
             choices = self.choices
@@ -41,24 +57,34 @@ class ChartAxis:
         return (value - span.low) / (span.high - span.low)
 
     def ticks(self) -> list[tuple[float, str]]:
+        """Return positions and labels for up to 8 listed values, or a range's ends and middle."""
         span = self.parameter.range
         if span is None:
-            values = self.choices[:: math.ceil(len(self.choices) / 8)]
+            values = self.choices[:: math.ceil(len(self.choices) / _MAX_TICKS)]
         else:
             middle = span.nearest(float(f"{span.middle():.2g}"))
             values = list(dict.fromkeys([span.low, middle, span.high]))
         return [(self.position(value) or 0.0, value_text(value)) for value in values]
 
     def edge(self, value: Value) -> Literal["lower", "upper"] | None:
-        """The end that `value` sits at, if the range could be widened there."""
-        span, choices = self.parameter.range, self.choices
-        # Of two values, either is an end, which tells nothing.
-        ordered = span or (len(choices) > 2 and all(map(_is_number, choices)))
+        """Return the end of the axis at which a value lies, if the space could be widened there.
+
+        Args:
+            value: A value of the setting.
+
+        Returns:
+            "lower" or "upper" if it is within 5% of a range's end, or is the first or last of three
+            or more listed numbers. None otherwise, or if the setting allows nothing beyond.
+        """
+        span = self.parameter.range
+        choices = self.choices
+        # With only two values each is an end, so being at one says nothing.
+        is_ordered = span is not None or (len(choices) > 2 and all(map(_is_number, choices)))
         position = self.position(value)
-        if position is None or not ordered:
+        if position is None or not is_ordered:
             return None
         low, high = (span.low, span.high) if span else (choices[0], choices[-1])
-        margin = _EDGE if span else 0
+        margin = _EDGE_SHARE if span else 0
         if position <= margin and self._allows_beyond(low, -1):
             return "lower"
         if position >= 1 - margin and self._allows_beyond(high, +1):
@@ -66,12 +92,14 @@ class ChartAxis:
         return None
 
     def _allows_beyond(self, end: float, direction: int) -> bool:
+        """Return whether the setting accepts the next number below (-1) or above (+1) `end`."""
         name = self.parameter.name
-        whole = self.known.kind(name) is int
+        if self.settings_type.kind(name) is int:
+            next_value = end + direction
+        else:
+            next_value = math.nextafter(end, direction * math.inf)
         try:
-            self.known.check(
-                name, end + direction if whole else math.nextafter(end, direction * math.inf)
-            )
+            self.settings_type.check(name, next_value)
         except FieldError:
             return False
         return True

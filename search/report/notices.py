@@ -1,4 +1,4 @@
-"""What a reader of the result should be wary of."""
+"""The warnings and advice that are shown with a search's result."""
 
 from collections.abc import Iterator
 from itertools import pairwise
@@ -7,7 +7,7 @@ from typing import NamedTuple
 from protoprop.settings import BUILTIN_ROOT
 from protoprop.support.wording import counted, short_list
 from search.report.axes import ChartAxis
-from search.report.headline import spending
+from search.report.headline import describe_spending
 from search.report.text import value_text
 from search.state.cost import was_cut_short
 from search.state.records import Run
@@ -16,6 +16,13 @@ from search.state.warnings import search_warnings
 
 
 class Notice(NamedTuple):
+    """A warning for the reader of a result.
+
+    Args:
+        title: Its opening words, which the report sets in bold.
+        text: The rest, which follows the title after a space.
+    """
+
     title: str
     text: str
 
@@ -24,6 +31,14 @@ class Notice(NamedTuple):
 
 
 def demo(run: Run) -> Iterator[Notice]:
+    """Warn that a run is on the built-in shapes, if it is.
+
+    Args:
+        run: The search.
+
+    Yields:
+        One notice for such a run, and none for a run on real data.
+    """
     if run.space.data.root == BUILTIN_ROOT:
         yield Notice(
             "DEMO on built-in data.",
@@ -33,34 +48,60 @@ def demo(run: Run) -> Iterator[Notice]:
 
 
 def cautions(result: SearchResult) -> list[Notice]:
-    """What a reader must know before quoting the score."""
+    """List what a reader must know before quoting a search's score.
+
+    Args:
+        result: The search's result.
+
+    Returns:
+        Notices if the search is unfinished, if its time ran out before the winner was fully
+        trained, if its test is out of date, or if the test set has had other uses.
+    """
     return [*_unfinished(result), *_short_of_time(result), *_test_history(result)]
 
 
 def advice(result: SearchResult) -> list[Notice]:
-    about_data = (Notice("Data warning:", text) for text in result.run.data_warnings)
-    return [*search_advice(result), *about_data]
+    """List the signs that a different search or better data would give a better model.
+
+    Args:
+        result: The search's result.
+
+    Returns:
+        The notices of `search_advice`, followed by the warnings about the data.
+    """
+    data_notices = (Notice("Data warning:", text) for text in result.run.data_warnings)
+    return [*search_advice(result), *data_notices]
 
 
 def search_advice(result: SearchResult) -> list[Notice]:
-    return [*(Notice("Warning:", text) for text in search_warnings(result.run)), *_edges(result)]
+    """List the signs that a different search would give a better model.
+
+    Args:
+        result: The search's result.
+
+    Returns:
+        Notices if trials were stopped while all were still at chance, if the winner was still
+        improving at its last epoch, or if it lies at the edge of a range.
+    """
+    warnings = [Notice("Warning:", text) for text in search_warnings(result.run)]
+    return [*warnings, *_winner_at_edge(result)]
 
 
 def _unfinished(result: SearchResult) -> Iterator[Notice]:
     if not result.is_finished:
-        text = f"It has {spending(result.run)}, so the winner may change."
+        text = f"It has {describe_spending(result.run)}, so the winner may change."
         yield Notice("The search is unfinished.", text)
 
 
 def _short_of_time(result: SearchResult) -> Iterator[Notice]:
-    run, best = result.run, result.winner
+    run = result.run
+    best = result.winner
     if best is None or not result.is_finished:
         return
     remedy = "The same command with a higher --budget goes on from here."
     if best.trial.sample:
-        share = (
-            f"{min(best.trial.sample, run.images[0]):,} of the {run.images[0]:,} training images"
-        )
+        train_images = run.images[0]
+        share = f"{min(best.trial.sample, train_images):,} of the {train_images:,} training images"
         yield Notice("The budget was too short.", f"The model has learned from {share}. {remedy}")
     elif was_cut_short(best.trial, run.space):
         epochs = f"{best.trial.epochs:g} of {run.space.epochs(best.trial.params):g} epochs"
@@ -76,34 +117,42 @@ def _test_history(result: SearchResult) -> Iterator[Notice]:
             "or by a run that it was warm-started from. Report every use.",
         )
     if run.trial_tests:
-        tested = short_list(dict.fromkeys(str(use.trial) for use in run.trial_tests))
+        tested_trials = short_list(dict.fromkeys(str(use.trial) for use in run.trial_tests))
         yield Notice(
             "Single trials were tested",
-            f"{counted(len(run.trial_tests), 'time')} (trial {tested}). Choosing among trials by "
-            "these scores spoils the test. Report every use.",
+            f"{counted(len(run.trial_tests), 'time')} (trial {tested_trials}). Choosing among "
+            "trials by these scores spoils the test. Report every use.",
         )
     if not run.tests:
         return
+
     last = run.tests[-1]
+    added_trials = len(run.search_trials) - last.trials
     if result.test is None:
         yield Notice(
             "The test is out of date.",
             f"It was of trial {last.winner}, after {counted(last.trials, 'trial')}. The search has "
             "gone on since, and its present winner has not been tested.",
         )
-    elif added := len(run.search_trials) - last.trials:
+    elif added_trials:
         yield Notice(
             "The search was extended after its test,",
-            f"by {counted(added, 'trial')}. The winner has not changed.",
+            f"by {counted(added_trials, 'trial')}. The winner has not changed.",
         )
     if len(run.tests) == 1:
         return
-    if len({use.details.get("images") for use in run.tests} - {None}) > 1:
+
+    image_checksums = {use.details.get("images") for use in run.tests} - {None}
+    if len(image_checksums) > 1:
         yield Notice(
             "The test images were changed between its uses.",
             "These figures are of the latest images, and cannot be set beside the earlier ones.",
         )
-    if any(a.trials != b.trials or a.winner != b.winner for a, b in pairwise(run.tests)):
+    was_extended_between_tests = any(
+        earlier.trials != later.trials or earlier.winner != later.winner
+        for earlier, later in pairwise(run.tests)
+    )
+    if was_extended_between_tests:
         yield Notice(
             "This run was tested, extended and tested again.",
             f"The test set was used {len(run.tests)} times. Test scores were known when the search "
@@ -115,19 +164,22 @@ def _test_history(result: SearchResult) -> Iterator[Notice]:
         )
 
 
-def _edges(result: SearchResult) -> Iterator[Notice]:
-    run, best = result.run, result.winner
+def _winner_at_edge(result: SearchResult) -> Iterator[Notice]:
+    run = result.run
+    best = result.winner
     if best is None or len(run.search_trials) < 2:
         return
-    found = [
-        f"{parameter.name} = {value_text(best.params[parameter.name])} ({end} end)"
-        for parameter in run.space.searched
-        if parameter.name in best.params
-        and (end := ChartAxis(parameter, run.space.known).edge(best.params[parameter.name]))
-    ]
-    if found:
+    at_edge = []
+    for parameter in run.space.searched:
+        if parameter.name not in best.params:
+            continue
+        value = best.params[parameter.name]
+        end = ChartAxis(parameter, run.space.known).edge(value)
+        if end:
+            at_edge.append(f"{parameter.name} = {value_text(value)} ({end} end)")
+    if at_edge:
         yield Notice(
             "The winner sits on the edge of a range.",
-            f"{', '.join(found)}. That may be chance. If protoprop sweep finds a better value "
+            f"{', '.join(at_edge)}. That may be chance. If protoprop sweep finds a better value "
             "beyond, widen the range in a new search, warm-started from this one.",
         )

@@ -1,4 +1,7 @@
-"""Writes a run's report. The templates choose what to draw, and call the parts that draw it."""
+"""Writing a run's report.
+
+The Jinja templates in `templates/` choose what to show, and call the modules that draw it.
+"""
 
 import json
 from collections.abc import Iterable
@@ -9,21 +12,28 @@ from typing import Any
 from jinja2 import Environment, PackageLoader, StrictUndefined
 from optuna.storages import JournalStorage
 from optuna.storages.journal import BaseJournalBackend
+from typing_extensions import override
 
 from protoprop.support.errors import InputError
 from protoprop.support.files import DISK_FULL
 from search.effects import estimate_effects
 from search.report import (
-    delivered,
     evidence_charts,
     final_model,
+    final_model_scores,
     mistakes,
     notices,
     search_charts,
     settings,
 )
-from search.report.headline import METRICS_LEGEND, compute_spent, headline, spending, states
-from search.report.run_tables import protocol, result_tables, search_tables
+from search.report.headline import (
+    METRICS_LEGEND,
+    describe_compute,
+    describe_spending,
+    describe_trial_states,
+    headline,
+)
+from search.report.run_tables import describe_protocol, search_tables, tables_of_test
 from search.report.tables import store
 from search.report.text import metric_name
 from search.state.audit import read_audit
@@ -33,55 +43,78 @@ from search.state.records import Run
 from search.state.result import SearchResult
 from search.strategy.sampling.export import build_study
 
-_PARTS = delivered, evidence_charts, final_model, mistakes, notices, search_charts, settings
+# The templates call functions of these modules by name, so renaming one means editing them too.
+_TEMPLATE_MODULES = {
+    "evidence_charts": evidence_charts,
+    "final_model": final_model,
+    "final_model_scores": final_model_scores,
+    "mistakes": mistakes,
+    "notices": notices,
+    "search_charts": search_charts,
+    "settings": settings,
+}
 
 
 def write_report(run: Run, to: Path | None = None) -> Path:
-    """Writes `report.html`, `tables/` and the Optuna study to the run's folder, or to `to`.
+    """Write a run's `report.html`, `tables/` and `optuna-study.log`.
 
-    It reads the run's folder and nothing else. Returns the page's path.
+    It reads the run's folder and nothing else, so it needs no data. When it writes to the run's
+    own folder, it also restores the files in `test/` from the journal.
+
+    Args:
+        run: The search, which need not have ended.
+        to: The folder to write to. By default it is the run's.
+
+    Returns:
+        The path of `report.html`.
+
+    Raises:
+        InputError: The folder cannot be written to.
     """
-    folder, result = to or run.folder, SearchResult(run)
-    tables, evidence, no_evidence = search_tables(result), None, None
+    folder = to or run.folder
+    result = SearchResult(run)
+    tables = search_tables(result)
     effects = estimate_effects(run)
     tables["importances"] = settings.importance_table(effects)
     tables["effects"] = settings.effects_table(effects)
+    evidence = None
+    evidence_error = None
     if run.tests:
-        tables |= result_tables(run)
+        tables |= tables_of_test(run)
         try:
             evidence = read_evidence(run.folder, run.tests[-1].time)
-            for own in (evidence, *evidence.others):
-                tables |= mistakes.mistake_tables(own)
+            for column_evidence in (evidence, *evidence.others):
+                tables |= mistakes.mistake_tables(column_evidence)
         except UnusableEvidenceError as error:
-            no_evidence = str(error)
+            evidence_error = str(error)
     best = result.winner
+    markers = search_charts.TrialMarkers(run, best.trial) if best and leaderboard(run) else None
     try:
         for name, table in tables.items():
             table.save(folder / "tables", name)
-        build_study(run, JournalStorage(buffer := _Buffer()))
-        store(folder / "optuna-study.log", "".join(f"{json.dumps(log)}\n" for log in buffer.logs))
+        _write_optuna_study(run, folder / "optuna-study.log")
         if run.tests and folder == run.folder:
             restore_test_files(folder)
         return write_page(
             folder / "report.html",
-            **{m.__name__.rpartition(".")[2]: m for m in _PARTS},
+            **_TEMPLATE_MODULES,
             run=run,
             result=result,
             metric=metric_name(run.metric),
             headline=headline(result),
             metrics_legend=METRICS_LEGEND,
-            spent=f"{spending(run)}; {compute_spent(run)}.",
+            spent=f"{describe_spending(run)}; {describe_compute(run)}.",
             effects=effects,
-            states=states(run),
+            states=describe_trial_states(run),
             tables={name: table for name, table in tables.items() if table.rows},
             test_is_current=result.test is not None,
-            protocol=run.tests and protocol(run.tests[-1]),
-            found=result.delivered,
+            protocol=describe_protocol(run.tests[-1]) if run.tests else None,
+            model_scores=result.delivered,
             model=result.final_model,
             audit=read_audit(run.folder),
             evidence=evidence,
-            no_evidence=no_evidence,
-            marks=best and leaderboard(run) and search_charts.TrialMarkers(run, best.trial),
+            evidence_error=evidence_error,
+            markers=markers,
             plotly=(files("plotly") / "package_data" / "plotly.min.js").read_text("utf-8"),
         )
     except OSError as error:
@@ -94,7 +127,15 @@ def write_report(run: Run, to: Path | None = None) -> Path:
 
 
 def write_page(path: Path, **context: Any) -> Path:
-    """From the template of its name. Every value is escaped."""
+    """Render an HTML page from its template, and write it.
+
+    Args:
+        path: The file to write. The template is the one in `templates/` with the same file name.
+        **context: The template's variables. Their values are escaped as HTML.
+
+    Returns:
+        The same path.
+    """
     environment = Environment(
         loader=PackageLoader("search.report"),
         autoescape=True,
@@ -107,14 +148,23 @@ def write_page(path: Path, **context: Any) -> Path:
     return path
 
 
-class _Buffer(BaseJournalBackend):
-    """Optuna's own file backend would lock and sync the file once for each trial."""
+def _write_optuna_study(run: Run, path: Path) -> None:
+    """Write the search trials in Optuna's journal format, which optuna-dashboard opens."""
+    backend = _InMemoryBackend()
+    build_study(run, JournalStorage(backend))
+    store(path, "".join(f"{json.dumps(log)}\n" for log in backend.logs))
+
+
+class _InMemoryBackend(BaseJournalBackend):
+    """Collects a study's log, as Optuna's file backend would lock and sync once for each trial."""
 
     def __init__(self) -> None:
         self.logs: list[dict[str, Any]] = []
 
+    @override
     def read_logs(self, log_number_from: int) -> Iterable[dict[str, Any]]:
         return self.logs[log_number_from:]
 
+    @override
     def append_logs(self, logs: list[dict[str, Any]]) -> None:
         self.logs += logs

@@ -1,4 +1,4 @@
-"""Tables of text, and how to write them so that no label is taken for markup or a formula."""
+"""Tables of text, written as Markdown, LaTeX and CSV so that no label is taken for markup."""
 
 import csv
 import io
@@ -12,12 +12,13 @@ from protoprop.support.files import atomic_write
 from protoprop.support.tables import NUMBER, as_text_cell
 from search.report.text import capitalised, metric_name
 
+# This fills a cell that has no value.
 MISSING = "–"
 
-_FIGURE = re.compile(rf"{NUMBER}( ± {NUMBER})?")
+_NUMERIC_CELL = re.compile(rf"{NUMBER}( ± {NUMBER})?")
 # An underscore between letters or digits is plain text already, as in batch_size.
 _MARKDOWN_MARKUP = re.compile(r"[\\`*\[\]<>|&~$]|(?<![^\W_])_|_(?![^\W_])")
-_LATEX = str.maketrans(
+_LATEX_ESCAPES = str.maketrans(
     {character: f"\\{character}" for character in "&%$#_{}"}
     | {
         "\\": r"\textbackslash{}",
@@ -41,29 +42,77 @@ _LATEX = str.maketrans(
 
 
 def percent(mean: float, error: float | None = None) -> str:
-    """Fractions as the paper prints them: "96.7 ± 0.7", or "96.7" with no standard error."""
-    return f"{100 * mean:.1f}" + ("" if error is None else f" ± {100 * error:.1f}")
+    """Format a fraction in percent as the paper does, with one decimal place and no "%".
+
+    Args:
+        mean: The fraction.
+        error: Its standard error as a fraction, if it has one.
+
+    Returns:
+        Text such as "96.7 ± 0.7", or "96.7" with no standard error.
+    """
+    if error is None:
+        return f"{100 * mean:.1f}"
+    return f"{100 * mean:.1f} ± {100 * error:.1f}"
 
 
-def points(difference: float, error: float | None = None) -> str:
-    """Such as "+1.2 ± 0.7"."""
+def signed_points(difference: float, error: float | None = None) -> str:
+    """Format a difference of two fractions in percentage points, always with its sign.
+
+    Args:
+        difference: The difference, as a fraction.
+        error: Its standard error as a fraction, if it has one.
+
+    Returns:
+        Text such as "+1.2 ± 0.7" or "−0.4", with a typographic minus.
+    """
     spread = "" if error is None else f" ± {100 * error:.1f}"
     return f"{100 * difference:+.1f}{spread}".replace("-", "−")
 
 
 def metric_text(metrics: Mapping[str, Any], key: str) -> str:
-    """One metric of `ranking.mean_and_error`, in percent."""
+    """Format one metric in percent, with its standard error if that is known.
+
+    Args:
+        metrics: Fractions by key. A metric's standard error is under `<key>_se`.
+        key: The metric, such as "hm".
+
+    Returns:
+        Text such as "96.7 ± 0.7", or a dash if the metric is missing.
+    """
     return percent(metrics[key], metrics.get(f"{key}_se")) if key in metrics else MISSING
 
 
-def measures(metrics: Mapping[str, Any], keys: Iterable[str], side: str = "") -> dict[str, str]:
-    """A row's cells for these metrics, by their titles. side: such as "test"."""
-    return {capitalised(f"{side} {metric_name(k)}".strip()): metric_text(metrics, k) for k in keys}
+def metric_cells(
+    metrics: Mapping[str, Any], keys: Iterable[str], split: str = ""
+) -> dict[str, str]:
+    """Format several metrics as the cells of a table's row.
+
+    Args:
+        metrics: Fractions by key, as for `metric_text`.
+        keys: The metrics to show.
+        split: A word to put before each title, such as "test".
+
+    Returns:
+        Each metric's text by its title, such as `{"Test HM": "96.7 ± 0.7"}`.
+    """
+    cells = {}
+    for key in keys:
+        title = capitalised(f"{split} {metric_name(key)}".strip())
+        cells[title] = metric_text(metrics, key)
+    return cells
 
 
 @dataclass(frozen=True)
 class Table:
-    """bold: the (row, column) of each cell that stands out, in all formats but CSV."""
+    """A table whose cells are text.
+
+    Args:
+        header: The titles of the columns.
+        rows: The cells of each row.
+        bold: The (row, column) of each cell to set in bold, in every format but CSV. Row 0 is the
+            first below the header.
+    """
 
     header: Sequence[str]
     rows: Sequence[Sequence[str]]
@@ -71,52 +120,79 @@ class Table:
 
     @classmethod
     def of(cls, records: Iterable[Mapping[str, object]]) -> "Table":
-        """From rows that each name their columns."""
+        """Make a table from rows that map column titles to values.
+
+        Args:
+            records: The rows, which must all have the same keys in the same order.
+
+        Returns:
+            The table, with each value converted by `str`.
+        """
         rows = list(records)
-        return cls(list(rows[0]) if rows else [], [list(map(str, row.values())) for row in rows])
+        header = list(rows[0]) if rows else []
+        return cls(header, [list(map(str, row.values())) for row in rows])
 
     @property
     def numeric(self) -> list[bool]:
-        """Which columns hold only figures, and so align to the right. The first names the rows."""
+        """Whether each column holds only numbers. The first, which names the rows, never counts."""
         return [
-            column > 0
-            and all(row[column] == MISSING or _FIGURE.fullmatch(row[column]) for row in self.rows)
+            column > 0 and all(_is_numeric_or_missing(row[column]) for row in self.rows)
             for column in range(len(self.header))
         ]
 
     def to_markdown(self) -> str:
-        header, *rows = self._cells(as_markdown, "**{}**")
-        rule = ["---:" if numeric else "---" for numeric in self.numeric]
+        """Return the table as Markdown, with its numeric columns aligned to the right."""
+        header, *rows = self._escaped_rows(as_markdown, bold_format="**{}**")
+        rule = ["---:" if is_numeric else "---" for is_numeric in self.numeric]
         return "".join(f"| {' | '.join(row)} |\n" for row in (header, rule, *rows))
 
     def to_latex(self) -> str:
-        """A `tabular` for the booktabs package."""
-        header, *rows = (" & ".join(row) + r" \\" for row in self._cells(_latex, r"\textbf{{{}}}"))
-        columns = "".join("r" if numeric else "l" for numeric in self.numeric)
-        top = [rf"\begin{{tabular}}{{{columns}}}", r"\toprule", header, r"\midrule"]
+        """Return the table as a LaTeX `tabular`, which needs the booktabs package."""
+        escaped_rows = self._escaped_rows(_as_latex, bold_format=r"\textbf{{{}}}")
+        header, *rows = (" & ".join(row) + r" \\" for row in escaped_rows)
+        alignment = "".join("r" if is_numeric else "l" for is_numeric in self.numeric)
+        top = [rf"\begin{{tabular}}{{{alignment}}}", r"\toprule", header, r"\midrule"]
         return "\n".join([*top, *rows, r"\bottomrule", r"\end{tabular}", ""])
 
     def to_csv(self) -> str:
+        """Return the table as CSV, in which a spreadsheet takes no cell for a formula."""
         text = io.StringIO()
         csv.writer(text).writerows(map(as_text_cell, row) for row in (self.header, *self.rows))
         return text.getvalue()
 
     def save(self, folder: Path, name: str) -> None:
-        """Writes `name`.md, .tex and .csv. With no rows, it removes those of an earlier table."""
+        """Write the table as `.md`, `.tex` and `.csv` files.
+
+        A table with no rows removes those files instead, so that none is left from an earlier one.
+
+        Args:
+            folder: The folder to write to.
+            name: The files' name without a suffix.
+        """
         # Without the byte-order mark, Excel garbles "±".
         texts = {"md": self.to_markdown(), "tex": self.to_latex(), "csv": f"\ufeff{self.to_csv()}"}
         for suffix, text in texts.items():
             store(folder / f"{name}.{suffix}", text if self.rows else None)
 
-    def _cells(self, escape: Callable[[str], str], bold: str) -> list[list[str]]:
-        return [
-            [(bold if (y, x) in self.bold else "{}").format(escape(c)) for x, c in enumerate(row)]
-            for y, row in enumerate((self.header, *self.rows), start=-1)
-        ]
+    def _escaped_rows(self, escape: Callable[[str], str], bold_format: str) -> list[list[str]]:
+        """Return the header and then each row, with the cells escaped and the bold ones marked."""
+        escaped_rows = []
+        for row_index, row in enumerate((self.header, *self.rows), start=-1):
+            cells = []
+            for column_index, cell in enumerate(row):
+                is_bold = (row_index, column_index) in self.bold
+                cells.append(bold_format.format(escape(cell)) if is_bold else escape(cell))
+            escaped_rows.append(cells)
+        return escaped_rows
 
 
 def store(path: Path, text: str | None) -> None:
-    """Replaces the file whole, or with None removes it."""
+    """Replace a text file atomically, or remove it.
+
+    Args:
+        path: The file.
+        text: Its new content, which is written as UTF-8. None removes the file if it exists.
+    """
     if text is None:
         path.unlink(missing_ok=True)
         return
@@ -124,15 +200,26 @@ def store(path: Path, text: str | None) -> None:
         scratch.write_bytes(text.encode(errors="backslashreplace"))
 
 
+def as_markdown(cell: str) -> str:
+    """Escape text so that Markdown shows it as it is.
+
+    Args:
+        cell: Any text.
+
+    Returns:
+        The text on one line, with a backslash before each character that would be markup.
+    """
+    return _MARKDOWN_MARKUP.sub(r"\\\g<0>", _one_line(cell))
+
+
+def _as_latex(cell: str) -> str:
+    # Two hyphens would be set as one dash.
+    return re.sub("-(?=-)", "-{}", _one_line(cell).translate(_LATEX_ESCAPES))
+
+
 def _one_line(cell: str) -> str:
     return " ".join(cell.split())
 
 
-def as_markdown(cell: str) -> str:
-    """Return the text on one line, escaped so that Markdown shows it as it is."""
-    return _MARKDOWN_MARKUP.sub(r"\\\g<0>", _one_line(cell))
-
-
-def _latex(cell: str) -> str:
-    # Two hyphens would be set as one dash.
-    return re.sub("-(?=-)", "-{}", _one_line(cell).translate(_LATEX))
+def _is_numeric_or_missing(cell: str) -> bool:
+    return cell == MISSING or _NUMERIC_CELL.fullmatch(cell) is not None

@@ -1,4 +1,4 @@
-"""A space's configurations, one by one."""
+"""Enumerating and counting the configurations of a space."""
 
 import itertools
 import math
@@ -10,43 +10,72 @@ from search.space.schema import Space
 
 
 def grid(space: Space) -> Iterator[Params]:
-    """Every configuration once. With a continuous range there is no end to them."""
-    seen, ignored = set(), space.ignored
-    # A range that nothing reads would give the same configuration for ever.
-    parameters = [
-        replace(p, range=None, values=(p.prior,), cases=()) if p in ignored else p
-        for p in space.parameters.values()
-    ]
-    for params in _extend(space, {}, parameters):
-        if (key := tuple(params.items())) not in seen:
-            seen.add(key)
+    """Yield every configuration of a space once.
+
+    Args:
+        space: The space. If it searches a continuous range, the iterator never ends.
+
+    Yields:
+        Whole configurations, with the last parameter varying fastest.
+    """
+    ignored = space.ignored
+    parameters = []
+    for parameter in space.parameters.values():
+        if parameter in ignored:
+            # A range that no model reads would give the same configuration for ever.
+            parameter = replace(parameter, range=None, values=(parameter.prior,), cases=())
+        parameters.append(parameter)
+
+    yielded = set()
+    for params in _completions(space, {}, parameters):
+        key = tuple(params.items())
+        if key not in yielded:
+            yielded.add(key)
             yield params
 
 
-def size(space: Space, most: int) -> int:
-    """How many there are, counted up to `most`."""
-    spans = [p.range for p in space.searched if p.range and not p.conditions]
+def size(space: Space, limit: int) -> int:
+    """Count the distinct configurations of a space, up to a limit.
+
+    Args:
+        space: The space.
+        limit: The count at which to stop.
+
+    Returns:
+        The count, or `limit` if there are more, as there are with a continuous range.
+    """
+    spans = [
+        parameter.range
+        for parameter in space.searched
+        if parameter.range and not parameter.conditions
+    ]
     if any(not (span.step or span.integer) for span in spans):
-        return most
-    return sum(1 for _ in itertools.islice(grid(space), most))
+        return limit
+    return sum(1 for _ in itertools.islice(grid(space), limit))
 
 
-def _extend(space: Space, chosen: Params, rest: list[Parameter]) -> Iterator[Params]:
-    if not rest:
+def _completions(space: Space, chosen: Params, remaining: list[Parameter]) -> Iterator[Params]:
+    """Yield each configuration that adds values of the `remaining` parameters to `chosen`."""
+    if not remaining:
         yield space.complete(chosen)
-    elif (first := rest[0]).active(chosen):
-        case = first.given(chosen)
-        for value in _values(case) if space.matters(first, chosen) else [case.prior]:
-            yield from _extend(space, chosen | {first.name: value}, rest[1:])
-    else:
-        yield from _extend(space, chosen, rest[1:])
+        return
+    parameter, *later = remaining
+    if not parameter.active(chosen):
+        yield from _completions(space, chosen, later)
+        return
+    case = parameter.given(chosen)
+    values = _grid_values(case) if space.matters(parameter, chosen) else [case.prior]
+    for value in values:
+        yield from _completions(space, chosen | {parameter.name: value}, later)
 
 
-def _values(parameter: Parameter) -> Iterator[Value]:
+def _grid_values(parameter: Parameter) -> Iterator[Value]:
+    """Iterate over a parameter's values. A continuous range gives distinct ones without end."""
     span = parameter.range
     if span is None:
         return iter(parameter.values)
-    if step := span.step or span.integer:
+    if span.step or span.integer:
+        step = span.step or 1
         count = math.floor((span.high - span.low) / step + 1e-9) + 1
-        return (span.nearest(span.low + k * step) for k in range(count))
-    return (span.low + (span.high - span.low) / k for k in itertools.count(2))
+        return (span.nearest(span.low + index * step) for index in range(count))
+    return (span.low + (span.high - span.low) / divisor for divisor in itertools.count(2))

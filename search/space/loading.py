@@ -1,4 +1,4 @@
-"""From a space file and the command line's overrides to a checked `Space`."""
+"""Loading a space: from a file and the command line's overrides to a validated `Space`."""
 
 import copy
 import os
@@ -12,24 +12,31 @@ from protoprop.settings import BUILTIN_ROOT, METHODS, Settings
 from protoprop.settings.plugins import Plugin
 from protoprop.support.errors import InputError, did_you_mean
 from protoprop.support.wording import raise_all
-from search.space.document import Document, from_mapping, read_document
+from search.space.document import Document, Keys, from_mapping, read_document
 from search.space.overrides import Override, as_overrides
-from search.space.per_model import choose_section, listed_models, model_entry
+from search.space.per_model import choose_model_section, listed_models, model_entry
 from search.space.portfolio import portfolio_problems
-from search.space.recipe import WITHOUT_GPU, fitted, lacks_gpu, own_network, take_automatic
+from search.space.recipe import (
+    WITHOUT_GPU,
+    flag_choosing_network,
+    lacks_gpu,
+    pop_automatic_values,
+    resolve_automatic_values,
+)
 from search.space.schema import Space
-from search.space.validation import remove, validate
-from search.space.wandb import translate
+from search.space.validation import remove_key, validate
+from search.space.wandb import translate_sweep_file
 
 _PACKAGE = Path(__file__).resolve().parents[1]
-# Inside the package once installed, beside it in a checkout.
+# The shipped spaces are inside the package once it is installed, and beside it in a checkout.
 SHIPPED = _PACKAGE / "spaces" if (_PACKAGE / "spaces").is_dir() else _PACKAGE.parent / "spaces"
-# The demo stands in for this folder alone. A root that a user wrote is meant to be there.
+# The demo stands in for this folder alone, because a root that a user wrote is meant to exist.
 _DEMO_ROOT = "data/ao_clevr"
-_NOT_KEYS = "plugins", "defaults", "sampler_file", "recipe", "unavailable"
-# What Weights & Biases calls a key, and what we call it.
-_OTHER_NAMES = {"method": "sampler"}
-_KEYS = [key for key in (*Space.model_fields, *_OTHER_NAMES) if key not in _NOT_KEYS]
+# These fields of `Space` are filled in while loading, and a file may not set them.
+_INTERNAL_FIELDS = "plugins", "defaults", "sampler_file", "recipe", "unavailable"
+# This maps the name that Weights & Biases gives a key to ours.
+_KEY_ALIASES = {"method": "sampler"}
+_FILE_KEYS = [key for key in (*Space.model_fields, *_KEY_ALIASES) if key not in _INTERNAL_FIELDS]
 
 
 def _print_note(note: str) -> None:
@@ -48,216 +55,303 @@ def load_space(
     defaults: Mapping[str, Any] | None = None,
     notify: Callable[[str], None] = _print_note,
 ) -> Space:
-    """Reads a space file, a shipped space's name or a dict, with the command line's changes.
+    """Read a space, apply the command line's changes to it, and validate it.
 
-    It runs the file of a method that `model` names. plugins: methods that need no file.
-    defaults: those of the run to resume.
-    notify: is told what is ignored or translated, or read otherwise than Weights & Biases would.
+    The sections `without_gpu`, `models` and `demo` are merged over the file in that order, where
+    they apply, and the overrides come last. If `model` names a method in a Python file, that file
+    is run. If a new space leaves a value to `auto`, the labels and a few images may be read.
+
+    Args:
+        source: A space file, the name of a shipped space, or a mapping with a file's keys.
+        overrides: Changes to it, as `--set` gives them. A string is `KEY=VALUE`.
+        data: A path that replaces `data.root`.
+        trials: A number that replaces `run_cap`. It drops the file's `budget`.
+        budget: A number of trainings or a time that replaces `budget`.
+        on_cluster: Whether the search runs on a Ray cluster, which is assumed to have GPUs and
+            never gets the demo.
+        plugins: Users' methods that are already loaded, and so need no file.
+        defaults: The `Space.defaults` of the run to resume, or None for a new run.
+        notify: Called with a note on each key that is ignored or translated, or is read otherwise
+            than Weights & Biases would. By default the notes go to standard error.
+
+    Returns:
+        The space, with absolute paths for its data and its checkpoint folder.
+
+    Raises:
+        InputError: The file or an override has mistakes, or the data does not exist.
     """
-    path = Path("space") if isinstance(source, Mapping) else _find(source)
-    document = from_mapping(source) if isinstance(source, Mapping) else read_document(path)
+    if isinstance(source, Mapping):
+        path = Path("space")
+        document = from_mapping(source)
+    else:
+        path = _find_space_file(source)
+        document = read_document(path)
     if document.values.get("name") is None:
         document.values["name"] = path.stem
-    _rename_keys(document)
-    given = as_overrides(overrides)
-    changes = [_in_the_file(override) for override in given]
+    _resolve_key_aliases(document)
+
+    user_overrides = as_overrides(overrides)
+    changes = [_in_file_form(override) for override in user_overrides]
     if data is not None:
         changes.append(Override(("data", "root"), data, "--data"))
     if trials is not None:
         changes.append(Override(("run_cap",), trials, "--trials"))
     if budget is not None:
         changes.append(Override(("budget",), budget, "--budget"))
-    named = {keys for keys, _, _ in changes}
-    if ("run_cap",) in named and ("budget",) not in named:  # a number of trials replaces a budget
+    changed_keys = {change.keys for change in changes}
+    if ("run_cap",) in changed_keys and ("budget",) not in changed_keys:
+        # A number of trials replaces the file's budget.
         changes.append(Override(("budget",), None, "--trials"))
 
-    resolved = dict(defaults or {})
-    _choose_recipe(document, changes, resolved, on_cluster, notify)
-    model, section, remaining = choose_section(document, changes)
-    _merge(document, section, "models", model)
-    has_demo = "demo" in document.values
-    demo = document.values.pop("demo", None) or {}
-    if not isinstance(demo, dict):
-        raise InputError(f"{document.place(['demo'])}: demo needs a mapping, as a space has.")
-    named_data = named & {("data",), ("data", "root")}
-    unnamed = not named_data and not on_cluster and _root(document) in (None, _DEMO_ROOT)
-    if has_demo and unnamed and not _exists(_root(document)):
-        _merge(document, demo, "demo")
-        document.set(("data", "root"), BUILTIN_ROOT, document.place(["demo"]))
-        document.values["name"] = f"{document.values['name']}-demo"
-    if ("data", "image_size") in named and ("parameters", "image_size") not in named:
-        _fix_image_size(document, notify)
-    for keys, value, place in remaining:
-        document.set(keys, value, place)
+    run_defaults = dict(defaults or {})
+    _apply_without_gpu(document, changes, run_defaults, on_cluster, notify)
+    model, model_section, remaining_changes = choose_model_section(document, changes)
+    _merge(document, model_section, "models", model)
+    _apply_demo(document, changed_keys, on_cluster)
+    if ("data", "image_size") in changed_keys and ("parameters", "image_size") not in changed_keys:
+        _drop_image_size_parameter(document, notify)
+    for change in remaining_changes:
+        document.set(change.keys, change.value, change.source)
+    _drop_backbones(document, run_defaults.get("unavailable", []))
 
-    _leave_out(document, resolved.get("unavailable", []))
-    for key in document.values.keys() & set(_NOT_KEYS):
+    for key in document.values.keys() & set(_INTERNAL_FIELDS):
         raise InputError(
-            f"{document.place([key])}: unknown key {key!r}. {did_you_mean(key, _KEYS)}"
+            f"{document.place([key])}: unknown key {key!r}. {did_you_mean(key, _FILE_KEYS)}"
         )
     folders = [path.parent, Path()]
-    problems = _add_plugins(document, plugins, folders) + _add_sampler(document, folders)
-    document.values["defaults"] = resolved
-    settings = Settings.extended(document.values["plugins"])
-    known = [*settings.field_names(), *_KEYS]
-    for (key, *_), _, place in given:
-        if key not in known:
-            raise InputError(f"{place}: unknown key {key!r}. {did_you_mean(key, known)}")
-
-    for note in translate(document, settings):
+    problems = _add_plugins(document, plugins, folders) + _add_sampler_file(document, folders)
+    document.values["defaults"] = run_defaults
+    settings_type = Settings.extended(document.values["plugins"])
+    _refuse_unknown_overrides(user_overrides, settings_type)
+    for note in translate_sweep_file(document, settings_type):
         notify(note)
 
-    root = _root(document)
+    root = _data_root(document)
     if root is None:
-        place = document.place(["data", "root"])
-        problems.append(f"{place}: no data is named. Write data: {{root: PATH}} or pass --data.")
-        document.set(("data", "root"), BUILTIN_ROOT, place)  # so that the rest can be checked
+        location = document.place(["data", "root"])
+        problems.append(f"{location}: no data is named. Write data: {{root: PATH}} or pass --data.")
+        # With a stand-in for the data, the rest of the space can still be checked.
+        document.set(("data", "root"), BUILTIN_ROOT, location)
     elif root != BUILTIN_ROOT:
         document.values["data"]["root"] = absolute(root)
-    automatic = take_automatic(document)
+    automatic = pop_automatic_values(document)
     space = validate(document, problems)
-    changed = {keys[-1] if keys[0] == "data" else keys[1] for keys in named if keys[1:]}
-    changed |= {"backbone"} if space.unavailable else set()
-    if ("parameters",) not in named and not section:  # which may replace any parameter
-        place = document.place(["portfolio"])
-        raise_all(f"{place}: {problem}" for problem in portfolio_problems(space, changed))
-    if (storage := space.checkpoints.storage) and "://" not in storage:
+
+    # A new `parameters` or a model's section may replace any parameter that the portfolio names.
+    if ("parameters",) not in changed_keys and not model_section:
+        _check_portfolio(document, space, changed_keys)
+    storage = space.checkpoints.storage
+    if storage and "://" not in storage:
         checkpoints = space.checkpoints.model_copy(update={"storage": absolute(storage)})
         space = space.model_copy(update={"checkpoints": checkpoints})
-    if not _exists(root):
+    if not _data_exists(root):
         raise InputError(
             f"{document.place(['data', 'root'])}: there is no data at {space.data.root}. "
             "Put it there (docs/data.md says where each benchmark is published), "
             "or pass --data PATH."
         )
-    automatic |= {"batch_size", "precision"} if space.recipe else set()
+
+    if space.recipe:
+        automatic |= {"batch_size", "precision"}
     if defaults or not automatic:
         return space
     on_cpu = "precision" in automatic and not on_cluster and lacks_gpu(document, changes)
-    return fitted(space, automatic, on_cpu)
-
-
-def _rename_keys(document: Document) -> None:
-    """Give each key that is written under its other name our own."""
-    for other, own in _OTHER_NAMES.items():
-        if other in document.values:
-            place = document.place([other])
-            if own in document.values:
-                raise InputError(f"{place}: {other} is another name for {own}. Keep one of them.")
-            document.set((own,), document.values.pop(other), place)
-
-
-def _fix_image_size(document: Document, notify: Callable[[str], None]) -> None:
-    """Let a flag's `data.image_size` stand, where the file's parameter would overrule it."""
-    place = document.place(["parameters", "image_size"])
-    if remove(document.values, ("parameters", "image_size")):
-        notify(f"Note: {place}: image_size is not searched, as --set gives data.image_size.")
-
-
-def _leave_out(document: Document, backbones: Sequence[str]) -> None:
-    entry = document.values["parameters"].get("backbone") if backbones else None
-    if isinstance(entry, dict) and "values" in entry:
-        entry["values"] = [name for name in entry["values"] if name not in backbones]
-        if entry.get("prior", next(iter(backbones))) in backbones and entry["values"]:
-            entry["prior"] = entry["values"][0]
-
-
-def _choose_recipe(
-    document: Document,
-    changes: Sequence[Override],
-    defaults: dict[str, Any],
-    on_cluster: bool,
-    notify: Callable[[str], None],
-) -> None:
-    """A run that has begun keeps its choice, on any machine. A cluster is taken to have GPUs."""
-    section = document.values.pop(WITHOUT_GPU, None)
-    if section is None:
-        return
-    if not isinstance(section, dict):
-        place = document.place([WITHOUT_GPU])
-        raise InputError(f"{place}: {WITHOUT_GPU} needs a mapping, as a space has.")
-    if not (defaults or on_cluster) and lacks_gpu(document, changes):
-        if flag := own_network(changes):
-            notify(f"Note: {flag}: chooses the network, so the section {WITHOUT_GPU} is not used.")
-        else:
-            defaults["recipe"] = WITHOUT_GPU
-    if defaults.get("recipe"):
-        if "parameters" in section:  # another network's priors would mean nothing here
-            document.values.pop("parameters", None)
-        _merge(document, section, WITHOUT_GPU)
+    return resolve_automatic_values(space, automatic, on_cpu)
 
 
 def absolute(path: str) -> str:
-    """Links stay as they are: a link may lead elsewhere on each node."""
+    """Make a path absolute without resolving symbolic links, which may differ between nodes.
+
+    Args:
+        path: A path, which may start with `~`.
+
+    Returns:
+        The normalised absolute path. It need not exist.
+    """
     return os.path.abspath(os.path.expanduser(path))  # noqa: PTH100, PTH111
 
 
-def _in_the_file(override: Override) -> Override:
-    """Return the override as a file would have it: `lr=1` becomes `parameters.lr={value: 1}`."""
-    keys, value = override.keys, copy.deepcopy(override.value)
-    if keys[0] not in _KEYS:
-        keys = ("parameters", *keys)
-    if keys[0] == "parameters" and len(keys) == 2 and not isinstance(value, dict):
-        value = {"values" if isinstance(value, list) else "value": value}
-    return Override((_OTHER_NAMES.get(keys[0], keys[0]), *keys[1:]), value, override.source)
-
-
-def _add_plugins(document: Document, given: Sequence[Plugin], folders: list[Path]) -> list[str]:
-    """Returns what is wrong with `model`, if the rest can be checked without it."""
-    names = [name for name in listed_models(model_entry(document.values)) if isinstance(name, str)]
-    found = {plugin.name: plugin for plugin in given}
-    document.values["plugins"] = ()
-    try:
-        with document.locating("parameters"):
-            document.values["plugins"] = tuple(
-                found.get(name) or find_plugin(name, folders)
-                for name in dict.fromkeys(names)
-                if name not in METHODS
-            )
-    except InputError as error:
-        if any(".py" in name for name in names):  # its own settings would all seem unknown
-            raise
-        remove(document.values, ("parameters", "model"))
-        return [str(error)]
-    return []
-
-
-def _add_sampler(document: Document, folders: list[Path]) -> list[str]:
-    file = str(document.values.get("sampler")).rpartition(":")[0]
-    if not file.endswith(".py"):
-        return []
-    paths = [absolute(str(folder / Path(file).expanduser())) for folder in folders]
-    document.values["sampler_file"] = found = next(filter(os.path.isfile, paths), None)
-    return [] if found else [f"{document.place(['sampler'])}: there is no file {paths[0]}."]
-
-
-def _find(source: str | Path) -> Path:
+def _find_space_file(source: str | Path) -> Path:
     if Path(source).is_file():
         return Path(source)
     shipped = {path.stem: path for path in sorted(SHIPPED.glob("*.yaml"))}
-    if (name := str(source).removesuffix(".yaml")) in shipped:
+    name = str(source).removesuffix(".yaml")
+    if name in shipped:
         return shipped[name]
     raise InputError(
         f"--space {source}: no such file. Give a file, or a shipped space: {', '.join(shipped)}."
     )
 
 
-def _root(document: Document) -> str | None:
+def _resolve_key_aliases(document: Document) -> None:
+    """Rename each key that is written under an alias, such as `method` for `sampler`."""
+    for alias, key in _KEY_ALIASES.items():
+        if alias in document.values:
+            location = document.place([alias])
+            if key in document.values:
+                raise InputError(
+                    f"{location}: {alias} is another name for {key}. Keep one of them."
+                )
+            document.set((key,), document.values.pop(alias), location)
+
+
+def _in_file_form(override: Override) -> Override:
+    """Return the override as a file would have it: `lr=1` becomes `parameters.lr={value: 1}`."""
+    keys = override.keys
+    value = copy.deepcopy(override.value)
+    if keys[0] not in _FILE_KEYS:
+        keys = ("parameters", *keys)
+    if keys[0] == "parameters" and len(keys) == 2 and not isinstance(value, dict):
+        value = {"values" if isinstance(value, list) else "value": value}
+    return Override((_KEY_ALIASES.get(keys[0], keys[0]), *keys[1:]), value, override.source)
+
+
+def _apply_without_gpu(
+    document: Document,
+    changes: Sequence[Override],
+    defaults: dict[str, Any],
+    on_cluster: bool,
+    notify: Callable[[str], None],
+) -> None:
+    """Remove the section `without_gpu`, and merge it over the document if it applies.
+
+    A new run's choice is recorded in `defaults`. A run that has begun keeps its choice on any
+    machine, and a cluster is assumed to have GPUs.
+    """
+    section = document.values.pop(WITHOUT_GPU, None)
+    if section is None:
+        return
+    if not isinstance(section, dict):
+        location = document.place([WITHOUT_GPU])
+        raise InputError(f"{location}: {WITHOUT_GPU} needs a mapping, as a space has.")
+    if not defaults and not on_cluster and lacks_gpu(document, changes):
+        flag = flag_choosing_network(changes)
+        if flag:
+            notify(f"Note: {flag}: chooses the network, so the section {WITHOUT_GPU} is not used.")
+        else:
+            defaults["recipe"] = WITHOUT_GPU
+    if defaults.get("recipe"):
+        if "parameters" in section:
+            # The file's parameters were chosen for another network, so none of them is kept.
+            document.values.pop("parameters", None)
+        _merge(document, section, WITHOUT_GPU)
+
+
+def _apply_demo(document: Document, changed_keys: set[Keys], on_cluster: bool) -> None:
+    """Remove the section `demo`, and merge it over the document if no data is named or found."""
+    has_demo = "demo" in document.values
+    section = document.values.pop("demo", None) or {}
+    if not isinstance(section, dict):
+        raise InputError(f"{document.place(['demo'])}: demo needs a mapping, as a space has.")
+    if not has_demo or on_cluster or changed_keys & {("data",), ("data", "root")}:
+        return
+    root = _data_root(document)
+    if root in (None, _DEMO_ROOT) and not _data_exists(root):
+        _merge(document, section, "demo")
+        document.set(("data", "root"), BUILTIN_ROOT, document.place(["demo"]))
+        document.values["name"] = f"{document.values['name']}-demo"
+
+
+def _merge(document: Document, partial_space: dict[str, Any], *origin: str) -> None:
+    """Merge a partial space, which the file has at the path `origin`, over the document.
+
+    Sections are merged key by key, so a parameter's entry is replaced whole.
+    """
+    for key, value in partial_space.items():
+        if isinstance(value, dict):
+            for inner_key, inner_value in value.items():
+                location = document.place([*origin, key, inner_key])
+                document.set((key, inner_key), inner_value, location)
+        else:
+            document.set((_KEY_ALIASES.get(key, key),), value, document.place([*origin, key]))
+
+
+def _drop_image_size_parameter(document: Document, notify: Callable[[str], None]) -> None:
+    """Remove the file's parameter `image_size`, which would overrule `--set data.image_size`."""
+    location = document.place(["parameters", "image_size"])
+    if remove_key(document.values, ("parameters", "image_size")):
+        notify(f"Note: {location}: image_size is not searched, as --set gives data.image_size.")
+
+
+def _drop_backbones(document: Document, backbones: Sequence[str]) -> None:
+    """Remove these backbones from the values of the parameter `backbone`."""
+    if not backbones:
+        return
+    entry = document.values["parameters"].get("backbone")
+    if not isinstance(entry, dict) or "values" not in entry:
+        return
+    entry["values"] = [name for name in entry["values"] if name not in backbones]
+    needs_new_prior = "prior" not in entry or entry["prior"] in backbones
+    if needs_new_prior and entry["values"]:
+        entry["prior"] = entry["values"][0]
+
+
+def _add_plugins(document: Document, loaded: Sequence[Plugin], folders: list[Path]) -> list[str]:
+    """Load the users' methods that `model` names into the document's `plugins`.
+
+    Returns:
+        A message for what is wrong with `model`, if the rest can be checked without it.
+    """
+    names = [name for name in listed_models(model_entry(document.values)) if isinstance(name, str)]
+    loaded_by_name = {plugin.name: plugin for plugin in loaded}
+    document.values["plugins"] = ()
+    try:
+        with document.locating("parameters"):
+            document.values["plugins"] = tuple(
+                loaded_by_name.get(name) or find_plugin(name, folders)
+                for name in dict.fromkeys(names)
+                if name not in METHODS
+            )
+    except InputError as error:
+        if any(".py" in name for name in names):
+            # Without the method, each of its own settings would be reported as unknown.
+            raise
+        remove_key(document.values, ("parameters", "model"))
+        return [str(error)]
+    return []
+
+
+def _add_sampler_file(document: Document, folders: list[Path]) -> list[str]:
+    """Record the path of the Python file that `sampler` names. Return a message if it is absent."""
+    file = str(document.values.get("sampler")).rpartition(":")[0]
+    if not file.endswith(".py"):
+        return []
+    paths = [absolute(str(folder / Path(file).expanduser())) for folder in folders]
+    existing_path = next(filter(os.path.isfile, paths), None)
+    document.values["sampler_file"] = existing_path
+    if existing_path:
+        return []
+    return [f"{document.place(['sampler'])}: there is no file {paths[0]}."]
+
+
+def _refuse_unknown_overrides(overrides: Sequence[Override], settings_type: type[Settings]) -> None:
+    valid_keys = [*settings_type.field_names(), *_FILE_KEYS]
+    for override in overrides:
+        key = override.keys[0]
+        if key not in valid_keys:
+            advice = did_you_mean(key, valid_keys)
+            raise InputError(f"{override.source}: unknown key {key!r}. {advice}")
+
+
+def _check_portfolio(document: Document, space: Space, changed_keys: set[Keys]) -> None:
+    """Raise `InputError` for mistakes in the portfolio, except in parameters that were changed."""
+    changed_names = {
+        keys[-1] if keys[0] == "data" else keys[1] for keys in changed_keys if len(keys) > 1
+    }
+    if space.unavailable:
+        changed_names.add("backbone")
+    location = document.place(["portfolio"])
+    raise_all(f"{location}: {problem}" for problem in portfolio_problems(space, changed_names))
+
+
+def _data_root(document: Document) -> str | None:
     section = document.values.get("data")
     root = section.get("root") if isinstance(section, dict) else None
     return None if root in (None, "") else str(root)
 
 
-def _exists(root: str | None) -> bool:
-    # Unlike pathlib, os.path takes a name that is too long, or an unknown ~user, for absent.
-    return root is not None and (root == BUILTIN_ROOT or os.path.exists(absolute(root)))  # noqa: PTH110
-
-
-def _merge(document: Document, partial: dict[str, Any], *at: str) -> None:
-    """Sections merge key by key; so a parameter is replaced whole."""
-    for key, value in partial.items():
-        if isinstance(value, dict):
-            for inner, item in value.items():
-                document.set((key, inner), item, document.place([*at, key, inner]))
-        else:
-            document.set((_OTHER_NAMES.get(key, key),), value, document.place([*at, key]))
+def _data_exists(root: str | None) -> bool:
+    if root is None:
+        return False
+    # Unlike pathlib, os.path treats a name that is too long, or an unknown ~user, as absent.
+    return root == BUILTIN_ROOT or os.path.exists(absolute(root))  # noqa: PTH110

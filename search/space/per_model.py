@@ -1,4 +1,4 @@
-"""The `models` key of a space file: a partial space for each model."""
+"""The `models` key of a space file, which holds a partial space for each model."""
 
 from collections.abc import Sequence
 from importlib import metadata
@@ -10,57 +10,92 @@ from protoprop.support.errors import InputError, did_you_mean
 from search.space.document import Document
 from search.space.overrides import Override
 
-_MODEL = "parameters", "model"
+_MODEL_KEYS = "parameters", "model"
 
 
-def _take_sections(document: Document) -> dict[str, dict[str, Any]]:
-    """Removes `models` from the document. A section may be empty."""
+def choose_model_section(
+    document: Document, changes: Sequence[Override]
+) -> tuple[str, dict[str, Any], list[Override]]:
+    """Remove `models` from a document, and pick the section of the model that is searched.
+
+    A section that sets `model` itself is a variant under a name of the user's choice. That name
+    only picks the section, so the override that gave it is not applied.
+
+    Args:
+        document: The space's keys, which are changed in place.
+        changes: The overrides, as a file would have them.
+
+    Returns:
+        The name of the model or variant, its section (empty if it has none), and the overrides
+        that remain to be applied after that section has been merged.
+
+    Raises:
+        InputError: `models` is malformed, or the space has it and searches several models.
+    """
+    sections = _pop_sections(document)
+    overridden_entries = [change.value for change in changes if change.keys == _MODEL_KEYS]
+    entry = overridden_entries[-1] if overridden_entries else model_entry(document.values)
+    models = listed_models(entry)
+    if sections and len(models) > 1:
+        raise InputError(
+            f"{document.place(['models'])}: models needs one model a search, and this one has "
+            "several. Choose one with --set model=NAME, or use `protoprop compare`."
+        )
+    name = str(models[0] if models and models[0] else Settings.model)
+    section = sections.get(name, {})
+    is_variant = model_entry(section) is not None
+    if is_variant:
+        return name, section, [change for change in changes if change.keys != _MODEL_KEYS]
+    return name, section, list(changes)
+
+
+def model_entry(values: dict[str, Any]) -> Any:
+    """Return the entry of the parameter `model`, before it has been validated.
+
+    Args:
+        values: The content of a whole or partial space.
+
+    Returns:
+        The entry, such as `{"value": "crm"}`, or None if there is none.
+    """
+    parameters = values.get("parameters")
+    return parameters.get("model") if isinstance(parameters, dict) else None
+
+
+def listed_models(entry: Any) -> list[Any]:
+    """Return the models that an entry of the parameter `model` names.
+
+    Args:
+        entry: The entry, before it has been validated.
+
+    Returns:
+        Its `values`, or a list of its one `value` (None if it has neither). The list is empty for
+        a missing or malformed entry, which validation refuses later.
+    """
+    if not isinstance(entry, dict):
+        return []
+    models = entry.get("values", [entry.get("value")])
+    return models if isinstance(models, list) else []
+
+
+def _pop_sections(document: Document) -> dict[str, dict[str, Any]]:
+    """Remove `models` from the document, and return its sections, which may be empty."""
     sections = document.values.pop("models", None) or {}
     if not isinstance(sections, dict):
         raise InputError(
             f"{document.place(['models'])}: models needs a mapping from each model to a partial "
             "space. Write models: {cge: {parameters: ...}}."
         )
-    known = [*METHODS, *(metadata.entry_points(group=ENTRY_POINTS).names if sections else ())]
+    if not sections:
+        return {}
+    model_names = [*METHODS, *metadata.entry_points(group=ENTRY_POINTS).names]
     for name, section in sections.items():
-        place = document.place(["models", name])
+        location = document.place(["models", name])
         if not isinstance(section or {}, dict):
-            raise InputError(f"{place}: {name} needs a mapping, as a space has.")
-        if name not in known and ".py:" not in name and model_entry(section or {}) is None:
+            raise InputError(f"{location}: {name} needs a mapping, as a space has.")
+        if name not in model_names and ".py:" not in name and model_entry(section or {}) is None:
             raise InputError(
-                f"{place}: there is no model {name!r}. {did_you_mean(name, known)} A name of "
-                "your own needs parameters: {model: {value: MODEL}}."
+                f"{location}: there is no model {name!r}. {did_you_mean(name, model_names)} A name "
+                "of your own needs parameters: {model: {value: MODEL}}."
             )
     return {name: section or {} for name, section in sections.items()}
-
-
-def choose_section(
-    document: Document, changes: Sequence[Override]
-) -> tuple[str, dict[str, Any], list[Override]]:
-    """The space's model, its section, and the changes that are left to make after merging that.
-
-    A section that names a model is a variant under a name of its own, which only chooses it.
-    """
-    sections = _take_sections(document)
-    asked = [value for keys, value, _ in changes if keys == _MODEL]
-    listed = listed_models(asked[-1] if asked else model_entry(document.values))
-    if sections and len(listed) > 1:
-        raise InputError(
-            f"{document.place(['models'])}: models needs one model a search, and this one has "
-            "several. Choose one with --set model=NAME, or use `protoprop compare`."
-        )
-    name = str(next(iter(listed), None) or Settings.model)
-    section = sections.get(name, {})
-    variant = model_entry(section) is not None
-    return name, section, [change for change in changes if not (variant and change[0] == _MODEL)]
-
-
-def model_entry(space: dict[str, Any]) -> Any:
-    parameters = space.get("parameters")
-    return parameters.get("model") if isinstance(parameters, dict) else None
-
-
-def listed_models(entry: Any) -> list[Any]:
-    """Nothing for a malformed entry, which the checks refuse."""
-    listed = entry.get("values", [entry.get("value")]) if isinstance(entry, dict) else []
-    return listed if isinstance(listed, list) else []

@@ -1,6 +1,7 @@
-"""Reads a Weights & Biases sweep file as a space. docs/spaces.md lists what becomes of each key.
+"""Reading a Weights & Biases (W&B) sweep file as a space.
 
-What has no equivalent is left as it is, for the checks to refuse.
+docs/spaces.md lists what becomes of each key. A key with no equivalent is left as it is, so that
+validation refuses it.
 """
 
 import math
@@ -12,11 +13,21 @@ from protoprop.settings import Settings
 from protoprop.support.errors import InputError
 from search.space.document import Document, Keys
 
-_AGENT_KEYS = (
-    *("program", "command", "project", "entity", "description"),
-    *("controller", "scheduler", "job", "launch"),
+_WANDB_ONLY_KEYS = (
+    "program",
+    "command",
+    "project",
+    "entity",
+    "description",
+    "controller",
+    "scheduler",
+    "job",
+    "launch",
 )
-_UNUSED = {"metric": ("target", "impute", "impute_while_running"), "early_terminate": ("strict",)}
+_UNUSED_SECTION_KEYS = {
+    "metric": ("target", "impute", "impute_while_running"),
+    "early_terminate": ("strict",),
+}
 _SYNONYMS = {
     "lr": ("learning_rate", "learningrate", "learn_rate"),
     "epochs": ("epoch", "num_epochs", "n_epochs", "max_epochs", "num_train_epochs"),
@@ -26,164 +37,216 @@ _SYNONYMS = {
     "warmup": ("warmup_ratio",),
     "schedule": ("scheduler", "lr_scheduler", "lr_schedule", "lr_scheduler_type"),
 }
-_OURS = {word: name for name, words in _SYNONYMS.items() for word in words}
-# A distribution whose ends are exponents -> their sign.
-_EXPONENTS = {"log_uniform": 1, "q_log_uniform": 1, "inv_log_uniform": -1}
-_ETA = 3  # W&B's default
-_LARGEST_GRID = 1_000_000  # the limit of run_cap
+_SETTING_BY_SYNONYM = {
+    synonym: name for name, synonyms in _SYNONYMS.items() for synonym in synonyms
+}
+# In these distributions, `min` and `max` are exponents of e, which have this sign.
+_EXPONENT_SIGNS = {"log_uniform": 1, "q_log_uniform": 1, "inv_log_uniform": -1}
+_WANDB_DEFAULT_ETA = 3
+_MAX_GRID_SIZE = 1_000_000  # This is the limit of `run_cap`.
 
+# A note is the path to the key that it is about, and its text.
 Note = tuple[Keys, str]
 
 
-def translate(document: Document, known: type[Settings]) -> Iterator[str]:
-    """Changes the document, and yields a line for each change and each difference in meaning."""
+def translate_sweep_file(document: Document, settings_type: type[Settings]) -> Iterator[str]:
+    """Rewrite the keys of a W&B sweep file as those of a space.
+
+    Every space passes through this. It also gives a grid search with no `run_cap` one that covers
+    the whole grid.
+
+    Args:
+        document: The file's keys, which are changed in place before this returns.
+        settings_type: The class that declares the settings.
+
+    Returns:
+        A note for the user on each change, and on each key whose meaning differs from W&B's.
+
+    Raises:
+        InputError: The space is a grid of more than a million points, and nothing limits it.
+    """
     values = document.values
-    theirs = [key for key in _AGENT_KEYS if key in values]
+    wandb_only_keys = [key for key in _WANDB_ONLY_KEYS if key in values]
     # Some words mean one thing to W&B and may mean another to someone who has never used it.
-    for_wandb = bool(theirs) or _section(values, "early_terminate").get("type") == "hyperband"
+    uses_hyperband = _section(values, "early_terminate").get("type") == "hyperband"
+    is_wandb_file = bool(wandb_only_keys) or uses_hyperband
+
     notes: list[Note] = []
-    if theirs:
-        notes.append(((theirs[0],), f"ignored, as only W&B needs it: {', '.join(theirs)}"))
-    for key in theirs:
+    if wandb_only_keys:
+        text = f"ignored, as only W&B needs it: {', '.join(wandb_only_keys)}"
+        notes.append(((wandb_only_keys[0],), text))
+    for key in wandb_only_keys:
         del values[key]
-    notes += [*_unused(values), *_metric(values), *_stopping(values, for_wandb)]
-    notes += _names(document, known)
+    notes += _drop_unused_keys(values)
+    notes += _translate_metric(values)
+    notes += _translate_early_stopping(values, is_wandb_file)
+    notes += _translate_names(document, settings_type)
     for name, entry in _section(values, "parameters").items():
-        if name in known.field_names() and isinstance(entry, dict):
-            kind = known.kind(name)
-            said = [*_choices(entry, kind), *_range(entry, kind, for_wandb)]
-            notes += [(("parameters", name), f"{name} {text}") for text in said]
+        if name in settings_type.field_names() and isinstance(entry, dict):
+            value_type = settings_type.kind(name)
+            remarks = list(_translate_choices(entry, value_type))
+            remarks += _translate_range(entry, value_type, is_wandb_file)
+            notes += [(("parameters", name), f"{name} {remark}") for remark in remarks]
     if values.get("sampler") == "grid" and "run_cap" not in values:
-        _cover_grid(document)
+        _set_grid_run_cap(document)
     return (f"Note: {document.place(keys)}: {text}." for keys, text in notes)
 
 
-def _cover_grid(document: Document) -> None:
-    """A grid ends with its last point. `when` and unread settings can only make it smaller."""
-    size = math.prod(map(_points, _section(document.values, "parameters").values()))
-    if size > _LARGEST_GRID and document.values.get("budget") is None:
+def _set_grid_run_cap(document: Document) -> None:
+    """Set `run_cap` to the grid's size, which `when` and unread settings can only reduce."""
+    entries = _section(document.values, "parameters").values()
+    grid_size = math.prod(map(_count_grid_points, entries))
+    if grid_size > _MAX_GRID_SIZE and document.values.get("budget") is None:
         raise InputError(
-            f"{document.place(['sampler'])}: this grid has more than {_LARGEST_GRID:,} points. "
+            f"{document.place(['sampler'])}: this grid has more than {_MAX_GRID_SIZE:,} points. "
             "List fewer values, or limit it with --trials or --budget."
         )
-    document.values["run_cap"] = int(min(size, _LARGEST_GRID))
+    document.values["run_cap"] = int(min(grid_size, _MAX_GRID_SIZE))
 
 
-def _points(entry: Any) -> float:
-    """1 for a malformed entry, which the checks refuse."""
-    entry = entry if isinstance(entry, dict) else {}
+def _count_grid_points(entry: Any) -> float:
+    """Return how many values an entry has, or 1 for a malformed one, which validation refuses."""
+    if not isinstance(entry, dict):
+        return 1
     if isinstance(entry.get("values"), list):
         return float(len(entry["values"]) or 1)
-    low, high, step = entry.get("min", ""), entry.get("max", ""), entry.get("q", 1)
-    if _is_number(low, high, step) and low < high and step > 0:
-        return min((high - low) / step + 1e-9, _LARGEST_GRID) // 1 + 1.0
+    low, high = entry.get("min", ""), entry.get("max", "")
+    step = entry.get("q", 1)
+    if _are_numbers(low, high, step) and low < high and step > 0:
+        return min((high - low) / step + 1e-9, _MAX_GRID_SIZE) // 1 + 1.0
     return 1
 
 
 def _section(values: dict[str, Any], key: str) -> dict[str, Any]:
+    """Return the mapping under a key, or an empty one if the key holds anything else."""
     return values[key] if isinstance(values.get(key), dict) else {}
 
 
-def _is_number(*values: Any) -> bool:
+def _are_numbers(*values: Any) -> bool:
     return all(type(value) in (int, float) and math.isfinite(value) for value in values)
 
 
-def _unused(values: dict[str, Any]) -> Iterator[Note]:
-    for name, keys in _UNUSED.items():
+def _drop_unused_keys(values: dict[str, Any]) -> Iterator[Note]:
+    for section_name, keys in _UNUSED_SECTION_KEYS.items():
         for key in keys:
-            if _section(values, name).pop(key, None) is not None:
-                yield (name, key), f"{name}.{key} is ignored: it has no effect here"
+            if _section(values, section_name).pop(key, None) is not None:
+                yield (section_name, key), f"{section_name}.{key} is ignored: it has no effect here"
 
 
-def _metric(values: dict[str, Any]) -> Iterator[Note]:
-    name = str((metric := _section(values, "metric")).get("name"))
-    found = re.fullmatch(r"(?:val|valid|validation|eval)[/._ -]((hm|auc)(_exact)?)", name.lower())
-    if found and name != (ours := f"val_{found[1]}"):
-        metric["name"] = ours
-        yield ("metric", "name"), f"{name} is read as {ours}"
+def _translate_metric(values: dict[str, Any]) -> Iterator[Note]:
+    """Rename a metric such as `val/hm` to `val_hm`."""
+    metric = _section(values, "metric")
+    name = str(metric.get("name"))
+    match = re.fullmatch(r"(?:val|valid|validation|eval)[/._ -]((hm|auc)(_exact)?)", name.lower())
+    if not match:
+        return
+    our_name = f"val_{match[1]}"
+    if name != our_name:
+        metric["name"] = our_name
+        yield ("metric", "name"), f"{name} is read as {our_name}"
 
 
-def _stopping(values: dict[str, Any], for_wandb: bool) -> Iterator[Note]:
-    if for_wandb and "early_terminate" not in values:
+def _translate_early_stopping(values: dict[str, Any], is_wandb_file: bool) -> Iterator[Note]:
+    """Rewrite W&B's `hyperband` as `asha`, whose first rung is at W&B's first bracket."""
+    if is_wandb_file and "early_terminate" not in values:
         yield (), "trials are stopped early, unlike W&B's, unless early_terminate is {type: none}"
     stopping = _section(values, "early_terminate")
     if stopping.get("type") != "hyperband":
         return
-    stopping["type"], eta = "asha", stopping.setdefault("eta", _ETA)
-    first, last, brackets = (stopping.pop(key, None) for key in ("min_iter", "max_iter", "s"))
-    if first is None and _is_number(last, brackets, eta) and eta > 1 and brackets > 0:
-        first = round(last * eta**-brackets, 9)
-    if first is not None:
-        stopping.setdefault("min_epochs", first)
+    stopping["type"] = "asha"
+    eta = stopping.setdefault("eta", _WANDB_DEFAULT_ETA)
+    min_iter = stopping.pop("min_iter", None)
+    max_iter = stopping.pop("max_iter", None)
+    brackets = stopping.pop("s", None)
+    if min_iter is None and _are_numbers(max_iter, brackets, eta) and eta > 1 and brackets > 0:
+        min_iter = round(max_iter * eta**-brackets, 9)
+    if min_iter is not None:
+        stopping.setdefault("min_epochs", min_iter)
     terms = f"eta {eta} and min_epochs {stopping.get('min_epochs', 'auto')}"
     yield ("early_terminate",), f"hyperband is read as asha with {terms}: an iteration is an epoch"
 
 
-def _names(document: Document, known: type[Settings]) -> Iterator[Note]:
-    """Nested and dotted names lose their groups, and common names become ours."""
+def _translate_names(document: Document, settings_type: type[Settings]) -> Iterator[Note]:
+    """Cut nested and dotted parameter names to their last part, and replace common synonyms."""
     parameters = _section(document.values, "parameters")
-    waiting = list(parameters)
-    for name in waiting:
-        entry, place = parameters[name], document.place(["parameters", name])
-        if isinstance(entry, dict) and (inner := _section(entry, "parameters")):
+    queue = list(parameters)
+    for name in queue:  # The queue grows as nested parameters are flattened.
+        entry = parameters[name]
+        location = document.place(["parameters", name])
+        nested_entries = _section(entry, "parameters") if isinstance(entry, dict) else {}
+        if nested_entries:
             del parameters[name]
-            for key, item in inner.items():
-                at = document.place(["parameters", name, "parameters", key])
-                dotted = f"{name}.{key}"
-                while dotted in parameters:  # written twice: this one is refused
-                    dotted += "'"
-                document.set(("parameters", dotted), item, at)
-                waiting.append(dotted)
+            for key, nested_entry in nested_entries.items():
+                nested_location = document.place(["parameters", name, "parameters", key])
+                dotted_name = f"{name}.{key}"
+                while dotted_name in parameters:
+                    # The name is written twice, so this copy gets one that validation refuses.
+                    dotted_name += "'"
+                document.set(("parameters", dotted_name), nested_entry, nested_location)
+                queue.append(dotted_name)
             continue
-        word = name.rpartition(".")[2].strip("-").replace("-", "_").lower()
-        ours = word if word in known.field_names() else _OURS.get(word)
-        if name in known.field_names() or ours is None:
+
+        last_part = name.rpartition(".")[2].strip("-").replace("-", "_").lower()
+        setting_names = settings_type.field_names()
+        our_name = last_part if last_part in setting_names else _SETTING_BY_SYNONYM.get(last_part)
+        if name in setting_names or our_name is None:
             continue
-        if ours not in parameters:
-            document.set(("parameters", ours), parameters.pop(name), place)
-            yield ("parameters", ours), f"{name} is read as {ours}"
-        elif document.place(["parameters", ours]).startswith("--set"):
+        if our_name not in parameters:
+            document.set(("parameters", our_name), parameters.pop(name), location)
+            yield ("parameters", our_name), f"{name} is read as {our_name}"
+        elif document.place(["parameters", our_name]).startswith("--set"):
             del parameters[name]
 
 
-def _choices(entry: dict[str, Any], kind: Any) -> Iterator[str]:
+def _translate_choices(entry: dict[str, Any], value_type: Any) -> Iterator[str]:
+    """Drop an entry's `probabilities`, and spell its values as the setting does."""
     if entry.pop("probabilities", None) is not None:
         yield "has probabilities, which are ignored: its values are equally likely"
     if entry.get("distribution") == "categorical_w_probabilities":
         entry["distribution"] = "categorical"
 
-    def ours(value: Any) -> Any:
-        """Scripts take Adam for adam, and a flag as text."""
-        word = value.lower() if isinstance(value, str) else None
-        if kind is bool and word in ("true", "false"):
-            return word == "true"
-        return word if word in get_args(kind) else value
+    def normalise(value: Any) -> Any:
+        """Accept `Adam` for `adam`, and a Boolean written as text, as training scripts do."""
+        lower_case = value.lower() if isinstance(value, str) else None
+        if value_type is bool and lower_case in ("true", "false"):
+            return lower_case == "true"
+        return lower_case if lower_case in get_args(value_type) else value
 
     if "value" in entry:
-        entry["value"] = ours(entry["value"])
+        entry["value"] = normalise(entry["value"])
     if isinstance(entry.get("values"), list):
-        entry["values"] = list(map(ours, entry["values"]))
+        entry["values"] = list(map(normalise, entry["values"]))
 
 
-def _range(entry: dict[str, Any], kind: Any, for_wandb: bool) -> Iterator[str]:
-    low, high, named = entry.get("min", ""), entry.get("max", ""), str(entry.get("distribution"))
-    if not _is_number(low, high):
+def _translate_range(entry: dict[str, Any], value_type: Any, is_wandb_file: bool) -> Iterator[str]:
+    """Turn ends that are exponents into values, and remark on what W&B would draw differently."""
+    low, high = entry.get("min", ""), entry.get("max", "")
+    distribution = str(entry.get("distribution"))
+    if not _are_numbers(low, high):
         return
-    if named == "inv_log_uniform_values":  # the same distribution
+    if distribution == "inv_log_uniform_values":
+        # The two names describe the same distribution.
         entry["distribution"] = "log_uniform_values"
-    whole = type(low) is type(high) is int
-    # People write values where exponents belong. Ends that look so are left to be refused.
-    like_values = low > 0 and (low <= 0.1 or high <= 1 or (whole and not for_wandb))
-    if named in _EXPONENTS and -700 < low < high < 700 and not like_values:
-        ends = (math.exp(_EXPONENTS[named] * end) for end in (low, high))
-        low, high = sorted(round(end) if kind is int else float(f"{end:.4g}") for end in ends)
-        entry |= {"min": low, "max": high, "distribution": f"{named.removeprefix('inv_')}_values"}
-        yield f"has {named}, whose ends are exponents: it is read as {low:g} to {high:g}"
-    step: Any = entry.get("q", 1 if named.startswith("q_") else None)
-    if _is_number(step) and step > 0 and abs(math.remainder(low, step)) > 1e-9 * step:
+
+    has_whole_ends = type(low) is int and type(high) is int
+    # People write values where exponents belong. Ends that look like values are left as they are,
+    # so that validation refuses them.
+    looks_like_values = low > 0 and (
+        low <= 0.1 or high <= 1 or (has_whole_ends and not is_wandb_file)
+    )
+    if distribution in _EXPONENT_SIGNS and -700 < low < high < 700 and not looks_like_values:
+        ends = (math.exp(_EXPONENT_SIGNS[distribution] * end) for end in (low, high))
+        low, high = sorted(round(end) if value_type is int else float(f"{end:.4g}") for end in ends)
+        our_distribution = f"{distribution.removeprefix('inv_')}_values"
+        entry |= {"min": low, "max": high, "distribution": our_distribution}
+        yield f"has {distribution}, whose ends are exponents: it is read as {low:g} to {high:g}"
+
+    step: Any = entry.get("q", 1 if distribution.startswith("q_") else None)
+    if _are_numbers(step) and step > 0 and abs(math.remainder(low, step)) > 1e-9 * step:
         yield (
             f"takes {low:g}, {low + step:g} and so on, as q counts from min here. W&B takes the "
             f"multiples of {step:g}: for those, make min one"
         )
-    if for_wandb and whole and kind is float and "distribution" not in entry and step is None:
+    is_plain_range = "distribution" not in entry and step is None
+    if is_wandb_file and has_whole_ends and value_type is float and is_plain_range:
         yield "takes fractions too, where W&B takes whole numbers: add distribution: int_uniform"

@@ -1,1 +1,1 @@
-"""What a search prints: its plan, its progress and its standings."""
+"""What a search prints on the terminal: its plan, its progress and its standings."""

@@ -1,4 +1,4 @@
-"""What a launch shows: a live leaderboard on a terminal, and plain lines when piped."""
+"""The progress of a launch: a live leaderboard on a terminal, and plain lines when piped."""
 
 import time
 from contextlib import suppress
@@ -14,23 +14,34 @@ from search.report.text import assignments, metric_name, value_text
 from search.state.ranking import leaderboard
 from search.state.records import Run, Trial
 from search.terminal.console import plain_console, say
-from search.terminal.standings import board, standing
+from search.terminal.standings import describe_progress, render_leaderboard
 
 _HEARTBEAT_SECONDS = 300
 
 
 class Terminal:
-    """Shows a search's progress. The run's logs/search.log has a line for every trial too."""
+    """The display of a running search, which is used as a context manager.
 
-    draws_board = False
+    On a terminal it redraws a leaderboard in place. Piped output instead gets a line for each new
+    leader, and one on the progress after five minutes of silence. Either way, `logs/search.log`
+    gets every message, and a line each time that a trial pauses or ends.
+
+    Args:
+        folder: The run's folder.
+
+    Attributes:
+        always_draws: Whether `draw` is called even if the output is not a terminal.
+    """
+
+    always_draws = False
 
     def __init__(self, folder: Path) -> None:
         self._console = plain_console()
-        self._log = folder / "logs" / "search.log"
+        self._log_file = folder / "logs" / "search.log"
         self._live = Live(console=self._console, auto_refresh=False, transient=True)
-        self._ended: dict[int, Trial] = {}
-        self._open: set[int] = set()
-        self._spoke = time.monotonic()
+        self._unreported: dict[int, Trial] = {}
+        self._active_numbers: set[int] = set()
+        self._last_message_time = time.monotonic()
 
     def __enter__(self) -> Self:
         return self
@@ -39,46 +50,73 @@ class Terminal:
         self._live.stop()
 
     def notify(self, message: str) -> None:
-        self._say(message, on_screen=True)
+        """Print a message, and add it to the log.
+
+        Args:
+            message: The text. Any credentials in it are masked.
+        """
+        self._write(message, on_screen=True)
 
     def changed(self, trial: Trial) -> None:
+        """Note a change to a trial. The next `refresh` reports it if it has paused or ended.
+
+        Args:
+            trial: The trial, as it has just been journalled.
+        """
         if trial.active:
-            self._open.add(trial.number)
-        elif trial.number in self._open:
-            self._open.remove(trial.number)
-            self._ended[trial.number] = replace(trial, evaluations=[*trial.evaluations])
+            self._active_numbers.add(trial.number)
+        elif trial.number in self._active_numbers:
+            self._active_numbers.remove(trial.number)
+            # It is copied because it may be promoted, and so change, before it is reported.
+            self._unreported[trial.number] = replace(trial, evaluations=[*trial.evaluations])
 
     def refresh(self, run: Run) -> None:
-        live = self.draws_board or self._console.is_terminal
-        now = standing(run, active=True) if self._ended else ""
-        leader = leaderboard(run)[:1] if self._ended else []
-        for trial in self._ended.values():
-            self._say(f"{_ending(run, trial)} [{now}]", on_screen=False)
-            is_news = trial.state == "complete" and trial.number in (t.number for t in leader)
-            if is_news and not live:
-                self.notify(f"Best so far: {_ending(run, trial, with_settings=False)} ({now}).")
-        self._ended.clear()
-        if live:
+        """Report the trials that have paused or ended since the last call, and update the display.
+
+        Args:
+            run: The search, as it is now.
+        """
+        is_live = self.always_draws or self._console.is_terminal
+        if self._unreported:
+            self._report_trials(run, announce_leader=not is_live)
+        if is_live:
             self.draw(run)
-        elif time.monotonic() - self._spoke > _HEARTBEAT_SECONDS:
-            self.notify(f"So far: {standing(run, True)}.")
+        elif time.monotonic() - self._last_message_time > _HEARTBEAT_SECONDS:
+            self.notify(f"So far: {describe_progress(run, active=True)}.")
 
     def draw(self, run: Run) -> None:
-        self._live.start()
-        self._live.update(board(run, True, self._console.width), refresh=True)
+        """Draw the leaderboard over the previous one.
 
-    def _say(self, message: str, on_screen: bool) -> None:
-        self._spoke, message = time.monotonic(), redact(message)
+        Args:
+            run: The search, as it is now.
+        """
+        self._live.start()
+        board = render_leaderboard(run, active=True, width=self._console.width)
+        self._live.update(board, refresh=True)
+
+    def _report_trials(self, run: Run, announce_leader: bool) -> None:
+        progress = describe_progress(run, active=True)
+        leader_numbers = [trial.number for trial in leaderboard(run)[:1]]
+        for trial in self._unreported.values():
+            self._write(f"{_describe_trial(run, trial)} [{progress}]", on_screen=False)
+            if announce_leader and trial.state == "complete" and trial.number in leader_numbers:
+                description = _describe_trial(run, trial, with_settings=False)
+                self.notify(f"Best so far: {description} ({progress}).")
+        self._unreported.clear()
+
+    def _write(self, message: str, on_screen: bool) -> None:
+        self._last_message_time = time.monotonic()
+        message = redact(message)
         if on_screen:
             self._console.print(message, soft_wrap=True)
-        with suppress(OSError):  # a log is not worth a search
-            self._log.parent.mkdir(exist_ok=True)
-            with self._log.open("a", encoding="utf-8", errors="backslashreplace") as log:
+        with suppress(OSError):  # A log that cannot be written must not stop the search.
+            self._log_file.parent.mkdir(exist_ok=True)
+            with self._log_file.open("a", encoding="utf-8", errors="backslashreplace") as log:
                 log.write(f"{time.strftime('%Y-%m-%d %H:%M:%S')} {message}\n")
 
 
 class SweepProgress:
-    """Prints a line as each training of a sweep ends.
+    """The display of a running sweep, which prints a line as each training ends.
 
     Args:
         param: The setting that the sweep varies.
@@ -86,45 +124,65 @@ class SweepProgress:
 
     def __init__(self, param: str) -> None:
         self._param = param
-        self._ended: list[Trial] = []
+        self._unreported: list[Trial] = []
 
     def notify(self, message: str) -> None:
-        """Print a message."""
+        """Print a message.
+
+        Args:
+            message: The text. Any credentials in it are masked.
+        """
         say(message)
 
     def changed(self, trial: Trial) -> None:
-        """Note a trial that has ended."""
+        """Note a change to a trial. The next `refresh` prints it if it has ended.
+
+        Args:
+            trial: The trial, as it has just been journalled.
+        """
         if trial.finished:
-            self._ended.append(trial)
+            self._unreported.append(trial)
 
     def refresh(self, run: Run) -> None:
-        """Print the trials that have ended since the last call."""
-        for trial in self._ended:
+        """Print the trials that have ended since the last call.
+
+        Args:
+            run: The sweep's own run, as it is now.
+        """
+        for trial in self._unreported:
             value = value_text((run.space.unlisted | trial.params)[self._param])
-            left = sum(not other.finished for other in run.trials)
-            say(f"{self._param}={value}, seed {trial.seed}: {_outcome(run, trial)}; {left} to go")
-        self._ended.clear()
+            outcome = _describe_outcome(run, trial)
+            remaining = sum(not other.finished for other in run.trials)
+            say(f"{self._param}={value}, seed {trial.seed}: {outcome}; {remaining} to go")
+        self._unreported.clear()
 
 
-def _outcome(run: Run, trial: Trial) -> str:
+def _describe_outcome(run: Run, trial: Trial) -> str:
+    """Return a phrase such as "complete at epoch 5, val HM 81.3"."""
     text = f"{trial.state} at epoch {trial.epochs:g}"
-    if best := trial.best(run.metric):
+    best = trial.best(run.metric)
+    if best:
         text += f", val {metric_name(run.metric)} {percent(best.val[run.metric])}"
     return text
 
 
-def _ending(run: Run, trial: Trial, with_settings: bool = True) -> str:
-    text = _outcome(run, trial)
+def _describe_trial(run: Run, trial: Trial, with_settings: bool = True) -> str:
+    """Return a trial's name and outcome, and the settings in which it differs from the default."""
+    outcome = _describe_outcome(run, trial)
     if trial.is_finalist:
-        return f"Finalist {trial.number} (trial {trial.source}, {trial.variation}) {text}"
-    priors, read = run.space.default_params().items(), run.space.read_by(trial.params)
-    searched = {parameter.name for parameter in run.space.searched} & read
-    changed = {k: v for k, v in trial.params.items() if (k, v) not in priors and k in searched}
-    name = (
-        f"Probe {trial.number} ({trial.sample:,} images)"
-        if trial.sample
-        else f"Trial {trial.number}"
-    )
+        return f"Finalist {trial.number} (trial {trial.source}, {trial.variation}) {outcome}"
+    if trial.sample:
+        title = f"Probe {trial.number} ({trial.sample:,} images)"
+    else:
+        title = f"Trial {trial.number}"
     if not with_settings:
-        return f"{name.lower()} {text}"
-    return f"{name} {text}: {assignments(changed, ' ') or 'the default configuration'}"
+        return f"{title.lower()} {outcome}"
+    default_items = run.space.default_params().items()
+    searched_names = {parameter.name for parameter in run.space.searched}
+    relevant_names = searched_names & run.space.read_by(trial.params)
+    differing = {
+        name: value
+        for name, value in trial.params.items()
+        if name in relevant_names and (name, value) not in default_items
+    }
+    return f"{title} {outcome}: {assignments(differing, ' ') or 'the default configuration'}"

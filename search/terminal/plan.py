@@ -1,4 +1,4 @@
-"""What a search says before it starts, and after it has ended."""
+"""What a search prints before it starts, and after it has ended."""
 
 import math
 import os
@@ -13,9 +13,9 @@ from protoprop.support.wording import counted
 from search.cluster import default_runs_folder
 from search.privacy import redact
 from search.report.final_model import composition
-from search.report.headline import spending
+from search.report.headline import describe_spending
 from search.report.notices import demo
-from search.report.run_tables import domain
+from search.report.run_tables import describe_domain
 from search.report.text import assignments, duration, metric_name, value_text
 from search.space import Space
 from search.space.grid import size
@@ -27,7 +27,7 @@ from search.strategy.allocation import plan_finalists
 from search.strategy.plan import first_plan
 from search.terminal.console import say
 
-_SAMPLERS = {
+_SAMPLER_NAMES = {
     "surrogate": "a Gaussian-process sampler",
     "guided": "a Gaussian-process sampler",
     "tpe": "Optuna's TPE sampler",
@@ -39,156 +39,224 @@ _SAMPLERS = {
 
 
 def print_plan(run: Run, dataset: Dataset, stored: Run | None, in_full: bool) -> None:
-    """Print the data, the search and the budget; `in_full` adds every setting and its range."""
-    space, rungs = run.space, (stored or run).rungs
+    """Print a search's data, its method, its settings and the division of its budget.
+
+    Args:
+        run: The search as it is asked for now, with no trials.
+        dataset: Its data.
+        stored: The run that it resumes, or None for a new search.
+        in_full: Whether to list the fixed settings and the searched ones' ranges too.
+    """
+    space = run.space
     say(*demo(run))
-    words, seen = dataset.vocabulary, dataset.vocabulary.seen.sum()
-    say(
-        f"Data:     {dataset.name} ({run.fingerprint}): {len(words.attributes)} attributes, "
-        f"{len(words.objects)} objects, {seen:,} seen and {len(words.seen) - seen:,} unseen "
-        f"pairs; {len(dataset.train):,} training and {len(dataset.val):,} validation images"
-    )
-    if words.column_sizes:
-        say(f"Groups:   {', '.join(words.column_sizes)}. {cost_of_hiding(dataset)}")
-    if words.column_sizes and space.validation.folds:
-        fewer = pair_fold(dataset, 0).vocabulary
-        hidden, lost = seen - fewer.seen.sum(), fewer.has_unseen(dataset.train.labels).sum()
-        say(
-            f"Folds:    the first hides {hidden:,} more pairs, which costs {lost:,} training images"
-        )
+    _print_data(run, dataset)
     if space.recipe:
-        own = space.settings(space.default_params())
-        kind = "bfloat16" if own.precision == "bfloat16" else "float32"
-        network, side = "frozen " * own.frozen_backbone + own.backbone, space.data.sized_for(own)
-        say(f"Recipe:   with no GPU, {network} at {side.image_size} px, in {kind}")
-    say(*(f"Warning:  {warning}" for warning in run.data_warnings))
-    say(f"Search:   {_method(space, rungs)}")
-    if in_full:
-        fixed = {p.name: space.prior(p.name) for p in space.parameters.values() if p.fixed}
-        say(f"Fixed:    {assignments(fixed, ' ') or 'the defaults'}")
-        for index, p in enumerate(space.searched):
-            prior = value_text(space.prior(p.name))
-            say(f"{'' if index else 'Searched:':10}{p.name}: {domain(p)} (default {prior})")
-    elif space.searched:
-        names = ", ".join(parameter.name for parameter in space.searched)
-        say(f"Searched: {names} (--dry-run lists their ranges)")
-    if ignored := [parameter.name for parameter in space.ignored]:
-        say(f"Ignored:  {', '.join(ignored)}: not read by the model")
+        say(f"Recipe:   with no GPU, {_describe_recipe(space)}")
+    for warning in run.data_warnings:
+        say(f"Warning:  {warning}")
+    say(f"Search:   {_describe_method(space, (stored or run).rungs)}")
+    _print_parameters(space, in_full)
     if space.portfolio:
         say(f"First:    a portfolio of {len(space.portfolio)} configurations, as far as they fit")
-    say(*(f"Note:     {note}" for note in _unread_tuning(space)))
-    say(f"Budget:   {spending(replace(stored, space=space)) if stored else _plan(run)}")
-    say(f"Folder:   {run.folder}{' (resumed)' if stored else ''}")
-
-
-def _method(space: Space, rungs: tuple[float, ...]) -> str:
-    sampler = _SAMPLERS.get(space.sampler, f"the sampler {space.sampler}")
-    text = f"Maximising validation {metric_name(space.metric.key)} with {sampler}"
-    if space.run_cap != MOST_TRIALS or space.max_hours:
-        text += f", in up to {counted(space.run_cap, 'trial')}"
-        text += f" or {space.max_hours:g} hours" if space.max_hours else ""
-    if not rungs:
-        return f"{text}. No trial is stopped early."
-    return f"{text}. Weak trials stop at epoch {', '.join(f'{rung:g}' for rung in rungs)}."
-
-
-def _unread_tuning(space: Space) -> Iterator[str]:
-    """Say which of the searched methods pass over a backbone's tuning that the space fixes."""
-    if space.settings(space.default_params()).frozen_backbone:
-        return
-    frozen = {s.model for s in space.variants(["model"]) if s.frozen_backbone}
-    if frozen:
-        yield f"the backbone is tuned, except by {', '.join(sorted(frozen))}, which never tunes one"
-
-
-def _plan(run: Run) -> str:
-    if isinstance(budget := run.space.budget, str):
-        return f"{budget} of wall time, divided as the trainings show their speed"
-    plan = first_plan(run, size(run.space, run.space.run_cap))
-    quotas, final = plan.quotas, plan.final
-    parts = ["1 for the default configuration"]
-    if plan.portfolio:
-        parts.append(f"{len(plan.portfolio)} of the portfolio")
-    if quotas[0]:
-        parts.append(f"about {counted(quotas[0], 'trial')}, {quotas[-1]} of them to the end")
-    shares = {
-        "the final selection": final.race,
-        "the winner": final.winner,
-        "the default": final.priors,
-    }
-    if fresh := [f"{count} for {name}" for name, count in shares.items() if count]:
-        parts.append(f"then fresh seeds, {', '.join(fresh)}")
-    if final.folds:
-        parts.append(f"{counted(final.folds, 'fold')} for the calibration")
-    whole = f"{budget:g}" if budget else f"none; about {plan.total:.0f}"
-    return f"{whole} full trainings: {'; '.join(parts)}"
+    for note in _fine_tuning_notes(space):
+        say(f"Note:     {note}")
+    if stored:
+        say(f"Budget:   {describe_spending(replace(stored, space=space))}")
+        say(f"Folder:   {run.folder} (resumed)")
+    else:
+        say(f"Budget:   {_describe_budget(run)}")
+        say(f"Folder:   {run.folder}")
 
 
 def print_estimate(run: Run, dataset: Dataset) -> None:
+    """Estimate and print a search's time and disk space, which trains a few steps on this machine.
+
+    Args:
+        run: The search as it is asked for now, with no trials.
+        dataset: Its data.
+    """
     from search.workflows.estimate import estimate
 
     guess = estimate(run, dataset)
-    search, finalists = (duration(3600 * h) for h in (guess.search_hours, guess.finalist_hours))
-    then = f" and {finalists} for finalists" if guess.finalist_hours else ""
-    basis = f"on {guess.device}, from a few steps of the priors"
-    if isinstance(budget := run.space.budget, str):
-        one = 3600 * guess.training_hours
-        buys = f"buys {guess.trainings:.1f}" if seconds(budget) > one else "cannot finish one"
-        say(f"Time:     a training takes roughly {duration(one)} {basis}; {budget} {buys}")
+    basis = f"on {guess.device}, from a few steps of the default configuration"
+    budget = run.space.budget
+    if isinstance(budget, str):
+        one_training = 3600 * guess.training_hours
+        is_enough = seconds(budget) > one_training
+        buys = f"buys {guess.trainings:.1f}" if is_enough else "cannot finish one"
+        say(f"Time:     a training takes roughly {duration(one_training)} {basis}; {budget} {buys}")
     else:
-        say(f"Time:     roughly {search}{then} {basis}")
+        times = duration(3600 * guess.search_hours)
+        if guess.finalist_hours:
+            times += f" and {duration(3600 * guess.finalist_hours)} for finalists"
+        say(f"Time:     roughly {times} {basis}")
     if guess.feature_hours:
         say(f"Features: roughly {duration(3600 * guess.feature_hours)} once, unless cached")
     for index, (trial, hours) in enumerate(guess.portfolio):
         settings = run.space.settings(trial.params)
         network = f"{'frozen' if settings.frozen_backbone else 'fine-tuned'} {settings.backbone}"
-        side = run.space.data.sized_for(settings).image_size
-        what = f"{settings.model} on {network} at {side} px"
-        say(f"{'' if index else 'Then:':10}{what}: {duration(3600 * hours)} of one worker")
+        image_size = run.space.data.sized_for(settings).image_size
+        training = f"{settings.model} on {network} at {image_size} px"
+        label = "Then:" if index == 0 else ""
+        say(f"{label:10}{training}: {duration(3600 * hours)} of one worker")
     say(
-        f"Disk:     about {_size(guess.run_bytes)} for the run, and {_size(guess.cache_bytes)} of "
-        "cache on each node"
+        f"Disk:     about {_bytes_text(guess.run_bytes)} for the run, and "
+        f"{_bytes_text(guess.cache_bytes)} of cache on each node"
     )
 
 
-def _size(count: float) -> str:
-    return f"{count / 1e9:.1f} GB" if count >= 1e9 else f"{math.ceil(count / 1e6)} MB"
+def print_ending(run: Run, mlflow_page: str | None) -> None:
+    """Print why a search ended early if it did, where its results are, and what to do next.
 
-
-def _print_unspent(run: Run) -> None:
-    space, trials = run.space, sum(trial.origin is None for trial in run.search_trials)
-    reason = "max_hours is spent" if run.out_of_hours else "every configuration has been tried"
-    if space.budget is None and trials < space.run_cap:
-        say(f"\nThe search ended after {counted(trials, 'trial')}: {reason}.")
-    if isinstance(space.budget, float) and space.budget - cost(run).spent >= 1:
-        won = (
-            run.decision and run.decision.winner == 0 and plan_finalists(space, space.budget).priors
-        )
-        if trials >= space.run_cap:
-            reason = f"run_cap allows {space.run_cap} trials"
-        elif won and not run.out_of_hours:
-            reason = "the priors won, so they need no seeds beside the winner's"
-        say(f"\nThe search ended with {spending(run)}: {reason}.")
-
-
-def print_ending(run: Run, page: str | None) -> None:
-    from search.tracking import tracking_uri
-
-    _print_unspent(run)
+    Args:
+        run: The search, which has ended.
+        mlflow_page: The path of its page on an MLflow server, or None if it was not logged.
+    """
+    _print_why_unspent(run)
     model = SearchResult(run).final_model
     contents = f" is the model to use: {composition(run, model)}" if model else ""
     say(f"\nModel:    {run.folder / 'best'}{contents}")
     say(f"Report:   {run.folder / 'report.html'}")
-    if page:
-        uri = redact(tracking_uri()).rstrip("/")
-        home = default_runs_folder().parent
-        where = f" in {home}" if home.is_absolute() else ""
-        if os.environ.get("MLFLOW_TRACKING_URI"):
-            where = f" --backend-store-uri {shlex.quote(uri)}"
-        allow = "MLFLOW_ALLOW_FILE_STORE=true " if uri.startswith("file:") else ""
-        local = f"run {allow}mlflow ui{where}, then open http://127.0.0.1:5000"
-        say(f"MLflow:   {uri if uri.startswith('http') else local}/{page}")
+    if mlflow_page:
+        say(f"MLflow:   {_mlflow_address()}/{mlflow_page}")
     if not SearchResult(run).test:
         command = shlex.join(["protoprop", "test", str(run.folder)])
         say(f"Next:     when you have finished searching, {command}")
     say(*demo(run))
+
+
+def _print_data(run: Run, dataset: Dataset) -> None:
+    vocabulary = dataset.vocabulary
+    seen_pairs = vocabulary.seen.sum()
+    unseen_pairs = len(vocabulary.seen) - seen_pairs
+    say(
+        f"Data:     {dataset.name} ({run.fingerprint}): {len(vocabulary.attributes)} attributes, "
+        f"{len(vocabulary.objects)} objects, {seen_pairs:,} seen and {unseen_pairs:,} unseen "
+        f"pairs; {len(dataset.train):,} training and {len(dataset.val):,} validation images"
+    )
+    if not vocabulary.column_sizes:  # The data has only one attribute column.
+        return
+    say(f"Columns:  {', '.join(vocabulary.column_sizes)}. {cost_of_hiding(dataset)}")
+    if run.space.validation.folds:
+        fold_vocabulary = pair_fold(dataset, 0).vocabulary
+        hidden_pairs = seen_pairs - fold_vocabulary.seen.sum()
+        lost_images = fold_vocabulary.has_unseen(dataset.train.labels).sum()
+        say(
+            f"Folds:    the first hides {hidden_pairs:,} more pairs, which costs {lost_images:,} "
+            "training images"
+        )
+
+
+def _describe_recipe(space: Space) -> str:
+    """Return the default configuration's backbone, image size and precision."""
+    settings = space.settings(space.default_params())
+    network = f"frozen {settings.backbone}" if settings.frozen_backbone else settings.backbone
+    image_size = space.data.sized_for(settings).image_size
+    precision = "bfloat16" if settings.precision == "bfloat16" else "float32"
+    return f"{network} at {image_size} px, in {precision}"
+
+
+def _describe_method(space: Space, rungs: tuple[float, ...]) -> str:
+    sampler = _SAMPLER_NAMES.get(space.sampler, f"the sampler {space.sampler}")
+    text = f"Maximising validation {metric_name(space.metric.key)} with {sampler}"
+    if space.run_cap != MOST_TRIALS or space.max_hours:
+        text += f", in up to {counted(space.run_cap, 'trial')}"
+    if space.max_hours:
+        text += f" or {space.max_hours:g} hours"
+    if not rungs:
+        return f"{text}. No trial is stopped early."
+    return f"{text}. Weak trials stop at epoch {', '.join(f'{rung:g}' for rung in rungs)}."
+
+
+def _print_parameters(space: Space, in_full: bool) -> None:
+    if in_full:
+        fixed = {
+            parameter.name: space.prior(parameter.name)
+            for parameter in space.parameters.values()
+            if parameter.fixed
+        }
+        say(f"Fixed:    {assignments(fixed, ' ') or 'the defaults'}")
+        for index, parameter in enumerate(space.searched):
+            label = "Searched:" if index == 0 else ""
+            default = value_text(space.prior(parameter.name))
+            say(f"{label:10}{parameter.name}: {describe_domain(parameter)} (default {default})")
+    elif space.searched:
+        names = ", ".join(parameter.name for parameter in space.searched)
+        say(f"Searched: {names} (--dry-run lists their ranges)")
+    if space.ignored:
+        names = ", ".join(parameter.name for parameter in space.ignored)
+        say(f"Ignored:  {names}: not read by the model")
+
+
+def _fine_tuning_notes(space: Space) -> Iterator[str]:
+    """Yield a note if the space fine-tunes the backbone, but some of its methods never do."""
+    if space.settings(space.default_params()).frozen_backbone:
+        return
+    frozen = {settings.model for settings in space.variants(["model"]) if settings.frozen_backbone}
+    if frozen:
+        yield f"the backbone is tuned, except by {', '.join(sorted(frozen))}, which never tunes one"
+
+
+def _describe_budget(run: Run) -> str:
+    """Return how a new search plans to divide its budget."""
+    budget = run.space.budget
+    if isinstance(budget, str):
+        return f"{budget} of wall time, divided as the trainings show their speed"
+    plan = first_plan(run, size(run.space, run.space.run_cap))
+    rung_sizes = plan.quotas
+    final = plan.final
+    parts = ["1 for the default configuration"]
+    if plan.portfolio:
+        parts.append(f"{len(plan.portfolio)} of the portfolio")
+    if rung_sizes[0]:
+        trials = counted(rung_sizes[0], "trial")
+        parts.append(f"about {trials}, {rung_sizes[-1]} of them to the end")
+    seeds_by_purpose = {
+        "the final selection": final.race,
+        "the winner": final.winner,
+        "the default": final.priors,
+    }
+    fresh_seeds = [f"{count} for {purpose}" for purpose, count in seeds_by_purpose.items() if count]
+    if fresh_seeds:
+        parts.append(f"then fresh seeds, {', '.join(fresh_seeds)}")
+    if final.folds:
+        parts.append(f"{counted(final.folds, 'fold')} for the calibration")
+    total = f"{budget:g}" if budget else f"none; about {plan.total:.0f}"
+    return f"{total} full trainings: {'; '.join(parts)}"
+
+
+def _bytes_text(count: float) -> str:
+    return f"{count / 1e9:.1f} GB" if count >= 1e9 else f"{math.ceil(count / 1e6)} MB"
+
+
+def _print_why_unspent(run: Run) -> None:
+    """Print why the search ended, if it left a training of its budget or a trial of its cap."""
+    space = run.space
+    trial_count = sum(trial.origin is None for trial in run.search_trials)
+    reason = "max_hours is spent" if run.out_of_hours else "every configuration has been tried"
+    if space.budget is None and trial_count < space.run_cap:
+        say(f"\nThe search ended after {counted(trial_count, 'trial')}: {reason}.")
+    if isinstance(space.budget, float) and space.budget - cost(run).spent >= 1:
+        default_won = run.decision is not None and run.decision.winner == 0
+        spared_default_seeds = default_won and plan_finalists(space, space.budget).priors > 0
+        if trial_count >= space.run_cap:
+            reason = f"run_cap allows {space.run_cap} trials"
+        elif spared_default_seeds and not run.out_of_hours:
+            reason = "the default configuration won, so it needs no seeds beside the winner's"
+        say(f"\nThe search ended with {describe_spending(run)}: {reason}.")
+
+
+def _mlflow_address() -> str:
+    """Return the MLflow server's URL or, for a local store, how to start a server and its URL."""
+    from search.tracking import tracking_uri
+
+    uri = redact(tracking_uri()).rstrip("/")
+    if uri.startswith("http"):
+        return uri
+    command = "MLFLOW_ALLOW_FILE_STORE=true mlflow ui" if uri.startswith("file:") else "mlflow ui"
+    store_folder = default_runs_folder().parent
+    if os.environ.get("MLFLOW_TRACKING_URI"):
+        command += f" --backend-store-uri {shlex.quote(uri)}"
+    elif store_folder.is_absolute():
+        command += f" in {store_folder}"
+    return f"run {command}, then open http://127.0.0.1:5000"

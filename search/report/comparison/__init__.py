@@ -1,1 +1,1 @@
-"""Several models side by side, as a pure function of their records. See docs/comparing.md."""
+"""The report that compares several models, made from their runs alone. See docs/comparing.md."""

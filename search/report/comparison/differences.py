@@ -1,4 +1,4 @@
-"""Which differences exceed the noise, with Bonferroni's correction for how many are looked at."""
+"""Significance tests between models, with Bonferroni's correction for multiple comparisons."""
 
 from collections.abc import Mapping
 from typing import Any, NamedTuple
@@ -7,11 +7,24 @@ from protoprop.evaluation.variance import VarianceEstimate, mean_totals, pair_va
 from search.report.comparison.entries import Comparison, EntryScores
 from search.state.significance import t_test
 
+# This stands in for a split's name in a difference that is taken over all the splits.
 ALL_SPLITS = "all"
 
 
 class Difference(NamedTuple):
-    """One mean minus another. low, high, p_value: corrected; None with no spread to go by."""
+    """The difference between two models' mean scores, with its t-test.
+
+    The interval and the p-value are corrected for multiple comparisons. They are None if the
+    scores have no spread to estimate the noise from, as with one seed.
+
+    Args:
+        difference: The first mean minus the second, as a fraction.
+        paired: Whether the test was paired, by seed or by split.
+        exceeds_noise: Whether the interval excludes zero.
+        low: The lower end of the 95% interval.
+        high: Its upper end.
+        p_value: The two-sided p-value.
+    """
 
     difference: float
     paired: bool
@@ -22,64 +35,125 @@ class Difference(NamedTuple):
 
 
 def difference(
-    ours: Mapping[Any, float],
-    theirs: Mapping[Any, float],
+    first: Mapping[Any, float],
+    second: Mapping[Any, float],
     family: int,
-    pairs: VarianceEstimate | None = None,
+    between_pairs: VarianceEstimate | None = None,
 ) -> Difference:
-    """A paired t-test where both have the same units, seeds or splits; else Welch's."""
-    paired = ours.keys() == theirs.keys()
-    second = [theirs[unit] for unit in (ours if paired else theirs)]
-    test = t_test(list(ours.values()), second, paired, family, pairs)
+    """Test the difference between two models' mean scores.
+
+    The t-test is paired if both have the same keys, and is otherwise Welch's.
+
+    Args:
+        first: One model's scores as fractions, by seed or by split.
+        second: The other model's.
+        family: How many comparisons this is one of, for Bonferroni's correction.
+        between_pairs: The variance that the choice of test pairs adds to the difference, if known.
+
+    Returns:
+        The first mean minus the second, with its interval and p-value.
+    """
+    paired = first.keys() == second.keys()
+    second_scores = [second[key] for key in first] if paired else list(second.values())
+    test = t_test(list(first.values()), second_scores, paired, family, between_pairs)
     if test.margin is None:
         return Difference(test.difference, paired)
     # Scores are fractions, so no difference lies beyond ±1.
-    low, high = max(test.difference - test.margin, -1), min(test.difference + test.margin, 1)
-    return Difference(test.difference, paired, bool(test.exceeds_noise), low, high, test.p_value)
-
-
-def _on_one_split(ours: EntryScores, theirs: EntryScores, key: str, family: int) -> Difference:
-    """With the noise between pairs, if both tests recorded it."""
-    known = key in ours.by_pair and key in theirs.by_pair and ours.comparable(theirs)
-    pairs = (
-        pair_variance(mean_totals([ours.by_pair[key]], [theirs.by_pair[key]])) if known else None
+    return Difference(
+        test.difference,
+        paired,
+        exceeds_noise=bool(test.exceeds_noise),
+        low=max(test.difference - test.margin, -1),
+        high=min(test.difference + test.margin, 1),
+        p_value=test.p_value,
     )
-    return difference(ours.by_seed(key), theirs.by_seed(key), family, pairs)
 
 
 def family_size(comparison: Comparison) -> int:
-    """Each other model on each split and, given several splits, over them all."""
-    splits = len(comparison.splits)
-    return max(1, (len(comparison.models) - 1) * (splits + (splits > 1)))
+    """Count the tests that Bonferroni's correction allows for.
+
+    Args:
+        comparison: The comparison.
+
+    Returns:
+        One for each model besides the reference on each split and, with several splits, one more
+        for each such model over all of them. It is at least 1.
+    """
+    tests_per_model = len(comparison.splits)
+    if len(comparison.splits) > 1:
+        tests_per_model += 1
+    return max(1, (len(comparison.models) - 1) * tests_per_model)
 
 
 def differences(comparison: Comparison, key: str) -> dict[tuple[str, str | None], Difference]:
-    """(model, split) -> the reference minus that model. Over all splits, the split is the unit."""
-    family, against = family_size(comparison), comparison.against
-    settled = {split: comparison.settled(split) for split in comparison.splits}
-    # Splits that are the very same data are one unit.
-    units = {e.run.fingerprint: e.split for e in comparison.entries if e.run}.values()
-    found: dict[tuple[str, str | None], Difference] = {}
-    for model in (model for model in comparison.models if model != against):
-        both = {
-            split: (s[against], s[model])
-            for split, s in settled.items()
-            if model in s and against in s and s[model].comparable(s[against])
+    """Test the reference model against each other model.
+
+    Args:
+        comparison: The comparison, whose `against` is the reference.
+        key: The metric, such as "hm".
+
+    Returns:
+        For each (model, split) on which both have final and comparable scores, the reference
+        minus that model. A model that has this on every one of several splits also gets an entry
+        under `ALL_SPLITS`, in which the two models' means are paired by split.
+    """
+    family = family_size(comparison)
+    reference = comparison.against
+    scores_by_split = {split: comparison.final_scores(split) for split in comparison.splits}
+    # Splits that are the very same data count only once.
+    distinct_splits = {
+        entry.run.fingerprint: entry.split for entry in comparison.entries if entry.run
+    }.values()
+
+    gaps: dict[tuple[str, str | None], Difference] = {}
+    for model in comparison.models:
+        if model == reference:
+            continue
+        shared = {
+            split: scores
+            for split, scores in scores_by_split.items()
+            if model in scores
+            and reference in scores
+            and scores[model].comparable(scores[reference])
         }
-        for split, (ours, theirs) in both.items():
-            found[model, split] = _on_one_split(ours, theirs, key, family)
-        if len(both) == len(settled) > 1:
-            first, second = ({u: both[u][side].mean[key] for u in units} for side in (0, 1))
-            found[model, ALL_SPLITS] = difference(first, second, family)
-    return found
+        for split, scores in shared.items():
+            gaps[model, split] = _difference_on_split(scores[reference], scores[model], key, family)
+        if len(scores_by_split) > 1 and len(shared) == len(scores_by_split):
+            first = {split: shared[split][reference].mean[key] for split in distinct_splits}
+            second = {split: shared[split][model].mean[key] for split in distinct_splits}
+            gaps[model, ALL_SPLITS] = difference(first, second, family)
+    return gaps
 
 
 def clear_leader(comparison: Comparison, split: str | None, key: str) -> str | None:
-    """The model that is above every other one by more than the noise, if there is one."""
-    scores, family = comparison.settled(split), family_size(comparison)
+    """Find the model that is significantly better than every other one on a split.
+
+    Args:
+        comparison: The comparison. Only models with final scores are considered.
+        split: The split, or None for the data as it is.
+        key: The metric, such as "hm".
+
+    Returns:
+        The model's name. None if there is no such model, if fewer than two have final scores, or
+        if their scores are not comparable.
+    """
+    scores = comparison.final_scores(split)
+    family = family_size(comparison)
     if len(scores) < 2:
         return None
-    best = scores.pop(leader := max(scores, key=lambda model: scores[model].mean[key]))
-    gaps = (_on_one_split(best, other, key, family) for other in scores.values())
-    clear = all(map(best.comparable, scores.values())) and all(gap.exceeds_noise for gap in gaps)
-    return leader if clear else None
+    leader = max(scores, key=lambda model: scores[model].mean[key])
+    leader_scores = scores.pop(leader)
+    if not all(map(leader_scores.comparable, scores.values())):
+        return None
+    gaps = (_difference_on_split(leader_scores, other, key, family) for other in scores.values())
+    return leader if all(gap.exceeds_noise for gap in gaps) else None
+
+
+def _difference_on_split(
+    first: EntryScores, second: EntryScores, key: str, family: int
+) -> Difference:
+    """Test a difference over seeds, and over pairs too if both tests recorded each pair's part."""
+    between_pairs = None
+    if key in first.by_pair and key in second.by_pair and first.comparable(second):
+        between_pairs = pair_variance(mean_totals([first.by_pair[key]], [second.by_pair[key]]))
+    return difference(first.by_seed(key), second.by_seed(key), family, between_pairs)

@@ -1,4 +1,4 @@
-"""Writes a comparison's files: JSON, tables, charts and the page."""
+"""Writing a comparison's files: its JSON, its tables, its charts and its page."""
 
 import base64
 import json
@@ -10,16 +10,22 @@ from protoprop.evaluation.answers import nested
 from protoprop.support.wording import counted
 from search.report.comparison import charts
 from search.report.comparison.differences import Difference, clear_leader, differences, family_size
-from search.report.comparison.entries import DIFFERENCED, MEASURES, Comparison, ComparisonEntry
+from search.report.comparison.entries import (
+    DIFFERENCE_METRICS,
+    TABLE_METRICS,
+    Comparison,
+    ComparisonEntry,
+)
 from search.report.comparison.notices import notices
 from search.report.page import write_page
-from search.report.tables import MISSING, Table, measures, store
+from search.report.tables import MISSING, Table, metric_cells, store
 from search.report.text import assignments, duration, metric_name
 from search.state.result import SearchResult
 from search.state.significance import CONFIDENCE
 
+# This is the version of the format of comparison.json.
 FORMAT = 1
-FILE = "comparison.html"
+PAGE_FILE = "comparison.html"
 DATA_FILE = "comparison.json"
 FINAL_MODELS_LEGEND = (
     "What predict does: each search's best/, in percent. Its size is in MB, and its latency in ms "
@@ -28,126 +34,156 @@ FINAL_MODELS_LEGEND = (
 
 
 def write_comparison(comparison: Comparison, folder: Path) -> Path:
-    """Returns the page. What an earlier comparison there had, and this one lacks, is removed."""
+    """Write a comparison's JSON, tables, charts and page.
+
+    Tables and charts that an earlier comparison left there, and that this one lacks, are removed.
+
+    Args:
+        comparison: The comparison.
+        folder: The folder to write to.
+
+    Returns:
+        The path of `comparison.html`.
+    """
     store(folder / DATA_FILE, json.dumps(as_dict(comparison), indent=2) + "\n")
-    made = {
+    tables = {
         "comparison": main_table(comparison),
         "comparison-final-models": final_models_table(comparison),
-        "comparison-open": open_table(comparison),
+        "comparison-open": open_world_table(comparison),
         "comparison-differences": _difference_table(comparison),
         "comparison-settings": _settings_table(comparison),
     }
-    for name, table in made.items():
+    for name, table in tables.items():
         table.save(folder, name)
+    runs = comparison.runs
     return write_page(
-        folder / FILE,
+        folder / PAGE_FILE,
         comparison=comparison,
-        headline=headline(comparison),
-        data=dict.fromkeys(f"{run.dataset_name} ({run.fingerprint})" for run in comparison.runs),
+        headline=comparison_headline(comparison),
+        datasets=dict.fromkeys(f"{run.dataset_name} ({run.fingerprint})" for run in runs),
         notices=notices(comparison),
-        tables=made,
+        tables=tables,
         final_models_legend=FINAL_MODELS_LEGEND,
         charts=_save_charts(comparison, folder),
         confidence=f"{CONFIDENCE:.0%}",
         family=counted(family_size(comparison), "comparison"),
-        commands=dict.fromkeys(r.launches[-1].command for r in comparison.runs if r.launches),
+        commands=dict.fromkeys(run.launches[-1].command for run in runs if run.launches),
     )
 
 
-def headline(comparison: Comparison) -> str:
-    if not any(map(comparison.settled, comparison.splits)):
+def comparison_headline(comparison: Comparison) -> str:
+    """Say which model leads by more than the noise, in the metric of the first search.
+
+    Args:
+        comparison: The comparison.
+
+    Returns:
+        A title such as "protoprop leads in test HM", with no full stop.
+    """
+    if not any(map(comparison.final_scores, comparison.splits)):
         return "No model has a final result"
     key = comparison.runs[0].metric
-    measure = f"{'test' if comparison.side == 'test' else 'validation'} {metric_name(key)}"
+    scored_on = "test" if comparison.scored_on == "test" else "validation"
+    metric = f"{scored_on} {metric_name(key)}"
     if len(comparison.models) == 1:
-        return f"The {measure} of {comparison.models[0]}"
-    leaders = [clear_leader(comparison, split, key) for split in comparison.splits]
-    if not (named := list(dict.fromkeys(filter(None, leaders)))):
-        return f"No model leads beyond the noise in {measure}"
-    if len(leaders) == 1:
-        return f"{named[0]} leads in {measure}"
-    wins = (f"{model} leads on {leaders.count(model)}" for model in named)
-    return f"{' and '.join(wins)} of {len(leaders)} splits in {measure}"
+        return f"The {metric} of {comparison.models[0]}"
+    leader_by_split = [clear_leader(comparison, split, key) for split in comparison.splits]
+    leaders = list(dict.fromkeys(filter(None, leader_by_split)))
+    if not leaders:
+        return f"No model leads beyond the noise in {metric}"
+    if len(leader_by_split) == 1:
+        return f"{leaders[0]} leads in {metric}"
+    wins = (f"{model} leads on {leader_by_split.count(model)}" for model in leaders)
+    return f"{' and '.join(wins)} of {len(leader_by_split)} splits in {metric}"
 
 
 def closing_lines(comparison: Comparison, folder: Path) -> list[object]:
-    return [*notices(comparison), f"Page: {folder / FILE}, with its tables and charts beside it"]
+    """Return what a command prints after a comparison's tables.
+
+    Args:
+        comparison: The comparison.
+        folder: Where it was written.
+
+    Returns:
+        Its notices, and then a line with the path of its page.
+    """
+    page_line = f"Page: {folder / PAGE_FILE}, with its tables and charts beside it"
+    return [*notices(comparison), page_line]
 
 
 def as_dict(comparison: Comparison) -> dict[str, Any]:
+    """Convert a comparison to the content of `comparison.json`.
+
+    Args:
+        comparison: The comparison.
+
+    Returns:
+        Plain data, with scores as fractions. docs/comparing.md describes the keys.
+    """
     return {
         "format": FORMAT,
-        "scores": comparison.side,
-        "rows": [_row(entry) for entry in comparison.entries],
+        "scores": comparison.scored_on,
+        "rows": [_entry_as_dict(entry) for entry in comparison.entries],
         "against": comparison.against,
         "comparisons": family_size(comparison),
         "differences": [
             {"model": model, "split": split, "metric": key} | gap._asdict()
-            for key in MEASURES
+            for key in TABLE_METRICS
             for (model, split), gap in differences(comparison, key).items()
         ],
         "notices": list(map(str, notices(comparison))),
     }
 
 
-def _row(entry: ComparisonEntry) -> dict[str, Any]:
-    run = entry.run
-    return {
-        "model": entry.model,
-        "split": entry.split,
-        "run": run and str(run.folder.absolute()),
-        "dataset": run and {"name": run.dataset_name, "fingerprint": run.fingerprint},
-        "cost": entry.cost,
-        "params": entry.params,
-        "seeds": sorted(entry.val.seeds) if entry.val else [],
-        "val": entry.val and nested(entry.val.mean),
-        "test": entry.test and nested(entry.test.mean),
-        "delivered": entry.delivered,
-        "error": entry.problem,
-    }
-
-
-def _save_charts(comparison: Comparison, folder: Path) -> dict[str, str]:
-    """Returns each one's SVG in base64."""
-    saved = {}
-    with charts.styled():
-        for name, figure in {
-            "comparison-scores": charts.score_chart(comparison),
-            "comparison-differences": charts.difference_chart(comparison),
-        }.items():
-            charts.save(figure, folder, name, ("svg", "pdf"))
-            if figure:
-                saved[name] = base64.b64encode((folder / f"{name}.svg").read_bytes()).decode()
-    return saved
-
-
 def main_table(comparison: Comparison) -> Table:
-    """The paper's Table 1, with the models in the order given."""
+    """Tabulate the single models' scores and the searches' costs, as in the paper's Table 1.
+
+    Args:
+        comparison: The comparison.
+
+    Returns:
+        A row for each split and model, in the order given. A score is bold if it is above every
+        other on its split by more than the noise.
+    """
     rows: list[dict[str, str]] = []
     bold = set()
     for split in comparison.splits:
-        leaders = [clear_leader(comparison, split, key) for key in MEASURES]
-        for entry in (entry for entry in comparison.entries if entry.split == split):
-            scores, cost = comparison.scores(entry), entry.cost
-            row = _names(entry.model + " (unfinished)" * bool(entry.problem and entry.val), split)
-            bold |= {(len(rows), n) for n, m in enumerate(leaders, len(row)) if m == entry.model}
-            row |= measures(scores.mean if scores else {}, MEASURES, comparison.side)
+        leader_by_metric = [clear_leader(comparison, split, key) for key in TABLE_METRICS]
+        for entry in comparison.entries:
+            if entry.split != split:
+                continue
+            is_provisional = entry.problem and entry.val
+            name = f"{entry.model} (unfinished)" if is_provisional else entry.model
+            row = _name_cells(name, split)
+            for column, leader in enumerate(leader_by_metric, start=len(row)):
+                if leader == entry.model:
+                    bold.add((len(rows), column))
+            scores = comparison.scores(entry)
+            row |= metric_cells(scores.mean if scores else {}, TABLE_METRICS, comparison.scored_on)
             row["Seeds"] = str(len(scores.seeds)) if scores else MISSING
-            row["Trainings"] = f"{cost['spent']:.1f}" if cost else MISSING
-            rows.append(row | {"Compute": duration(cost["seconds"]) if cost else MISSING})
+            row["Trainings"] = f"{entry.cost['spent']:.1f}" if entry.cost else MISSING
+            row["Compute"] = duration(entry.cost["seconds"]) if entry.cost else MISSING
+            rows.append(row)
     return replace(Table.of(rows), bold=frozenset(bold))
 
 
 def final_models_table(comparison: Comparison) -> Table:
-    """Return what each search's `best/` does on the test images or, untested, on validation."""
+    """Tabulate the scores, size and latency of each search's final model.
+
+    Args:
+        comparison: The comparison, which decides between test and validation scores.
+
+    Returns:
+        A row for each search whose final model has those scores.
+    """
     rows = []
     for entry in comparison.entries:
         model = SearchResult(entry.run).final_model if entry.run else None
-        row = _names(entry.model, entry.split)
-        if comparison.side == "test" and entry.delivered:
-            row |= measures(entry.delivered, ("accuracy", "hm", "auc"), "test")
-        elif comparison.side == "val" and model:
-            row |= measures(model.val, ("hm", "auc"), "val")
+        row = _name_cells(entry.model, entry.split)
+        if comparison.scored_on == "test" and entry.final_model_scores:
+            row |= metric_cells(entry.final_model_scores, ("accuracy", "hm", "auc"), "test")
+        elif comparison.scored_on == "val" and model:
+            row |= metric_cells(model.val, ("hm", "auc"), "val")
         else:
             continue
         row["Members"] = str(len(model.members)) if model else MISSING
@@ -157,47 +193,97 @@ def final_models_table(comparison: Comparison) -> Table:
     return Table.of(rows)
 
 
-def open_table(comparison: Comparison) -> Table:
-    """The same four measures among all pairs, for the models whose test has them besides."""
+def open_world_table(comparison: Comparison) -> Table:
+    """Tabulate the four metrics of `main_table` in the open world, among all possible pairs.
+
+    Args:
+        comparison: The comparison.
+
+    Returns:
+        A row for each closed-world search whose test also scored the open world.
+    """
     rows = []
     for entry in comparison.entries:
-        means = scores.mean if (scores := comparison.scores(entry)) else {}
-        if own := {key.replace("_open", ""): means[key] for key in means if "_open" in key}:
-            rows.append(_names(entry.model, entry.split) | measures(own, MEASURES, comparison.side))
+        scores = comparison.scores(entry)
+        means = scores.mean if scores else {}
+        open_means = {key.replace("_open", ""): means[key] for key in means if "_open" in key}
+        if open_means:
+            cells = metric_cells(open_means, TABLE_METRICS, comparison.scored_on)
+            rows.append(_name_cells(entry.model, entry.split) | cells)
     return Table.of(rows)
 
 
+def _entry_as_dict(entry: ComparisonEntry) -> dict[str, Any]:
+    run = entry.run
+    return {
+        "model": entry.model,
+        "split": entry.split,
+        "run": str(run.folder.absolute()) if run else None,
+        "dataset": {"name": run.dataset_name, "fingerprint": run.fingerprint} if run else None,
+        "cost": entry.cost,
+        "params": entry.params,
+        "seeds": sorted(entry.val.seeds) if entry.val else [],
+        "val": nested(entry.val.mean) if entry.val else None,
+        "test": nested(entry.test.mean) if entry.test else None,
+        "delivered": entry.final_model_scores,
+        "error": entry.problem,
+    }
+
+
+def _save_charts(comparison: Comparison, folder: Path) -> dict[str, str]:
+    """Write the charts as SVG and PDF, and return each one's SVG in base64 by its name."""
+    encoded = {}
+    with charts.styled():
+        figures = {
+            "comparison-scores": charts.score_chart(comparison),
+            "comparison-differences": charts.difference_chart(comparison),
+        }
+        for name, figure in figures.items():
+            charts.save(figure, folder, name, ("svg", "pdf"))
+            if figure:
+                encoded[name] = base64.b64encode((folder / f"{name}.svg").read_bytes()).decode()
+    return encoded
+
+
 def _difference_table(comparison: Comparison) -> Table:
-    columns = [differences(comparison, key) for key in DIFFERENCED]
+    """Return the reference minus each other model, in bold where that exceeds the noise."""
+    header = [f"{comparison.against} minus"]
+    if comparison.splits != [None]:
+        header.append("Split")
+    for key in DIFFERENCE_METRICS:
+        header += [f"{comparison.scored_on.capitalize()} {metric_name(key)}", "Interval", "p"]
+    header.append("Paired")
+
+    gaps_by_metric = [differences(comparison, key) for key in DIFFERENCE_METRICS]
     rows: list[list[str]] = []
     bold = set()
-    for model, split in columns[0]:
-        row = list(_names(model, split).values())
-        for gap in (column[model, split] for column in columns):
+    for model, split in gaps_by_metric[0]:
+        row = list(_name_cells(model, split).values())
+        row_gaps = [gaps[model, split] for gaps in gaps_by_metric]
+        for gap in row_gaps:
             if gap.exceeds_noise:
                 bold.add((len(rows), len(row)))
-            row += _gap(gap)
-        rows.append([*row, "yes" if gap.paired else "no"])
-    names = [f"{comparison.against} minus", *["Split"] * (comparison.splits != [None])]
-    side = comparison.side.capitalize()
-    titles = [t for key in DIFFERENCED for t in (f"{side} {metric_name(key)}", "Interval", "p")]
-    return Table([*names, *titles, "Paired"], rows, frozenset(bold))
+            row += _difference_cells(gap)
+        row.append("yes" if row_gaps[-1].paired else "no")
+        rows.append(row)
+    return Table(header, rows, frozenset(bold))
 
 
 def _settings_table(comparison: Comparison) -> Table:
-    """What each search chose."""
+    """Return the settings that each search chose."""
     return Table.of(
-        _names(entry.model, entry.split) | {"Settings": assignments(entry.chosen)}
+        _name_cells(entry.model, entry.split) | {"Settings": assignments(entry.searched_params)}
         for entry in comparison.entries
-        if entry.chosen
+        if entry.searched_params
     )
 
 
-def _names(model: str, split: str | None) -> dict[str, str]:
+def _name_cells(model: str, split: str | None) -> dict[str, str]:
     return {"Model": model} if split is None else {"Model": model, "Split": split}
 
 
-def _gap(gap: Difference) -> list[str]:
+def _difference_cells(gap: Difference) -> list[str]:
+    """Return a difference and its interval in points, and its p-value."""
     if gap.low is None or gap.high is None or gap.p_value is None:
         return [f"{100 * gap.difference:+.1f}", MISSING, MISSING]
     interval = f"[{100 * gap.low:+.1f}, {100 * gap.high:+.1f}]"

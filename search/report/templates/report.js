@@ -1,4 +1,4 @@
-// One chart at a time, with a pause between them, so that the page can be read while they draw.
+// Draw one chart at a time, with a pause after each, so that the page can be read meanwhile.
 (async () => {
   for (const chart of document.querySelectorAll(".chart")) {
     const { data, layout } = JSON.parse(chart.firstElementChild.textContent);
