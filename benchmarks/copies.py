@@ -20,7 +20,7 @@ from protoprop.data.labels import label_key
 from protoprop.data.readers.layouts import read_labels
 from protoprop.data.splits.duplicates import duplicate_ids
 from protoprop.data.splits.leaks import duplicate_search_keys, scan_for_duplicates
-from protoprop.settings.data import CopyRule, DataConfig
+from protoprop.settings.data import DataConfig, DuplicateRule
 
 # Each kind of copy has a size relative to the original's, and a JPEG quality or None for a PNG.
 COPIES = {
@@ -32,7 +32,9 @@ COPIES = {
 }
 
 
-def measure(root: str, rule: CopyRule, sample: int, seed: int, scratch: Path) -> dict[str, float]:
+def measure(
+    root: str, rule: DuplicateRule, sample: int, seed: int, scratch: Path
+) -> dict[str, float]:
     """Return the figures of one data set, writing `sample` copies of each kind to `scratch`."""
     labels = read_labels(DataConfig(root))
     scans = scan_for_duplicates(labels.root, [row.file for row in labels.rows], rule)
@@ -72,7 +74,7 @@ def main() -> None:
     """Print a line of JSON for each data set."""
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("data", nargs="+", help="tables or folders, as --data takes them")
-    parser.add_argument("--rule", choices=get_args(CopyRule), default=DataConfig.copies)
+    parser.add_argument("--rule", choices=get_args(DuplicateRule), default=DataConfig.copies)
     parser.add_argument("--sample", type=int, default=500)
     parser.add_argument("--seed", type=int, default=0)
     args = parser.parse_args()

@@ -77,7 +77,7 @@ def coverage(seen: int, unseen: int, draws: int) -> dict[str, float]:
             variants = {"": pair_variances, "_seeds_only": (None, None)}
             for suffix, (mean_variance, gain_variance) in variants.items():
                 low, high = mean_interval(better_scores, mean_variance) or (0, 0)
-                result = t_test(better_scores, worse_scores, pairs=gain_variance)
+                result = t_test(better_scores, worse_scores, pair_noise=gain_variance)
                 covers_gain = abs(result.difference - true_gain) <= (result.margin or 0)
                 covered.setdefault(f"{metric}{suffix}", []).append(low <= true_mean <= high)
                 covered.setdefault(f"{metric}_gain{suffix}", []).append(covers_gain)

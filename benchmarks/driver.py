@@ -33,7 +33,7 @@ from typing_extensions import override
 from benchmarks import synthetic
 from protoprop import Metrics
 from search.engine.coordinator import Coordinator
-from search.engine.jobs import Job, Status, StepReport, WorkerConfig
+from search.engine.jobs import JOB_KEY, REPORT_KEY, Job, Status, StepReport, WorkerConfig
 from search.space import load_space
 from search.state.invocation import Invocation
 from search.state.records import Evaluation, Run
@@ -58,13 +58,13 @@ class InstantTrainable(tune.Trainable):
     """A trainable that only reports a noisy learning curve, at each rung and each epoch."""
 
     @override
-    def setup(self, config: dict[str, Any], context: object, worker_config: WorkerConfig) -> None:  # type: ignore[override]
+    def setup(self, config: dict[str, Any], worker_config: WorkerConfig, **_: object) -> None:  # type: ignore[override]
         self._plan = sorted({*worker_config.rungs, *range(1, EPOCHS + 1)})
         self.reset_config(config)
 
     @override
     def reset_config(self, new_config: dict[str, Any]) -> bool:
-        job = self._job = new_config["job"]
+        job = self._job = new_config[JOB_KEY]
         self._epochs = iter(self._plan[job.recorded :])
         self._random = random.Random(job.trial)
         self._ceiling = self._random.uniform(0.3, 0.9)
@@ -76,7 +76,7 @@ class InstantTrainable(tune.Trainable):
         score = self._ceiling * epoch / (epoch + 0.5) + self._random.uniform(0, 0.05)
         evaluation = Evaluation(epoch, dict.fromkeys(METRICS, score), dict.fromkeys(LOSSES, score))
         statuses: dict[float | None, Status] = {self._job.until: "paused", EPOCHS: "complete"}
-        return {"outcome": StepReport(statuses.get(epoch, "running"), evaluation)}
+        return {REPORT_KEY: StepReport(statuses.get(epoch, "running"), evaluation)}
 
 
 @dataclass(frozen=True)
@@ -159,7 +159,7 @@ def measure(folder: Path, size: int, window: int, overrides: list[str]) -> dict[
     space = load_space("aoclevr", SPACE + overrides, trials=size)
     data = resume.checked_data(space.data)
     with (
-        resume.open_run(resume.new_run(folder / "run", space, data)) as journal,
+        resume.open_for_launch(resume.new_run(folder / "run", space, data)) as journal,
         Terminal(journal.run.folder) as terminal,
         patch("search.engine.trainable.TrialTrainable", InstantTrainable),
         # The instant trainable stores no models, which must not count as lost.

@@ -51,8 +51,8 @@ def open_world(activation: str) -> dict[str, float]:
     with synthetic.scratch_folder() as folder:
         split = synthetic.dataset(folder, vocabulary, 8, 0, IMAGES).val
     started = time.perf_counter()
-    blocks = scoring.score_blocks(model, torch.randn(IMAGES, 512), "open")
-    scoring.measure(blocks, vocabulary, split, "open", 1)
+    blocks = scoring.model_score_blocks(model, torch.randn(IMAGES, 512), "open")
+    scoring.metrics_from_blocks(blocks, vocabulary, split, "open", 1)
     # getrusage would not do, as a new process inherits its parent's peak there.
     (peak,) = re.findall(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())
     return {"s": round(time.perf_counter() - started, 1), "peak_gb": round(int(peak) * 1024e-9, 2)}

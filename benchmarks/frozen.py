@@ -134,7 +134,7 @@ def bare_products(trainer: Trainer, training: bool, onednn: bool = False) -> Cal
 
     def multiply() -> None:
         for left, right, out in products:
-            if onednn and left.numel() * right.shape[1] >= linear.LEAST_PRODUCTS:
+            if onednn and left.numel() * right.shape[1] >= linear.MIN_MULTIPLICATIONS:
                 linear.onednn_linear(left, right.T)
             else:
                 torch.mm(left, right, out=out)

@@ -26,14 +26,14 @@ sys.path[0] = str(Path(__file__).parents[1])
 from benchmarks.synthetic import hardware
 from protoprop import DataConfig, InputError, Settings
 from protoprop.data import Dataset, fingerprint, open_dataset
-from protoprop.model.assembly import Trained, benchmark_model
+from protoprop.model.assembly import TrainedModel, benchmark_model
 from protoprop.model.card import Member, Recipe
 from protoprop.support.files import atomic_write
 from protoprop.support.hashing import checksum
 from protoprop.training.loop import Trainer
 
 UNFINISHED = 3
-_STEPS_BETWEEN_LOOKS = 20  # Each check makes the host wait for the GPU.
+_STEPS_BETWEEN_CLOCK_CHECKS = 20  # Each check makes the host wait for the GPU.
 
 _COMMON = {"batch_size": 128, "eval_every": 1, "known_pairs": "listed"}
 # This repeats spaces/utzappos-authors.yaml, which cannot be read without pydantic.
@@ -106,7 +106,7 @@ def train(recipe: Recipe, dataset: Dataset, file: Path, deadline: float) -> dict
         trainer.restore(state["checkpoint"])
     started = time.monotonic()
     while not trainer.done:
-        next_check = (trainer.step + _STEPS_BETWEEN_LOOKS) / trainer.steps_per_epoch
+        next_check = (trainer.step + _STEPS_BETWEEN_CLOCK_CHECKS) / trainer.steps_per_epoch
         if next_check < trainer.plan[trainer.validations]:
             trainer.train_to(next_check)
         else:
@@ -124,7 +124,7 @@ def train(recipe: Recipe, dataset: Dataset, file: Path, deadline: float) -> dict
     if not trainer.done:
         print(f"stopped at epoch {trainer.step / trainer.steps_per_epoch:.2f}", file=sys.stderr)
         return None
-    best = Trained(Member(recipe, recipe.settings.epochs), state["weights"])
+    best = TrainedModel(Member(recipe, recipe.settings.epochs), state["weights"])
     model = benchmark_model(best, dataset)
     test = model.evaluate(dataset.test)
     return {key: state[key] for key in ("epoch", "val", "curve", "seconds")} | {

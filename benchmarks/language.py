@@ -23,10 +23,10 @@ import numpy as np
 sys.path[0] = str(Path(__file__).parents[1])
 
 from protoprop.data import Dataset, Split, open_dataset
-from protoprop.data.opening import open_whole
+from protoprop.data.opening import open_all_for_training
 from protoprop.data.readers.labels_table import format_labels_table
 from protoprop.data.readers.layouts import read_labels
-from protoprop.model.assembly import Candidate, Trained, assemble, benchmark_model
+from protoprop.model.assembly import Candidate, TrainedModel, assemble, benchmark_model
 from protoprop.model.card import Member, Recipe
 from protoprop.settings import DataConfig, Settings
 from protoprop.training.loop import Trainer
@@ -43,7 +43,7 @@ def as_selection(split: Split, all_images: Split) -> Split:
     """Return the split as a selection from `all_images`, so that it shares their caches."""
     row_of = {all_images.path(row).resolve(): row for row in range(len(all_images))}
     rows = [row_of[split.path(row).resolve()] for row in range(len(split))]
-    return replace(split, within=(all_images, np.array(rows)))
+    return replace(split, selected_from=(all_images, np.array(rows)))
 
 
 def open_with_shared_cache(data: DataConfig, all_images: Split) -> Dataset:
@@ -53,7 +53,7 @@ def open_with_shared_cache(data: DataConfig, all_images: Split) -> Dataset:
     return replace(dataset, train=train, val=val, test=test)
 
 
-def train_best(settings: Settings, dataset: Dataset, data: DataConfig) -> Trained:
+def train_best(settings: Settings, dataset: Dataset, data: DataConfig) -> TrainedModel:
     """Train a configuration, and return the model at its best validation HM."""
     trainer = Trainer(settings, dataset, data)
     best_hm = -1.0
@@ -65,7 +65,7 @@ def train_best(settings: Settings, dataset: Dataset, data: DataConfig) -> Traine
             best_hm = result.metrics.hm
             best_epoch = result.epoch
             best_weights = trainer.weights()
-    return Trained(Member(Recipe(settings, data), best_epoch), best_weights)
+    return TrainedModel(Member(Recipe(settings, data), best_epoch), best_weights)
 
 
 def with_shots(dataset: Dataset, shots: int) -> Dataset:
@@ -165,7 +165,7 @@ def main() -> None:
     options = parser.parse_args()
     space = load_space("custom-language", options.set, data=options.table)
     study = few_shot if options.study == "few-shot" else new_objects
-    unsplit = open_whole(space.data)
+    unsplit = open_all_for_training(space.data)
     for seed in options.seeds:
         settings = space.settings(space.default_params())
         study(settings, replace(space.data, split_seed=seed), unsplit, options)

@@ -20,11 +20,11 @@ sys.path[0] = str(Path(__file__).parents[1])
 
 import protoprop
 from protoprop.data import Dataset, Split
-from protoprop.evaluation.loop import measure
+from protoprop.evaluation.loop import metrics_from_blocks
 from protoprop.evaluation.metrics import Metrics
 from protoprop.settings import World
-from search.results.final_test import run_dataset
-from search.results.publish import count_test_use
+from search.results.final_test import open_run_dataset
+from search.results.publish import record_test_use
 from search.state import journal
 
 STRENGTHS = 0.003, 0.01, 0.03
@@ -33,7 +33,9 @@ STRENGTHS = 0.003, 0.01, 0.03
 def evaluate_scores(scores: torch.Tensor, data: Dataset, split: Split, world: World) -> Metrics:
     """Evaluate the scores of every attribute × object, among the pairs that `predict` ranks."""
     world_scores = scores if world == "open" else scores[:, data.vocabulary.open_indices()]
-    return measure([world_scores], data.vocabulary, _with_all_candidates(split), world, 1)
+    return metrics_from_blocks(
+        [world_scores], data.vocabulary, _with_all_candidates(split), world, 1
+    )
 
 
 def _with_all_candidates(split: Split) -> Split:
@@ -69,9 +71,9 @@ def main() -> None:
     parser.add_argument("run", type=Path)
     folder = parser.parse_args().run
     with journal.locked(folder):
-        count_test_use(folder)
+        record_test_use(folder)
     model = protoprop.load(folder)
-    data = run_dataset(journal.read_run(folder))
+    data = open_run_dataset(journal.read_run(folder))
     pooled = []
     for split in data.splits:
         batches = model.ensemble.features_of(split, model.view)

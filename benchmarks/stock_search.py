@@ -28,7 +28,7 @@ from protoprop.model.card import Recipe
 from protoprop.training.loop import Trainer
 from search.api.trainable import Trainable
 from search.space import Space, load_space
-from search.space.sections import seconds
+from search.space.sections import budget_seconds
 from search.strategy.sampling.axes import Axes
 
 
@@ -68,7 +68,9 @@ def search(space: Space, budget: float) -> list[dict[str, Any]]:
 
     def define(trial: optuna.Trial) -> dict[str, Any]:
         params = axes.suggest(trial)
-        training = space.unlisted | params | {"data": asdict(space.data), "seed": space.seed}
+        training = (
+            space.setting_defaults | params | {"data": asdict(space.data), "seed": space.seed}
+        )
         return {"params": params, "training": training}
 
     ray.init(include_dashboard=False, runtime_env={"env_vars": {"PYTHONPATH": sys.path[0]}})
@@ -115,7 +117,7 @@ def main() -> None:
     parser.add_argument("--out", type=Path, required=True)
     options = parser.parse_args()
     space = load_space("custom", options.set, data=options.data)
-    leaders = search(space, seconds(options.budget))
+    leaders = search(space, budget_seconds(options.budget))
     options.out.write_text(json.dumps([with_test_auc(space, leader) for leader in leaders]))
 
 

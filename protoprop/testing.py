@@ -52,7 +52,7 @@ class MethodSuite:
     settings: ClassVar[dict[str, Any]] = {}
 
     @pytest.fixture
-    def chosen(self, tmp_path: Path) -> Settings:
+    def method_settings(self, tmp_path: Path) -> Settings:
         """Return the complete settings under which the method is tested.
 
         Args:
@@ -75,7 +75,7 @@ class MethodSuite:
         vectors_file.write_text("".join(lines))
 
         values = _TINY_NETWORK | {"model": self.model, "word_vectors": str(vectors_file)}
-        return Settings.extended(plugins).from_dict(values | self.settings)
+        return Settings.with_plugins(plugins).from_dict(values | self.settings)
 
     def trainer(self, settings: Settings, seed: int = 0) -> Trainer:
         """Make a trainer for the suite's data, on the CPU.
@@ -89,61 +89,67 @@ class MethodSuite:
         """
         return Trainer(settings, open_dataset(_DATA), _DATA, seed, device=torch.device("cpu"))
 
-    def test_its_shapes_losses_and_declared_settings_are_right(self, chosen: Settings) -> None:
+    def test_its_shapes_losses_and_declared_settings_are_right(
+        self, method_settings: Settings
+    ) -> None:
         """Run the checks on random images that a search runs before its first trial.
 
         Args:
-            chosen: The settings under test.
+            method_settings: The settings under test.
         """
-        check_method(chosen, _DATA.image_size, open_dataset(_DATA).vocabulary)
+        check_method(method_settings, _DATA.image_size, open_dataset(_DATA).vocabulary)
 
-    def test_training_lowers_its_loss(self, chosen: Settings) -> None:
+    def test_training_lowers_its_loss(self, method_settings: Settings) -> None:
         """Check that the loss is lower after three epochs than after one.
 
         Args:
-            chosen: The settings under test.
+            method_settings: The settings under test.
         """
-        trainer = self.trainer(chosen)
+        trainer = self.trainer(method_settings)
         losses = [trainer.train_to(epoch)["loss"] for epoch in (1, 2, 3)]
         assert losses[-1] < losses[0]
 
-    def test_a_resumed_training_equals_an_uninterrupted_one(self, chosen: Settings) -> None:
+    def test_a_resumed_training_equals_an_uninterrupted_one(
+        self, method_settings: Settings
+    ) -> None:
         """Check that resuming in the middle of an epoch gives the same losses and weights.
 
         Args:
-            chosen: The settings under test.
+            method_settings: The settings under test.
         """
-        uninterrupted = self.trainer(chosen)
+        uninterrupted = self.trainer(method_settings)
         uninterrupted.train_to(0.6)
         checkpoint = uninterrupted.checkpoint()
         expected = uninterrupted.train_to(1.4)
 
-        resumed = self.trainer(chosen)
+        resumed = self.trainer(method_settings)
         resumed.restore(checkpoint)
         assert resumed.train_to(1.4) == expected, "keep all state in parameters and buffers"
         assert resumed.weights() == uninterrupted.weights()
 
-    def test_it_trains_on_cached_frozen_features(self, chosen: Settings) -> None:
+    def test_it_trains_on_cached_frozen_features(self, method_settings: Settings) -> None:
         """Check that the method trains and validates on a frozen backbone's cached features.
 
         Args:
-            chosen: The settings under test.
+            method_settings: The settings under test.
         """
-        trainer = self.trainer(replace(chosen, freeze="all"))
+        trainer = self.trainer(replace(method_settings, freeze="all"))
         assert trainer.train_inputs.precomputed
         assert 0 <= trainer.advance().metrics.hm <= 1
 
-    def test_its_stored_model_scores_as_it_did(self, chosen: Settings, tmp_path: Path) -> None:
+    def test_its_stored_model_scores_as_it_did(
+        self, method_settings: Settings, tmp_path: Path
+    ) -> None:
         """Check that a saved and loaded model has the same metrics, and valid probabilities.
 
         Args:
-            chosen: The settings under test.
+            method_settings: The settings under test.
             tmp_path: The folder in which the model is saved.
         """
-        trainer = self.trainer(chosen)
+        trainer = self.trainer(method_settings)
         metrics = trainer.advance().metrics
         dataset = trainer.dataset
-        single_model(Recipe(chosen, _DATA), dataset, trainer.weights(), {}).save(tmp_path)
+        single_model(Recipe(method_settings, _DATA), dataset, trainer.weights(), {}).save(tmp_path)
 
         stored = load(tmp_path, "cpu", trust_code=True)
         assert stored.evaluate(dataset.val).as_dict() == pytest.approx(metrics.as_dict(), abs=1e-4)

@@ -25,7 +25,7 @@ _GENERATED_VALUE = re.compile(r"(?=.*[A-Za-z])[^\s\[\]{},]{12,}")
 _HEADER = re.compile(r"(authorization['\"]?: *['\"]?(?:bearer|basic) +)[^\s'\"]+", re.IGNORECASE)
 
 # These environment variables turn off the telemetry of Ray, MLflow and huggingface_hub.
-QUIET = {
+TELEMETRY_OFF = {
     "RAY_USAGE_STATS_ENABLED": "0",
     # With the statistics off, a cluster still reports that they are off.
     "RAY_USAGE_STATS_REPORT_URL": "disabled",
@@ -96,7 +96,7 @@ def silence_telemetry() -> None:
 
     Call it before importing Ray, MLflow or huggingface_hub.
     """
-    os.environ.update(QUIET)
+    os.environ.update(TELEMETRY_OFF)
 
 
 @contextmanager

@@ -13,7 +13,7 @@ import numpy as np
 from benchmarks.replaying.tables import Table
 
 # Each start and each resume costs this fraction of a full training.
-START = 0.0025
+START_COST = 0.0025
 
 
 @dataclass(frozen=True)
@@ -108,8 +108,8 @@ def simulate(case: Case, tuner: Tuner) -> Outcome:
             job = tuner.start()
             if job is None:
                 break
-            spent += START
-            ends_at = now + START + epoch_cost
+            spent += START_COST
+            ends_at = now + START_COST + epoch_cost
             heapq.heappush(events, (ends_at, next(tie_breaker), job, job.epoch + 1))
         if not events:
             break

@@ -1,7 +1,7 @@
 """Backbones turn images into features. Only they use timm, torchvision, transformers and peft."""
 
 # These settings decide whether a backbone can be built.
-SHAPING = (
+BACKBONE_SETTINGS = (
     "backbone",
     "weights",
     "image_size",
@@ -12,4 +12,4 @@ SHAPING = (
     "pooled_blocks",
 )
 # These settings decide which features of a backbone's frozen part are cached.
-CACHING = (*SHAPING, "patch_grid", "augmentation", "precision")
+FEATURE_CACHE_SETTINGS = (*BACKBONE_SETTINGS, "patch_grid", "augmentation", "precision")

@@ -276,7 +276,7 @@ class Backbone(nn.Module):
         blank = self.mean.new_zeros(1, 3, self.image_size, self.image_size)
         return [tuple(tensor.shape[1:]) for tensor in self.fixed_features(blank)]
 
-    def shared(self, settings: Settings) -> Self:
+    def with_shared_features(self, settings: Settings) -> Self:
         """Make a backbone that takes this frozen one's `fixed_features`, and pools them anew.
 
         The members of an ensemble use this to share one network.

@@ -45,7 +45,7 @@ def build_backbone(settings: Settings, image_size: int, pretrained: bool = True)
         InputError: If the backbone or its weights cannot be found or read, or do not fit each other
             or the settings.
     """
-    folder = sources.fetch_repository(settings) if settings.from_repository else None
+    folder = sources.fetch_repository(settings) if settings.backbone_is_repository else None
     weights_path = sources.fetch_weights(settings) if pretrained else None
     config = read_config(folder) if folder else {"architecture": settings.backbone}
     weights_config = read_config(weights_path, required=False) if weights_path else {}
@@ -94,7 +94,9 @@ def count_parameters(settings: Settings, image_size: int, downloaded: bool = Tru
     Returns:
         The number of parameters, without those of a classifier head or a text tower.
     """
-    path = sources.fetch_weights(settings) if downloaded and settings.from_repository else None
+    path = (
+        sources.fetch_weights(settings) if downloaded and settings.backbone_is_repository else None
+    )
     file = path / "model.safetensors" if path else None
     if file and file.is_file():
         with suppress(safetensors.SafetensorError), safetensors.safe_open(file, "pt") as tensors:
@@ -118,7 +120,7 @@ def restore_backbone(settings: Settings, image_size: int, stored: State) -> Back
         The backbone, in training mode. Any adapters remain merged into its weights.
     """
     config = {"architecture": settings.backbone}
-    if settings.from_repository:
+    if settings.backbone_is_repository:
         config = json.loads(stored[_ARCHITECTURE_BUFFER].numpy().tobytes())
     if is_timm(config):
         backbone = _build_with_library(config, image_size, settings, state=None)
@@ -190,7 +192,7 @@ def _set_normalisation(
 def _finish_building(backbone: Backbone, config: Config, image_size: int) -> None:
     """Record the configuration, measure the features' shapes and freeze the frozen part."""
     settings = backbone.settings
-    if settings.from_repository:
+    if settings.backbone_is_repository:
         backbone.description = json.dumps(config)
         encoded = bytearray(backbone.description.encode())
         backbone.register_buffer(_ARCHITECTURE_BUFFER, torch.frombuffer(encoded, dtype=torch.uint8))

@@ -11,10 +11,10 @@ import torch
 from torch import Tensor
 from typing_extensions import override
 
-from protoprop.backbones import SHAPING
+from protoprop.backbones import BACKBONE_SETTINGS
 from protoprop.backbones.base import Backbone
 from protoprop.backbones.build import build_backbone
-from protoprop.backbones.sources import fetch_weights, files_of
+from protoprop.backbones.sources import fetch_weights, model_files
 from protoprop.settings import Settings
 from protoprop.support.cache import file_stamp
 
@@ -46,7 +46,7 @@ def training_backbone(settings: Settings, image_size: int) -> Backbone:
         when a built-in method uses a repository's pretrained backbone wholly frozen. Otherwise,
         the result of `build_backbone`.
     """
-    is_published = settings.from_repository and settings.weights != "none"
+    is_published = settings.backbone_is_repository and settings.weights != "none"
     if settings.frozen_backbone and is_published and not settings.plugin:
         return DeferredBackbone(settings, image_size)
     return build_backbone(settings, image_size)
@@ -73,8 +73,10 @@ class DeferredBackbone(Backbone):
 
         weights = fetch_weights(settings)
         assert weights is not None
-        setting_values = [getattr(settings, name) for name in (*SHAPING, "patch_grid", "pooling")]
-        self._key = (*setting_values, image_size, *map(file_stamp, files_of(weights)))
+        setting_values = [
+            getattr(settings, name) for name in (*BACKBONE_SETTINGS, "patch_grid", "pooling")
+        ]
+        self._key = (*setting_values, image_size, *map(file_stamp, model_files(weights)))
         if self._key not in _descriptions:
             network = self._load()
             _descriptions[self._key] = _Description(

@@ -28,7 +28,7 @@ from protoprop.data import CachedImages
 from protoprop.data.images.transforms import eval_batch_size, to_images
 from protoprop.support.cache import cache_dir, is_intact, write_checksum
 from protoprop.support.devices import keep_freed_memory
-from protoprop.support.files import DISK_FULL, atomic_write, remove_abandoned
+from protoprop.support.files import DISK_FULL, atomic_write, remove_abandoned_files
 from protoprop.support.hashing import sha256_hex
 from protoprop.support.progress import with_progress
 
@@ -279,7 +279,7 @@ def _reusable_rows(
 def _require_room(folder: Path, needed_bytes: int) -> None:
     """Delete other lists' abandoned files, and raise `OSError` if there is too little room."""
     partial_files = folder.parents[1].glob("*/*/*.partial")
-    remove_abandoned(path for path in partial_files if path.parent != folder)
+    remove_abandoned_files(path for path in partial_files if path.parent != folder)
     written_bytes = sum(path.stat().st_size for path in folder.glob("*.partial"))
     if needed_bytes > _DISK_SHARE * (shutil.disk_usage(folder).free + written_bytes):
         cause = f"they need {needed_bytes / 1e9:.1f} GB, more than a quarter of the free disk"

@@ -14,7 +14,7 @@ from protoprop.backbones.feature_cache import cached_features
 from protoprop.data import Split, View, cached_images
 from protoprop.data.images.batches import BatchLoader
 from protoprop.data.images.transforms import eval_batch_size, to_images
-from protoprop.settings import CACHEABLE
+from protoprop.settings import CACHEABLE_AUGMENTATIONS
 from protoprop.support.cache import cache_dir
 from protoprop.support.devices import precision_advice
 from protoprop.support.files import DISK_FULL
@@ -42,7 +42,7 @@ class BackboneInputs:
         image_indices: The index in `images` of each of the split's images.
         rows: The loader of the cached features, or else of the pixels.
         precomputed: Whether the batches hold cached features.
-        uncached: Why a frozen part's features are not cached. It is None if they are, or if
+        uncached_reason: Why a frozen part's features are not cached. It is None if they are, or if
             nothing is frozen.
         feature_bytes: The size of one image's cached features, or 0 if there are none.
     """
@@ -56,7 +56,7 @@ class BackboneInputs:
         augmentation: str = "none",
     ) -> None:
         # A selection from a split shares that split's caches.
-        parent_split, selected = split.within or (split, None)
+        parent_split, selected = split.selected_from or (split, None)
         images = _memoised_images(parent_split, view)
         use_bfloat16 = parent_split.name == "train" and backbone.settings.precision == "bfloat16"
         dtype = torch.bfloat16 if use_bfloat16 else torch.float32
@@ -66,11 +66,11 @@ class BackboneInputs:
         self.image_size = image_size
         self.device = backbone.mean.device
         self.precomputed = False
-        self.uncached = _reason_not_to_cache(backbone, augmentation)
+        self.uncached_reason = _reason_not_to_cache(backbone, augmentation)
 
         arrays: list[NDArray[Any]] = [images.pixels]
         key = images.key
-        if backbone.has_fixed_part and not self.uncached:
+        if backbone.has_fixed_part and not self.uncached_reason:
             try:
                 arrays, features_key = cached_features(
                     images,
@@ -85,7 +85,7 @@ class BackboneInputs:
             except OSError as error:
                 if error.errno not in DISK_FULL:
                     raise
-                self.uncached = (
+                self.uncached_reason = (
                     f"the disk of {cache_dir()} is too full ({error.strerror}). "
                     "Make room, point PROTOPROP_CACHE elsewhere, or lower patch_grid"
                 )
@@ -101,7 +101,7 @@ class BackboneInputs:
     @property
     def advice(self) -> str | None:
         """A message for the user on why this training is slower than it could be, or None."""
-        reason = self.uncached
+        reason = self.uncached_reason
         if reason:
             return f"The frozen features are not cached, but computed each time: {reason}."
         if self.device.type == "cpu" and self.backbone.settings.backbone != "small":
@@ -150,7 +150,7 @@ class BackboneInputs:
             return _FULLY_CACHED_BATCH_SIZE
         return eval_batch_size(self.image_size, self.device)
 
-    def in_order(self, size: int | None = None) -> Iterator[list[Tensor]]:
+    def ordered_features(self, size: int | None = None) -> Iterator[list[Tensor]]:
         """Go through the split's images in their order, without augmentation.
 
         Args:
@@ -169,6 +169,6 @@ def _reason_not_to_cache(backbone: Backbone, augmentation: str) -> str | None:
         return None
     if not backbone.has_fixed_part:
         return f"{backbone.settings.backbone} cannot be run from the middle"
-    if augmentation not in CACHEABLE:
+    if augmentation not in CACHEABLE_AUGMENTATIONS:
         return f"augmentation: {augmentation} varies each image. Use none or flip to cache them"
     return None

@@ -87,7 +87,7 @@ class LibraryBackbone(Backbone):
             raise InputError(
                 f"freeze: {name} has no numbered stages. Use none, all or tuned_blocks."
             )
-        if self.settings.tunes_part and not (self.blocks or self.is_frozen):
+        if self.settings.tunes_part_of_backbone and not (self.blocks or self.is_frozen):
             raise InputError(
                 f"backbone: {name} has no list of blocks. "
                 "Remove tuned_blocks and adapter, and set freeze to none or all."

@@ -95,7 +95,7 @@ def fetch_weights(settings: Settings) -> Path | None:
         return None
     if weights == "torchvision":
         # This is the default, which for a repository means the repository's own weights.
-        if settings.from_repository:
+        if settings.backbone_is_repository:
             return fetch_repository_weights(settings)
         return _fetch_from_torchvision()
 
@@ -175,17 +175,17 @@ def fetch_text_tower(settings: Settings) -> Path:
     return folder
 
 
-def text_files(path: Path) -> list[Path]:
+def model_and_tokenizer_files(path: Path) -> list[Path]:
     """List the files of a fetched model, its tokenizer included.
 
     Args:
         path: A model's folder, or a single file.
 
     Returns:
-        The result of `files_of`, followed by the tokenizer's files if there are any.
+        The result of `model_files`, followed by the tokenizer's files if there are any.
     """
     tokenizer_files = [path / name for name in (*_OPTIONAL_TOKENIZER_FILES, _TOKENIZER_CONFIG)]
-    return files_of(path) + [file for file in tokenizer_files if file.is_file()]
+    return model_files(path) + [file for file in tokenizer_files if file.is_file()]
 
 
 def fetch_repository_weights(settings: Settings) -> Path:
@@ -201,7 +201,7 @@ def fetch_repository_weights(settings: Settings) -> Path:
         InputError: If they cannot be found, or if the backbone is not a repository. The latter
             happens only when `weights` is an adapter, whose base model is wanted.
     """
-    if not settings.from_repository:
+    if not settings.backbone_is_repository:
         raise InputError(
             f"weights: {settings.weights} is an adapter. Name the folder or the Hugging Face name "
             "of the model that it adapts as backbone."
@@ -221,7 +221,7 @@ def is_adapter(folder: Path) -> bool:
     return (folder / _ADAPTER_CONFIG).is_file()
 
 
-def files_of(path: Path) -> list[Path]:
+def model_files(path: Path) -> list[Path]:
     """List the files that building a backbone reads at a fetched path.
 
     Args:

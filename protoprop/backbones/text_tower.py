@@ -142,7 +142,7 @@ class TextTower(nn.Module):
         embedding_table = self.network.get_input_embeddings().weight
         return embedding_table[self._plain_token_ids(text)].mean(dim=0).cpu()
 
-    def position(self, before: str) -> int:
+    def token_position(self, before: str) -> int:
         """Return the position in a tokenized prompt of the token that follows some text.
 
         Args:
@@ -155,7 +155,9 @@ class TextTower(nn.Module):
         token_count = len(self._plain_token_ids(before.strip()))
         return token_count + 1 if has_start_token else token_count
 
-    def with_embeddings(self, text: str, places: Sequence[int], embeddings: Tensor) -> Tensor:
+    def encode_with_embeddings(
+        self, text: str, places: Sequence[int], embeddings: Tensor
+    ) -> Tensor:
         """Encode a text several times, each time with other embeddings for some of its tokens.
 
         Args:

@@ -42,11 +42,11 @@ class TimmBackbone(LibraryBackbone):
         self._mark_patches_only(settings)
 
     @override
-    def shared(self, settings: Settings) -> Self:
+    def with_shared_features(self, settings: Settings) -> Self:
         # Mean pooling reads no token, so it has not marked the network.
         if self.settings.pooling == "mean":
             self._mark_patches_only(settings)
-        return super().shared(settings)
+        return super().with_shared_features(settings)
 
     def _mark_patches_only(self, settings: Settings) -> None:
         """Register the buffer `_PATCHES_ONLY`, if this network and this pooling call for it."""

@@ -58,7 +58,7 @@ def translate_load_errors(settings: Settings) -> Iterator[None]:
     except InputError:
         raise
     except Exception as error:  # The libraries' errors for a bad file share no base class.
-        if settings.from_repository and settings.weights == "torchvision":
+        if settings.backbone_is_repository and settings.weights == "torchvision":
             weights_name = "its own"
             remedy = "Download or save it again."
         else:

@@ -6,7 +6,7 @@ from protoprop.data.fingerprints import fingerprint
 from protoprop.data.images.cache import CachedImages, cached_images
 from protoprop.data.images.decoding import View, load_image
 from protoprop.data.images.discovery import find_images
-from protoprop.data.opening import open_dataset, reopen_dataset, split_rows
+from protoprop.data.opening import encode_split, open_dataset, reopen_dataset
 from protoprop.data.splits.leaks import with_clean_test
 from protoprop.data.vocabulary import Vocabulary
 
@@ -19,11 +19,11 @@ __all__ = [
     "Vocabulary",
     "cached_images",
     "check_dataset",
+    "encode_split",
     "find_images",
     "fingerprint",
     "load_image",
     "open_dataset",
     "reopen_dataset",
-    "split_rows",
     "with_clean_test",
 ]

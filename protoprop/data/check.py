@@ -17,7 +17,7 @@ from protoprop.data.labels import SPLITS, UNSEEN_PAIRS, UNUSED
 from protoprop.data.splits.leaks import HOW_TO_RELAX_GROUPING
 from protoprop.data.vocabulary import ColumnLabels, Vocabulary
 from protoprop.support.errors import InputError
-from protoprop.support.files import encodable
+from protoprop.support.files import escape_surrogates
 from protoprop.support.wording import counted, short_list
 
 # With fewer images, an accuracy near 50% has a standard error above 5 points.
@@ -140,7 +140,7 @@ def _count_kept_from_training(dataset: Dataset) -> int:
     return int(held_out) + dataset.left_out.get(UNSEEN_PAIRS, 0)
 
 
-def cost_of_hiding(dataset: Dataset) -> str:
+def describe_unseen_pairs(dataset: Dataset) -> str:
     """Say how many pairs are unseen in each attribute column, and how many images that costs.
 
     Args:
@@ -154,7 +154,7 @@ def cost_of_hiding(dataset: Dataset) -> str:
         for column in dataset.vocabulary.columns
     )
     withheld = _count_kept_from_training(dataset)
-    total = len(dataset.places)
+    total = len(dataset.row_assignments)
     return (
         f"The unseen pairs ({unseen_counts}) keep {withheld:,} of {total:,} images from training."
     )
@@ -185,7 +185,7 @@ def check_dataset(dataset: Dataset, *, open_test: bool) -> DataReport:
     errors = [*_unusable_image_errors(root, infos), *_empty_split_errors(dataset)]
     warnings = [
         *dataset.warnings,
-        *left_out_lines(dataset),
+        *left_out_warnings(dataset),
         *_repeated_image_warnings(dataset),
         *_empty_pair_warnings(dataset),
         *_attribute_column_warnings(dataset),
@@ -193,8 +193,8 @@ def check_dataset(dataset: Dataset, *, open_test: bool) -> DataReport:
     return DataReport(
         dataset=dataset,
         fingerprint=fingerprint(dataset),
-        errors=list(map(encodable, errors)),
-        warnings=list(map(encodable, warnings)),
+        errors=list(map(escape_surrogates, errors)),
+        warnings=list(map(escape_surrogates, warnings)),
         opened_test=open_test,
     )
 
@@ -218,7 +218,7 @@ def _unusable_image_errors(root: Path, infos: Mapping[str, ImageInfo]) -> Iterat
         )
 
 
-def left_out_lines(dataset: Dataset) -> Iterator[str]:
+def left_out_warnings(dataset: Dataset) -> Iterator[str]:
     """Tell the user how many rows were left out of the splits, and why.
 
     Args:
@@ -236,16 +236,18 @@ def _empty_split_errors(dataset: Dataset) -> Iterator[str]:
     vocabulary = dataset.vocabulary
     remedy = "Move images there, or let `protoprop data split` make the split."
     if dataset.left_out:
-        remedy = f"{' '.join(left_out_lines(dataset))} {remedy} {HOW_TO_RELAX_GROUPING}"
+        remedy = f"{' '.join(left_out_warnings(dataset))} {remedy} {HOW_TO_RELAX_GROUPING}"
     if not len(dataset.train):
         yield f"{dataset.name}: there are no training images. {remedy}"
     else:
-        for labels in vocabulary.cells(dataset.train.labels):
+        for labels in vocabulary.labels_by_column(dataset.train.labels):
             if not labels.known.any():
                 column = labels.column.name
                 yield f"{dataset.name}: no training image has a value for {column}. {remedy}"
     # One attribute column with both seen and unseen images is enough for a harmonic mean.
-    absent_by_column = [_absent_kinds(labels) for labels in vocabulary.cells(dataset.val.labels)]
+    absent_by_column = [
+        _absent_kinds(labels) for labels in vocabulary.labels_by_column(dataset.val.labels)
+    ]
     if all(absent_by_column):
         for kind in absent_by_column[0]:
             yield (
@@ -294,7 +296,7 @@ def _attribute_column_warnings(dataset: Dataset) -> Iterator[str]:
     """Yield each attribute column's warnings, which name the column if there are several."""
     vocabulary = dataset.vocabulary
     has_several_columns = bool(vocabulary.column_sizes)
-    labels_by_split = [vocabulary.cells(split.labels) for split in dataset.splits]
+    labels_by_split = [vocabulary.labels_by_column(split.labels) for split in dataset.splits]
     for train, val, test in zip(*labels_by_split, strict=True):
         warnings = [
             *_untrained_primitive_warnings(train, val, test),

@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from protoprop.data.vocabulary import Vocabulary
-from protoprop.settings.data import CopyRule
+from protoprop.settings.data import DuplicateRule
 
 SplitName = Literal["train", "val", "test"]
 
@@ -30,7 +30,7 @@ class Split:
         extras: Further label columns, such as size or material, each with a value for each image.
         group_ids: Each image's value in the table's `group` column, or "" if it has none. The tuple
             is empty if no image has one.
-        within: If this split was made by `select`, the full split and the row numbers in
+        selected_from: If this split was made by `select`, the full split and the row numbers in
             it. A selection shares the full split's caches of images and features.
     """
 
@@ -41,7 +41,7 @@ class Split:
     candidate: NDArray[np.bool_]
     extras: dict[str, tuple[str, ...]] = field(default_factory=dict)
     group_ids: tuple[str, ...] = ()
-    within: "tuple[Split, NDArray[np.int64]] | None" = None
+    selected_from: "tuple[Split, NDArray[np.int64]] | None" = None
 
     def __len__(self) -> int:
         return len(self.files)
@@ -75,7 +75,7 @@ class Split:
         Returns:
             The selected images in their present order.
         """
-        full_split, rows = self.within or (self, np.arange(len(self)))
+        full_split, rows = self.selected_from or (self, np.arange(len(self)))
         return Split(
             name=name,
             root=self.root,
@@ -84,7 +84,7 @@ class Split:
             candidate=self.candidate if candidate is None else candidate,
             extras={title: tuple(compress(values, keep)) for title, values in self.extras.items()},
             group_ids=tuple(compress(self.group_ids, keep)),
-            within=(full_split, rows[keep]),
+            selected_from=(full_split, rows[keep]),
         )
 
 
@@ -103,7 +103,7 @@ class Dataset:
         warnings: What was odd about the data, but did not prevent reading or splitting it.
         unused: The files of the rows that are in no split.
         left_out: How many of those rows were left out by us and not by the user, for each reason.
-        places: For each row of the source, its split or the reason why it is in none, as
+        row_assignments: For each row of the source, its split or the reason why it is in none, as
             an index into `labels.ASSIGNMENTS`.
         copies: The rule that decides which images count as duplicates of each other.
         white: The value that stands for white in images of more than 8 bits. See `View`.
@@ -122,8 +122,8 @@ class Dataset:
     warnings: tuple[str, ...] = ()
     unused: tuple[str, ...] = ()
     left_out: dict[str, int] = field(default_factory=dict)
-    places: bytes = b""
-    copies: CopyRule = "similar"
+    row_assignments: bytes = b""
+    copies: DuplicateRule = "similar"
     white: float | None = None
     skips_missing: bool = False
     benchmark: bool = False

@@ -11,9 +11,9 @@ from numpy.typing import NDArray
 
 from protoprop.data.dataset import Dataset, Split, SplitName
 from protoprop.data.vocabulary import ATTRIBUTE, Vocabulary
-from protoprop.settings.data import CopyRule
+from protoprop.settings.data import DuplicateRule
 from protoprop.support.errors import InputError
-from protoprop.support.files import encodable
+from protoprop.support.files import escape_surrogates
 
 # A pair by name is (attribute, object), or with several attribute columns (attribute, object,
 # column).
@@ -53,7 +53,7 @@ class LabelRow(NamedTuple):
     extras: tuple[str, ...] = ()
 
     @classmethod
-    def of(cls, file: str, pair: Pair, split: str = "", **fields: Any) -> "LabelRow":
+    def from_pair(cls, file: str, pair: Pair, split: str = "", **fields: Any) -> "LabelRow":
         """Make the row of an image that has exactly one pair.
 
         Args:
@@ -86,13 +86,13 @@ class Labels:
         listed: The pairs that each split declares, whether or not they have images.
         native_size: The image size in pixels, if the layout fixes it.
         warnings: What was odd about the data, but did not prevent reading or splitting it.
-        options: The keys of `DataConfig` that chose these rows and their split. Setting any
+        config_keys: The keys of `DataConfig` that chose these rows and their split. Setting any
             other key about splits draws a warning that it has no effect.
         benchmark: Whether the layout is a benchmark's, whose split should stay as published.
         copies: The rule that decides which images count as duplicates of each other.
-        doubt: If the data seems to state a split that cannot be read, the error message that
+        split_error: If the data seems to state a split that cannot be read, the error message that
             says why no new split may be made in its place. Otherwise it is "".
-        slips: Error messages about labels that seem to come from typing mistakes.
+        typo_errors: Error messages about labels that seem to come from typing mistakes.
         tables: The table files that the rows were read from.
         attribute_columns: The names of the attribute columns.
         columns: For a table, the headers of its columns under the keys "attribute" and "object".
@@ -105,11 +105,11 @@ class Labels:
     listed: dict[SplitName, set[Pair]] = field(default_factory=dict)
     native_size: int | None = None
     warnings: list[str] = field(default_factory=list)
-    options: tuple[str, ...] = ()
+    config_keys: tuple[str, ...] = ()
     benchmark: bool = False
-    copies: CopyRule = "similar"
-    doubt: str = ""
-    slips: list[str] = field(default_factory=list)
+    copies: DuplicateRule = "similar"
+    split_error: str = ""
+    typo_errors: list[str] = field(default_factory=list)
     tables: tuple[Path, ...] = ()
     attribute_columns: tuple[str, ...] = (ATTRIBUTE,)
     columns: dict[str, str] = field(default_factory=dict)
@@ -194,16 +194,16 @@ class Labels:
             )
 
         return Dataset(
-            name=encodable(self.name),
+            name=escape_surrogates(self.name),
             vocabulary=vocabulary,
             train=build_split("train"),
             val=build_split("val"),
             test=build_split("test"),
             native_size=self.native_size,
-            warnings=tuple(map(encodable, self.warnings)),
+            warnings=tuple(map(escape_surrogates, self.warnings)),
             unused=tuple(row.file for row in self.rows if row.split not in SPLITS),
             left_out=dict(Counter(row.split for row in self.rows if row.split in LEFT_OUT)),
-            places=bytes(ASSIGNMENTS.index(row.split) for row in self.rows),
+            row_assignments=bytes(ASSIGNMENTS.index(row.split) for row in self.rows),
             copies=self.copies,
             benchmark=self.benchmark,
             columns=self.columns,
@@ -323,7 +323,7 @@ def named_pairs(vocabulary: Vocabulary) -> list[Pair]:
     return pairs
 
 
-def written_cells(
+def labels_as_table(
     vocabulary: Vocabulary, labels: NDArray[np.int64], separator: str | None
 ) -> dict[str, list[str]]:
     """Convert images' labels to the text that a labels table would have for them.

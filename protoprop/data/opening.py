@@ -25,7 +25,7 @@ from protoprop.data.labels import (
     LabelRow,
     Labels,
 )
-from protoprop.data.readers.columns import Columns
+from protoprop.data.readers.columns import ColumnMapping
 from protoprop.data.readers.labels_table import LEFT_OUT_COLUMN, format_labels_table
 from protoprop.data.readers.layouts import read_labels
 from protoprop.data.readers.text import EncodingError
@@ -34,7 +34,7 @@ from protoprop.data.splits.leaks import duplicate_ids_by_file, without_leaks
 from protoprop.settings import DataConfig
 from protoprop.support.cache import cache_dir
 from protoprop.support.errors import InputError
-from protoprop.support.files import atomic_write, encodable
+from protoprop.support.files import atomic_write, escape_surrogates
 from protoprop.support.wording import counted, short_list
 
 _AUTOMATIC_SPLIT_KEYS = "unseen", "unseen_pairs", "split_seed", "split_method"
@@ -59,13 +59,13 @@ def open_dataset(config: DataConfig) -> Dataset:
         InputError: The data cannot be read or split, or it seems to state a split that is unclear.
     """
     labels = read_labels(config)
-    if labels.doubt:
-        raise InputError(labels.doubt)
+    if labels.split_error:
+        raise InputError(labels.split_error)
     labels = _split_without_leaks(labels, config, duplicate_ids_by_file(labels))
     return _build_dataset(labels, config)
 
 
-def open_whole(config: DataConfig) -> Dataset:
+def open_all_for_training(config: DataConfig) -> Dataset:
     """Read a data set with every labelled image in training, whatever split the data states.
 
     Only the rows that the user marked as unused are left out, and those with a missing image if
@@ -125,8 +125,8 @@ def write_split(config: DataConfig, target: Path, *, overwrite: bool = False) ->
             f"{config.root}: its images exist only in the cache, where a table cannot rely on "
             "them. Unpack them into a folder, and split that."
         )
-    if not lacks_validation(labels) or Columns(config.columns).wants_new_split:
-        if labels.has_split or labels.doubt:
+    if not lacks_validation(labels) or ColumnMapping(config.columns).wants_new_split:
+        if labels.has_split or labels.split_error:
             labels.warnings.append("The data has its own split, which this one does not follow.")
         labels.rows = [row._replace(split="") for row in labels.rows]
         labels.listed = {}
@@ -142,7 +142,9 @@ def write_split(config: DataConfig, target: Path, *, overwrite: bool = False) ->
             f"{short_list(unreadable)}."
         )
     text = format_labels_table(labels, target.parent, config.separator)
-    not_utf8 = [encodable(line) for line in text.splitlines() if encodable(line) != line]
+    not_utf8 = [
+        escape_surrogates(line) for line in text.splitlines() if escape_surrogates(line) != line
+    ]
     if not_utf8:
         raise InputError(
             f"{target}: cannot hold file names that are not UTF-8: {short_list(not_utf8, 2)}."
@@ -157,7 +159,7 @@ def write_split(config: DataConfig, target: Path, *, overwrite: bool = False) ->
     return labels.to_dataset()
 
 
-def split_rows(dataset: Dataset) -> bytes:
+def encode_split(dataset: Dataset) -> bytes:
     """Encode which split each row went to, or why it was left out, for a run to store.
 
     Args:
@@ -166,7 +168,7 @@ def split_rows(dataset: Dataset) -> bytes:
     Returns:
         A compressed record from which `reopen_dataset` restores the same split.
     """
-    return _ENCODED_SPLIT_HEADER + zlib.compress(dataset.places)
+    return _ENCODED_SPLIT_HEADER + zlib.compress(dataset.row_assignments)
 
 
 def reopen_dataset(config: DataConfig, fingerprint: str, rows: bytes | None) -> Dataset:
@@ -175,7 +177,7 @@ def reopen_dataset(config: DataConfig, fingerprint: str, rows: bytes | None) -> 
     Args:
         config: The stored data configuration.
         fingerprint: The stored fingerprint of the data.
-        rows: The stored result of `split_rows`. If None, today's way of splitting and that of
+        rows: The stored result of `encode_split`. If None, today's way of splitting and that of
             earlier releases are tried until one gives the fingerprint.
 
     Returns:
@@ -194,7 +196,7 @@ def reopen_dataset(config: DataConfig, fingerprint: str, rows: bytes | None) -> 
 
 
 def _decode_assignments(encoded: bytes) -> list[str]:
-    """Return each row's split, or its reason for being in none, as `split_rows` stored it."""
+    """Return each row's split, or its reason for being in none, as `encode_split` stored it."""
     with suppress(zlib.error, IndexError):
         if encoded.startswith(_ENCODED_SPLIT_HEADER):
             codes = zlib.decompress(encoded.removeprefix(_ENCODED_SPLIT_HEADER))
@@ -277,17 +279,17 @@ def _complete_split(labels: Labels, config: DataConfig, duplicate_ids: Mapping[s
     """Make the splits that the data lacks, and warn of split keys that had no effect."""
     if not labels.has_split:
         labels = split_labels(labels, config, duplicate_ids)
-        labels.options = _AUTOMATIC_SPLIT_KEYS
+        labels.config_keys = _AUTOMATIC_SPLIT_KEYS
     elif lacks_validation(labels):
         labels = take_validation(labels, config, duplicate_ids)
-        labels.options += ("split_seed",)
+        labels.config_keys += ("split_seed",)
     for key in _SPLIT_KEYS:
         # A stored run has the defaults of its release, such as the split method "stable".
         defaults = (getattr(DataConfig, key), RELEASED_DEFAULTS["data"][key], "stable")
-        if key not in labels.options and getattr(config, key) not in defaults:
+        if key not in labels.config_keys and getattr(config, key) not in defaults:
             warning = f"data.{key} has no effect on this data."
-            if labels.options:
-                warning += f" These keys do: {', '.join(labels.options)}."
+            if labels.config_keys:
+                warning += f" These keys do: {', '.join(labels.config_keys)}."
             labels.warnings.append(warning)
     return labels
 

@@ -17,10 +17,10 @@ from numpy.typing import NDArray
 from PIL import Image
 
 from protoprop.data.labels import SPLITS, LabelRow, Labels, Pair
-from protoprop.data.splits.automatic import SHARED_PAIRS
+from protoprop.data.splits.automatic import SHARED_PAIRS_WARNING
 from protoprop.data.splits.unseen_pairs import choose_unseen, unseen_percent
 from protoprop.settings import DataConfig
-from protoprop.support.cache import cache_dir, filling_cache
+from protoprop.support.cache import cache_dir, writing_to_cache
 from protoprop.support.progress import with_progress
 
 SIZE = 64
@@ -242,9 +242,9 @@ def read_shapes(config: DataConfig) -> Labels:
         benchmark=True,
         copies="identical",
     )
-    labels.options = "split", "split_seed", "images_per_pair", "unseen_pairs"
+    labels.config_keys = "split", "split_seed", "images_per_pair", "unseen_pairs"
     if wants_different and len(unseen) == 1:
-        labels.warnings.append(SHARED_PAIRS)
+        labels.warnings.append(SHARED_PAIRS_WARNING)
     if len(unseen) < round(unseen_share * len(_PAIRS)):
         labels.warnings.append(
             f"Only {len(unseen)} of {len(_PAIRS)} pairs are unseen, not {config.split}, "
@@ -258,7 +258,7 @@ def _row(pair: Pair, split: str, number: int) -> LabelRow:
     size_draw, material_draw = _random_bytes(file)[-2:]
     size = "small" if size_draw < 128 else "large"
     material = "rubber" if material_draw < 128 else "metal"
-    return LabelRow.of(file, pair, split, extras=(size, material))
+    return LabelRow.from_pair(file, pair, split, extras=(size, material))
 
 
 def _random_bytes(file: str) -> bytes:
@@ -290,7 +290,7 @@ def _scene(row: LabelRow) -> Scene:
 
 
 def _draw_missing(root: Path, rows: list[LabelRow]) -> None:
-    with filling_cache(root):
+    with writing_to_cache(root):
         # The files are not synced to disk, so a power cut can leave empty ones.
         paths = {row: root / row.file for row in rows}
         missing = [

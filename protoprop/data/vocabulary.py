@@ -113,7 +113,7 @@ class Vocabulary:
         """The same as `columns`, under the name that users' methods know it by."""
         return self.columns
 
-    def cells(self, labels: NDArray[np.int64]) -> Iterator[ColumnLabels]:
+    def labels_by_column(self, labels: NDArray[np.int64]) -> Iterator[ColumnLabels]:
         """Separate images' labels by attribute column.
 
         Args:
@@ -185,7 +185,7 @@ class Vocabulary:
         """Return the index of each of this vocabulary's pairs among the open world's pairs."""
         return self.pairs[:, 0] * len(self.objects) + self.pairs[:, 1]
 
-    def opened(self) -> "Vocabulary":
+    def open_world(self) -> "Vocabulary":
         """Return the vocabulary whose pairs are every attribute × object. Added ones are unseen."""
         grid = np.indices((len(self.attributes), len(self.objects))).reshape(2, -1).T
         seen = np.zeros(len(grid), dtype=bool)

@@ -68,7 +68,7 @@ class AnswerMetrics:
             name: value for name, value in vars(self).items() if isinstance(value, int | float)
         }
         by_column = {name: metrics.as_dict() for name, metrics in self.by_column.items()}
-        return overall | flattened(by_column)
+        return overall | flatten_column_metrics(by_column)
 
 
 class GradedAnswers:
@@ -95,7 +95,7 @@ class GradedAnswers:
         self.vocabulary = vocabulary
         self.labels = labels
         self.answers = answers
-        self.columns = list(vocabulary.cells(labels))
+        self.columns = list(vocabulary.labels_by_column(labels))
         true_attributes = vocabulary.pairs[labels.clip(min=0), 0]
         matches = (true_attributes == answers.labels[:, :-1, None]) & (labels >= 0)
         is_blank = labels[..., 0] < 0
@@ -113,7 +113,7 @@ class GradedAnswers:
         included = is_unambiguous if is_unambiguous.any() else ~is_unambiguous
         return self.right[included], self.answers.probability[included]
 
-    def pair_right(self, column: int) -> NDArray[np.bool_]:
+    def pair_correct(self, column: int) -> NDArray[np.bool_]:
         """Tell for which images both the object and one column's attribute are correct.
 
         Args:
@@ -138,7 +138,7 @@ class GradedAnswers:
         }
         return replace(overall, by_column=by_column)
 
-    def on_new_combinations(self, trained: NDArray[np.int64]) -> dict[str, float]:
+    def new_combination_metrics(self, trained: NDArray[np.int64]) -> dict[str, float]:
         """Measure the accuracy on images whose labels no training image has all together.
 
         Only images with a value in every attribute column count.
@@ -205,7 +205,7 @@ def _accuracy(correct: NDArray[np.bool_]) -> float | None:
     return float(correct.mean()) if len(correct) else None
 
 
-def flattened(columns: Mapping[str, Mapping[str, float]]) -> dict[str, float]:
+def flatten_column_metrics(columns: Mapping[str, Mapping[str, float]]) -> dict[str, float]:
     """Join the attribute columns' metrics into one flat dict, as journals and tables hold them.
 
     Args:
@@ -221,7 +221,7 @@ def flattened(columns: Mapping[str, Mapping[str, float]]) -> dict[str, float]:
     }
 
 
-def nested(metrics: Mapping[str, Any]) -> dict[str, Any]:
+def nest_column_metrics(metrics: Mapping[str, Any]) -> dict[str, Any]:
     """Move the attribute columns' metrics from flat keys into nested dicts, as users get them.
 
     Args:
@@ -239,7 +239,9 @@ def nested(metrics: Mapping[str, Any]) -> dict[str, Any]:
     return result
 
 
-def reliability(correct: NDArray[np.bool_], confidence: NDArray[Any]) -> list[dict[str, float]]:
+def reliability_diagram(
+    correct: NDArray[np.bool_], confidence: NDArray[Any]
+) -> list[dict[str, float]]:
     """Compute the points of a reliability diagram, over 15 equal ranges of confidence.
 
     Args:
@@ -277,12 +279,12 @@ def calibration_error(correct: NDArray[np.bool_], confidence: NDArray[Any]) -> f
     """
     weighted_gaps = (
         point["images"] * abs(point["confidence"] - point["accuracy"])
-        for point in reliability(correct, confidence)
+        for point in reliability_diagram(correct, confidence)
     )
     return sum(weighted_gaps) / len(correct)
 
 
-def coverage(
+def coverage_curve(
     correct: NDArray[np.bool_], confidence: NDArray[Any], in_distribution: NDArray[np.bool_]
 ) -> list[dict[str, float]]:
     """Compute how abstaining below a confidence threshold trades answers for accuracy.

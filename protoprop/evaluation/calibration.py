@@ -18,7 +18,7 @@ from torch.nn.functional import normalize
 from protoprop.data.dataset import Dataset
 from protoprop.data.splits.unseen_pairs import share_per_column
 from protoprop.data.vocabulary import AttributeColumn, Vocabulary
-from protoprop.evaluation.held_out import HeldOut
+from protoprop.evaluation.held_out import HeldOutScores
 from protoprop.evaluation.metrics import BiasCurve
 from protoprop.evaluation.variance import hm_totals, pair_variance
 from protoprop.settings import World
@@ -42,7 +42,7 @@ _MAX_SHARE_IN_ANY_COLUMN = 0.95
 _MAX_LOGIT = 1e4
 
 
-def column_vectors(label_vectors: Tensor | None, column: AttributeColumn) -> Tensor | None:
+def column_label_vectors(label_vectors: Tensor | None, column: AttributeColumn) -> Tensor | None:
     """Select the label vectors that one attribute column needs.
 
     Args:
@@ -212,8 +212,8 @@ def expected_shares(dataset: Dataset) -> list[float]:
     vocabulary = dataset.vocabulary
     # Each validation image stands for itself and for its share of the test images.
     val_weight = 1 + len(dataset.test) / len(dataset.val) if len(dataset.val) else 0
-    train_columns = vocabulary.cells(dataset.train.labels)
-    val_columns = vocabulary.cells(dataset.val.labels)
+    train_columns = vocabulary.labels_by_column(dataset.train.labels)
+    val_columns = vocabulary.labels_by_column(dataset.val.labels)
     shares = []
     for train, val in zip(train_columns, val_columns, strict=True):
         singletons = (np.bincount(train.pairs[train.known, 0]) == 1).sum()
@@ -266,7 +266,7 @@ class LogitFit(NamedTuple):
     bias: float
 
 
-def fit_logits(validations: Sequence[HeldOut]) -> list[LogitFit]:
+def fit_logits(validations: Sequence[HeldOutScores]) -> list[LogitFit]:
     """Fit a scale and a bias to each set of scores separately, by maximum likelihood.
 
     Args:
@@ -282,12 +282,12 @@ def fit_logits(validations: Sequence[HeldOut]) -> list[LogitFit]:
     return fits
 
 
-def _no_terms(validation: HeldOut) -> Tensor:
+def _no_terms(validation: HeldOutScores) -> Tensor:
     """Return plausibility terms of width 0, for a fit without plausibility."""
     return validation.scores.new_zeros(*validation.scores.shape, 0)
 
 
-def inverse_temperature(validation: HeldOut) -> float:
+def inverse_temperature(validation: HeldOutScores) -> float:
     """Fit the factor that turns a model's scores into logits, by maximum likelihood.
 
     Args:
@@ -300,9 +300,9 @@ def inverse_temperature(validation: HeldOut) -> float:
 
 
 def calibrate(
-    validation: HeldOut,
-    folds: Sequence[HeldOut] = (),
-    reference: HeldOut | None = None,
+    validation: HeldOutScores,
+    folds: Sequence[HeldOutScores] = (),
+    reference: HeldOutScores | None = None,
     world: Vocabulary | None = None,
     label_vectors: Tensor | None = None,
 ) -> Calibration:
@@ -365,7 +365,7 @@ def calibrate(
     )
 
 
-def balanced_weights(validation: HeldOut) -> Tensor:
+def balanced_weights(validation: HeldOutScores) -> Tensor:
     """Weight the images so that the seen ones together count 1/2, and so do the unseen ones.
 
     Args:
@@ -380,7 +380,7 @@ def balanced_weights(validation: HeldOut) -> Tensor:
 
 @torch.enable_grad()
 def _fit_by_likelihood(
-    validations: Sequence[HeldOut], terms: Sequence[Tensor]
+    validations: Sequence[HeldOutScores], terms: Sequence[Tensor]
 ) -> tuple[list[LogitFit], Tensor]:
     """Return each set's own scale and bias, and the plausibility weights that all sets share.
 
@@ -434,7 +434,7 @@ def _shift_towards_folds(biases: Sequence[float]) -> float:
     return shrinkage * (statistics.fmean(fold_biases) - validation_bias)
 
 
-def _choose_bias_shift(logits: HeldOut, towards_folds: float) -> float:
+def _choose_bias_shift(logits: HeldOutScores, towards_folds: float) -> float:
     """Return the shift of the bias to validation's best HM, plus as much of the folds' as is safe.
 
     The folds' shift is cut short where validation's HM would fall by more than its standard error.
@@ -460,7 +460,7 @@ def _choose_bias_shift(logits: HeldOut, towards_folds: float) -> float:
     return float(np.clip(best_shift + towards_folds, allowed_shifts.min(), allowed_shifts.max()))
 
 
-def _lowest_brier_temperature(logits: HeldOut) -> float:
+def _lowest_brier_temperature(logits: HeldOutScores) -> float:
     """Return the temperature with the lowest Brier score of the best pair's probability.
 
     That is the probability which users act on.
@@ -477,7 +477,7 @@ def _lowest_brier_temperature(logits: HeldOut) -> float:
     return float(_TEMPERATURES[errors.argmin()])
 
 
-def _implied_unseen_share(logits: HeldOut) -> float:
+def _implied_unseen_share(logits: HeldOutScores) -> float:
     """Return the share of unseen images for which these probabilities are right on average.
 
     At that share, the seen images give as much probability to unseen pairs as the unseen images

@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 
 from protoprop.evaluation.calibration import balanced_weights, fit_logits
-from protoprop.evaluation.held_out import HeldOut
+from protoprop.evaluation.held_out import HeldOutScores
 
 _ROUNDS = 20
 # A new member must gain this much log-likelihood per image, since it makes the model slower.
@@ -38,7 +38,7 @@ class MemberWeight(NamedTuple):
 
 
 def select_ensemble(
-    candidates: Sequence[Sequence[HeldOut]], fits: Callable[[list[int]], bool]
+    candidates: Sequence[Sequence[HeldOutScores]], fits: Callable[[list[int]], bool]
 ) -> dict[int, MemberWeight]:
     """Choose the members of an ensemble and their weights, greedily on validation.
 
@@ -89,7 +89,9 @@ class _CandidatePool:
     Only the attribute columns that have both seen and unseen images are used.
     """
 
-    def __init__(self, candidates: Sequence[Sequence[HeldOut]], eligible: Sequence[int]) -> None:
+    def __init__(
+        self, candidates: Sequence[Sequence[HeldOutScores]], eligible: Sequence[int]
+    ) -> None:
         first = candidates[eligible[0]]
         columns = [column for column, scores in enumerate(first) if scores.has_seen_and_unseen]
         self._shortlists = [first[column] for column in columns]
@@ -129,7 +131,7 @@ class _CandidatePool:
         return [torch.tensordot(shares, torch.stack(column), dims=1) for column in columns]
 
 
-def mean_auc(columns: Sequence[HeldOut]) -> float:
+def mean_auc(columns: Sequence[HeldOutScores]) -> float:
     """Compute the exact top-1 AUC of held-out scores, as a mean over the attribute columns.
 
     Args:

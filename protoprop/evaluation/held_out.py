@@ -13,7 +13,7 @@ from torch import Tensor
 
 from protoprop.data.dataset import Split
 from protoprop.data.vocabulary import Vocabulary
-from protoprop.evaluation.loop import column_labels_in, score_blocks, scores_by_column
+from protoprop.evaluation.loop import column_labels_in, model_score_blocks, scores_by_column
 from protoprop.evaluation.metrics import Margins
 from protoprop.methods.base import Model
 from protoprop.settings import World
@@ -27,7 +27,7 @@ _LOWEST_SCORE = -1e4
 
 
 @dataclass(frozen=True)
-class HeldOut:
+class HeldOutScores:
     """A model's scores on held-out images, in one attribute column and one world.
 
     Each image has a shortlist of pairs. The first is its true pair, or the best of several. Then
@@ -99,10 +99,10 @@ class HeldOut:
 
 
 # This holds a model's held-out scores by world, and then for each attribute column.
-Scores = Mapping[World, Sequence[HeldOut]]
+ScoresByWorld = Mapping[World, Sequence[HeldOutScores]]
 
 
-def averaged(parts: Sequence[tuple[float, HeldOut]]) -> HeldOut:
+def weighted_sum_of_scores(parts: Sequence[tuple[float, HeldOutScores]]) -> HeldOutScores:
     """Compute the weighted sum of several models' scores on the same images.
 
     Args:
@@ -118,7 +118,7 @@ def averaged(parts: Sequence[tuple[float, HeldOut]]) -> HeldOut:
 
 def held_out_scores(
     model: Model, embeddings: Tensor, vocabulary: Vocabulary, split: Split
-) -> Scores:
+) -> ScoresByWorld:
     """Score a split in both worlds, and keep each image's shortlist.
 
     All the pairs that a prediction would rank compete, and not only the split's `candidate` pairs.
@@ -141,7 +141,7 @@ def held_out_scores(
 
 def _held_out_scores_in(
     world: World, model: Model, embeddings: Tensor, vocabulary: Vocabulary, split: Split
-) -> list[HeldOut]:
+) -> list[HeldOutScores]:
     columns = column_labels_in(vocabulary, split.labels, world)
     device = embeddings.device
     seen_masks = [torch.tensor(labels.column.vocabulary.seen, device=device) for labels in columns]
@@ -149,7 +149,7 @@ def _held_out_scores_in(
         torch.tensor(labels.pairs[labels.seen_or_unseen], device=device) for labels in columns
     ]
     shortlists: list[list[tuple[Tensor, Tensor]]] = [[] for _ in columns]
-    for column_blocks in scores_by_column(score_blocks(model, embeddings, world), columns):
+    for column_blocks in scores_by_column(model_score_blocks(model, embeddings, world), columns):
         for index, block in enumerate(column_blocks):
             true_pairs = remaining_labels[index][: len(block)]
             remaining_labels[index] = remaining_labels[index][len(block) :]
@@ -160,7 +160,7 @@ def _held_out_scores_in(
         pair_parts, score_parts = zip(*blocks, strict=True)
         pairs = torch.cat(pair_parts).cpu()
         scores = torch.cat(score_parts).cpu()
-        by_column.append(HeldOut(pairs, scores, seen.cpu()))
+        by_column.append(HeldOutScores(pairs, scores, seen.cpu()))
     return by_column
 
 
@@ -173,7 +173,7 @@ def shortlist(block: Tensor, true_pairs: Tensor, seen: Tensor) -> tuple[Tensor, 
         seen: A mask of the training pairs, of shape (pairs,).
 
     Returns:
-        The fields `pairs` and `scores` of `HeldOut`. Each image's scores are shifted so
+        The fields `pairs` and `scores` of `HeldOutScores`. Each image's scores are shifted so
         that the highest is 0.
     """
     block = (block - block.amax(dim=1, keepdim=True)).clamp_min(_LOWEST_SCORE)
@@ -189,7 +189,7 @@ def shortlist(block: Tensor, true_pairs: Tensor, seen: Tensor) -> tuple[Tensor, 
     return torch.cat(pairs, dim=1), torch.cat(scores, dim=1)
 
 
-def to_bytes(worlds: Scores) -> bytes:
+def scores_to_bytes(worlds: ScoresByWorld) -> bytes:
     """Serialise a model's held-out scores.
 
     Args:
@@ -206,8 +206,8 @@ def to_bytes(worlds: Scores) -> bytes:
     return safetensors.torch.save(tensors | {"format": torch.tensor(FORMAT)})
 
 
-def from_bytes(content: bytes) -> Scores:
-    """Read held-out scores that `to_bytes` serialised.
+def scores_from_bytes(content: bytes) -> ScoresByWorld:
+    """Read held-out scores that `scores_to_bytes` serialised.
 
     Args:
         content: The content of the safetensors file.
@@ -224,8 +224,8 @@ def from_bytes(content: bytes) -> Scores:
     fields = ("pairs", "scores", "seen")
     column_count = sum(key.startswith("open") for key in tensors) // len(fields)
 
-    def read_column(world: World, index: int) -> HeldOut:
-        return HeldOut(*(tensors[_tensor_key(world, index, field)] for field in fields))
+    def read_column(world: World, index: int) -> HeldOutScores:
+        return HeldOutScores(*(tensors[_tensor_key(world, index, field)] for field in fields))
 
     return {
         world: [read_column(world, index) for index in range(column_count)]

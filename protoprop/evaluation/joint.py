@@ -53,7 +53,7 @@ class JointDistribution:
         pair_counts = [(table < padding).sum(axis=1).tolist() for table in tables]
         self._answer_count = sum(prod(counts) for counts in zip(*pair_counts, strict=True))
 
-    def counting_objects_once(self, logits: Tensor) -> Tensor:
+    def count_objects_once(self, logits: Tensor) -> Tensor:
         """Correct the logits, so that their sum over the columns counts the object only once.
 
         Each column's logits hold the same evidence for the object, which a plain sum would repeat.

@@ -21,7 +21,7 @@ from protoprop.settings import World
 _MIN_BLOCK_ROWS = 16
 
 
-def in_world(vocabulary: Vocabulary, world: World) -> Vocabulary:
+def vocabulary_in_world(vocabulary: Vocabulary, world: World) -> Vocabulary:
     """Return the vocabulary whose pairs are those of a world.
 
     Args:
@@ -31,11 +31,11 @@ def in_world(vocabulary: Vocabulary, world: World) -> Vocabulary:
     Returns:
         The same vocabulary for the closed world, or one with every attribute × object.
     """
-    return vocabulary.opened() if world == "open" else vocabulary
+    return vocabulary.open_world() if world == "open" else vocabulary
 
 
 @torch.no_grad()
-def embed(model: Model, batches: Iterable[list[Tensor]]) -> Tensor:
+def embed_batches(model: Model, batches: Iterable[list[Tensor]]) -> Tensor:
     """Compute the embeddings of many images, without gradients.
 
     Args:
@@ -51,7 +51,7 @@ def embed(model: Model, batches: Iterable[list[Tensor]]) -> Tensor:
 
 
 @torch.no_grad()
-def in_blocks(
+def score_in_blocks(
     score: Callable[[Sequence[Tensor]], Tensor], embeddings: Sequence[Tensor], pairs: int
 ) -> Iterator[Tensor]:
     """Apply an ensemble's scoring function to a block of images at a time, without gradients.
@@ -72,7 +72,7 @@ def in_blocks(
 
 
 @torch.no_grad()
-def score_blocks(model: Model, embeddings: Tensor, world: World) -> Iterator[Tensor]:
+def model_score_blocks(model: Model, embeddings: Tensor, world: World) -> Iterator[Tensor]:
     """Score one model's embeddings against the pairs of a world, a block of images at a time.
 
     Args:
@@ -84,8 +84,8 @@ def score_blocks(model: Model, embeddings: Tensor, world: World) -> Iterator[Ten
         A lazy iterator over consecutive blocks of scores, of shape (some images, pairs).
     """
     classify = model.eval().listed_classifier(world)
-    pair_count = len(in_world(model.listed_vocabulary, world).seen)
-    return in_blocks(lambda members: classify(members[0]), [embeddings], pair_count)
+    pair_count = len(vocabulary_in_world(model.listed_vocabulary, world).seen)
+    return score_in_blocks(lambda members: classify(members[0]), [embeddings], pair_count)
 
 
 def column_labels_in(
@@ -102,7 +102,7 @@ def column_labels_in(
         The labels of each attribute column.
     """
     world_labels = vocabulary.open_labels(labels) if world == "open" else labels
-    return list(in_world(vocabulary, world).cells(world_labels))
+    return list(vocabulary_in_world(vocabulary, world).labels_by_column(world_labels))
 
 
 def scores_by_column(
@@ -134,7 +134,7 @@ def scores_by_column(
         yield column_scores
 
 
-def measure(
+def metrics_from_blocks(
     blocks: Iterable[Tensor], vocabulary: Vocabulary, split: Split, world: World, topk: int
 ) -> Metrics:
     """Compute the metrics of a split from its scores.

@@ -20,7 +20,7 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from protoprop.data.vocabulary import ATTRIBUTE
-from protoprop.evaluation.answers import flattened
+from protoprop.evaluation.answers import flatten_column_metrics
 from protoprop.evaluation.variance import PairTotal, hm_totals, pair_totals, totals_of_column_mean
 from protoprop.support.errors import InputError
 
@@ -221,7 +221,7 @@ class Metrics:
             )
         if list(by_column) == [ATTRIBUTE]:  # The only column's numbers would repeat the means.
             return overall
-        return overall | flattened(by_column)
+        return overall | flatten_column_metrics(by_column)
 
     def hm_at(self, bias: float) -> float:
         """Compute the harmonic mean at a bias that was chosen elsewhere, such as on validation.

@@ -118,7 +118,7 @@ class Model(nn.Module, DeclaresSettings):
         cls.handles_groups = vars(cls).get("handles_groups", False)
 
     @classmethod
-    def require_fit(cls, name: str, vocabulary: Vocabulary) -> None:
+    def check_attribute_columns(cls, name: str, vocabulary: Vocabulary) -> None:
         """Check that the method can learn as many attribute columns as the data has.
 
         Args:
@@ -131,8 +131,9 @@ class Model(nn.Module, DeclaresSettings):
         if vocabulary.column_sizes and not cls.handles_groups:
             raise InputError(
                 f"model: {name} learns one attribute per image, and the data has "
-                f"{', '.join(vocabulary.column_sizes)}. Use protoprop or independent, or name "
-                "one column. If a method of your own can learn several, set handles_groups = True."
+                f"{', '.join(vocabulary.column_sizes)}. Use protoprop, independent, additive or "
+                "crm, or name one column. If a method of your own can learn several, set "
+                "handles_groups = True."
             )
 
     def __init__(
@@ -144,7 +145,7 @@ class Model(nn.Module, DeclaresSettings):
         prompts: State | None = None,
     ) -> None:
         super().__init__()
-        self.require_fit(settings.model, vocabulary)
+        self.check_attribute_columns(settings.model, vocabulary)
         known = known_vocabulary(vocabulary, settings.known_pairs)
         self.backbone = backbone
         self.listed_vocabulary = vocabulary
@@ -154,7 +155,7 @@ class Model(nn.Module, DeclaresSettings):
         self._worlds = pair_index_by_scope(known)
 
         self.register_buffer("words", words)
-        self.has_text_features = settings.uses_text
+        self.has_text_features = settings.uses_text_features
         self.has_prompts = bool(prompts)
         if prompts:
             self.prompts = Prompts(prompts, known, backbone.token_columns)

@@ -29,7 +29,7 @@ class PairConstants(nn.Module):
     def __init__(self, vocabulary: Vocabulary) -> None:
         super().__init__()
         self._closed_world = vocabulary
-        self._open_world = vocabulary.opened()
+        self._open_world = vocabulary.open_world()
         self.register_buffer("values", torch.zeros(len(self._open_world.seen)))
 
     def for_pairs(self, pairs: PairIndex) -> Tensor:

@@ -34,7 +34,7 @@ def known_vocabulary(listed: Vocabulary, known_pairs: str) -> Vocabulary:
     if known_pairs == "listed":
         return listed
     if known_pairs == "all" and grid_size <= LARGEST_GRID:
-        return listed if len(listed.pairs) == grid_size else listed.opened()
+        return listed if len(listed.pairs) == grid_size else listed.open_world()
     return _only_seen_pairs(listed)
 
 
@@ -104,7 +104,7 @@ def pair_index_by_scope(vocabulary: Vocabulary) -> Any:
     """
     scopes = {
         "closed": vocabulary,
-        "open": vocabulary.opened(),
+        "open": vocabulary.open_world(),
         "seen": _only_seen_pairs(vocabulary),
     }
     return nn.ModuleDict({scope: PairIndex(pairs) for scope, pairs in scopes.items()})

@@ -67,12 +67,12 @@ def language_inputs(settings: Settings, vocabulary: Vocabulary) -> tuple[Tensor 
         (attributes + objects, dim), or is None if the method uses no language. The second is empty
         unless the text tower is the backbone's own.
     """
-    if settings.uses_text:
-        state = text_features.load(settings, vocabulary)
+    if settings.uses_text_features:
+        state = text_features.load_text_features(settings, vocabulary)
         prompts = state if "pairs" in state else {}
         return state["words"], prompts
-    if settings.uses_words and settings.word_vectors:
-        return torch.tensor(word_vectors.node_features(settings.word_vectors, vocabulary)), {}
+    if settings.uses_word_vectors and settings.word_vectors:
+        return torch.tensor(word_vectors.load_word_vectors(settings.word_vectors, vocabulary)), {}
     return None, {}
 
 

@@ -10,7 +10,11 @@ from typing import TYPE_CHECKING
 import safetensors.torch
 import torch
 
-from protoprop.backbones.sources import fetch_text_tower, require_text_tower, text_files
+from protoprop.backbones.sources import (
+    fetch_text_tower,
+    model_and_tokenizer_files,
+    require_text_tower,
+)
 from protoprop.backbones.weights import State
 from protoprop.data.vocabulary import Vocabulary
 from protoprop.methods.pairs import LARGEST_GRID
@@ -119,7 +123,7 @@ def load_text_tower(folder: Path) -> "TextTower":
         return TextTower(folder)
 
 
-def check(settings: Settings) -> None:
+def check_text_settings(settings: Settings) -> None:
     """Check that the settings name a text tower that the method can use.
 
     Args:
@@ -129,14 +133,14 @@ def check(settings: Settings) -> None:
         InputError: There is no text tower, or the method needs the backbone's own and has another.
     """
     require_text_tower(settings)
-    if settings.towers_only and not settings.matching_towers:
+    if settings.towers_only and not settings.text_tower_matches_backbone:
         raise InputError(
             f"model: {settings.model} compares images with texts, so it needs both towers of one "
             "model. Name that as backbone, and leave text_encoder and weights as they are."
         )
 
 
-def load(settings: Settings, vocabulary: Vocabulary) -> State:
+def load_text_features(settings: Settings, vocabulary: Vocabulary) -> State:
     """Load the labels' text features, and compute them first if the cache lacks them.
 
     Args:
@@ -147,10 +151,12 @@ def load(settings: Settings, vocabulary: Vocabulary) -> State:
         Tensors by name. "words" has the shape (attributes + objects, dim). If the text tower is
         the backbone's own, the other tensors that `Prompts` holds are there too.
     """
-    return safetensors.torch.load_file(settings.text_features_file or extract(settings, vocabulary))
+    return safetensors.torch.load_file(
+        settings.text_features_file or cache_text_features(settings, vocabulary)
+    )
 
 
-def require_distinct(settings: Settings, vocabulary: Vocabulary) -> None:
+def require_distinct_features(settings: Settings, vocabulary: Vocabulary) -> None:
     """Check that the text tower tells all attributes apart, and all objects.
 
     A tokenizer may drop punctuation, as in `A+` and `A-`, or not know a script.
@@ -162,7 +168,7 @@ def require_distinct(settings: Settings, vocabulary: Vocabulary) -> None:
     Raises:
         InputError: Two labels get the same text features.
     """
-    label_features = load(settings, vocabulary)["words"]
+    label_features = load_text_features(settings, vocabulary)["words"]
     attribute_count = len(vocabulary.attributes)
     for labels, features in (
         (vocabulary.attributes, label_features[:attribute_count]),
@@ -178,7 +184,7 @@ def require_distinct(settings: Settings, vocabulary: Vocabulary) -> None:
             )
 
 
-def extract(settings: Settings, vocabulary: Vocabulary) -> Path:
+def cache_text_features(settings: Settings, vocabulary: Vocabulary) -> Path:
     """Compute the labels' text features and write them to the cache, unless it has them already.
 
     This may download the text tower.
@@ -193,19 +199,19 @@ def extract(settings: Settings, vocabulary: Vocabulary) -> Path:
     Raises:
         InputError: The settings name no text tower that the method can use.
     """
-    check(settings)
+    check_text_settings(settings)
     folder = fetch_text_tower(settings)
     template = settings.prompt
     attributes = attribute_phrases(vocabulary, vocabulary.label_phrases)
     objects = [label_phrase(label, vocabulary.label_phrases) for label in vocabulary.objects]
     pair_indices: list[int] = []
-    if settings.matching_towers:
+    if settings.text_tower_matches_backbone:
         grid_size = len(attributes) * len(objects)
         if grid_size <= LARGEST_GRID:
             pair_indices = list(range(grid_size))
         else:  # `Prompts` approximates the features of the other pairs.
             pair_indices = vocabulary.open_indices().tolist()
-    stamps = [file_stamp(file) for file in text_files(folder)]
+    stamps = [file_stamp(file) for file in model_and_tokenizer_files(folder)]
     key = _FORMAT, str(folder), stamps, template, attributes, objects, pair_indices
     target = cache_dir() / "text" / (short_hash(*key) + _SUFFIX)
 

@@ -52,7 +52,7 @@ _LONGEST_LINE = 1 << 20
 _STOP_WORDS = "a", "and", "of", "to"
 
 
-def node_features(path: str, vocabulary: Vocabulary) -> Vector:
+def load_word_vectors(path: str, vocabulary: Vocabulary) -> Vector:
     """Load a word vector for each attribute and object. This may fill the cache.
 
     A label that has no vector of its own gets the mean of its words' vectors.
@@ -69,11 +69,11 @@ def node_features(path: str, vocabulary: Vocabulary) -> Vector:
         InputError: The file is missing or unreadable, or has no vector for some label.
     """
     labels = vocabulary.attributes + vocabulary.objects
-    table = _read_vectors(extract(path, vocabulary), "", _wanted_words(labels))
+    table = _read_vectors(cache_word_vectors(path, vocabulary), "", _wanted_words(labels))
     return np.array([_lookup(label, table) for label in labels])
 
 
-def extract(path: str, vocabulary: Vocabulary) -> Path:
+def cache_word_vectors(path: str, vocabulary: Vocabulary) -> Path:
     """Copy the vectors that the labels need into the cache, so that a large file is scanned once.
 
     Args:

@@ -21,22 +21,27 @@ from protoprop.data.images.transforms import evaluation_view
 from protoprop.evaluation.calibration import (
     Calibration,
     calibrate,
-    column_vectors,
+    column_label_vectors,
     with_expected_shares,
 )
 from protoprop.evaluation.ensemble_selection import select_ensemble
-from protoprop.evaluation.held_out import HeldOut, Scores, averaged, held_out_scores
-from protoprop.evaluation.loop import in_world
+from protoprop.evaluation.held_out import (
+    HeldOutScores,
+    ScoresByWorld,
+    held_out_scores,
+    weighted_sum_of_scores,
+)
+from protoprop.evaluation.loop import vocabulary_in_world
 from protoprop.model import ood
 from protoprop.model.card import Card, Member, Recipe
 from protoprop.model.ensemble import Ensemble
 from protoprop.model.predictor import Predictor
 from protoprop.model.serialisation import (
     Backbones,
-    combined,
+    combine_members,
     deserialise,
+    fetch_frozen_backbone,
     left_out_digest,
-    published_backbone,
     to_bytes,
 )
 from protoprop.settings import World
@@ -51,7 +56,7 @@ _MAX_BYTES = 256 << 20
 
 
 @dataclass(frozen=True, eq=False)
-class Trained:
+class TrainedModel:
     """This is the outcome of one training, which may become a member of an ensemble.
 
     Instances are compared and hashed by identity.
@@ -64,7 +69,7 @@ class Trained:
 
     member: Member
     weights: bytes
-    scores: Scores | None = None
+    scores: ScoresByWorld | None = None
 
 
 @dataclass(frozen=True, eq=False)
@@ -76,10 +81,10 @@ class Candidate:
         folds: Its held-out scores from cross-validation on pair folds, by the fold's number.
     """
 
-    models: Sequence[Trained]
-    folds: Mapping[int, Scores] = field(default_factory=dict)
+    models: Sequence[TrainedModel]
+    folds: Mapping[int, ScoresByWorld] = field(default_factory=dict)
 
-    def validation(self, world: World) -> list[HeldOut]:
+    def validation(self, world: World) -> list[HeldOutScores]:
         """Average the validation scores of its models, which must have them.
 
         Args:
@@ -102,11 +107,13 @@ class EnsemblePlan(NamedTuple):
     """
 
     card: Card
-    models: list[Trained]
+    models: list[TrainedModel]
     shares: list[float]
 
 
-def published_backbones(models: Sequence[Trained], model_file: Path | None = None) -> Backbones:
+def fetch_frozen_backbones(
+    models: Sequence[TrainedModel], model_file: Path | None = None
+) -> Backbones:
     """Fetch the frozen, pretrained backbones that these trainings' weights leave out.
 
     The other functions of this module do that themselves unless they are given `backbones`, with
@@ -127,14 +134,14 @@ def published_backbones(models: Sequence[Trained], model_file: Path | None = Non
         recipe = model.member.recipe
         digest = left_out_digest(model.weights) if recipe.settings.frozen_backbone else None
         if digest and digest not in backbones:
-            backbones[digest] = published_backbone(
+            backbones[digest] = fetch_frozen_backbone(
                 recipe.settings, recipe.image_size, digest, model_file
             )
     return backbones
 
 
 def benchmark_model(
-    model: Trained, dataset: Dataset, backbones: Backbones | None = None
+    model: TrainedModel, dataset: Dataset, backbones: Backbones | None = None
 ) -> Predictor:
     """Build one training as papers measure it, with the bias that is best on validation.
 
@@ -145,7 +152,7 @@ def benchmark_model(
     Args:
         model: The training.
         dataset: The data that it was trained on.
-        backbones: The result of `published_backbones`. None fetches them.
+        backbones: The result of `fetch_frozen_backbones`. None fetches them.
 
     Returns:
         The model.
@@ -189,12 +196,12 @@ def single_model(
         dataset: The data that it was trained on.
         weights: Its weights, as `Trainer.weights` returned them.
         result: What the card is to record about the training.
-        backbones: The result of `published_backbones`. None fetches them.
+        backbones: The result of `fetch_frozen_backbones`. None fetches them.
 
     Returns:
         The model, which has one member and is not yet saved.
     """
-    model = Trained(Member(recipe, recipe.settings.epochs), weights)
+    model = TrainedModel(Member(recipe, recipe.settings.epochs), weights)
     return assemble([Candidate([model])], dataset, result, backbones=backbones)
 
 
@@ -212,13 +219,13 @@ def assemble(
         dataset: The data that they were trained on.
         result: What the card is to record about the training.
         max_members: The largest number of members, as in `plan_ensemble`.
-        backbones: The result of `published_backbones`. None fetches them.
+        backbones: The result of `fetch_frozen_backbones`. None fetches them.
 
     Returns:
         The model, which is not yet saved.
     """
     all_models = [model for candidate in candidates for model in candidate.models]
-    backbones = backbones or published_backbones(all_models)
+    backbones = backbones or fetch_frozen_backbones(all_models)
     scored_candidates = []
     for candidate in candidates:
         models = [with_scores(model, dataset, backbones) for model in candidate.models]
@@ -228,13 +235,15 @@ def assemble(
     return build_predictor(plan.card, plan.models, dataset, backbones)
 
 
-def with_scores(model: Trained, dataset: Dataset, backbones: Backbones | None = None) -> Trained:
+def with_scores(
+    model: TrainedModel, dataset: Dataset, backbones: Backbones | None = None
+) -> TrainedModel:
     """Return a training with its validation scores, which are computed if it lacks them.
 
     Args:
         model: The training.
         dataset: The data that it was trained on.
-        backbones: The result of `published_backbones`. None fetches them if they are needed.
+        backbones: The result of `fetch_frozen_backbones`. None fetches them if they are needed.
 
     Returns:
         `model` itself if it has scores, or else a copy that has them.
@@ -250,7 +259,7 @@ def with_scores(model: Trained, dataset: Dataset, backbones: Backbones | None = 
     return replace(model, scores=scores)
 
 
-def selection_world(winner: Trained) -> World:
+def selection_world(winner: TrainedModel) -> World:
     """Return the world in which an ensemble's members are chosen.
 
     Args:
@@ -268,7 +277,7 @@ def plan_ensemble(
     dataset: Dataset,
     result: dict[str, Any],
     max_members: int | None = None,
-    fits: Callable[[Sequence[Trained]], bool] = lambda _: True,
+    fits: Callable[[Sequence[TrainedModel]], bool] = lambda _: True,
 ) -> EnsemblePlan | None:
     """Choose the members by ensemble selection on validation, and calibrate their mean.
 
@@ -314,8 +323,8 @@ def plan_ensemble(
         if len(models) < member_limit and is_small_enough and fits([*models, seed_model]):
             models.append(seed_model)
 
-    shares: dict[Trained, float] = {}
-    weights: dict[Trained, float] = {}
+    shares: dict[TrainedModel, float] = {}
+    weights: dict[TrainedModel, float] = {}
     for index in order:
         seed_models = [model for model in pool[index].models if model in models]
         # The ensemble's scores keep the first member's scale.
@@ -343,7 +352,7 @@ def plan_ensemble(
     return EnsemblePlan(card, models, [shares[model] for model in models])
 
 
-def _can_join(model: Trained, leader: Trained) -> bool:
+def _can_join(model: TrainedModel, leader: TrainedModel) -> bool:
     """Return whether it takes the leader's images, and needs no further code or list of pairs."""
     recipe = model.member.recipe
     leading = leader.member.recipe
@@ -355,21 +364,21 @@ def _can_join(model: Trained, leader: Trained) -> bool:
     )
 
 
-def _mean_scores(weights: Mapping[Trained, float], world: World) -> list[HeldOut]:
+def _mean_scores(weights: Mapping[TrainedModel, float], world: World) -> list[HeldOutScores]:
     """Return the weighted sum of the models' validation scores, for each attribute column."""
     by_model = [model.scores[world] for model in weights if model.scores]
     return [
-        averaged(list(zip(weights.values(), column_scores, strict=True)))
+        weighted_sum_of_scores(list(zip(weights.values(), column_scores, strict=True)))
         for column_scores in zip(*by_model, strict=True)
     ]
 
 
 def _calibrate_columns(
-    validation: Sequence[HeldOut],
+    validation: Sequence[HeldOutScores],
     winner: Candidate | None,
     vocabulary: Vocabulary,
     world: World,
-    first_member: Trained,
+    first_member: TrainedModel,
 ) -> dict[str, Calibration]:
     """Return each attribute column's calibration, with the help of any pair folds of the winner."""
     uses_plausibility = (
@@ -386,14 +395,14 @@ def _calibrate_columns(
             [fold[index] for fold in folds],
             reference[index],
             column.vocabulary if uses_plausibility else None,
-            column_vectors(label_vectors, column),
+            column_label_vectors(label_vectors, column),
         )
-        for index, column in enumerate(in_world(vocabulary, world).columns)
+        for index, column in enumerate(vocabulary_in_world(vocabulary, world).columns)
     }
 
 
 def build_predictor(
-    card: Card, models: Sequence[Trained], dataset: Dataset, backbones: Backbones | None = None
+    card: Card, models: Sequence[TrainedModel], dataset: Dataset, backbones: Backbones | None = None
 ) -> Predictor:
     """Build the ensemble that a card describes, and fit its out-of-distribution detector.
 
@@ -401,7 +410,7 @@ def build_predictor(
         card: The ensemble's description, whose calibration is kept.
         models: The trainings of the card's members, in their order.
         dataset: The data that they were trained on.
-        backbones: The result of `published_backbones`. None fetches them.
+        backbones: The result of `fetch_frozen_backbones`. None fetches them.
 
     Returns:
         The model, which is not yet saved. Its card also records the weights' checksum and, if the
@@ -411,7 +420,7 @@ def build_predictor(
     ensemble = deserialise(state, card.members, dataset.vocabulary).to(default_device())
     first_member = Ensemble(ensemble.models[:1], [1.0])
     training_sample, held_out_sample = _ood_samples(dataset)
-    detector = ood.OodDetector.fitted(
+    detector = ood.OodDetector.fit(
         _pooled_features(first_member, training_sample, card.view),
         _pooled_features(first_member, held_out_sample, card.view),
     )
@@ -425,14 +434,14 @@ def build_predictor(
     return predictor
 
 
-def _view(model: Trained, dataset: Dataset) -> View:
+def _view(model: TrainedModel, dataset: Dataset) -> View:
     recipe = model.member.recipe
-    return evaluation_view(recipe.data.sized_for(recipe.settings), dataset)
+    return evaluation_view(recipe.data.with_image_size_of(recipe.settings), dataset)
 
 
-def _ensemble_state(models: Sequence[Trained], backbones: Backbones | None) -> State:
+def _ensemble_state(models: Sequence[TrainedModel], backbones: Backbones | None) -> State:
     members = [(model.member.recipe.settings, model.weights) for model in models]
-    return combined(members, backbones or published_backbones(models))
+    return combine_members(members, backbones or fetch_frozen_backbones(models))
 
 
 def _ood_samples(dataset: Dataset) -> tuple[Split, Split]:
@@ -456,7 +465,9 @@ def _ood_samples(dataset: Dataset) -> tuple[Split, Split]:
         training_sample = train.select("train", ranks < count)
         held_out_sample = train.select("train", (count <= ranks) & (ranks < 2 * count))
     # Decoding a few images again is quicker than caching all that they were chosen from.
-    return replace(training_sample, within=None), replace(held_out_sample, within=None)
+    return replace(training_sample, selected_from=None), replace(
+        held_out_sample, selected_from=None
+    )
 
 
 def _pooled_features(ensemble: Ensemble, split: Split, view: View) -> Tensor:

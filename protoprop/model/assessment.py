@@ -11,8 +11,8 @@ from protoprop.data.dataset import Split
 from protoprop.data.images.scan import require_usable
 from protoprop.data.labels import LabelRow, Labels, Pair, label_array, named_pairs
 from protoprop.data.vocabulary import Vocabulary
-from protoprop.evaluation.answers import AnswerMetrics, GradedAnswers, nested
-from protoprop.evaluation.loop import measure
+from protoprop.evaluation.answers import AnswerMetrics, GradedAnswers, nest_column_metrics
+from protoprop.evaluation.loop import metrics_from_blocks
 from protoprop.evaluation.metrics import Metrics
 from protoprop.model.predictor import Predictor
 from protoprop.settings import World
@@ -70,7 +70,7 @@ class Assessment:
         metrics = self.answers.as_dict()
         if self.protocol is not None:
             metrics |= self.protocol.as_dict(self.biases)
-        return nested(metrics) | {
+        return nest_column_metrics(metrics) | {
             "world": self.world,
             "images": self.images,
             "left_out": self.left_out,
@@ -131,7 +131,7 @@ def assess(
             "depend on the pairs that its test lists. Use the closed world, or train one with "
             "known_pairs: all."
         )
-    open_vocabulary = vocabulary.opened()
+    open_vocabulary = vocabulary.open_world()
     pair_names = named_pairs(open_vocabulary)
     matched = _match_labels(labels, vocabulary, pair_names)
     if not matched.rows:
@@ -174,7 +174,7 @@ def assess(
     if any(column_labels.has_seen_and_unseen for column_labels in graded.columns):
         blocks = model.scores(split, scored_world, with_plausibility=scored_world == world)
         biases = model.fitted_biases(world) if new_share is None else model.biases(world, new_share)
-        protocol = measure(blocks, scored_vocabulary, split, "closed", settings.topk)
+        protocol = metrics_from_blocks(blocks, scored_vocabulary, split, "closed", settings.topk)
     mistakes = Counter(_mistakes(graded))
     commonest = sorted(mistakes.items(), key=lambda item: (-item[1], item[0]))[:_MAX_CONFUSIONS]
     return Assessment(
@@ -250,7 +250,7 @@ def _mistakes(graded: GradedAnswers) -> Iterator[tuple[int, int]]:
     predicted = graded.answers.labels
     object_count = len(graded.vocabulary.objects)
     for index, column_labels in enumerate(graded.columns):
-        is_wrong = column_labels.known & ~graded.pair_right(index)
+        is_wrong = column_labels.known & ~graded.pair_correct(index)
         true_pairs = graded.labels[is_wrong, index, 0]
         predicted_pairs = predicted[is_wrong, index] * object_count + predicted[is_wrong, -1]
         yield from zip(true_pairs.tolist(), predicted_pairs.tolist(), strict=True)

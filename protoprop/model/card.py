@@ -47,7 +47,7 @@ class Recipe:
     @property
     def image_size(self) -> int:
         """The height and width of the images that this training's backbone takes, in pixels."""
-        return self.data.sized_for(self.settings).image_size
+        return self.data.with_image_size_of(self.settings).image_size
 
 
 @dataclass(frozen=True)
@@ -171,7 +171,7 @@ def _read_member(
     first: Recipe, seed: int, threads: int, settings: dict[str, Any], **member_fields: Any
 ) -> Member:
     """Rebuild a member from the first member's recipe and the keys of `_describe_member`."""
-    member_settings = replace(first.settings, **settings).alone()
+    member_settings = replace(first.settings, **settings).without_other_plugins()
     recipe = replace(first, settings=member_settings, seed=seed, threads=threads)
     return Member(recipe, **member_fields)
 
@@ -238,7 +238,7 @@ def settings_class(content: dict[str, Any]) -> type[Settings]:
         `Settings`, extended by the settings of any plug-in methods that the card holds.
     """
     plugins = tuple(Plugin.from_dict(plugin) for plugin in content.get("plugins", []))
-    return Settings.extended(plugins)
+    return Settings.with_plugins(plugins)
 
 
 def _read_calibration(

@@ -5,11 +5,11 @@ from collections.abc import Callable, Iterator, Sequence
 import torch
 from torch import Tensor, nn
 
-from protoprop.backbones import SHAPING
+from protoprop.backbones import BACKBONE_SETTINGS
 from protoprop.backbones.base import Backbone, Features
 from protoprop.backbones.inputs import BackboneInputs
 from protoprop.data import Split, View, cached_images
-from protoprop.data.images.transforms import eval_batch_size, resized, to_images
+from protoprop.data.images.transforms import eval_batch_size, resize_images, to_images
 from protoprop.methods.base import Model
 from protoprop.settings import Settings, World
 
@@ -30,7 +30,7 @@ def backbone_owners(members: Sequence[Settings]) -> list[int]:
     for index, settings in enumerate(members):
         if settings.frozen_backbone and settings.weights != "none":
             frozen = settings.with_frozen_backbone()
-            keys.append([getattr(frozen, name) for name in (*SHAPING, "patch_grid")])
+            keys.append([getattr(frozen, name) for name in (*BACKBONE_SETTINGS, "patch_grid")])
         else:
             keys.append(index)  # This equals no other member's key.
     return [keys.index(key) for key in keys]
@@ -82,7 +82,7 @@ class Ensemble(nn.Module):
             The tensors that the `forward` of the member's backbone takes.
         """
         backbone = self._backbones[self.owners[member]]
-        return backbone.fixed_features(resized(images, backbone.image_size))
+        return backbone.fixed_features(resize_images(images, backbone.image_size))
 
     def _finish_features(self, fixed: Sequence[list[Tensor]]) -> list[Features]:
         """Compute each member's features from the fixed features of each distinct backbone."""
@@ -127,7 +127,7 @@ class Ensemble(nn.Module):
         streams = []
         for backbone in backbones:
             if backbone in cached_inputs:
-                streams.append(cached_inputs[backbone].in_order(batch_size))
+                streams.append(cached_inputs[backbone].ordered_features(batch_size))
             else:
                 streams.append(compute_batches(backbone))
         yield from map(self._finish_features, zip(*streams, strict=True))

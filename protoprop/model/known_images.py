@@ -18,7 +18,7 @@ from protoprop.data.images.scan import ImageInfo
 from protoprop.data.labels import SPLITS, Labels, label_key, label_keys
 from protoprop.data.splits.duplicates import duplicate_ids
 from protoprop.data.splits.leaks import scan_for_duplicates
-from protoprop.settings.data import CopyRule
+from protoprop.settings.data import DuplicateRule
 from protoprop.support.errors import InputError
 
 FORMAT = 2
@@ -50,7 +50,7 @@ class KnownImages:
     """
 
     images: Sequence[KnownImage]
-    rule: CopyRule
+    rule: DuplicateRule
 
     @classmethod
     def of(cls, dataset: Dataset) -> Self:

@@ -40,7 +40,7 @@ class OodDetector:
     limit: Tensor
 
     @classmethod
-    def fitted(cls, trained: Tensor, held_out: Tensor) -> "OodDetector":
+    def fit(cls, trained: Tensor, held_out: Tensor) -> "OodDetector":
         """Fit a detector on pooled backbone features.
 
         Args:

@@ -23,8 +23,8 @@ from protoprop.data.images.transforms import eval_batch_size, to_images
 from protoprop.data.vocabulary import AttributeColumn
 from protoprop.evaluation import loop as scoring
 from protoprop.evaluation.answers import TopAnswers
-from protoprop.evaluation.calibration import Calibration, column_vectors
-from protoprop.evaluation.held_out import Scores, held_out_scores
+from protoprop.evaluation.calibration import Calibration, column_label_vectors
+from protoprop.evaluation.held_out import ScoresByWorld, held_out_scores
 from protoprop.evaluation.joint import JointDistribution
 from protoprop.evaluation.metrics import Metrics
 from protoprop.methods.base import Model
@@ -63,7 +63,7 @@ from protoprop.settings import World
 from protoprop.settings.plugins import require_trust
 from protoprop.support.devices import default_device
 from protoprop.support.errors import InputError
-from protoprop.support.wording import raise_all
+from protoprop.support.wording import raise_if_any
 
 ImageLike = str | PathLike[str] | Image | NDArray[Any]
 Images = ImageLike | Iterable[ImageLike]
@@ -304,7 +304,7 @@ class Predictor:
         joint = self.joint(world)
         logits = self.logits(world, new_share)
         for errors, embedded in self._read_batches(images):
-            blocks = scoring.in_blocks(logits, embedded.members, len(joint.ends))
+            blocks = scoring.score_in_blocks(logits, embedded.members, len(joint.ends))
             rankings = (row for block in blocks for row in named_predictions(block, joint, top))
             readable = zip(rankings, embedded.in_distribution.tolist(), strict=True)
             for error in errors:
@@ -369,7 +369,7 @@ class Predictor:
         for batch_errors, embedded in self._read_batches(images):
             errors += batch_errors
             in_distribution += embedded.in_distribution.tolist()
-            for block in scoring.in_blocks(logits, embedded.members, len(joint.ends)):
+            for block in scoring.score_in_blocks(logits, embedded.members, len(joint.ends)):
                 of_block = joint.log_probability(block, attribute_indices, object_index)
                 log_probabilities += of_block.tolist()
         _report_unreadable(errors, on_error)
@@ -404,7 +404,7 @@ class Predictor:
             The distribution, which is built once for each world.
         """
         if world not in self._joints:
-            vocabulary = scoring.in_world(self.vocabulary, world)
+            vocabulary = scoring.vocabulary_in_world(self.vocabulary, world)
             self._joints[world] = JointDistribution(vocabulary, self.device)
         return self._joints[world]
 
@@ -431,7 +431,7 @@ class Predictor:
         )
 
         def calibrated_logits(embeddings: Sequence[Tensor]) -> Tensor:
-            return joint.counting_objects_once((score(embeddings) + bias) / temperature)
+            return joint.count_objects_once((score(embeddings) + bias) / temperature)
 
         return calibrated_logits
 
@@ -455,7 +455,7 @@ class Predictor:
         joint = self.joint(world)
         logits = self.logits(world, new_share)
         labels, probabilities, marginals = [], [], []
-        for block in scoring.in_blocks(logits, embedded.members, len(joint.ends)):
+        for block in scoring.score_in_blocks(logits, embedded.members, len(joint.ends)):
             best = rank_answers(block, joint, top=1)
             labels.append(best.labels)
             probabilities.append(best.probabilities)
@@ -478,9 +478,11 @@ class Predictor:
         Returns:
             The metrics, as fractions.
         """
-        return scoring.measure(self.scores(split, world), self.vocabulary, split, world, topk)
+        return scoring.metrics_from_blocks(
+            self.scores(split, world), self.vocabulary, split, world, topk
+        )
 
-    def held_out(self, split: Split) -> Scores:
+    def held_out(self, split: Split) -> ScoresByWorld:
         """Return the first member's scores on a split, in the form that calibration is fitted on.
 
         Args:
@@ -509,7 +511,7 @@ class Predictor:
         with torch.no_grad():
             score = self._scorer(world) if with_plausibility else self.ensemble.classifier(world)
         pair_count = len(self.joint(world).ends)
-        return scoring.in_blocks(score, self._embed_split(split).members, pair_count)
+        return scoring.score_in_blocks(score, self._embed_split(split).members, pair_count)
 
     @torch.no_grad()
     def explain(self, pixels: Pixels) -> Explanation | None:
@@ -539,7 +541,7 @@ class Predictor:
         label_vectors = self.model.words
 
         def column_plausibility(calibration: Calibration, column: AttributeColumn) -> Tensor:
-            vectors = column_vectors(label_vectors, column)
+            vectors = column_label_vectors(label_vectors, column)
             return calibration.plausibility(column.vocabulary, vectors)
 
         plausibility = self._per_pair(world, column_plausibility)
@@ -616,7 +618,9 @@ class PredictorWithNewLabels(Predictor):
             base.vocabulary, self._new_attributes, self._new_objects
         )
         models = base.ensemble.models
-        with_text = [index for index, model in enumerate(models) if model.settings.uses_text]
+        with_text = [
+            index for index, model in enumerate(models) if model.settings.uses_text_features
+        ]
         if not with_text:
             raise InputError(
                 "this model was trained without language, so a name tells it nothing. Search with "
@@ -794,7 +798,7 @@ def _report_unreadable(errors: Sequence[InputError | None], on_error: OnError | 
     """
     failures = {position: error for position, error in enumerate(errors) if error}
     if not on_error and len(failures) == len(errors):
-        raise_all(map(str, failures.values()))
+        raise_if_any(map(str, failures.values()))
     for position, error in failures.items():
         if on_error:
             on_error(position, error)

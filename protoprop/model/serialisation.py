@@ -2,7 +2,7 @@
 
 A trial stores its model at each new best validation. To keep that file small, it leaves out a
 fully frozen backbone that came from a model repository, and holds the backbone's digest in its
-place. `combined` puts the backbone back.
+place. `combine_members` puts the backbone back.
 
 In an ensemble's file, the tensors of each member but the first have a prefix such as `member1:`.
 A backbone that several members have, at any image sizes, is stored once, with the first of them.
@@ -46,7 +46,9 @@ def serialise(model: Model) -> bytes:
     settings = model.settings
     # The tensors are copied, as safetensors refuses a layer that a method holds under two names.
     state = {name: tensor.clone() for name, tensor in without_backbone(model.state_dict()).items()}
-    can_be_fetched = backbone.is_frozen and settings.from_repository and settings.weights != "none"
+    can_be_fetched = (
+        backbone.is_frozen and settings.backbone_is_repository and settings.weights != "none"
+    )
     if not can_be_fetched:
         return to_bytes(state | _with_backbone_prefix(stored_state(backbone)))
     digest = torch.tensor(list(bytes.fromhex(backbone.fixed_digest)), dtype=torch.uint8)
@@ -65,7 +67,7 @@ def left_out_digest(weights: bytes) -> str | None:
     return _digest_in(safetensors.torch.load(weights))
 
 
-def combined(members: Sequence[tuple[Settings, bytes]], backbones: Backbones) -> State:
+def combine_members(members: Sequence[tuple[Settings, bytes]], backbones: Backbones) -> State:
     """Merge the weights that several trainings stored into the tensors of one ensemble.
 
     Args:
@@ -98,7 +100,7 @@ def deserialise(
     """Build an ensemble from its tensors, with no download and no effect on the random state.
 
     Args:
-        ensemble_state: What `combined` returned, or the tensors of a `model.safetensors`.
+        ensemble_state: What `combine_members` returned, or the tensors of a `model.safetensors`.
         members: The members' descriptions, in the order of their tensors.
         vocabulary: The labels and pairs that they were trained on.
 
@@ -124,8 +126,8 @@ def deserialise(
                 shared_parameters = dict(models[holder].backbone.named_parameters())
                 backbone.load_state_dict(shared_parameters, strict=False, assign=True)
         else:
-            backbone = models[owner].backbone.shared(settings)
-        prompts = _submodule_state(state, "prompts.") if settings.uses_text else {}
+            backbone = models[owner].backbone.with_shared_features(settings)
+        prompts = _submodule_state(state, "prompts.") if settings.uses_text_features else {}
         model = instantiate_model(backbone, vocabulary, state.get("words"), prompts)
         backbone_state = backbone.state_dict(prefix=_BACKBONE_PREFIX)
         model.load_state_dict(without_backbone(state) | backbone_state)
@@ -202,7 +204,7 @@ def read_verified(path: Path, digest: str | None) -> bytes:
     return weights
 
 
-def published_backbone(
+def fetch_frozen_backbone(
     settings: Settings, image_size: int, digest: str, model_file: Path | None = None
 ) -> State:
     """Fetch the tensors of the pretrained backbone that a trial's weights leave out.

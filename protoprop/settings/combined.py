@@ -105,10 +105,10 @@ class Settings(SharedSettings):
             object.__setattr__(self, "freeze", "all")
             object.__setattr__(self, "tuned_blocks", None)
             object.__setattr__(self, "adapter", "none")
-        if self.uses_text and self.matching_towers and self.pooling == "mean":
+        if self.uses_text_features and self.text_tower_matches_backbone and self.pooling == "mean":
             # Texts are compared with the token, so the pooled vector must include it.
             object.__setattr__(self, "pooling", "token_mean")
-        if self.uses_text:
+        if self.uses_text_features:
             placeholders = sorted(re.findall(r"\{.*?\}|[{}]", self.prompt))
             if placeholders != _PROMPT_PLACEHOLDERS:
                 raise FieldError(
@@ -116,13 +116,13 @@ class Settings(SharedSettings):
                     f"prompt cannot be {self.prompt!r}. It needs "
                     f"{' and '.join(_PROMPT_PLACEHOLDERS)}, once each, and no other braces.",
                 )
-        if self.uses_words and self.word_vectors is None:
+        if self.uses_word_vectors and self.word_vectors is None:
             raise FieldError(
                 "word_vectors",
                 f"model: {self.model} needs word vectors with these settings. "
                 "Set word_vectors to a word2vec, GloVe or fastText file.",
             )
-        has_default_weights = self.backbone == "resnet18" or self.from_repository
+        has_default_weights = self.backbone == "resnet18" or self.backbone_is_repository
         if self.weights == "torchvision" and not has_default_weights:
             raise FieldError(
                 "weights",
@@ -148,19 +148,19 @@ class Settings(SharedSettings):
                     )
 
     @property
-    def from_repository(self) -> bool:
+    def backbone_is_repository(self) -> bool:
         """Whether `backbone` is a Hugging Face name or a folder, and so brings its own weights."""
         return "/" in self.backbone
 
     @property
-    def tunes_part(self) -> bool:
+    def tunes_part_of_backbone(self) -> bool:
         """Whether `tuned_blocks` or `adapter` is set, to limit what is tuned of the backbone."""
         return self.tuned_blocks is not None or self.adapter != "none"
 
     @property
     def frozen_backbone(self) -> bool:
         """Whether nothing in the backbone is trained, not even an adapter."""
-        return self.tuned_blocks == 0 or (self.freeze == "all" and not self.tunes_part)
+        return self.tuned_blocks == 0 or (self.freeze == "all" and not self.tunes_part_of_backbone)
 
     @property
     def has_adapters(self) -> bool:
@@ -168,7 +168,7 @@ class Settings(SharedSettings):
         return self.adapter != "none" and not self.frozen_backbone
 
     @property
-    def uses_words(self) -> bool:
+    def uses_word_vectors(self) -> bool:
         """Whether the method, with these settings, reads the file `word_vectors`."""
         reads = self.read_by(self.model)
         if "baseline_dim" in reads and self.word_vectors is None:
@@ -178,7 +178,7 @@ class Settings(SharedSettings):
         return "node_features" not in reads or self.node_features == "words"
 
     @property
-    def uses_text(self) -> bool:
+    def uses_text_features(self) -> bool:
         """Whether the method, with these settings, needs the labels' features from a text tower."""
         reads = self.plugin.reads if self.plugin else self.method.reads
         if "text_encoder" not in reads:
@@ -186,7 +186,7 @@ class Settings(SharedSettings):
         return "node_features" not in reads or self.node_features == "text"
 
     @property
-    def matching_towers(self) -> bool:
+    def text_tower_matches_backbone(self) -> bool:
         """Whether the text tower was trained together with the backbone."""
         return self.text_encoder in ("auto", self.backbone) and self.weights == "torchvision"
 
@@ -219,9 +219,9 @@ class Settings(SharedSettings):
         """Return a copy with a frozen backbone and no augmentation, so features can be cached."""
         return replace(self, freeze="all", tuned_blocks=None, adapter="none", augmentation="none")
 
-    def alone(self) -> "Settings":
+    def without_other_plugins(self) -> "Settings":
         """Return a copy without the plug-ins that `model` does not name, and their settings."""
-        cls = Settings.extended((self.plugin,) if self.plugin else ())
+        cls = Settings.with_plugins((self.plugin,) if self.plugin else ())
         plugin_settings = {setting.name for plugin in self.plugins for setting in plugin.settings}
         unread = plugin_settings - self.read_by(self.model)
         values = {name: getattr(self, name) for name in cls.field_names() if name not in unread}
@@ -251,7 +251,7 @@ class Settings(SharedSettings):
         return {name: getattr(cls, name) for name in cls.field_names()}
 
     @staticmethod
-    def extended(plugins: tuple[Plugin, ...]) -> type["Settings"]:
+    def with_plugins(plugins: tuple[Plugin, ...]) -> type["Settings"]:
         """Return a class of settings that also knows some users' methods.
 
         Args:
@@ -296,4 +296,4 @@ def _subclass_with(plugins: tuple[Plugin, ...]) -> type[Settings]:
 
 
 def _unpickled(plugins: tuple[Plugin, ...], values: dict[str, Any]) -> Settings:
-    return Settings.extended(plugins)(**values)
+    return Settings.with_plugins(plugins)(**values)

@@ -9,7 +9,7 @@ from protoprop.settings.shared import SharedSettings
 BUILTIN_ROOT = "builtin:shapes"
 DEFAULT_UNSEEN = 0.4  # This is the fraction of pairs that a new split makes unseen.
 
-CopyRule = Literal["similar", "alike", "identical"]
+DuplicateRule = Literal["similar", "alike", "identical"]
 SplitMethod = Literal["fair", "stable", "balanced"]
 
 
@@ -106,7 +106,7 @@ class DataConfig(ValidatedConfig):
     unseen_pairs: Literal["same", "different"] = "different"
     split_method: SplitMethod = "fair"
     split_seed: int = option(0, low=0)
-    copies: CopyRule = "similar"
+    copies: DuplicateRule = "similar"
     encoding: str | None = None
     missing: Literal["error", "skip"] = "error"
     names: dict[str, Any] = field(default_factory=dict)
@@ -118,7 +118,7 @@ class DataConfig(ValidatedConfig):
             str(label): str(phrase) for label, phrase in self.names.items() if phrase is not None
         }
 
-    def sized_for(self, settings: SharedSettings) -> Self:
+    def with_image_size_of(self, settings: SharedSettings) -> Self:
         """Return the configuration at the image size of one training.
 
         Args:

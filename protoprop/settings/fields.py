@@ -121,7 +121,7 @@ class ValidatedConfig:
         return cls(**{name: cls.check(name, value) for name, value in values.items()})
 
     @classmethod
-    def kind(cls, name: str) -> Any:
+    def field_type(cls, name: str) -> Any:
         """Return the type of a field.
 
         Args:
@@ -155,7 +155,7 @@ class ValidatedConfig:
             FieldError: If there is no such field, or the value is of the wrong type, not among the
                 choices, or out of bounds.
         """
-        expected_type = cls.kind(name)
+        expected_type = cls.field_type(name)
         if value is None and NoneType in get_args(_annotations(cls)[name]):
             return None
         if get_origin(expected_type) is Literal:

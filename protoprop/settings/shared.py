@@ -8,9 +8,17 @@ from protoprop.settings.fields import ValidatedConfig, option
 World = Literal["closed", "open"]
 
 # `Settings` checks these against each other, and they decide which files a training needs.
-COUPLED = "model", "node_features", "word_vectors", "text_encoder", "prompt", "backbone", "weights"
+COUPLED_SETTINGS = (
+    "model",
+    "node_features",
+    "word_vectors",
+    "text_encoder",
+    "prompt",
+    "backbone",
+    "weights",
+)
 # These augmentations have so few outcomes that frozen features can be cached for each outcome.
-CACHEABLE = "none", "flip"
+CACHEABLE_AUGMENTATIONS = "none", "flip"
 
 # Some methods have no use for one or more of these sets of shared settings. See `MethodSpec`.
 TUNING_SETTINGS = frozenset(

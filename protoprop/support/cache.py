@@ -74,7 +74,7 @@ def cached_file(target: Path, compute: Callable[[], bytes]) -> Path:
     """
     if is_intact(target):
         return target
-    with filling_cache(target):
+    with writing_to_cache(target):
         if not is_intact(target):  # Another process may have made it meanwhile.
             content = compute()
             with atomic_write(target) as scratch:
@@ -97,7 +97,7 @@ def cache_lock(target: Path) -> FileLock:
 
 
 @contextmanager
-def filling_cache(target: Path) -> Iterator[None]:
+def writing_to_cache(target: Path) -> Iterator[None]:
     """Hold the lock of a cache entry, so that other processes wait while the block writes it.
 
     Args:

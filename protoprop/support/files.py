@@ -15,7 +15,7 @@ SCRATCH_PATTERN = ".*.????????.partial"  # This glob matches the scratch files o
 _ABANDONED_SECONDS = 24 * 3600
 
 
-def remove_abandoned(scratch: Iterable[Path]) -> None:
+def remove_abandoned_files(scratch: Iterable[Path]) -> None:
     """Delete those scratch files that have not been written to for a day.
 
     Args:
@@ -41,7 +41,7 @@ def atomic_write(path: Path) -> Iterator[Path]:
         to the disk and renamed to `path`. If the block raises, it is deleted instead.
     """
     path.parent.mkdir(parents=True, exist_ok=True)
-    remove_abandoned(path.parent.glob(SCRATCH_PATTERN))
+    remove_abandoned_files(path.parent.glob(SCRATCH_PATTERN))
     scratch = path.with_name(f".{path.name}.{uuid.uuid4().hex[:8]}.partial")
     try:
         yield scratch
@@ -75,7 +75,7 @@ def atomic_write_output(path: Path) -> Iterator[Path]:
         raise InputError(f"{path}: cannot be written: {error.strerror}. Name another.") from None
 
 
-def encodable(text: str) -> str:
+def escape_surrogates(text: str) -> str:
     """Make text safe to print or store as UTF-8.
 
     Args:

@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from typing_extensions import override
 
 # For a product with fewer scalar multiplications, the call to oneDNN costs more than it saves.
-LEAST_PRODUCTS = 1 << 22
+MIN_MULTIPLICATIONS = 1 << 22
 
 
 def onednn_linear(rows: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
@@ -87,7 +87,7 @@ class Linear(nn.Linear):
             not torch.compiler.is_compiling()  # An export counts as compiling too.
             and input.is_cpu
             and input.dtype == torch.float32
-            and input.numel() * self.out_features >= LEAST_PRODUCTS
+            and input.numel() * self.out_features >= MIN_MULTIPLICATIONS
             and not torch.is_autocast_enabled("cpu")
             and _has_onednn()
         ):

@@ -16,10 +16,10 @@ Rows = Iterable[Mapping[str, Any]]
 
 _PARQUET_ROW_GROUP_SIZE = 8192
 _FORMULA_PREFIXES = "=", "+", "-", "@"
-NUMBER = r"[-+]?\d[\d,]*\.?\d*(e[-+]?\d+)?"
+NUMBER_PATTERN = r"[-+]?\d[\d,]*\.?\d*(e[-+]?\d+)?"
 
 
-def check_format(path: Path) -> None:
+def check_table_suffix(path: Path) -> None:
     """Check that a path's suffix names a format that `write_table` can write.
 
     Args:
@@ -48,7 +48,7 @@ def write_table(path: Path, columns: Mapping[str, type], rows: Rows) -> None:
         InputError: If the suffix is unknown, the file holds something else, or it cannot be
             written.
     """
-    check_format(path)
+    check_table_suffix(path)
     if path.exists() and list(_read_header(path)) != list(columns):
         raise InputError(f"{path}: holds something else, which would be lost. Name another file.")
     complete_rows = ({name: row.get(name) for name in columns} for row in rows)
@@ -148,4 +148,4 @@ def from_text_cell(cell: str) -> str:
 
 
 def _is_formula(cell: str) -> bool:
-    return cell.lstrip().startswith(_FORMULA_PREFIXES) and not re.fullmatch(NUMBER, cell)
+    return cell.lstrip().startswith(_FORMULA_PREFIXES) and not re.fullmatch(NUMBER_PATTERN, cell)

@@ -40,7 +40,7 @@ def short_list(names: Iterable[str], most: int = _MAX_LISTED) -> str:
     return text
 
 
-def raise_all(messages: Iterable[str]) -> None:
+def raise_if_any(messages: Iterable[str]) -> None:
     """Raise one error that holds all the messages, or do nothing if there are none.
 
     Args:

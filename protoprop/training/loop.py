@@ -17,7 +17,7 @@ from protoprop.compat import upgrade_checkpoint
 from protoprop.data.dataset import Dataset
 from protoprop.data.images.transforms import draw_windows, evaluation_view, training_view
 from protoprop.evaluation import loop as scoring
-from protoprop.evaluation.held_out import Scores, held_out_scores
+from protoprop.evaluation.held_out import ScoresByWorld, held_out_scores
 from protoprop.evaluation.metrics import Metrics, NaNScoreError
 from protoprop.methods.base import TrainingSet
 from protoprop.methods.registry import build_model
@@ -113,7 +113,7 @@ class Trainer:
         if self.device.type == "cpu":
             keep_freed_memory()
         torch.manual_seed(seed)
-        image_size = data.sized_for(settings).image_size
+        image_size = data.with_image_size_of(settings).image_size
         self.model = build_model(settings, dataset.vocabulary, image_size).to(self.device)
         if self.model.starts_informed:
             # The untrained model is validated too, so that training cannot leave it worse.
@@ -142,7 +142,7 @@ class Trainer:
         self.validations += 1
         return ValidationResult(epoch, metrics, losses, time.perf_counter() - started)
 
-    def skip(self, validations: int) -> None:
+    def fast_forward(self, validations: int) -> None:
         """Train past planned validations without running them, as when their results are known.
 
         Args:
@@ -196,8 +196,8 @@ class Trainer:
             embeddings = self._validation_embeddings()
             self._check_finite(embeddings.sum().item())
             try:
-                blocks = scoring.score_blocks(self.model, embeddings, world)
-                return scoring.measure(
+                blocks = scoring.model_score_blocks(self.model, embeddings, world)
+                return scoring.metrics_from_blocks(
                     blocks, dataset.vocabulary, dataset.val, world, self.settings.topk
                 )
             except NaNScoreError:
@@ -212,7 +212,7 @@ class Trainer:
         with self._scoring_mode():
             return serialise(self.model)
 
-    def held_out(self) -> Scores:
+    def validation_scores(self) -> ScoresByWorld:
         """Return the model's scores on the validation images, to calibrate and ensemble with."""
         with self._scoring_mode():
             embeddings = self._validation_embeddings()
@@ -318,12 +318,14 @@ class Trainer:
         labels = torch.from_numpy(self.dataset.train.labels).to(self.device)
         model = self.model
         inputs = self.train_inputs
-        return TrainingSet(model.targets(labels), lambda: map(model.backbone, inputs.in_order()))
+        return TrainingSet(
+            model.targets(labels), lambda: map(model.backbone, inputs.ordered_features())
+        )
 
     def _validation_embeddings(self) -> Tensor:
         """Embed the validation images, once for each step. Call it within `_scoring_mode`."""
         if self._embeddings is None:
-            self._embeddings = scoring.embed(self.model, self.val_inputs.in_order())
+            self._embeddings = scoring.embed_batches(self.model, self.val_inputs.ordered_features())
         return self._embeddings
 
     def _step_at(self, epoch: float) -> int:
@@ -409,7 +411,7 @@ def training_inputs(
         both are the validation inputs.
     """
     settings = backbone.settings
-    data = data.sized_for(settings)
+    data = data.with_image_size_of(settings)
     train_view = training_view(data, dataset, settings.augmentation)
     val_view = evaluation_view(data, dataset)
     val_inputs = BackboneInputs(backbone, dataset.val, val_view, data.image_size)
@@ -419,5 +421,5 @@ def training_inputs(
         backbone, dataset.train, train_view, data.image_size, settings.augmentation
     )
     # Only the training inputs' advice is shown to the user, so it has to cover both.
-    train_inputs.uncached = train_inputs.uncached or val_inputs.uncached
+    train_inputs.uncached_reason = train_inputs.uncached_reason or val_inputs.uncached_reason
     return train_inputs, val_inputs

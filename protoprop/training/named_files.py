@@ -10,13 +10,13 @@ from protoprop.backbones.sources import (
     fetch_repository,
     fetch_text_tower,
     fetch_weights,
-    files_of,
     is_adapter,
-    text_files,
+    model_and_tokenizer_files,
+    model_files,
 )
 from protoprop.data.vocabulary import Vocabulary
 from protoprop.methods import text_features
-from protoprop.methods.word_vectors import extract, node_features
+from protoprop.methods.word_vectors import cache_word_vectors, load_word_vectors
 from protoprop.settings import Settings
 from protoprop.support.hashing import checksum, file_sha256, sha256_hex
 
@@ -63,14 +63,14 @@ class NamedFiles:
             "weights": self.weights.get((settings.backbone, settings.weights)),
             "word_vectors": self.word_vectors.get(settings.word_vectors or ""),
         }
-        if settings.uses_text:
+        if settings.uses_text_features:
             paths["text_encoder"], paths["text_features_file"] = self.texts[_text_key(settings)]
         local_paths: dict[str, Any] = {
-            name: str(self._here(path)) for name, path in paths.items() if path
+            name: str(self._local_path(path)) for name, path in paths.items() if path
         }
         return replace(settings, **local_paths)
 
-    def _here(self, path: Path) -> Path:
+    def _local_path(self, path: Path) -> Path:
         """Return where a fetched path is on this machine. A remote worker's subclass copies it."""
         return path
 
@@ -97,22 +97,24 @@ def fetch_files(variants: Sequence[Settings], vocabulary: Vocabulary) -> NamedFi
     vector_names = {
         settings.word_vectors
         for settings in variants
-        if settings.uses_words and settings.word_vectors
+        if settings.uses_word_vectors and settings.word_vectors
     }
     files = NamedFiles(
         weights={},
-        word_vectors={name: extract(name, vocabulary).absolute() for name in sorted(vector_names)},
+        word_vectors={
+            name: cache_word_vectors(name, vocabulary).absolute() for name in sorted(vector_names)
+        },
     )
     by_weights = {(settings.backbone, settings.weights): settings for settings in variants}
     for key, settings in sorted(by_weights.items()):
-        if settings.from_repository:
+        if settings.backbone_is_repository:
             files.backbones[settings.backbone] = fetch_repository(settings).absolute()
         weights_path = fetch_weights(settings)
         if weights_path:
             files.weights[key] = weights_path.absolute()
     for settings in variants:
-        if settings.uses_text:
-            features_file = text_features.extract(settings, vocabulary).absolute()
+        if settings.uses_text_features:
+            features_file = text_features.cache_text_features(settings, vocabulary).absolute()
             files.texts[_text_key(settings)] = fetch_text_tower(settings).absolute(), features_file
     return files
 
@@ -138,19 +140,19 @@ def file_digests(variants: Sequence[Settings], vocabulary: Vocabulary) -> dict[s
     }
     for (backbone, weights), path in files.weights.items():
         name = f"weights of {backbone}" if weights == "torchvision" else f"weights {weights}"
-        digests[name] = _digest(path, files_of(path))
+        digests[name] = _digest(path, model_files(path))
         if is_adapter(path):
             base = files.backbones[backbone]
-            digests[f"weights under the adapter on {backbone}"] = _digest(base, files_of(base))
+            digests[f"weights under the adapter on {backbone}"] = _digest(base, model_files(base))
     for name in files.word_vectors:
-        vectors = node_features(name, vocabulary).tobytes()
+        vectors = load_word_vectors(name, vocabulary).tobytes()
         digests[f"word_vectors {name}"] = sha256_hex(vectors)[:16]
 
     tower_folders = {}
     for (backbone, _, text_encoder, _), (folder, _) in files.texts.items():
         tower_folders[backbone if text_encoder == "auto" else text_encoder] = folder
     for name, folder in tower_folders.items():
-        digests[f"text_encoder {name}"] = _digest(folder, text_files(folder))
+        digests[f"text_encoder {name}"] = _digest(folder, model_and_tokenizer_files(folder))
     return digests
 
 
@@ -186,4 +188,4 @@ def without_unread_files(settings: Settings) -> Settings:
     Returns:
         Settings for the same training.
     """
-    return settings if settings.uses_words else replace(settings, word_vectors=None)
+    return settings if settings.uses_word_vectors else replace(settings, word_vectors=None)

@@ -7,7 +7,7 @@ import torch
 
 from protoprop.backbones.inputs import BackboneInputs
 from protoprop.data.dataset import Dataset
-from protoprop.evaluation.loop import embed
+from protoprop.evaluation.loop import embed_batches
 from protoprop.settings import DataConfig, Settings
 from protoprop.training.loop import Trainer
 
@@ -34,7 +34,7 @@ class TrainingCost:
     feature_seconds: float
 
 
-def probe(
+def measure_cost(
     settings: Settings, dataset: Dataset, data: DataConfig, device: torch.device | None = None
 ) -> TrainingCost:
     """Train a configuration for a few steps, and measure its cost.
@@ -75,7 +75,9 @@ def probe(
             trainer.optimizer.graph = None
             trainer.train_to((total_steps + 1) / trainer.steps_per_epoch)
             trainer.optimizer.graph = graph
-        embed(trainer.model, trainer.val_inputs.in_order())  # Validation takes memory too.
+        embed_batches(
+            trainer.model, trainer.val_inputs.ordered_features()
+        )  # Validation takes memory too.
         peak_bytes = torch.cuda.max_memory_reserved()
 
     feature_seconds = _feature_seconds(trainer.train_inputs)

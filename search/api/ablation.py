@@ -9,7 +9,7 @@ from protoprop.data.splits.unseen_pairs import unseen_percent
 from protoprop.settings.plugins import Plugin, require_trust
 from protoprop.support.errors import InputError
 from search import cluster
-from search.api.request import SearchRequest, load
+from search.api.request import SearchRequest, load_request_space
 from search.api.runs import SearchRun
 from search.api.search_queue import (
     choose_parallelism,
@@ -20,19 +20,29 @@ from search.api.search_queue import (
 from search.errors import SearchError
 from search.report.comparison.entries import Comparison, ComparisonEntry
 from search.report.comparison.page import closing_lines, write_comparison
-from search.results.publish import count_test_use
+from search.results.publish import record_test_use
 from search.space import Space
 from search.state import journal
 from search.terminal.console import say
-from search.workflows.ablations.plan import AblationPlan, followed, keys_of, winning_overrides
-from search.workflows.ablations.results import RATIOS, draw_figure4, paper_table, write_seeds
+from search.workflows.ablations.plan import (
+    AblationPlan,
+    inherited_space_keys,
+    reference_run,
+    winning_overrides,
+)
+from search.workflows.ablations.results import (
+    RATIOS,
+    draw_figure4,
+    paper_table,
+    write_ablation_json,
+)
 from search.workflows.ablations.rows import AblationRow, choose_tables, model_title
 from search.workflows.checks import check_backbones
 from search.workflows.comparison_grid import (
     ComparisonCell,
     folder_names,
     is_table,
-    listed,
+    split_at_commas,
     split_changes,
 )
 
@@ -77,13 +87,15 @@ class AblationRequest:
             plugins = run.space.plugins
             require_trust([plugin.name for plugin in plugins], self.trust_code, run.folder)
             overrides = [*winning_overrides(run), *request.overrides]
-            request = replace(request, space=request.space or keys_of(run), overrides=overrides)
+            request = replace(
+                request, space=request.space or inherited_space_keys(run), overrides=overrides
+            )
         elif not request.space:
             raise InputError("nothing to start from. Give --space, or --from with a finished run.")
-        space = load(request, plugins=plugins)
+        space = load_request_space(request, plugins=plugins)
         folder = request.out or cluster.default_runs_folder() / f"{space.name}-{kind}"
-        earlier_run = followed(folder, self.source)
-        return load(request, like=earlier_run, quiet=True, plugins=plugins), folder
+        earlier_run = reference_run(folder, self.source)
+        return load_request_space(request, like=earlier_run, quiet=True, plugins=plugins), folder
 
 
 def ablate(study: AblationRequest, table_names: Sequence[str], custom_rows: Sequence[str]) -> None:
@@ -130,7 +142,7 @@ def splits(study: AblationRequest, ratios: Sequence[str]) -> None:
         InputError: The space, the data or a split is wrong.
         SearchError: Some seeds gave no result. The figure has been written all the same.
     """
-    names = listed(ratios) or list(RATIOS)
+    names = split_at_commas(ratios) or list(RATIOS)
     first_table = next(filter(is_table, names), None)
     base, folder = study.load_base("splits", fallback_data=first_table)
     row = AblationRow(model_title(base.default_params()))
@@ -165,7 +177,7 @@ def _train_and_test(
     }
     with lock_comparison(folder):
         for plan in plans:
-            plan.carry_over()
+            plan.adopt_old_format_seeds()
         parallel = choose_parallelism(None, shared.address)
         with closing(run_searches(searches, parallel, progress=True)) as outcomes:
             problems = dict(outcomes)
@@ -175,7 +187,7 @@ def _train_and_test(
                 _record_test_use(study.source, plan.data.fingerprint)
             for cell in untested_cells:
                 problems[cell] = error_message_of(SearchRun(cell.folder, trust_code=True).test)
-            write_seeds(plan)
+            write_ablation_json(plan)
     return {cell: cell.entry(problems[cell]) for cell in searches}
 
 
@@ -183,7 +195,7 @@ def _record_test_use(source: Path, fingerprint: str) -> None:
     """Record in the search that gave the base, if it has this data, that its test set is used."""
     if journal.read_run(source).fingerprint == fingerprint:
         with journal.locked(source):
-            count_test_use(source)
+            record_test_use(source)
 
 
 def _write_and_check(

@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any
 
 from protoprop.data import DataReport
 from protoprop.support.errors import InputError, did_you_mean
-from search.api.request import SearchRequest, load
+from search.api.request import SearchRequest, load_request_space
 from search.api.runs import SearchRun
 from search.api.search_queue import (
     choose_parallelism,
@@ -32,10 +32,10 @@ from search.workflows import resume
 from search.workflows.comparison_grid import (
     ComparisonCell,
     comparison_grid,
-    first_begun,
+    first_run_with_results,
     folder_names,
     is_table,
-    listed,
+    split_at_commas,
     split_changes,
 )
 
@@ -164,8 +164,8 @@ def compare(
         "retry_failed": retry_failed,
         "out": out,
     }
-    models = listed(models)
-    splits = listed(splits)
+    models = split_at_commas(models)
+    splits = split_at_commas(splits)
     shared = as_request("compare", space or "", set, request_fields, models=models, splits=splits)
     runs = [runs] if isinstance(runs, str | PathLike) else list(runs)
     with translate_os_errors():
@@ -229,11 +229,15 @@ def make_comparison(
 
     reference = _reference_model(against, models)
     searches = plan_grid(shared, models, splits, folder)
-    first_space = load(next(iter(searches.values())), quiet=True)
+    first_space = load_request_space(next(iter(searches.values())), quiet=True)
     has_time_budget = isinstance(first_space.budget, str)
     parallel = choose_parallelism(parallel, shared.address, has_time_budget)
     budget = first_space.budget or math.inf
-    if progress and isinstance(budget, float) and plan_finalists(first_space, budget).winner < 2:
+    if (
+        progress
+        and isinstance(budget, float)
+        and plan_finalists(first_space, budget).winner_seeds < 2
+    ):
         say(_ONE_SEED_WARNING)
     problems: dict[ComparisonCell, str | None] = {}
 
@@ -279,11 +283,13 @@ def plan_grid(
             ComparisonCell(model, split or None, folder / split_folder / model_folder)
             for model, model_folder in model_folders.items()
         ]
-        like = first_begun(cell.folder for cell in cells)
+        like = first_run_with_results(cell.folder for cell in cells)
         # A table that is a split stands in for data that the space may not name.
         data = split if split and is_table(split) else shared.data
         split_request = replace(shared, data=data, like=like.folder if like else None)
-        base = load(_with_overrides(split_request, {"model": models[0]}), like, quiet=True)
+        base = load_request_space(
+            _with_overrides(split_request, {"model": models[0]}), like, quiet=True
+        )
         data_keys = split_changes(base.data, split, "--splits") if split else {}
         split_request = _with_overrides(
             split_request, {f"data.{key}": value for key, value in data_keys.items()}
@@ -293,7 +299,7 @@ def plan_grid(
         for cell in cells:
             name = "-".join(filter(None, (base.name, cell.folder.name, split_folder)))
             searches[cell] = _with_overrides(split_request, {"model": cell.model, "name": name})
-            space = load(searches[cell], like, quiet=True)
+            space = load_request_space(searches[cell], like, quiet=True)
             data_key = repr(space.data)
             if data_key not in data_reports:
                 data_reports[data_key] = resume.checked_data(space.data, like)

@@ -25,7 +25,7 @@ from typing_extensions import override
 from protoprop.support.errors import InputError
 from search.api.request import SearchRequest, run_search
 from search.errors import Interrupted, SearchError, interruptible, translate_os_errors
-from search.privacy import QUIET, redact
+from search.privacy import TELEMETRY_OFF, redact
 from search.state.records import Run
 from search.terminal.live import Terminal
 from search.terminal.standings import render_leaderboard
@@ -101,7 +101,7 @@ def run_in_subprocess(
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             stderr=subprocess.STDOUT,
-            env=os.environ | QUIET | {"PYTHONIOENCODING": "utf-8:backslashreplace"},
+            env=os.environ | TELEMETRY_OFF | {"PYTHONIOENCODING": "utf-8:backslashreplace"},
             start_new_session=True,  # Ctrl-C then reaches it only once, through this process.
         ) as driver,
     ):

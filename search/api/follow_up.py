@@ -7,7 +7,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any, TypeVar
 
-from protoprop.evaluation.answers import nested
+from protoprop.evaluation.answers import nest_column_metrics
 from search.cluster import uses_cluster
 from search.cluster.workers import open_workers
 from search.errors import translate_os_errors
@@ -58,7 +58,7 @@ def run_final_test(folder: Path, data: str | None, address: str | None) -> dict[
         publish(opened.run)
         # This sets environment variables, which is not safe while Ray is connected.
         sync(opened.run, _print_to_stderr)
-    return nested(use.test)
+    return nest_column_metrics(use.test)
 
 
 def run_trial_test(
@@ -84,7 +84,7 @@ def run_trial_test(
             use = test_trial(opened, number, data, workers, _print_to_stderr)
         publish(opened.run)
         sync(opened.run, _print_to_stderr)
-    return nested(use.test)
+    return nest_column_metrics(use.test)
 
 
 def run_trial_export(number: int, folder: Path, data: str | None, address: str | None) -> Path:

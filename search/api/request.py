@@ -21,14 +21,14 @@ from search.terminal.standings import print_standings
 from search.workflows import resume
 from search.workflows.checks import (
     backbone_sizes,
+    check_distinct_labels,
     check_methods,
-    check_new,
+    check_new_space,
     check_plugins,
     check_sampler,
-    check_texts,
     unavailable_backbones,
 )
-from search.workflows.warm_start import read_source
+from search.workflows.warm_start import read_warm_start_source
 
 
 @dataclass(frozen=True)
@@ -93,32 +93,34 @@ def run_search(request: SearchRequest, terminal: type[Terminal] = Terminal) -> P
         SearchError: The search cannot go on.
     """
     started = request.started or time.time()
-    space = load(request)
+    space = load_request_space(request)
     folder = request.out or cluster.default_runs_folder() / space.name
     # The search takes its split and defaults from its own earlier launches, or else from `like`.
-    earlier_run = resume.begun(folder) or resume.begun(request.like or folder)
+    earlier_run = resume.run_with_results(folder) or resume.run_with_results(request.like or folder)
     if earlier_run and earlier_run.space.defaults != space.defaults:
-        space = load(request, like=earlier_run, quiet=True)
+        space = load_request_space(request, like=earlier_run, quiet=True)
     # The result is not needed yet, but a mistake in `--try` is refused before the data is read.
     _requested_configurations(space, request.tries)
     warm_start_run = None
     if not earlier_run:
-        check_new(space)
+        check_new_space(space)
         if request.warm_start:
-            warm_start_run = resume.begun(request.warm_start)
+            warm_start_run = resume.run_with_results(request.warm_start)
         if warm_start_run:
             space = _with_split_defaults_of(warm_start_run, request, space)
 
     checked = resume.checked_data(space.data, earlier_run or warm_start_run)
     check_methods(space, checked.dataset.vocabulary)
     if not earlier_run:
-        check_texts(variants_naming_files(space), checked.dataset.vocabulary)
+        check_distinct_labels(variants_naming_files(space), checked.dataset.vocabulary)
     check_plugins(space, checked.dataset.vocabulary)
     check_sampler(space)
     wanted = resume.new_run(folder, space, checked)
-    stored = resume.resumable(wanted)
+    stored = resume.resumable_run(wanted)
     if request.warm_start and not stored:
-        read_source(request.warm_start)  # This refuses a folder that cannot be started from.
+        read_warm_start_source(
+            request.warm_start
+        )  # This refuses a folder that cannot be started from.
 
     if not (request.dry_run or earlier_run or isinstance(request.space, Space)):
         download_started = time.time()
@@ -126,7 +128,7 @@ def run_search(request: SearchRequest, terminal: type[Terminal] = Terminal) -> P
         if unavailable:
             space = _reload_with_defaults(request, space.defaults | {"unavailable": unavailable})
             wanted = resume.new_run(folder, space, checked)
-            stored = resume.resumable(wanted)
+            stored = resume.resumable_run(wanted)
         # Weights are downloaded only once, so that time is not charged to the budget.
         started += time.time() - download_started
     wanted.backbone_sizes = backbone_sizes(space, downloaded=not request.dry_run)
@@ -156,7 +158,7 @@ def run_search(request: SearchRequest, terminal: type[Terminal] = Terminal) -> P
     return folder
 
 
-def load(
+def load_request_space(
     request: SearchRequest, like: Run | None = None, quiet: bool = False, **options: Any
 ) -> Space:
     """Load the space that a request names, with the request's changes.
@@ -214,4 +216,4 @@ def _with_split_defaults_of(source: Run, request: SearchRequest, space: Space) -
 
 
 def _reload_with_defaults(request: SearchRequest, defaults: dict[str, Any]) -> Space:
-    return load(request, quiet=True, defaults=defaults)
+    return load_request_space(request, quiet=True, defaults=defaults)

@@ -21,7 +21,7 @@ from search.api.follow_up import (
     run_with_output_on_stderr,
 )
 from search.space import Value
-from search.space.document import as_text
+from search.space.document import to_json_text
 from search.state import journal
 from search.state.invocation import POSITIONAL, Invocation
 from search.state.ranking import ScoredConfiguration, winner
@@ -186,17 +186,19 @@ class SearchRun:
         """
         from search.api.sweeping import SweepRequest, run_sweep
 
-        value_list = None if values is None else json.loads(as_text(values))
+        value_list = None if values is None else json.loads(to_json_text(values))
         data_path = None if data is None else fspath(data)
         flags = {
             POSITIONAL: self.folder,
             "param": param,
-            "values": as_text(value_list) if value_list else None,
+            "values": to_json_text(value_list) if value_list else None,
             "seeds": seeds,
             "data": data_path,
             "address": address,
         }
-        invocation = Invocation.of("sweep", {flag: value for flag, value in flags.items() if value})
+        invocation = Invocation.from_arguments(
+            "sweep", {flag: value for flag, value in flags.items() if value}
+        )
         request = SweepRequest(
             invocation, param=param, values=value_list, seeds=seeds, data=data_path, address=address
         )
@@ -338,9 +340,9 @@ class SearchRun:
         return run_step(step, self.read(), None if data is None else fspath(data), address)
 
     def _data_frame(self, name: str) -> "pd.DataFrame":
-        from search.results.publish import tables
+        from search.results.publish import parquet_tables
 
-        return tables(self.read())[name].to_pandas()
+        return parquet_tables(self.read())[name].to_pandas()
 
 
 open_run = SearchRun

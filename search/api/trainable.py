@@ -12,7 +12,7 @@ from typing_extensions import override
 from protoprop.data import open_dataset
 from protoprop.data.images.batches import limit_resident_rows
 from protoprop.methods.plugins.loading import find_plugin
-from protoprop.model.assembly import Candidate, Trained, assemble
+from protoprop.model.assembly import Candidate, TrainedModel, assemble
 from protoprop.model.card import Member, Recipe
 from protoprop.settings import BUILTIN_ROOT, METHODS, DataConfig, Settings
 from protoprop.support.errors import InputError
@@ -91,7 +91,7 @@ class Trainable(tune.Trainable):
         # Beside the training's state goes the model as it is now, for `protoprop.load`.
         if trainer.validations and not self._diverged:
             member = Member(self._recipe, epoch=trainer.plan[trainer.validations - 1])
-            candidate = Candidate([Trained(member, trainer.weights())])
+            candidate = Candidate([TrainedModel(member, trainer.weights())])
             assemble([candidate], trainer.dataset, {"epoch": member.epoch}).save(folder)
 
     @override
@@ -114,4 +114,4 @@ def _settings_from(values: dict[str, Any]) -> Settings:
     """Validate the settings, after loading the user's method that `model` may name."""
     model = values.get("model", Settings.model)
     plugins = () if model in METHODS else (find_plugin(model, [Path()]),)
-    return Settings.extended(plugins).from_dict(values)
+    return Settings.with_plugins(plugins).from_dict(values)

@@ -9,7 +9,7 @@ from typing import Any
 from search.api.driver_process import search_in_subprocess
 from search.api.request import SearchRequest
 from search.api.runs import SearchRun
-from search.space.document import as_text, from_mapping
+from search.space.document import from_mapping, to_json_text
 from search.space.overrides import as_overrides
 from search.state.invocation import Invocation
 
@@ -88,7 +88,7 @@ def tune(
         "warm_start": warm_start,
         "test": test,
         "retry_failed": retry_failed,
-        "tries": json.loads(as_text(tries)),
+        "tries": json.loads(to_json_text(tries)),
     }
     request = as_request("tune", space, set, request_fields)
     # Any code in the run is what the caller's own space has just named.
@@ -127,9 +127,9 @@ def as_request(
     if function == "tune" and isinstance(source, str) and "tries" not in arguments:
         # It is recorded as a command, because `status` can offer that in any directory.
         flags = {name.replace("_", "-"): value for name, value in arguments.items()}
-        invocation = Invocation.of("search", flags)
+        invocation = Invocation.from_arguments("search", flags)
     else:
-        invocation = Invocation.of(function, arguments, is_python=True)
+        invocation = Invocation.from_arguments(function, arguments, is_python=True)
 
     for name in "out", "warm_start":
         if fields.get(name) is not None:

@@ -150,7 +150,7 @@ def compare(
         open_world_table,
     )
     from search.terminal.console import say
-    from search.workflows.comparison_grid import listed
+    from search.workflows.comparison_grid import split_at_commas
 
     changes = read_overrides(
         overrides, column, separator=separator, encoding=encoding, missing=missing
@@ -171,8 +171,8 @@ def compare(
     comparison = make_comparison(
         shared,
         runs=runs or (),
-        models=listed(models or ()),
-        splits=listed(splits or ()),
+        models=split_at_commas(models or ()),
+        splits=split_at_commas(splits or ()),
         against=against,
         parallel=parallel,
         trust_code=trust_code,

@@ -163,7 +163,7 @@ def split_data(
     Every row is kept, and those that the split leaves out are marked unused.
     Searches on that file all get the same split.
     """
-    from protoprop.data.check import cost_of_hiding, left_out_lines
+    from protoprop.data.check import describe_unseen_pairs, left_out_warnings
     from protoprop.data.opening import write_split
 
     with _prefix_errors_with_flag():
@@ -183,8 +183,8 @@ def split_data(
     images = ", ".join(f"{len(split):,} {split.name}" for split in dataset.splits)
     print(f"Wrote {to}: {images} images; {seen.sum():,} seen and {(~seen).sum():,} unseen pairs.")
     if dataset.vocabulary.column_sizes:
-        print(cost_of_hiding(dataset))
-    _print_warnings([*dataset.warnings, *left_out_lines(dataset)])
+        print(describe_unseen_pairs(dataset))
+    _print_warnings([*dataset.warnings, *left_out_warnings(dataset)])
 
 
 @app.command("audit")
@@ -208,12 +208,12 @@ def audit_data(
     It trains four more models by cross-validation, and opens no test image.
     The run keeps the result, so asking again is free.
     """
-    from protoprop.support.tables import check_format, write_table
+    from protoprop.support.tables import check_table_suffix, write_table
     from search.api.runs import open_run
     from search.state.audit import read_audit
 
     if out:
-        check_format(out)
+        check_table_suffix(out)
     rows = open_run(folder, trust_code=trust_code).audit(data, address=address)
     audit = read_audit(folder.expanduser())
     assert audit
@@ -223,8 +223,8 @@ def audit_data(
         print(json.dumps(rows, indent=2))
         return
     for row in rows[:_MAX_PRINTED_DOUBTS]:
-        labelled = audit.spelt(row, "", " | ")
-        suggested = audit.spelt(row, "suggested_", " | ")
+        labelled = audit.join_labels(row, "", " | ")
+        suggested = audit.join_labels(row, "suggested_", " | ")
         print(f"{row['confidence']:7.2%}  {row['image']}: {labelled}, but looks like {suggested}")
     print(
         f"{counted(len(rows), 'doubtful label')}.",
@@ -246,7 +246,7 @@ def _prefix_errors_with_flag() -> Iterator[None]:
 
 def _print_report(report: dict[str, Any], dataset: "Dataset") -> None:
     """Print the result of `data check`, from the data that `--json` would print."""
-    from protoprop.data.check import cost_of_hiding
+    from protoprop.data.check import describe_unseen_pairs
 
     console = Console(markup=False, highlight=False, emoji=False)
     print(
@@ -267,7 +267,7 @@ def _print_report(report: dict[str, Any], dataset: "Dataset") -> None:
 
     # With several attribute columns, `groups` holds a report for each.
     if "groups" in report:
-        print(f"\n{cost_of_hiding(dataset)}")
+        print(f"\n{describe_unseen_pairs(dataset)}")
     for column_name, column_report in report.get("groups", {"attribute": report}).items():
         _print_grid(console, column_name, column_report, report["objects"])
     _print_warnings(report["warnings"])

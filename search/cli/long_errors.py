@@ -5,7 +5,7 @@ from itertools import groupby
 
 from protoprop.support.cache import cache_dir
 from protoprop.support.errors import InputError
-from protoprop.support.files import atomic_write, encodable
+from protoprop.support.files import atomic_write, escape_surrogates
 from protoprop.support.hashing import checksum
 
 _MAX_LINES = 20
@@ -29,7 +29,7 @@ def shortened(message: str) -> str:
     try:
         path = cache_dir() / "errors" / f"{checksum(message)}.txt"
         with atomic_write(path) as scratch:
-            scratch.write_text(f"{encodable(message)}\n", encoding="utf-8")
+            scratch.write_text(f"{escape_surrogates(message)}\n", encoding="utf-8")
     except (OSError, InputError):
         return message
     shown = list(_with_short_lists(lines))

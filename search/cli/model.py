@@ -70,7 +70,7 @@ def train(
     A run's best/config.yaml reproduces its final model, with every member.
     With --set or other data, the first member's settings are trained alone.
     """
-    from protoprop.evaluation.answers import nested
+    from protoprop.evaluation.answers import nest_column_metrics
     from search.workflows import train as workflow
 
     def print_validation(latest: "Evaluation") -> None:
@@ -90,7 +90,7 @@ def train(
         model.save(folder)
     result = model.card.result
     if as_json:
-        record = result | {"val": nested(result["val"]), "model": str(folder)}
+        record = result | {"val": nest_column_metrics(result["val"]), "model": str(folder)}
         typer.echo(json.dumps(record, indent=2))
         return
     if result["diverged"]:
@@ -158,7 +158,7 @@ def export(
     calibration. Its metadata names the pairs. This needs the package's onnx
     extra.
     """
-    from protoprop.evaluation.loop import in_world
+    from protoprop.evaluation.loop import vocabulary_in_world
     from protoprop.model.onnx_export import export_onnx
 
     folder = resolve_model_folder(model, trial, trust_code)
@@ -166,7 +166,7 @@ def export(
     world = world or predictor.world
     export_onnx(predictor, onnx, world, new_share)
     image_size = predictor.view.size
-    pair_count = len(in_world(predictor.vocabulary, world).seen)
+    pair_count = len(vocabulary_in_world(predictor.vocabulary, world).seen)
     typer.echo(
         f"Wrote {onnx}: images (batch, 3, {image_size}, {image_size}), RGB from 0 to 1, to scores "
         f"(batch, {pair_count}). Its metadata names the pairs."

@@ -207,7 +207,7 @@ def invocation_of(context: typer.Context) -> "Invocation":
         if source and source.name == "COMMANDLINE":
             key = flag.removeprefix("--") if flag.startswith("--") else POSITIONAL
             arguments[key] = context.params[name]
-    return Invocation.of(str(context.info_name), arguments)
+    return Invocation.from_arguments(str(context.info_name), arguments)
 
 
 def resolve_model_folder(model: Path, trial: int | None, trust_code: bool) -> Path:

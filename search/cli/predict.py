@@ -9,10 +9,10 @@ import typer
 
 import protoprop
 from protoprop.support.errors import InputError
-from protoprop.support.files import encodable
+from protoprop.support.files import escape_surrogates
 from protoprop.support.progress import with_progress
-from protoprop.support.tables import check_format, write_table
-from protoprop.support.wording import counted, raise_all
+from protoprop.support.tables import check_table_suffix, write_table
+from protoprop.support.wording import counted, raise_if_any
 from search.cli.options import (
     AddAttribute,
     AddObject,
@@ -103,7 +103,7 @@ def predict(
             "--out writes each image's best pair. Leave out --pair, --where and --json."
         )
     if out:
-        check_format(out)
+        check_table_suffix(out)
     existing_paths = [path for path in images if path.exists()]
     missing_paths = [path for path in images if not path.exists()]
     # If no path exists, `find_images` raises the error for that. Otherwise each missing one stays
@@ -152,7 +152,7 @@ def predict(
         for image, answer in answers():
             for line in _answer_lines(image, answer):
                 typer.echo(line)
-    raise_all(map(str, errors.values()))
+    raise_if_any(map(str, errors.values()))
 
 
 def _labels_to_retrieve(
@@ -193,8 +193,8 @@ def _json_record(image: str, answer: "Answer") -> dict[str, Any]:
 
 
 def _table_row(image: str, answer: "Answer") -> dict[str, Any]:
-    error = encodable(str(answer.error)) if answer.error else None
-    row = {"image": encodable(image), "error": error, "abstained": answer.abstained}
+    error = escape_surrogates(str(answer.error)) if answer.error else None
+    row = {"image": escape_surrogates(image), "error": error, "abstained": answer.abstained}
     if answer.predictions:
         row |= answer.predictions[0].row()
     return row

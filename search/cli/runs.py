@@ -162,7 +162,7 @@ def status(
     from search.terminal.standings import print_standings
 
     run = journal.read_run(folder)
-    if run.kind == "sweep":
+    if run.kind == "sweep" and not as_json:
         ended = sum(trial.finished for trial in run.trials)
         typer.echo(f"{ended} of the sweep's {len(run.trials)} trainings have ended.")
         typer.echo(f"To go on with it, or to see its table: {run.resume_command()}")
@@ -193,7 +193,7 @@ def test(
     protocol.
     """
     from search.api.runs import open_run
-    from search.report.notices import cautions, demo
+    from search.report.notices import cautions, demo_notices
     from search.state.result import SearchResult
     from search.terminal.console import say
     from search.terminal.standings import print_headline, print_test_details, print_trial_test
@@ -207,7 +207,7 @@ def test(
         print_headline(SearchResult(run))
         if details:
             print_test_details(run.tests[-1])
-    say(*demo(run), *cautions(SearchResult(run)))
+    say(*demo_notices(run), *cautions(SearchResult(run)))
     typer.echo(f"Report: {folder / 'report.html'}")
     if trial is None:
         typer.echo(f"Predictions: {folder / 'test' / 'predictions.parquet'}")

@@ -10,7 +10,7 @@ import ray
 from protoprop.support.devices import training_device
 from protoprop.support.errors import InputError
 from search.cluster.connection import connect
-from search.cluster.nodes import Node, Pool, live_nodes, unknown_worker_may_join, worker_pools
+from search.cluster.nodes import Node, WorkerPool, live_nodes, unknown_worker_may_join, worker_pools
 from search.cluster.ray_internals import cluster_age, is_private
 from search.cluster.sizing import NodeShape, ResourceRequest, describe_resources
 from search.errors import interruptible
@@ -21,8 +21,8 @@ _FORMING_MINUTES = 3
 _POLL_SECONDS = 0.25
 
 
-def least_request(
-    resources: Resources, nodes: Sequence[Node], pools: Sequence[Pool] = ()
+def minimum_request(
+    resources: Resources, nodes: Sequence[Node], pools: Sequence[WorkerPool] = ()
 ) -> ResourceRequest:
     """Return the least that a node must have to run a trial.
 
@@ -44,7 +44,7 @@ def least_request(
 
 
 def await_hosts(
-    resources: Resources, pools: Sequence[Pool], notify: Callable[[str], None]
+    resources: Resources, pools: Sequence[WorkerPool], notify: Callable[[str], None]
 ) -> tuple[ResourceRequest, list[Node]]:
     """Wait until some node can run a trial, and ask the autoscaler for one if there is none.
 
@@ -67,7 +67,7 @@ def await_hosts(
     with interruptible(at_once=False) as check_signals:
         while True:
             nodes = live_nodes()
-            minimum = least_request(resources, nodes, pools)
+            minimum = minimum_request(resources, nodes, pools)
             hosts = [node for node in nodes if minimum.slots(node.shape)]
             if hosts and not _expects_gpus(resources, minimum, nodes):
                 break
@@ -104,11 +104,11 @@ def is_node_of_gpu_cluster(logs: Path) -> bool:
     """
     # What it finds may be another search's private Ray, which refuses it.
     with suppress(InputError), connect("auto", logs):
-        return least_request(Resources(), live_nodes(), worker_pools()).gpus > 0
+        return minimum_request(Resources(), live_nodes(), worker_pools()).gpus > 0
     return False
 
 
-def _known_shapes(nodes: Sequence[Node], pools: Sequence[Pool]) -> dict[str, NodeShape]:
+def _known_shapes(nodes: Sequence[Node], pools: Sequence[WorkerPool]) -> dict[str, NodeShape]:
     """Return the resources of each live node and each pool, by a name for messages."""
     running = {f"node {node.name}": node.shape for node in nodes}
     return running | {f"node type {pool.name}": pool.shape for pool in pools if pool.shape}
@@ -134,7 +134,7 @@ def _ask_autoscaler_for(request: ResourceRequest) -> ray.ObjectRef:
 
 
 def _refuse_impossible(
-    request: ResourceRequest, nodes: Sequence[Node], pools: Sequence[Pool]
+    request: ResourceRequest, nodes: Sequence[Node], pools: Sequence[WorkerPool]
 ) -> None:
     """Raise `InputError` for a request that Ray would wait on for ever."""
     shapes = _known_shapes(nodes, pools)

@@ -40,18 +40,18 @@ class Node:
 
 
 @dataclass(frozen=True)
-class Pool:
+class WorkerPool:
     """A type of worker node that an autoscaler may start.
 
     Args:
         name: The node type's name in the cluster's configuration.
         shape: The resources of one such node, or None if only a running one would tell.
-        most: How many of them there may be. It is infinite if there is no known limit.
+        max_workers: How many of them there may be. It is infinite if there is no known limit.
     """
 
     name: str
     shape: NodeShape | None
-    most: float
+    max_workers: float
 
 
 def live_nodes() -> list[Node]:
@@ -144,7 +144,7 @@ def await_result(call: ray.ObjectRef, description: str, notify: Callable[[str], 
     return get_result(call)
 
 
-def worker_pools() -> list[Pool]:
+def worker_pools() -> list[WorkerPool]:
     """Find the types of worker that the cluster's autoscaler may start.
 
     Ray does not publish them, but `ray up` leaves its configuration in the head's home folder.
@@ -154,7 +154,7 @@ def worker_pools() -> list[Pool]:
         size.
     """
     if _KUBERAY_VARIABLE in os.environ:
-        return [Pool("KubeRay", None, math.inf)]
+        return [WorkerPool("KubeRay", None, math.inf)]
     path = Path.home() / "ray_bootstrap_config.yaml"
     if not path.is_file():
         return []
@@ -165,11 +165,13 @@ def worker_pools() -> list[Pool]:
         limit = min(node_type.get("max_workers", math.inf), config.get("max_workers", math.inf))
         if limit > 0:
             shape = NodeShape.from_ray(resources) if "CPU" in resources else None
-            pools.append(Pool(name, shape, limit))
+            pools.append(WorkerPool(name, shape, limit))
     return pools
 
 
-def capacity(request: ResourceRequest, nodes: Sequence[Node], pools: Sequence[Pool]) -> int:
+def trials_to_submit(
+    request: ResourceRequest, nodes: Sequence[Node], pools: Sequence[WorkerPool]
+) -> int:
     """Return how many trials to submit to the cluster at once.
 
     Args:
@@ -188,13 +190,13 @@ def capacity(request: ResourceRequest, nodes: Sequence[Node], pools: Sequence[Po
     for pool in pools:
         slots_per_node = request.slots(pool.shape) if pool.shape else 0
         if slots_per_node:  # The pool's size may be infinite, which times 0 is NaN.
-            pool_slots += pool.most * slots_per_node
+            pool_slots += pool.max_workers * slots_per_node
     unknown_slots = 1 if unknown_worker_may_join(nodes, pools) else 0
     future_slots = max(pool_slots - live_worker_slots, unknown_slots)
     return live_slots + int(min(future_slots, max(live_slots, 1)))
 
 
-def unknown_worker_may_join(nodes: Sequence[Node], pools: Sequence[Pool]) -> bool:
+def unknown_worker_may_join(nodes: Sequence[Node], pools: Sequence[WorkerPool]) -> bool:
     """Return whether the autoscaler may still start a worker whose resources are not known.
 
     Args:
@@ -204,6 +206,6 @@ def unknown_worker_may_join(nodes: Sequence[Node], pools: Sequence[Pool]) -> boo
     Returns:
         True if there are fewer live workers than the pools of unknown shape allow.
     """
-    allowed = sum(pool.most for pool in pools if pool.shape is None)
+    allowed = sum(pool.max_workers for pool in pools if pool.shape is None)
     live_workers = sum(not node.head for node in nodes)
     return live_workers < allowed

@@ -11,17 +11,24 @@ import torch
 from protoprop.backbones.build import count_parameters
 from protoprop.data import Dataset
 from protoprop.data.images.batches import limit_resident_rows
-from protoprop.data.splits.folds import image_sample
+from protoprop.data.splits.folds import subsample_images
 from protoprop.settings import Settings
 from protoprop.support.errors import InputError
-from protoprop.training.probe import probe
+from protoprop.training.probe import measure_cost
 from search.cluster import requirements, sizing
 from search.cluster.hosts import await_hosts
-from search.cluster.nodes import Node, Pool, await_result, capacity, live_nodes, worker_pools
-from search.cluster.preflight import Inventory, Notify, check_nodes
+from search.cluster.nodes import (
+    Node,
+    WorkerPool,
+    await_result,
+    live_nodes,
+    trials_to_submit,
+    worker_pools,
+)
+from search.cluster.preflight import NodeInventory, Notify, check_nodes
 from search.cluster.ray_internals import is_private
 from search.cluster.remote_context import share_with_nodes
-from search.cluster.sizing import GIB, GpuPart, ResourceRequest, counted
+from search.cluster.sizing import GIB, GpuAllocation, ResourceRequest, counted
 from search.cluster.worker_context import WorkerContext, local_context
 from search.privacy import redact
 from search.space import Space
@@ -48,10 +55,10 @@ class Placement:
     """
 
     request: ResourceRequest
-    gpu: GpuPart
+    gpu: GpuAllocation
     context: WorkerContext
     hardware: str
-    pools: Sequence[Pool] = ()
+    pools: Sequence[WorkerPool] = ()
     max_concurrency: int | None = None
     preferred_request: ResourceRequest | None = None
 
@@ -67,7 +74,7 @@ class Placement:
 
     def concurrency(self) -> int:
         """Return how many trials to have under way, which changes as nodes come and go."""
-        available = capacity(self.request, live_nodes(), self.pools)
+        available = trials_to_submit(self.request, live_nodes(), self.pools)
         return max(1, min(available, self.max_concurrency or available))
 
     def has_host(self) -> bool:
@@ -113,8 +120,10 @@ def prepare(
     context = local_context(space, dataset, fingerprint, store, queued)
     installed_modules: list[str] = []
     if not is_private():
-        imports = requirements.code([*requirements.variants_naming_files(space), *queued])
-        context = share_with_nodes(context, space, imports.loose, notify)
+        imports = requirements.required_imports(
+            [*requirements.variants_naming_files(space), *queued]
+        )
+        context = share_with_nodes(context, space, imports.uninstalled, notify)
         installed_modules = list(imports.installed)
 
     minimum, hosts = await_hosts(resources, pools, notify)
@@ -127,9 +136,9 @@ def prepare(
         notify=notify,
     )
 
-    gpu = gpu_part(space, context, inventories, notify) if minimum.gpus else GpuPart(0)
-    memory = requirements.main_memory(space, on_gpu=bool(gpu.share))
-    request = sizing.request(resources, [node.shape for node in hosts], gpu.share, memory)
+    gpu = allocate_gpu(space, context, inventories, notify) if minimum.gpus else GpuAllocation(0)
+    memory = requirements.estimate_main_memory(space, on_gpu=bool(gpu.share))
+    request = sizing.trial_request(resources, [node.shape for node in hosts], gpu.share, memory)
     limit = None if resources.concurrency == "auto" else resources.concurrency
     preferred_request = None
     if not is_private() and not minimum.gpus and resources.gpus_per_trial == "auto":
@@ -154,7 +163,7 @@ def prepare(
     return placement
 
 
-def _describe_hardware(inventories: dict[Node, Inventory]) -> str:
+def _describe_hardware(inventories: dict[Node, NodeInventory]) -> str:
     """Return a line such as `2 nodes, 16 CPUs (AMD EPYC 7R32), 2 × NVIDIA A10G`."""
     processors = ", ".join(sorted({inventory.processor for inventory in inventories.values()}))
     cpus = sum(node.shape.cpus for node in inventories)
@@ -165,9 +174,9 @@ def _describe_hardware(inventories: dict[Node, Inventory]) -> str:
     return ", ".join(parts)
 
 
-def gpu_part(
-    space: Space, context: WorkerContext, inventories: dict[Node, Inventory], notify: Notify
-) -> GpuPart:
+def allocate_gpu(
+    space: Space, context: WorkerContext, inventories: dict[Node, NodeInventory], notify: Notify
+) -> GpuAllocation:
     """Decide how much of a GPU each trial gets.
 
     That is `resources.gpus_per_trial`, unless it is `auto`. Then, if sharing a GPU could help, the
@@ -189,20 +198,20 @@ def gpu_part(
             "CUDA there, so its trials train on the CPU. Check its driver and its build of torch."
         )
     if space.resources.gpus_per_trial != "auto":
-        return GpuPart(space.resources.gpus_per_trial)
+        return GpuAllocation(space.resources.gpus_per_trial)
     if without_cuda or not inventories:
         # On a cluster, the declaration still says which nodes are meant for trials.
-        return GpuPart(0 if is_private() else 1)
+        return GpuAllocation(0 if is_private() else 1)
 
     def share_if_memory_holds(trials: int) -> float:
         shapes = [node.shape for node in inventories]
         return sizing.gpu_share(space.resources, shapes, trials, space.run_cap)
 
     if share_if_memory_holds(2) == 1:  # Trials would not share anyway, so nothing is measured.
-        return GpuPart(1)
+        return GpuAllocation(1)
     peak_bytes = _measure_peak(space, context, notify)
     if peak_bytes is None:
-        return GpuPart(1)
+        return GpuAllocation(1)
     # Ray gives every trial the same share, on whichever GPU.
     free_bytes = min(free for inventory in inventories.values() for _, free in inventory.gpus)
     trials_per_gpu = sizing.trials_in_gpu_memory(peak_bytes, free_bytes)
@@ -211,7 +220,7 @@ def gpu_part(
         f"so the {free_bytes / GIB:.0f} GiB free on the fullest GPU hold up to "
         f"{counted(trials_per_gpu, 'trial')}."
     )
-    return sizing.measured_part(share_if_memory_holds(trials_per_gpu), peak_bytes, free_bytes)
+    return sizing.measured_allocation(share_if_memory_holds(trials_per_gpu), peak_bytes, free_bytes)
 
 
 def _peak_bytes(context: WorkerContext, configurations: list[Settings]) -> int:
@@ -220,8 +229,8 @@ def _peak_bytes(context: WorkerContext, configurations: list[Settings]) -> int:
     peak = 0
     for settings in configurations:
         # A few batches show the peak, and all the images would cost each backbone's features.
-        sample = image_sample(context.dataset(), max(2 * settings.batch_size, _MEASURED_IMAGES))
-        peak = max(peak, probe(context.localise(settings), sample, context.data).peak_bytes)
+        sample = subsample_images(context.dataset(), max(2 * settings.batch_size, _MEASURED_IMAGES))
+        peak = max(peak, measure_cost(context.localise(settings), sample, context.data).peak_bytes)
         gc.collect()
         torch.cuda.empty_cache()
     return peak
@@ -230,7 +239,7 @@ def _peak_bytes(context: WorkerContext, configurations: list[Settings]) -> int:
 def _configurations_to_measure(space: Space) -> list[Settings]:
     """Return the most demanding configurations or, if they are many, each method's largest."""
     configurations = [
-        replace(settings, head_epochs=0) for settings in requirements.most_demanding(space)
+        replace(settings, head_epochs=0) for settings in requirements.largest_configurations(space)
     ]
     if len(configurations) <= _MAX_MEASURED_CONFIGURATIONS:
         return configurations
@@ -241,7 +250,7 @@ def _configurations_to_measure(space: Space) -> list[Settings]:
     }
 
     def memory_demand(settings: Settings) -> tuple[bool, int]:
-        pixels = space.data.sized_for(settings).image_size ** 2
+        pixels = space.data.with_image_size_of(settings).image_size ** 2
         return not settings.frozen_backbone, parameter_counts[settings.backbone] * pixels
 
     smallest_first = sorted(configurations, key=memory_demand)

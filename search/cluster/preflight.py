@@ -30,7 +30,7 @@ _INSTALL = "Install the project there, and whatever your method imports, as on t
 
 
 @dataclass(frozen=True)
-class Inventory:
+class NodeInventory:
     """What the preflight check found on one node.
 
     Args:
@@ -53,7 +53,7 @@ def check_nodes(
     with_gpus: bool,
     shared_store: Store | None,
     notify: Notify,
-) -> dict[Node, Inventory]:
+) -> dict[Node, NodeInventory]:
     """Check on all nodes at once that trials can run there, and copy the data to any that lack it.
 
     Args:
@@ -74,7 +74,7 @@ def check_nodes(
     with ExitStack() as stack:
         marker = stack.enter_context(_marker_file(shared_store)) if shared_store else None
         if is_private() and not with_gpus:
-            return {nodes[0]: Inventory(_processor_name(), _torch_release())}
+            return {nodes[0]: NodeInventory(_processor_name(), _torch_release())}
         # The task reserves no GPU, but must see them all.
         runtime_environment = {"env_vars": {HIDE_GPUS: "0"}} if with_gpus else {}
         # The worker exits after the call, and so gives back its CUDA context.
@@ -91,7 +91,7 @@ def check_nodes(
 def _marker_file(store: Store) -> Iterator[StoredFile]:
     """Yield a temporary file in the store, which each node must be able to read and write."""
     name = f"preflight-{uuid.uuid4().hex}"
-    with store.checking():
+    with store.translate_os_errors():
         marker = store.put(name, name.encode())
     try:
         yield marker
@@ -100,10 +100,10 @@ def _marker_file(store: Store) -> Iterator[StoredFile]:
             store.delete(name)
 
 
-def _await_inventory(node: Node, call: ray.ObjectRef, notify: Notify) -> Inventory | None:
+def _await_inventory(node: Node, call: ray.ObjectRef, notify: Notify) -> NodeInventory | None:
     """Return the result of a node's check, or None if the node was lost meanwhile."""
     try:
-        inventory: Inventory = await_result(
+        inventory: NodeInventory = await_result(
             call, f"node {node.name} to find or copy the data", notify
         )
     except (NodeDiedError, TaskUnschedulableError):
@@ -127,7 +127,7 @@ def _await_inventory(node: Node, call: ray.ObjectRef, notify: Notify) -> Invento
 
 def _inspect_this_node(
     context: WorkerContext, modules: Sequence[str], with_gpus: bool, marker: StoredFile | None
-) -> Inventory:
+) -> NodeInventory:
     """Check the node that this runs on. The driver puts its name before an error's message."""
     missing = [name for name in modules if not find_spec(name)]
     if missing:
@@ -148,7 +148,7 @@ def _inspect_this_node(
             "Put the data at that path, or point PROTOPROP_CACHE there at a folder with room."
         ) from None
     gpus = tuple(_gpus()) if with_gpus else ()
-    return Inventory(
+    return NodeInventory(
         processor=_processor_name(),
         torch=_torch_release(),
         gpus=gpus,

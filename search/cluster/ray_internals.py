@@ -15,7 +15,7 @@ from ray._private.node import Node
 from ray._raylet import AuthenticationTokenLoader  # type: ignore[attr-defined]
 from ray.job_config import JobConfig
 
-from protoprop.support.files import encodable
+from protoprop.support.files import escape_surrogates
 
 # This keeps Ray to one machine, where every process takes 127.0.0.1 as its address.
 LOOPBACK_ONLY = {ray_constants.ENABLE_RAY_CLUSTERS_ENV_VAR: "0"}
@@ -79,7 +79,7 @@ def connecting() -> Iterator[None]:
     # An earlier connection of this process may have used another token.
     AuthenticationTokenLoader.instance().reset_cache()
     # Ray sends the command line to the head, and fails if a file's name in it is not UTF-8.
-    command = encodable(utils.get_entrypoint_name())
+    command = escape_surrogates(utils.get_entrypoint_name())
     with (
         patch.multiple(ray_constants, **_CONSTANTS),
         patch.object(utils, "get_entrypoint_name", lambda: command),

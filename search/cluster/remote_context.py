@@ -9,7 +9,7 @@ from typing import Any
 
 import ray
 
-from protoprop.backbones.sources import text_files
+from protoprop.backbones.sources import model_and_tokenizer_files
 from protoprop.data import Dataset, Split, fingerprint
 from protoprop.data.fingerprints import images_digest
 from protoprop.methods.plugins.modules import files_in
@@ -19,9 +19,9 @@ from search.cluster.nodes import get_result, pinned_to
 from search.cluster.staging import ShardSource
 from search.cluster.worker_context import WorkerContext
 from search.space import Space
-from search.space.loading import absolute
+from search.space.loading import absolute_path
 from search.state.records import StoredFile
-from search.state.store import Store, Transport, within
+from search.state.store import Store, Transport, join_location
 
 # The server has several threads, so that one node's staging does not hold up others' checkpoints.
 _SERVER_THREADS = 8
@@ -101,7 +101,7 @@ class FileServer:
             Each shard, as the content of a zip file.
         """
         for shard in self._call_on_driver(partial(staging.plan_shards, splits)):
-            yield self._call_on_driver(partial(staging.pack, shard))
+            yield self._call_on_driver(partial(staging.pack_shard, shard))
 
     def _call_on_driver(self, function: Callable[[], Any]) -> Any:
         return get_result(self._actor.run.remote(function))
@@ -129,22 +129,22 @@ class RemoteWorkerContext(WorkerContext):
 
     def _open(self) -> Dataset:
         """Make the user's modules importable, and stage the images that this node lacks."""
-        sys.path.extend(str(self._here(module).parent) for module in self.modules)
+        sys.path.extend(str(self._local_path(module).parent) for module in self.modules)
         dataset = self.source
         if fingerprint(dataset) != self.fingerprint:
-            dataset = staging.staged(dataset, self.fingerprint, self.shards)
+            dataset = staging.stage_dataset(dataset, self.fingerprint, self.shards)
         if self.test_digest and images_digest(dataset.test) != self.test_digest:
             test_shards = partial(self.file_server.shards, [dataset.test])
             test = staging.stage_test_split(dataset.test, self.test_digest, test_shards)
             dataset = replace(dataset, test=test)
         return dataset
 
-    def _here(self, path: Path) -> Path:
+    def _local_path(self, path: Path) -> Path:
         """Return this node's path for a file or folder of the driver, and copy it if need be."""
         checksums = self.checksums[path]
         key = path, *checksums.values()
         if key not in _local_paths:
-            _local_paths[key] = staging.staged_path(path, checksums, self.file_server.read)
+            _local_paths[key] = staging.stage_path(path, checksums, self.file_server.read)
         return _local_paths[key]
 
 
@@ -173,7 +173,7 @@ def share_with_nodes(
         InputError: `resources.data_storage` cannot be written to.
     """
     file_server = FileServer(context.store)
-    files_by_path = {path: text_files(path) for path in context.paths}
+    files_by_path = {path: model_and_tokenizer_files(path) for path in context.paths}
     files_by_path |= {module: files_in(module) for module in modules}
     shards: ShardSource = partial(file_server.shards, [context.source.train, context.source.val])
     data_storage = space.resources.data_storage
@@ -183,7 +183,7 @@ def share_with_nodes(
         context = replace(context, store=file_server)
     checksums = {}
     for path, files in files_by_path.items():
-        checksums[path] = {file: str(staging.file_digest(file)) for file in files}
+        checksums[path] = {file: str(staging.checksum_if_readable(file)) for file in files}
     return RemoteWorkerContext(
         **vars(context),
         file_server=file_server,
@@ -197,8 +197,8 @@ def _upload_images(
     storage: str, dataset: Dataset, data_fingerprint: str, notify: Callable[[str], None]
 ) -> ShardSource:
     """Upload the training and validation images, and return a function that fetches them again."""
-    root = storage if "://" in storage else absolute(storage)
-    location = within(root, f"{staging.FORMAT}-{data_fingerprint}")
+    root = storage if "://" in storage else absolute_path(storage)
+    location = join_location(root, f"{staging.FORMAT}-{data_fingerprint}")
     notify(f"Putting the images to train and validate on in {location}, unless they are there.")
     try:
         store = Store(location)

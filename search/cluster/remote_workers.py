@@ -85,9 +85,9 @@ class RemoteWorkers(Workers, ExitStack):
         space = self._run.space
         resources = space.resources
         minimum, hosts = await_hosts(resources, worker_pools(), self._notify)
-        memory = requirements.main_memory(space, on_gpu=bool(minimum.gpus))
+        memory = requirements.estimate_main_memory(space, on_gpu=bool(minimum.gpus))
         shapes = [node.shape for node in hosts]
-        request = sizing.request(resources, shapes, minimum.gpus, memory)
+        request = sizing.trial_request(resources, shapes, minimum.gpus, memory)
         limit = task_count
         if resources.concurrency != "auto":
             limit = min(task_count, resources.concurrency)
@@ -104,8 +104,8 @@ class RemoteWorkers(Workers, ExitStack):
             fingerprint=fingerprint(dataset),
             test_digest=images_digest(dataset.test) if needs.tests else None,
         )
-        imports = requirements.code(needs.settings)
-        return share_with_nodes(context, space, imports.loose, self._notify)
+        imports = requirements.required_imports(needs.settings)
+        return share_with_nodes(context, space, imports.uninstalled, self._notify)
 
 
 def _run_tasks(

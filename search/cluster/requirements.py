@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from protoprop.methods.plugins.modules import ImportRequirements, import_requirements
-from protoprop.settings import CACHEABLE, COUPLED, Settings
+from protoprop.settings import CACHEABLE_AUGMENTATIONS, COUPLED_SETTINGS, Settings
 from search.cluster.sizing import GIB
 from search.space import Parameter, Space, Value
 
@@ -17,7 +17,7 @@ _HEAVY_VALUES = {
 }
 # The values of these settings have no order of size, so each must be considered. Adapters are
 # lighter than fine-tuning the backbone, and heavier than leaving it frozen.
-_UNORDERED = (*COUPLED, "adapter")
+_UNORDERED = (*COUPLED_SETTINGS, "adapter")
 
 # ResNet-18 holds this much for one input pixel in float32, with a backward pass and without.
 _TUNED_BYTES_PER_PIXEL = 600
@@ -48,7 +48,7 @@ def _file_conditions(space: Space) -> set[str]:
     return names
 
 
-def code(configurations: Sequence[Settings]) -> ImportRequirements:
+def required_imports(configurations: Sequence[Settings]) -> ImportRequirements:
     """Return the modules that some configurations may import only once they train.
 
     Args:
@@ -60,7 +60,7 @@ def code(configurations: Sequence[Settings]) -> ImportRequirements:
     """
     names = {"timm", "torch_geometric", "torchvision"}
     for settings in configurations:
-        if settings.from_repository:
+        if settings.backbone_is_repository:
             names.add("transformers")
         if settings.has_adapters:
             names.add("peft")
@@ -69,7 +69,7 @@ def code(configurations: Sequence[Settings]) -> ImportRequirements:
     return import_requirements(names)
 
 
-def most_demanding(space: Space) -> list[Settings]:
+def largest_configurations(space: Space) -> list[Settings]:
     """Return the configurations of a space that are likely to take most memory.
 
     Each setting whose values have an order of size takes its heaviest. The others are tried in all
@@ -84,20 +84,20 @@ def most_demanding(space: Space) -> list[Settings]:
     """
     searched = space.searched
     conditions = {name for parameter in searched for name in parameter.conditions}
-    optional = {parameter.name for parameter in searched if None in parameter.hull.values}
+    optional = {parameter.name for parameter in searched if None in parameter.merged_cases.values}
     named_choices = [
         parameter.name
         for parameter in searched
         if isinstance(parameter.prior, str) and parameter.name not in _HEAVY_VALUES
     ]
-    heaviest = {parameter.name: _heaviest_value(parameter.hull) for parameter in searched}
+    heaviest = {parameter.name: _heaviest_value(parameter.merged_cases) for parameter in searched}
     configurations: list[Settings] = []
     for name in ("model", *named_choices):
         configurations += space.variants({*_UNORDERED, *conditions, *optional, name}, heaviest)
     return list(dict.fromkeys(configurations))
 
 
-def main_memory(space: Space, on_gpu: bool) -> int:
+def estimate_main_memory(space: Space, on_gpu: bool) -> int:
     """Estimate the main memory that the largest trial of a space takes.
 
     The decoded images are not counted, as they are memory-mapped and trials share them.
@@ -111,12 +111,12 @@ def main_memory(space: Space, on_gpu: bool) -> int:
     """
     if on_gpu:
         return 2 * GIB
-    return GIB + max(_training_bytes(space, settings) for settings in most_demanding(space))
+    return GIB + max(_training_bytes(space, settings) for settings in largest_configurations(space))
 
 
 def _training_bytes(space: Space, settings: Settings) -> int:
     """Estimate the memory for one batch's activations, and for a text tower that trains."""
-    pixels = settings.batch_size * space.data.sized_for(settings).image_size ** 2
+    pixels = settings.batch_size * space.data.with_image_size_of(settings).image_size ** 2
     total = pixels * _bytes_per_pixel(settings)
     if settings.method.trains_through_text_tower:
         total += _TEXT_TOWER_BYTES
@@ -126,7 +126,7 @@ def _training_bytes(space: Space, settings: Settings) -> int:
 def _bytes_per_pixel(settings: Settings) -> int:
     if not settings.frozen_backbone:
         return _TUNED_BYTES_PER_PIXEL
-    return 0 if settings.augmentation in CACHEABLE else _FROZEN_BYTES_PER_PIXEL
+    return 0 if settings.augmentation in CACHEABLE_AUGMENTATIONS else _FROZEN_BYTES_PER_PIXEL
 
 
 def _heaviest_value(parameter: Parameter) -> Value:

@@ -111,7 +111,7 @@ def counted(number: float, noun: str) -> str:
 
 
 @dataclass(frozen=True)
-class GpuPart:
+class GpuAllocation:
     """How much of a GPU one trial may use.
 
     Args:
@@ -138,7 +138,7 @@ def trials_in_gpu_memory(peak_bytes: int, gpu_bytes: int) -> int:
     return max(1, min(int(trials), _MAX_TRIALS_PER_GPU))
 
 
-def measured_part(share: float, peak_bytes: int, gpu_bytes: int) -> GpuPart:
+def measured_allocation(share: float, peak_bytes: int, gpu_bytes: int) -> GpuAllocation:
     """Work out how much of its share of a GPU's memory a trial has left for its images.
 
     Args:
@@ -149,7 +149,7 @@ def measured_part(share: float, peak_bytes: int, gpu_bytes: int) -> GpuPart:
     Returns:
         The share, with the bytes of it that training does not need.
     """
-    return GpuPart(share, spare_bytes=max(0, share * gpu_bytes - _needed_bytes(peak_bytes)))
+    return GpuAllocation(share, spare_bytes=max(0, share * gpu_bytes - _needed_bytes(peak_bytes)))
 
 
 def _needed_bytes(peak_bytes: int) -> float:
@@ -184,7 +184,7 @@ def gpu_share(
     return 10_000 // trials_per_gpu / 10_000
 
 
-def request(
+def trial_request(
     resources: Resources, nodes: Sequence[NodeShape], gpus: float, memory: int
 ) -> ResourceRequest:
     """Decide how many cores each trial gets, given its share of a GPU.

@@ -51,7 +51,7 @@ def plan_shards(splits: Sequence[Split], limit: int = _SHARD_BYTES) -> list[Shar
     return shards
 
 
-def pack(shard: Shard) -> bytes:
+def pack_shard(shard: Shard) -> bytes:
     """Read a shard's images into an uncompressed zip file.
 
     Args:
@@ -81,7 +81,7 @@ def upload(dataset: Dataset, store: Store) -> Iterator[StoredFile]:
     """
     present = set(store.names())
     for shard in plan_shards([dataset.train, dataset.val]):
-        data = pack(shard)
+        data = pack_shard(shard)
         sha256 = sha256_hex(data)
         name = f"{sha256}.zip"
         if name in present:
@@ -90,7 +90,7 @@ def upload(dataset: Dataset, store: Store) -> Iterator[StoredFile]:
             yield store.put(name, data)
 
 
-def staged(dataset: Dataset, expected: str, shards: ShardSource) -> Dataset:
+def stage_dataset(dataset: Dataset, expected: str, shards: ShardSource) -> Dataset:
     """Copy the training and validation images to this node's cache, unless they are there intact.
 
     Args:
@@ -134,11 +134,14 @@ def stage_test_split(test: Split, expected: str, shards: ShardSource) -> Split:
 
 def _relocated(split: Split, folder: Path) -> Split:
     """Return the split with the paths that its images have in a copy at `folder`."""
-    if split.within is None:
+    if split.selected_from is None:
         return replace(split, root=folder, files=_staged_names(split))
-    whole, rows = split.within
+    whole, rows = split.selected_from
     return replace(
-        split, root=folder, files=_staged_names(split), within=(_relocated(whole, folder), rows)
+        split,
+        root=folder,
+        files=_staged_names(split),
+        selected_from=(_relocated(whole, folder), rows),
     )
 
 
@@ -163,7 +166,7 @@ def is_staged_copy(root: Path) -> bool:
     return root.is_relative_to(cache_dir() / FORMAT)
 
 
-def staged_path(original: Path, checksums: dict[Path, str], read: Callable[[Path], bytes]) -> Path:
+def stage_path(original: Path, checksums: dict[Path, str], read: Callable[[Path], bytes]) -> Path:
     """Find one of the driver's files or folders on this node, or copy it to the node's cache.
 
     Args:
@@ -178,21 +181,21 @@ def staged_path(original: Path, checksums: dict[Path, str], read: Callable[[Path
     Raises:
         DamagedFileError: A fetched file does not match its checksum.
     """
-    if all(file_digest(file) == expected for file, expected in checksums.items()):
+    if all(checksum_if_readable(file) == expected for file, expected in checksums.items()):
         return original
     folder = cache_dir() / FORMAT / sha256_hex("".join(checksums.values()))
     with cache_lock(folder):
         for file, expected in checksums.items():
             copy = folder / file.relative_to(original.parent)
-            if file_digest(copy) != expected:
+            if checksum_if_readable(copy) != expected:
                 with atomic_write(copy) as scratch:
                     scratch.write_bytes(read(file))
-                    if file_digest(scratch) != expected:
+                    if checksum_if_readable(scratch) != expected:
                         raise DamagedFileError(f"{file} has changed since the search began")
     return folder / original.name
 
 
-def file_digest(path: Path) -> str | None:
+def checksum_if_readable(path: Path) -> str | None:
     """Return the checksum of a file that may not exist on this node.
 
     Args:

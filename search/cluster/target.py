@@ -5,13 +5,13 @@ import os
 from pathlib import Path
 from typing import Any
 
-from search.privacy import QUIET
+from search.privacy import TELEMETRY_OFF
 
 # This folder holds the packages `protoprop` and `search`.
 CODE_ROOT = Path(__file__).resolve().parents[2]
 # Unless this variable is 1, a trial that was given no GPU sees them all.
 HIDE_GPUS = "RAY_ACCEL_ENV_VAR_OVERRIDE_ON_ZERO"
-WORKER_VARIABLES = QUIET | {HIDE_GPUS: "1"}
+WORKER_VARIABLES = TELEMETRY_OFF | {HIDE_GPUS: "1"}
 # Ray sets this variable for a command that was started by `ray job submit`.
 _JOB_CONFIG = "RAY_JOB_CONFIG_JSON_ENV_VAR"
 

@@ -18,7 +18,7 @@ from search.strategy.sampling.axes import Axes, Axis
 from search.strategy.sampling.cube import UnitCube
 from search.strategy.sampling.gaussian_process import Array
 
-FEWEST_TRIALS = 8
+MIN_TRIALS = 8
 # The time of the fit grows as the cube of the number of scores, so a larger search is sampled.
 _MAX_TRIALS = 250
 # An effect is negligible if its best and its worst score are surely closer than this.
@@ -108,7 +108,7 @@ def estimate_effects(run: Run, configurations: Sequence[Params] = ()) -> Effects
         axis for name, axis in axes.by_name.items() if len({point[name] for point in tried}) > 1
     ]
     last_scores = {curve[-1] for curve in curves}
-    if len(trials) < FEWEST_TRIALS or not varied_axes or len(last_scores) == 1:
+    if len(trials) < MIN_TRIALS or not varied_axes or len(last_scores) == 1:
         return None
 
     # Until a trial is complete, the furthest rung that any has reached stands for the end.

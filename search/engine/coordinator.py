@@ -17,7 +17,7 @@ from search.errors import SearchError
 from search.state.journal import Journal
 from search.state.ranking import NO_SCORE, leaderboard, score
 from search.state.records import Evaluation, Role, Score, State, StoredFile, Trial
-from search.state.store import Store, trial_files
+from search.state.store import Store, trial_file_names
 from search.strategy.actions import Action, Decide
 from search.strategy.budget import TimeBudget
 from search.strategy.scheduler import Scheduler
@@ -55,9 +55,9 @@ class Observer(Protocol):
 class Coordinator:
     """Hands out the jobs that the scheduler asks for, and journals what the workers report.
 
-    An executor takes a job with `next_job`, calls `started` once a worker has it, and then passes
-    each of the worker's reports to `record` until that returns False. If no report comes, it calls
-    `lost`, `fail` or `requeue`.
+    An executor takes a job with `next_job`, calls `record_start` once a worker has it, and then
+    passes each of the worker's reports to `record` until that returns False. If no report comes, it
+    calls `record_lost_worker`, `fail` or `requeue`.
 
     Constructing a coordinator is what resumes a search. It queues the trials that the journal has
     as pending or running, reopens a finished search whose limits were raised, and deletes the
@@ -97,7 +97,7 @@ class Coordinator:
         for action in self._scheduler.first_actions():
             self._apply(action)
         self._keep_only_leaders_weights()
-        self.remove_orphans()
+        self.delete_orphan_files()
 
     def has_work(self) -> bool:
         """Ask the scheduler for work if none is queued, and apply and journal what it decides.
@@ -114,9 +114,9 @@ class Coordinator:
 
     def is_out_of_time(self) -> bool:
         """Return whether the trials must stop, so that the export ends within a time budget."""
-        return self._scheduler.budget.is_over
+        return self._scheduler.budget.is_past_deadline
 
-    def cut_short(self) -> None:
+    def end_at_deadline(self) -> None:
         """Mark all pending and running trials as pruned, and have the scheduler name the winner.
 
         Call it when the time budget is spent and the workers have stopped. The trials keep their
@@ -149,7 +149,7 @@ class Coordinator:
             threads=threads,
             checkpoint_seconds=space.checkpoints.every_seconds,
             plugins=space.plugins,
-            unlisted=space.unlisted,
+            unlisted=space.setting_defaults,
         )
 
     def unfinished_settings(self) -> list[Settings]:
@@ -193,7 +193,7 @@ class Coordinator:
             sample=trial.sample,
         )
 
-    def started(self, number: int) -> None:
+    def record_start(self, number: int) -> None:
         """Journal that a worker has begun a trial's job. The time of its first start is kept.
 
         Args:
@@ -257,7 +257,7 @@ class Coordinator:
         elif report.state == "paused":
             trial.state = "paused"
         self._commit(trial, evaluation, files_before)
-        if trial.competes and not trial.active:
+        if trial.is_search_trial and not trial.active:
             self._leaders.append(trial)
             self._keep_only_leaders_weights()
         return trial.active
@@ -272,7 +272,7 @@ class Coordinator:
             self._advice_shown.add(advice)
             self.notify(advice)
 
-    def lost(self, number: int, cause: str) -> None:
+    def record_lost_worker(self, number: int, cause: str) -> None:
         """Journal that a trial's worker or node died, and put the trial first in the queue.
 
         That need not be the trial's fault. It fails only once it has lost more workers than
@@ -322,7 +322,7 @@ class Coordinator:
         """
         self._end_with_error(self.run.trials[number], "failed", message, trace)
 
-    def allowed_silence(self, number: int) -> float:
+    def timeout_seconds(self, number: int) -> float:
         """Return how long a trial may go without a report before it counts as hung.
 
         That is `faults.timeout_minutes` or, if that is `auto`, a multiple of the slowest epoch so
@@ -344,12 +344,12 @@ class Coordinator:
             return replay_seconds + 60 * minutes
         if not self._slowest_epoch_seconds:
             return replay_seconds + _UNKNOWN_TIMEOUT_SECONDS
-        eval_every = (self.run.space.unlisted | trial.params)["eval_every"]
+        eval_every = (self.run.space.setting_defaults | trial.params)["eval_every"]
         epochs_per_report = max(1.0, float(eval_every or 1))
         timeout = _TIMEOUT_FACTOR * epochs_per_report * self._slowest_epoch_seconds
         return replay_seconds + max(_MIN_TIMEOUT_SECONDS, timeout)
 
-    def remove_orphans(self) -> None:
+    def delete_orphan_files(self) -> None:
         """Delete the trials' files in the store that the journal does not name.
 
         A kill leaves such files behind. No worker may be running, as a file that it has written
@@ -357,7 +357,7 @@ class Coordinator:
         """
         in_journal = {file.name for trial in self.run.trials for file in trial.files}
         with suppress(OSError):  # They only take up space, and the next launch tries again.
-            for name in trial_files(self.store.names()) - in_journal:
+            for name in trial_file_names(self.store.names()) - in_journal:
                 self.store.delete(name)
 
     def _apply(self, action: Action) -> None:
@@ -390,7 +390,7 @@ class Coordinator:
         self._observer.changed(trial)
         for file in files_before:
             if file not in trial.files:
-                with suppress(OSError):  # The next `remove_orphans` tries again.
+                with suppress(OSError):  # The next `delete_orphan_files` tries again.
                     self.store.delete(file.name)
 
     def _note_progress(self, trial: Trial, evaluation: Evaluation) -> None:
@@ -406,7 +406,7 @@ class Coordinator:
         """Return the score that the trial must reach for its weights to be worth storing."""
         if self._always_keeps_weights(trial):
             return NO_SCORE
-        if not trial.competes:
+        if not trial.is_search_trial:
             return math.inf, math.inf
         if len(self._leaders) == self.run.space.checkpoints.keep:
             return score(self._leaders[-1], self.run.metric)

@@ -5,7 +5,7 @@ import time
 from collections.abc import Callable
 from typing import NamedTuple
 
-from protoprop.backbones import CACHING
+from protoprop.backbones import FEATURE_CACHE_SETTINGS
 from protoprop.data import Dataset
 from protoprop.settings import DataConfig, Settings
 from search.space import Space
@@ -21,7 +21,9 @@ def shares_features(settings: Settings) -> bool:
         True if at least a part of the backbone is frozen, and it has pretrained weights. Without
         those, each seed has features of its own.
     """
-    return settings.weights != "none" and (settings.freeze != "none" or settings.tunes_part)
+    return settings.weights != "none" and (
+        settings.freeze != "none" or settings.tunes_part_of_backbone
+    )
 
 
 class CacheFill(NamedTuple):
@@ -53,7 +55,7 @@ def fill_cache(settings: Settings, dataset: Dataset, data: DataConfig, device: s
     from protoprop.backbones.deferred import training_backbone
     from protoprop.training.loop import training_inputs
 
-    backbone = training_backbone(settings, data.sized_for(settings).image_size).to(device)
+    backbone = training_backbone(settings, data.with_image_size_of(settings).image_size).to(device)
     started = time.monotonic()
     train_inputs, _ = training_inputs(backbone, dataset, data)
     return CacheFill(time.monotonic() - started, backbone.images_cached, train_inputs.advice)
@@ -72,7 +74,7 @@ def cache_features(space: Space, dataset: Dataset, advise: Callable[[str | None]
         dataset: The images.
         advise: Is given the cache's advice for the user, or None if it has none.
     """
-    variants = list(itertools.islice(space.variants(CACHING), 2))
+    variants = list(itertools.islice(space.variants(FEATURE_CACHE_SETTINGS), 2))
     has_time_budget = isinstance(space.budget, str)
     if len(variants) > 1 or has_time_budget:
         return

@@ -41,7 +41,7 @@ def execute(
         job = coordinator.next_job()
         if job is None:
             return
-        coordinator.started(job.trial)
+        coordinator.record_start(job.trial)
         with closing(TrialRunner(job, context, worker_config)) as runner:
             while coordinator.record(job.trial, runner.step()):
                 tick()

@@ -9,7 +9,7 @@ from ray import tune
 
 from protoprop.data.images.batches import limit_resident_rows
 from search.cluster import WorkerContext
-from search.cluster.sizing import GpuPart
+from search.cluster.sizing import GpuAllocation
 from search.engine.jobs import JOB_KEY, REPORT_KEY, WorkerConfig
 from search.engine.trial_runner import TrialRunner
 
@@ -26,7 +26,7 @@ class TrialTrainable(tune.Trainable):
         config: dict[str, Any],
         context: WorkerContext,
         worker_config: WorkerConfig,
-        gpu: GpuPart,
+        gpu: GpuAllocation,
     ) -> None:
         """Limit a new worker process to its threads and GPU memory, and take its first job.
 

@@ -9,10 +9,10 @@ from dataclasses import replace
 
 import torch
 
-from protoprop.backbones import CACHING
+from protoprop.backbones import FEATURE_CACHE_SETTINGS
 from protoprop.data import Dataset
-from protoprop.data.splits.folds import image_sample, pair_fold
-from protoprop.evaluation.held_out import to_bytes
+from protoprop.data.splits.folds import pair_fold, subsample_images
+from protoprop.evaluation.held_out import scores_to_bytes
 from protoprop.evaluation.variance import pair_variance
 from protoprop.settings import Settings
 from protoprop.support.devices import default_device, device_name, training_device
@@ -25,11 +25,11 @@ from search.engine.jobs import OUT_OF_MEMORY, Job, Status, StepReport, WorkerCon
 from search.errors import is_disk_full
 from search.privacy import redact
 from search.state.records import Evaluation, Score, StoredFile
-from search.state.store import DamagedFileError, new_name
+from search.state.store import DamagedFileError, new_file_name
 
 # For more images × pairs, ranking them at each new best would cost more than doing it once later.
 _MAX_STORED_SCORES = 20_000_000
-# This process has filled the feature cache for these data sets and values of `CACHING`.
+# The data sets and values of `FEATURE_CACHE_SETTINGS` for which this process has filled the cache.
 _filled_caches: set[tuple[object, ...]] = set()
 
 
@@ -98,7 +98,7 @@ class TrialRunner:
     def _train(self) -> Generator[StepReport, None, None]:
         """Load the data, fill the feature cache if need be, and yield a report for each step."""
         job, context, worker_config = self._job, self._context, self._worker_config
-        settings_class = Settings.extended(worker_config.plugins)
+        settings_class = Settings.with_plugins(worker_config.plugins)
         settings = settings_class.from_dict(worker_config.unlisted | job.params)
         try:
             settings = context.localise(settings)
@@ -106,8 +106,8 @@ class TrialRunner:
         except OSError as error:  # A node that joined late has had no preflight check.
             raise _StoreError(error) from error
         if job.sample:
-            dataset = image_sample(dataset, job.sample)
-        cache_key = dataset, *(getattr(settings, name) for name in CACHING)
+            dataset = subsample_images(dataset, job.sample)
+        cache_key = dataset, *(getattr(settings, name) for name in FEATURE_CACHE_SETTINGS)
         if shares_features(settings) and cache_key not in _filled_caches:
             yield StepReport("caching")
             filled = fill_cache(settings, dataset, context.data, training_device().type)
@@ -134,7 +134,7 @@ class TrialRunner:
             except OSError as error:
                 raise _StoreError(error) from error
         # The checkpoint may be behind the journal, as not every validation stores one.
-        trainer.skip(job.recorded)
+        trainer.fast_forward(job.recorded)
         return trainer
 
     def _advance(self, trainer: Trainer) -> StepReport:
@@ -191,12 +191,12 @@ class TrialRunner:
         vocabulary = trainer.dataset.vocabulary
         pair_count = len(vocabulary.attributes) * len(vocabulary.objects)
         if on_fold or (model and pair_count * len(trainer.dataset.val) <= _MAX_STORED_SCORES):
-            scores = self._store_file("scores", to_bytes(trainer.held_out()))
+            scores = self._store_file("scores", scores_to_bytes(trainer.validation_scores()))
         return model, scores
 
     def _store_file(self, suffix: str, data: bytes) -> StoredFile:
         try:
-            return self._context.store.put(new_name(self._job.trial, suffix), data)
+            return self._context.store.put(new_file_name(self._job.trial, suffix), data)
         except OSError as error:
             raise _StoreError(error) from error
 

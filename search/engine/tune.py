@@ -129,7 +129,7 @@ class _TunerState:
         for trial, last_heard in list(self.last_heard.items()):
             number = self.trial_numbers[trial.trial_id]
             silent_seconds = now - last_heard
-            if silent_seconds > self.coordinator.allowed_silence(number):
+            if silent_seconds > self.coordinator.timeout_seconds(number):
                 self.release(trial)
                 actor = actor_of(trial)
                 if actor:
@@ -236,7 +236,7 @@ class _Events(tune.Callback):
     def on_trial_start(self, iteration: int, trials: Any, trial: TuneTrial, **info: Any) -> None:
         with _tuner_state(self._key) as state:
             state.last_heard[trial] = time.monotonic()
-            state.coordinator.started(state.trial_numbers[trial.trial_id])
+            state.coordinator.record_start(state.trial_numbers[trial.trial_id])
 
     def on_trial_error(self, iteration: int, trials: Any, trial: TuneTrial, **info: Any) -> None:
         """Report a dead worker. A training's own errors do not come here, but as results."""
@@ -249,7 +249,7 @@ class _Events(tune.Callback):
             if "OutOfMemoryError" in cause:  # Ray's memory monitor killed it.
                 state.coordinator.fail(number, OUT_OF_MEMORY, cause)
             else:
-                state.coordinator.lost(number, cause)
+                state.coordinator.record_lost_worker(number, cause)
 
 
 class _ResultLog(JsonLoggerCallback):

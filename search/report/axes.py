@@ -29,7 +29,7 @@ class ChartAxis:
     settings_type: type[Settings] = Settings
 
     def __post_init__(self) -> None:
-        object.__setattr__(self, "parameter", self.parameter.hull)
+        object.__setattr__(self, "parameter", self.parameter.merged_cases)
 
     @property
     def choices(self) -> list[Any]:
@@ -94,7 +94,7 @@ class ChartAxis:
     def _allows_beyond(self, end: float, direction: int) -> bool:
         """Return whether the setting accepts the next number below (-1) or above (+1) `end`."""
         name = self.parameter.name
-        if self.settings_type.kind(name) is int:
+        if self.settings_type.field_type(name) is int:
             next_value = end + direction
         else:
             next_value = math.nextafter(end, direction * math.inf)

@@ -166,7 +166,7 @@ def patch_chart(evidence: Evidence, points: list[PatchPoint], axis: int) -> Char
     return plot.chart(traces, {"visible": False}, {"visible": False}, height=400, showlegend=True)
 
 
-def veil(similarities: Grid, backbone: str) -> str:
+def heat_map_overlay(similarities: Grid, backbone: str) -> str:
     """Make a translucent heat map to lay over an image, which darkens the least similar patches.
 
     Args:

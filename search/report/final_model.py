@@ -40,11 +40,11 @@ def trial_name(run: Run, number: int | None) -> str:
         return "the winner"
     trial = run.trials[number]
     if trial.is_finalist:
-        return f"trial {trial.source}, {trial.variation} (--trial {number})"
+        return f"trial {trial.source}, {trial.seed_or_fold} (--trial {number})"
     return f"trial {number}"
 
 
-def composition(run: Run, model: FinalModel) -> str:
+def describe_members(run: Run, model: FinalModel) -> str:
     """Say which trials' best checkpoints the final model holds.
 
     Args:
@@ -130,5 +130,5 @@ def _rounded(number: float) -> str:
 
 def _describe_trial(run: Run, number: int) -> str:
     settings = run.space.settings(run.trials[number].params)
-    image_size = run.space.data.sized_for(settings).image_size
+    image_size = run.space.data.with_image_size_of(settings).image_size
     return f"trial {number}: {settings.model} on {settings.backbone} at {image_size} px"

@@ -7,7 +7,7 @@ from protoprop.support.wording import counted
 from search.report import plot
 from search.report.plot import Chart
 from search.report.tables import Table, metric_text, percent
-from search.state.records import DeliveredScores
+from search.state.records import FinalModelScores
 from search.state.significance import CONFIDENCE
 
 _QUOTED_CONFIDENCE = 0.8
@@ -27,7 +27,7 @@ _COLUMN_TITLES = {
 _WORLD_PHRASES = {"": "", "_open": "in the open world, ", "_closed": "in the closed world, "}
 
 
-def scores_table(scores: DeliveredScores) -> Table:
+def scores_table(scores: FinalModelScores) -> Table:
     """Tabulate the final model's accuracies, HM, AUC and calibration error, in percent.
 
     Args:
@@ -46,7 +46,7 @@ def scores_table(scores: DeliveredScores) -> Table:
     return Table.of(rows)
 
 
-def legend(scores: DeliveredScores) -> str:
+def legend(scores: FinalModelScores) -> str:
     """Explain the columns of `scores_table`.
 
     Args:
@@ -70,7 +70,7 @@ def legend(scores: DeliveredScores) -> str:
     )
 
 
-def attribute_columns_legend(scores: DeliveredScores) -> str:
+def attribute_columns_legend(scores: FinalModelScores) -> str:
     """Explain the row "all" that `scores_table` has with several attribute columns.
 
     Args:
@@ -92,7 +92,7 @@ def attribute_columns_legend(scores: DeliveredScores) -> str:
     return text
 
 
-def describe_abstention(scores: DeliveredScores) -> str:
+def describe_abstention(scores: FinalModelScores) -> str:
     """Say how many images the final model answers with `--min-confidence 0.8`, and how well.
 
     Args:
@@ -110,7 +110,7 @@ def describe_abstention(scores: DeliveredScores) -> str:
     return f"With --min-confidence {_QUOTED_CONFIDENCE} it answers {outcome}."
 
 
-def describe_protocol_scores(scores: DeliveredScores) -> str:
+def describe_protocol_scores(scores: FinalModelScores) -> str:
     """Give the final model's HM and AUC by the field's protocol, which compare with a paper's.
 
     Args:
@@ -128,7 +128,7 @@ def describe_protocol_scores(scores: DeliveredScores) -> str:
     return f"By the same protocol, best/ has {'; '.join(figures)}."
 
 
-def reliability_chart(scores: DeliveredScores) -> Chart:
+def reliability_chart(scores: FinalModelScores) -> Chart:
     """Draw the reliability diagram, which shows accuracy against predicted probability.
 
     Args:
@@ -155,7 +155,7 @@ def reliability_chart(scores: DeliveredScores) -> Chart:
     )
 
 
-def coverage_chart(scores: DeliveredScores) -> Chart:
+def coverage_chart(scores: FinalModelScores) -> Chart:
     """Draw the accuracy against the share of images that are answered.
 
     Args:

@@ -112,7 +112,7 @@ def _untested_winner(result: SearchResult, best: ScoredConfiguration) -> Headlin
 def _final_model_results(result: SearchResult) -> list[HeadlineResult]:
     """Return the result of `predict` in a list, which is empty if there is no final model."""
     model = result.final_model
-    scores = result.delivered
+    scores = result.final_model_scores
     model_notes = [f"protoprop predict uses best/: {describe_costs(model)}."] if model else []
     if scores:
         seen = percent(scores["seen_accuracy"])

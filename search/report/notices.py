@@ -30,7 +30,7 @@ class Notice(NamedTuple):
         return f"{self.title} {self.text}"
 
 
-def demo(run: Run) -> Iterator[Notice]:
+def demo_notices(run: Run) -> Iterator[Notice]:
     """Warn that a run is on the built-in shapes, if it is.
 
     Args:
@@ -174,7 +174,7 @@ def _winner_at_edge(result: SearchResult) -> Iterator[Notice]:
         if parameter.name not in best.params:
             continue
         value = best.params[parameter.name]
-        end = ChartAxis(parameter, run.space.known).edge(value)
+        end = ChartAxis(parameter, run.space.settings_class).edge(value)
         if end:
             at_edge.append(f"{parameter.name} = {value_text(value)} ({end} end)")
     if at_edge:

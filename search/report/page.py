@@ -34,7 +34,7 @@ from search.report.headline import (
     headline,
 )
 from search.report.run_tables import describe_protocol, search_tables, tables_of_test
-from search.report.tables import store
+from search.report.tables import write_or_remove
 from search.report.text import metric_name
 from search.state.audit import read_audit
 from search.state.evidence import UnusableEvidenceError, read_evidence, restore_test_files
@@ -109,7 +109,7 @@ def write_report(run: Run, to: Path | None = None) -> Path:
             tables={name: table for name, table in tables.items() if table.rows},
             test_is_current=result.test is not None,
             protocol=describe_protocol(run.tests[-1]) if run.tests else None,
-            model_scores=result.delivered,
+            model_scores=result.final_model_scores,
             model=result.final_model,
             audit=read_audit(run.folder),
             evidence=evidence,
@@ -144,7 +144,7 @@ def write_page(path: Path, **context: Any) -> Path:
         lstrip_blocks=True,
     )
     environment.policies["json.dumps_kwargs"] = {"separators": (",", ":")}
-    store(path, environment.get_template(path.name).render(**context))
+    write_or_remove(path, environment.get_template(path.name).render(**context))
     return path
 
 
@@ -152,7 +152,7 @@ def _write_optuna_study(run: Run, path: Path) -> None:
     """Write the search trials in Optuna's journal format, which optuna-dashboard opens."""
     backend = _InMemoryBackend()
     build_study(run, JournalStorage(backend))
-    store(path, "".join(f"{json.dumps(log)}\n" for log in backend.logs))
+    write_or_remove(path, "".join(f"{json.dumps(log)}\n" for log in backend.logs))
 
 
 class _InMemoryBackend(BaseJournalBackend):

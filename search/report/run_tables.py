@@ -7,7 +7,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import asdict
 
 from protoprop import __version__
-from protoprop.evaluation.answers import nested
+from protoprop.evaluation.answers import nest_column_metrics
 from protoprop.settings import DataConfig
 from protoprop.support.wording import counted, short_list
 from search.report import final_model, final_model_scores
@@ -38,7 +38,7 @@ _PAPER_METRICS = ("hm", "auc", "best_seen", "best_unseen")
 _MAIN_METRICS = (*_PAPER_METRICS, "hm_at_val_bias")
 _FURTHER_METRICS = ("hm_seen", "hm_unseen", "hm_exact", "auc_exact")
 # With several attribute columns, these metrics need every label of an image to be right.
-WHOLE = ("accuracy", "new_combination_accuracy")
+ALL_LABELS_METRICS = ("accuracy", "new_combination_accuracy")
 # This maps the suffix of a test metric's key to what follows its title.
 _PROTOCOL_SUFFIXES = {
     "": "",
@@ -109,7 +109,7 @@ def attribute_columns_table(
     Returns:
         A row for each attribute column, or no rows if the data has only one.
     """
-    by_column = nested(metrics).get("groups", {})
+    by_column = nest_column_metrics(metrics).get("groups", {})
     return Table.of(
         {"Group": name} | metric_cells(column_metrics, keys)
         for name, column_metrics in by_column.items()
@@ -125,7 +125,11 @@ def main_results_table(use: TestUse) -> Table:
     Returns:
         A row for the winner, and one for the default configuration if that is another.
     """
-    keys = *_MAIN_METRICS, use.details["metric"], *(key for key in WHOLE if key in use.test)
+    keys = (
+        *_MAIN_METRICS,
+        use.details["metric"],
+        *(key for key in ALL_LABELS_METRICS if key in use.test),
+    )
     return Table.of(
         {"Settings": name, "Seeds": len(tested["seeds"])} | metric_cells(tested["test"], keys)
         for name, tested in _tested_configurations(use).items()
@@ -185,7 +189,7 @@ def seeds_table(result: SearchResult) -> Table:
     """
     metric = result.run.metric
     best = result.winner
-    if best is None or not best.reseeded:
+    if best is None or not best.has_fresh_seeds:
         return Table([], [])
     configurations = {"Winner": best}
     if best.trial.number != 0 and result.default:
@@ -212,7 +216,7 @@ def describe_domain(parameter: Parameter) -> str:
     Returns:
         Text such as "5e-5 to 0.005, log" for a range, or "1, 2, 3" for a list.
     """
-    parameter = parameter.hull
+    parameter = parameter.merged_cases
     span = parameter.range
     if span is None:
         return ", ".join(map(value_text, parameter.values))

@@ -4,7 +4,7 @@ import math
 import random
 
 from search.effects import Effect, Effects
-from search.effects.estimation import FEWEST_TRIALS
+from search.effects.estimation import MIN_TRIALS
 from search.report import plot
 from search.report.axes import ChartAxis
 from search.report.plot import Chart, Trace
@@ -17,7 +17,7 @@ _FINDING_TEXTS = {"matters": "matters", "negligible": "no effect", "unclear": "c
 _BAND_COLOUR = "rgba(11,110,110,0.13)"
 
 
-def finding(run: Run, effects: Effects | None) -> str:
+def describe_effects(run: Run, effects: Effects | None) -> str:
     """Say which settings mattered, which did not, and for which the trials cannot tell.
 
     Args:
@@ -30,7 +30,7 @@ def finding(run: Run, effects: Effects | None) -> str:
     if not run.space.searched:
         return "None was searched."
     if effects is None:
-        return f"The trials cannot tell: that takes {FEWEST_TRIALS} or more, with unequal scores."
+        return f"The trials cannot tell: that takes {MIN_TRIALS} or more, with unequal scores."
     important = [effect for effect in effects.settings if effect.finding == "matters"]
     negligible = [effect for effect in effects.settings if effect.finding == "negligible"]
     unclear = [effect for effect in effects.settings if effect.finding == "unclear"]
@@ -126,7 +126,7 @@ def effect_chart(markers: TrialMarkers, effects: Effects, effect: Effect) -> Cha
     margin = 0.05 * (max(all_scores) - min(all_scores)) + 0.5
 
     def point_of(trial: Trial) -> tuple[float, float] | None:
-        case = markers.run.space.parameters[axis.parameter.name].given(trial.params)
+        case = markers.run.space.parameters[axis.parameter.name].case_for(trial.params)
         if case is not effect.parameter:
             return None
         position = _jittered_position(axis, trial, jitter=0.25)

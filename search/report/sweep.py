@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self
 
 from search.report import plot
-from search.report.tables import MISSING, Table, percent, signed_points, store
+from search.report.tables import MISSING, Table, percent, signed_points, write_or_remove
 from search.report.text import metric_name, value_text
 from search.space import Value
 from search.state.records import Trial
@@ -140,7 +140,9 @@ class Sweep:
         """Write `sweep.json`, the table as Markdown, LaTeX and CSV, and the plot, to `folder`."""
         from search.report.comparison import charts
 
-        store(self.folder / f"{_FILE_STEM}.json", json.dumps(self.records(), indent=2) + "\n")
+        write_or_remove(
+            self.folder / f"{_FILE_STEM}.json", json.dumps(self.records(), indent=2) + "\n"
+        )
         self.table().save(self.folder, _FILE_STEM)
         with charts.styled():
             charts.save(self._figure(), self.folder, _FILE_STEM, ("png", "svg", "pdf"))

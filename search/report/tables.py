@@ -9,13 +9,13 @@ from pathlib import Path
 from typing import Any
 
 from protoprop.support.files import atomic_write
-from protoprop.support.tables import NUMBER, as_text_cell
+from protoprop.support.tables import NUMBER_PATTERN, as_text_cell
 from search.report.text import capitalised, metric_name
 
 # This fills a cell that has no value.
 MISSING = "–"
 
-_NUMERIC_CELL = re.compile(rf"{NUMBER}( ± {NUMBER})?")
+_NUMERIC_CELL = re.compile(rf"{NUMBER_PATTERN}( ± {NUMBER_PATTERN})?")
 # An underscore between letters or digits is plain text already, as in batch_size.
 _MARKDOWN_MARKUP = re.compile(r"[\\`*\[\]<>|&~$]|(?<![^\W_])_|_(?![^\W_])")
 _LATEX_ESCAPES = str.maketrans(
@@ -56,18 +56,16 @@ def percent(mean: float, error: float | None = None) -> str:
     return f"{100 * mean:.1f} ± {100 * error:.1f}"
 
 
-def signed_points(difference: float, error: float | None = None) -> str:
+def signed_points(difference: float) -> str:
     """Format a difference of two fractions in percentage points, always with its sign.
 
     Args:
         difference: The difference, as a fraction.
-        error: Its standard error as a fraction, if it has one.
 
     Returns:
-        Text such as "+1.2 ± 0.7" or "−0.4", with a typographic minus.
+        Text such as "+1.2" or "−0.4", with a typographic minus.
     """
-    spread = "" if error is None else f" ± {100 * error:.1f}"
-    return f"{100 * difference:+.1f}{spread}".replace("-", "−")
+    return f"{100 * difference:+.1f}".replace("-", "−")
 
 
 def metric_text(metrics: Mapping[str, Any], key: str) -> str:
@@ -172,7 +170,7 @@ class Table:
         # Without the byte-order mark, Excel garbles "±".
         texts = {"md": self.to_markdown(), "tex": self.to_latex(), "csv": f"\ufeff{self.to_csv()}"}
         for suffix, text in texts.items():
-            store(folder / f"{name}.{suffix}", text if self.rows else None)
+            write_or_remove(folder / f"{name}.{suffix}", text if self.rows else None)
 
     def _escaped_rows(self, escape: Callable[[str], str], bold_format: str) -> list[list[str]]:
         """Return the header and then each row, with the cells escaped and the bold ones marked."""
@@ -186,7 +184,7 @@ class Table:
         return escaped_rows
 
 
-def store(path: Path, text: str | None) -> None:
+def write_or_remove(path: Path, text: str | None) -> None:
     """Replace a text file atomically, or remove it.
 
     Args:

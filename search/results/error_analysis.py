@@ -15,12 +15,12 @@ from PIL import Image
 from sklearn.manifold import TSNE
 
 from protoprop.data import Split
-from protoprop.data.labels import written_cells
+from protoprop.data.labels import labels_as_table
 from protoprop.data.vocabulary import AttributeColumn
 from protoprop.evaluation.answers import GradedAnswers
 from protoprop.model.predictor import Predictor
 from protoprop.settings import World
-from protoprop.support.files import encodable
+from protoprop.support.files import escape_surrogates
 from search.state.evidence import Example, LabelErrors, Pair, PairCount, PatchPoint, SeenUnseenCurve
 
 FORMAT = 1
@@ -122,8 +122,8 @@ def to_parquet(
         for index, column in enumerate(vocabulary.columns)
     }
     table_columns = {
-        "image": [encodable(file) for file in split.files],
-        **written_cells(vocabulary, split.labels, separator),
+        "image": [escape_surrogates(file) for file in split.files],
+        **labels_as_table(vocabulary, split.labels, separator),
         "seen": graded.seen,
         **predicted_attributes,
         "predicted_object": [vocabulary.objects[label] for label in predicted[:, -1]],
@@ -137,7 +137,7 @@ def to_parquet(
     return stream.getvalue().to_pybytes()
 
 
-def thinned(seen: NDArray[np.floating], unseen: NDArray[np.floating]) -> SeenUnseenCurve:
+def downsample_curve(seen: NDArray[np.floating], unseen: NDArray[np.floating]) -> SeenUnseenCurve:
     """Reduce a curve of seen against unseen accuracy to at most 200 points.
 
     Args:

@@ -8,16 +8,16 @@ from pathlib import Path
 from typing import Any
 
 from protoprop.data import Dataset
-from protoprop.data.splits.folds import image_sample
+from protoprop.data.splits.folds import subsample_images
 from protoprop.evaluation.ensemble_selection import mean_auc
-from protoprop.evaluation.held_out import Scores, from_bytes
+from protoprop.evaluation.held_out import ScoresByWorld, scores_from_bytes
 from protoprop.model.assembly import (
     Candidate,
     EnsemblePlan,
-    Trained,
+    TrainedModel,
     build_predictor,
+    fetch_frozen_backbones,
     plan_ensemble,
-    published_backbones,
     selection_world,
     with_scores,
 )
@@ -47,7 +47,7 @@ from search.state.store import DamagedFileError, open_store
 _MAX_ATTEMPTS = 6
 
 
-def export_winner(journal: Journal, dataset: Dataset, workers: Workers = THIS_PROCESS) -> None:
+def export_final_model(journal: Journal, dataset: Dataset, workers: Workers = THIS_PROCESS) -> None:
     """Assemble the final model, write it to the run's `best/`, and record it in the journal.
 
     Nothing is trained. Nothing is assembled if there is no winner, or `best/` is up to date.
@@ -114,7 +114,7 @@ class _Assembler:
         winning_trial = sources[0].models[0]
         self._sample = winning_trial.sample
         # This raises if the winner's weights are lost. Any other file may be.
-        trained_model(run, winning_trial)
+        load_trained_model(run, winning_trial)
         candidates = [_load_candidate(run, source) for source in sources]
         self._candidates = self._with_all_scores(
             [candidate for candidate in candidates if candidate.models]
@@ -128,7 +128,7 @@ class _Assembler:
         limits = self._run.space.limits
         attempts = _MAX_ATTEMPTS if limits.latency_ms or limits.size_mb else 1
         accepted = None
-        tried: list[list[Trained]] = []
+        tried: list[list[TrainedModel]] = []
         for _ in range(attempts):
             plan = self._choose_members()
             if plan.models in tried:
@@ -205,10 +205,10 @@ class _Assembler:
             for candidate in candidates
         ]
 
-    def _backbones(self, models: Sequence[Trained]) -> Backbones:
-        return published_backbones(models, self._run.folder / "best" / WEIGHTS_FILE)
+    def _backbones(self, models: Sequence[TrainedModel]) -> Backbones:
+        return fetch_frozen_backbones(models, self._run.folder / "best" / WEIGHTS_FILE)
 
-    def _task_needs(self, models: Sequence[Trained]) -> TaskNeeds:
+    def _task_needs(self, models: Sequence[TrainedModel]) -> TaskNeeds:
         settings = [model.member.recipe.settings for model in models]
         return TaskNeeds("the assembly of best/", self._dataset, settings)
 
@@ -237,12 +237,12 @@ def trial_dataset(context: TaskContext, sample: int | None) -> Dataset:
         The data set, or the probe's sample of it.
     """
     dataset = context.dataset()
-    return image_sample(dataset, sample) if sample else dataset
+    return subsample_images(dataset, sample) if sample else dataset
 
 
 def _score_task(
-    models: Sequence[Trained], backbones: Backbones, sample: int | None, context: TaskContext
-) -> list[Scores | None]:
+    models: Sequence[TrainedModel], backbones: Backbones, sample: int | None, context: TaskContext
+) -> list[ScoresByWorld | None]:
     return [
         with_scores(model, trial_dataset(context, sample), backbones).scores for model in models
     ]
@@ -250,7 +250,7 @@ def _score_task(
 
 def _build_task(
     card: Card,
-    models: Sequence[Trained],
+    models: Sequence[TrainedModel],
     backbones: Backbones,
     sample: int | None,
     context: TaskContext,
@@ -284,13 +284,12 @@ def _final_model_record(run: Run, model: Predictor, latency_ms: float) -> FinalM
 
 def _load_candidate(run: Run, source: ConfigurationTrials) -> Candidate:
     """Read one configuration's weights and scores from the store, skipping those that are lost."""
-    # A method with a closed-form solution gives the same weights on every seed. Of equal weights
-    # the first trial's are used, at the position of the last.
-    by_weights: dict[bytes, Trained] = {}
+    # A method with a closed-form solution gives the same weights on every seed.
+    by_weights: dict[bytes, TrainedModel] = {}
     for trial in source.models:
         with suppress(SearchError):
-            model = replace(trained_model(run, trial), scores=_stored_scores(run, trial))
-            by_weights[model.weights] = by_weights.pop(model.weights, model)
+            model = replace(load_trained_model(run, trial), scores=_stored_scores(run, trial))
+            by_weights.setdefault(model.weights, model)
     folds = {}
     for trial in source.folds:
         scores = _stored_scores(run, trial)
@@ -299,14 +298,14 @@ def _load_candidate(run: Run, source: ConfigurationTrials) -> Candidate:
     return Candidate(list(by_weights.values()), folds)
 
 
-def _stored_scores(run: Run, trial: Trial) -> Scores | None:
+def _stored_scores(run: Run, trial: Trial) -> ScoresByWorld | None:
     try:
-        return from_bytes(open_store(run).get(trial.scores)) if trial.scores else None
+        return scores_from_bytes(open_store(run).get(trial.scores)) if trial.scores else None
     except DamagedFileError:
         return None
 
 
-def trained_model(run: Run, trial: Trial) -> Trained:
+def load_trained_model(run: Run, trial: Trial) -> TrainedModel:
     """Read the weights of a trial's best validation from the run's checkpoint store.
 
     Args:
@@ -328,7 +327,7 @@ def trained_model(run: Run, trial: Trial) -> Trained:
             f"the weights of trial {trial.number} are not available: {error}. "
             "Run the command that trained it again, which trains them again."
         ) from None
-    return Trained(as_member(run, trial), weights)
+    return TrainedModel(as_member(run, trial), weights)
 
 
 def as_member(run: Run, trial: Trial) -> Member:
@@ -344,7 +343,7 @@ def as_member(run: Run, trial: Trial) -> Member:
     best = trial.best(run.metric)
     assert best is not None
     recipe = Recipe(
-        settings=run.space.settings(trial.params).alone(),
+        settings=run.space.settings(trial.params).without_other_plugins(),
         data=run.space.data,
         seed=trial.seed,
         threads=trial.threads,

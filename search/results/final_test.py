@@ -9,14 +9,14 @@ from protoprop.data import Dataset, fingerprint, reopen_dataset, with_clean_test
 from protoprop.data.fingerprints import images_digest
 from protoprop.data.images.scan import require_usable
 from protoprop.evaluation.variance import mean_totals, pair_variance
-from protoprop.model.assembly import published_backbones
+from protoprop.model.assembly import fetch_frozen_backbones
 from protoprop.model.stored import WEIGHTS_FILE, StoredModel
 from protoprop.settings import BUILTIN_ROOT
 from protoprop.support.errors import InputError
 from search.cluster.workers import THIS_PROCESS, TaskNeeds, Workers
-from search.results.export import export_winner, trained_model
+from search.results.export import export_final_model, load_trained_model
 from search.results.measurement import FinalTestTask, Measurements
-from search.space.loading import absolute
+from search.space.loading import absolute_path
 from search.state.evidence import FILE, PREDICTIONS_FILE, restore_test_files
 from search.state.journal import Journal
 from search.state.model_sources import made_from
@@ -50,9 +50,11 @@ def run_test(journal: Journal, data: str | None = None, workers: Workers = THIS_
     """
     run = journal.run
     best = decided_winner(run)
-    searched_data = run_dataset(run, data)
+    searched_data = open_run_dataset(run, data)
     dataset = testable_dataset(searched_data, data or run.space.data.root)
-    export_winner(journal, dataset, workers)  # A crash may have prevented the search's own export.
+    export_final_model(
+        journal, dataset, workers
+    )  # A crash may have prevented the search's own export.
     measurements = _measure(run, best, dataset, workers)
 
     metric = run.metric.removesuffix("_exact")
@@ -64,7 +66,9 @@ def run_test(journal: Journal, data: str | None = None, workers: Workers = THIS_
         default = measurements.default
         gain_by_pair = mean_totals([winner_by_pair], [default.by_pair[metric]])
         default_scores = default.values_of(run.metric)
-        verdict = asdict(t_test(winner_scores, default_scores, pairs=pair_variance(gain_by_pair)))
+        verdict = asdict(
+            t_test(winner_scores, default_scores, pair_noise=pair_variance(gain_by_pair))
+        )
         baseline = {"test": default.means, "seeds": default.seeds}
     settings = run.space.settings(best.params)
     details: TestDetails = {
@@ -101,15 +105,15 @@ def _measure(
     """Load the models that the test scores, and run the test's task on the workers."""
     # Trial 0 is the default configuration, so if it has won there is no baseline.
     default = default_configuration(run) if best.trial.number != 0 else None
-    winner_models = [trained_model(run, trial) for trial in best.seeds]
-    default_models = [trained_model(run, trial) for trial in default.seeds] if default else []
+    winner_models = [load_trained_model(run, trial) for trial in best.seeds]
+    default_models = [load_trained_model(run, trial) for trial in default.seeds] if default else []
     single_models = [*winner_models, *default_models]
     folder = run.folder / "best"
     task = FinalTestTask(
         final_model=StoredModel.read(folder),
         winner=winner_models,
         default=default_models,
-        backbones=published_backbones(single_models, folder / WEIGHTS_FILE),
+        backbones=fetch_frozen_backbones(single_models, folder / WEIGHTS_FILE),
         test=dataset.test,
         time=time.time(),
     )
@@ -161,7 +165,7 @@ def testable_dataset(searched_data: Dataset, root: str) -> Dataset:
         InputError: The test split lacks seen or unseen pairs, or a test image cannot be read.
     """
     dataset = with_clean_test(searched_data)
-    columns = list(dataset.vocabulary.cells(dataset.test.labels))
+    columns = list(dataset.vocabulary.labels_by_column(dataset.test.labels))
     if not any(column_labels.has_seen_and_unseen for column_labels in columns):
         missing_kind = "a seen" if columns[0].unseen.any() else "an unseen"
         raise InputError(
@@ -176,7 +180,7 @@ def testable_dataset(searched_data: Dataset, root: str) -> Dataset:
     return dataset
 
 
-def run_dataset(run: Run, data: str | None = None) -> Dataset:
+def open_run_dataset(run: Run, data: str | None = None) -> Dataset:
     """Open the data set that a run was searched on, with the split that the run had.
 
     Args:
@@ -191,7 +195,7 @@ def run_dataset(run: Run, data: str | None = None) -> Dataset:
     """
     root = run.space.data.root if data is None else data
     if root != BUILTIN_ROOT:
-        root = absolute(root)
+        root = absolute_path(root)
         if not Path(root).exists():
             raise InputError(
                 f"{root}: the run's data is not there. Say where it is with --data. Given to the "

@@ -4,7 +4,7 @@ import math
 import statistics
 from collections.abc import Sequence
 
-from protoprop.model.assembly import Trained
+from protoprop.model.assembly import TrainedModel
 from protoprop.model.latency import Latency
 from protoprop.model.serialisation import left_out_digest
 from search.state.records import Run
@@ -37,9 +37,9 @@ class LimitChecker:
         # This holds each backbone's measured time divided by its estimate, by its name.
         self._time_ratios: dict[str, float] = {}
         self._head_ms = 0.0
-        self._backbone_digests: dict[Trained, str | None] = {}
+        self._backbone_digests: dict[TrainedModel, str | None] = {}
 
-    def latency_ms(self, models: Sequence[Trained]) -> float:
+    def latency_ms(self, models: Sequence[TrainedModel]) -> float:
         """Estimate an ensemble's latency, in which a shared pass through a backbone counts once.
 
         Args:
@@ -50,7 +50,7 @@ class LimitChecker:
         """
         return self._all_backbones_ms(models) + self._head_ms * len(models)
 
-    def size_mb(self, models: Sequence[Trained]) -> float:
+    def size_mb(self, models: Sequence[TrainedModel]) -> float:
         """Estimate the size of an ensemble's file, in which a shared backbone counts once.
 
         Args:
@@ -68,7 +68,7 @@ class LimitChecker:
                 frozen_mb[digest] = self._estimate(model).size_mb
         return sum(frozen_mb.values()) + sum(len(model.weights) for model in models) / 1e6
 
-    def fits(self, models: Sequence[Trained]) -> bool:
+    def fits(self, models: Sequence[TrainedModel]) -> bool:
         """Return whether an ensemble is expected to keep the limits.
 
         Args:
@@ -95,7 +95,7 @@ class LimitChecker:
         size_ratio = size_mb / (self._limits.size_mb or math.inf)
         return max(latency_ratio, size_ratio)
 
-    def learn(self, models: Sequence[Trained], latency: Latency, size_mb: float) -> None:
+    def learn(self, models: Sequence[TrainedModel], latency: Latency, size_mb: float) -> None:
         """Correct later estimates with the measurements of a model that was built.
 
         If the model broke a limit, `fits` becomes stricter too.
@@ -117,11 +117,11 @@ class LimitChecker:
         if self._target_mb and size_mb > (self._limits.size_mb or math.inf):
             self._target_mb = min(self._target_mb, _SAFETY_FACTOR * self.size_mb(models))
 
-    def _all_backbones_ms(self, models: Sequence[Trained]) -> float:
+    def _all_backbones_ms(self, models: Sequence[TrainedModel]) -> float:
         ms_by_pass = {self._pass_key(model): self._backbone_ms(model) for model in models}
         return sum(ms_by_pass.values())
 
-    def _backbone_ms(self, model: Trained) -> float:
+    def _backbone_ms(self, model: TrainedModel) -> float:
         """Return the backbone's measured time, or else its estimate scaled by the others' error."""
         key = self._pass_key(model)
         if key in self._measured_ms:
@@ -130,7 +130,7 @@ class LimitChecker:
         ratio = self._time_ratios.get(model.member.recipe.settings.backbone, median_ratio)
         return ratio * self._estimate(model).latency_ms
 
-    def _pass_key(self, model: Trained) -> object:
+    def _pass_key(self, model: TrainedModel) -> object:
         """Return a key that is the same for all models that share one pass through a backbone."""
         if model.member.recipe.settings.weights != "none":
             feature_set = self._estimate(model).feature_set
@@ -138,6 +138,6 @@ class LimitChecker:
                 return feature_set
         return model.member.trial
 
-    def _estimate(self, model: Trained) -> CostEstimate:
+    def _estimate(self, model: TrainedModel) -> CostEstimate:
         assert model.member.trial is not None
         return self._pricing.estimate(self._run.trials[model.member.trial].params)

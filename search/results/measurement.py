@@ -10,7 +10,7 @@ import numpy as np
 from protoprop.data import Dataset, Split, cached_images
 from protoprop.evaluation import answers
 from protoprop.evaluation.answers import GradedAnswers
-from protoprop.evaluation.loop import measure
+from protoprop.evaluation.loop import metrics_from_blocks
 from protoprop.evaluation.metrics import Metrics
 from protoprop.evaluation.variance import (
     PairTotal,
@@ -19,7 +19,7 @@ from protoprop.evaluation.variance import (
     pair_variance,
     totals_of_column_mean,
 )
-from protoprop.model.assembly import Trained, benchmark_model
+from protoprop.model.assembly import TrainedModel, benchmark_model
 from protoprop.model.predictor import Predictor
 from protoprop.model.serialisation import Backbones
 from protoprop.model.stored import StoredModel
@@ -28,7 +28,7 @@ from search.cluster.workers import TaskContext
 from search.results import error_analysis
 from search.state.evidence import Evidence, SeenUnseenCurve
 from search.state.ranking import mean_and_error
-from search.state.records import DeliveredScores, SeedTest
+from search.state.records import FinalModelScores, SeedTest
 from search.state.significance import score_interval
 
 _TOP_KS = (1, 2, 3)
@@ -83,7 +83,7 @@ class Measurements:
 
     winner: SeedScores
     default: SeedScores | None
-    final_model: DeliveredScores
+    final_model: FinalModelScores
     evidence: Evidence
     predictions: bytes
 
@@ -102,8 +102,8 @@ class FinalTestTask:
     """
 
     final_model: StoredModel
-    winner: Sequence[Trained]
-    default: Sequence[Trained]
+    winner: Sequence[TrainedModel]
+    default: Sequence[TrainedModel]
     backbones: Backbones
     test: Split
     time: float
@@ -165,7 +165,7 @@ class FinalTestTask:
             column=column.name,
         )
 
-    def _score_seeds(self, models: Sequence[Trained], dataset: Dataset) -> SeedScores:
+    def _score_seeds(self, models: Sequence[TrainedModel], dataset: Dataset) -> SeedScores:
         seeds: list[SeedTest] = []
         curves: dict[str, list[SeenUnseenCurve]] = {}
         totals: dict[str, list[list[PairTotal]]] = {"hm": [], "auc": []}
@@ -178,7 +178,9 @@ class FinalTestTask:
             assert member.trial is not None
             seeds.append({"trial": member.trial, "seed": member.recipe.seed, "test": values})
             for name, column_metrics in metrics.by_column.items():
-                curves.setdefault(name, []).append(error_analysis.thinned(*column_metrics.curve))
+                curves.setdefault(name, []).append(
+                    error_analysis.downsample_curve(*column_metrics.curve)
+                )
             for metric, by_seed in totals.items():
                 by_seed.append(metrics.by_pair(metric))
         by_pair = {metric: mean_totals(by_seed) for metric, by_seed in totals.items()}
@@ -206,7 +208,9 @@ def protocol_metrics(model: Predictor, dataset: Dataset) -> tuple[dict[str, floa
         graded = GradedAnswers(
             dataset.vocabulary, dataset.test.labels, model.top_answers(dataset.test, world)
         )
-        of_answers = graded.metrics().as_dict() | graded.on_new_combinations(dataset.train.labels)
+        of_answers = graded.metrics().as_dict() | graded.new_combination_metrics(
+            dataset.train.labels
+        )
         by_suffix[""] |= {
             key: value for key, value in of_answers.items() if key.endswith("accuracy")
         }
@@ -225,7 +229,7 @@ def protocol_metrics(model: Predictor, dataset: Dataset) -> tuple[dict[str, floa
 
 def prediction_metrics(
     model: Predictor, dataset: Dataset, graded: GradedAnswers, protocol: dict[str, float]
-) -> DeliveredScores:
+) -> FinalModelScores:
     """Summarise how a model does on the test split when `predict` is used with its defaults.
 
     Args:
@@ -242,7 +246,9 @@ def prediction_metrics(
     world = model.world
     # The protocol's closed world leaves out validation's unseen pairs, and `predict` cannot.
     among_all_pairs = replace(test, candidate=np.ones_like(test.candidate))
-    bias_sweep = measure(model.scores(test, world), model.vocabulary, among_all_pairs, world, 1)
+    bias_sweep = metrics_from_blocks(
+        model.scores(test, world), model.vocabulary, among_all_pairs, world, 1
+    )
 
     by_column = {}
     pair_totals = []
@@ -250,7 +256,7 @@ def prediction_metrics(
         column_sweep = bias_sweep.by_column.get(labels.column.name)
         if not column_sweep:
             continue
-        correct = graded.pair_right(index)
+        correct = graded.pair_correct(index)
         seen = float(correct[labels.seen].mean())
         unseen = float(correct[labels.unseen].mean())
         by_column[labels.column.name] = {
@@ -265,10 +271,10 @@ def prediction_metrics(
 
     accuracies = graded.metrics().as_dict()
     if model.vocabulary.column_sizes:
-        accuracies |= graded.on_new_combinations(dataset.train.labels)
-        accuracies |= answers.flattened(by_column)
+        accuracies |= graded.new_combination_metrics(dataset.train.labels)
+        accuracies |= answers.flatten_column_metrics(by_column)
     top_answers = graded.answers
-    scores = answers.nested(accuracies) | {
+    scores = answers.nest_column_metrics(accuracies) | {
         "hm": hm,
         "hm_interval": score_interval(hm, variance) if variance else None,
         "hm_at_best_bias": bias_sweep.hm_exact,
@@ -278,9 +284,9 @@ def prediction_metrics(
         "images": len(test),
         "unseen_images": int(graded.unseen.sum()),
         "protocol": {key: value for key, value in protocol.items() if key in _PROTOCOL_KEYS},
-        "reliability": answers.reliability(*graded.correct_and_confidence),
-        "coverage": answers.coverage(
+        "reliability": answers.reliability_diagram(*graded.correct_and_confidence),
+        "coverage": answers.coverage_curve(
             graded.right, top_answers.probability, top_answers.in_distribution
         ),
     }
-    return cast(DeliveredScores, scores)
+    return cast(FinalModelScores, scores)

@@ -7,7 +7,7 @@ from typing import Any
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from protoprop.support.files import atomic_write, encodable
+from protoprop.support.files import atomic_write, escape_surrogates
 from search.report.page import write_report
 from search.state.journal import Journal
 from search.state.records import Run, Trial
@@ -26,14 +26,14 @@ def publish(run: Run) -> None:
         run: The run, as its journal has it.
     """
     write_summary(run)
-    for name, table in tables(run).items():
+    for name, table in parquet_tables(run).items():
         if not name.startswith("finalist") or table.num_rows:
             with atomic_write(run.folder / f"{name}.parquet") as scratch:
                 pq.write_table(table, scratch)
     write_report(run)
 
 
-def count_test_use(folder: Path) -> None:
+def record_test_use(folder: Path) -> None:
     """Record a use of a run's test set other than its own test, and write its files again.
 
     Args:
@@ -45,7 +45,7 @@ def count_test_use(folder: Path) -> None:
         publish(journal.run)
 
 
-def tables(run: Run) -> dict[str, pa.Table]:
+def parquet_tables(run: Run) -> dict[str, pa.Table]:
     """Build a run's tables of trials and of learning curves, without writing them.
 
     Args:
@@ -62,7 +62,7 @@ def tables(run: Run) -> dict[str, pa.Table]:
         curves += _curve_rows(trial)
     finalists, finalist_curves = [], []
     for trial in run.trials:
-        if trial.competes:
+        if trial.is_search_trial:
             continue
         trial_keys = {"source": trial.source, "fold": trial.fold, "sample": trial.sample}
         finalists.append(_trial_row(run, trial) | trial_keys)
@@ -98,15 +98,15 @@ def _trial_row(run: Run, trial: Trial) -> dict[str, Any]:
         "best_epoch": best.epoch if best else None,
         "epochs": trial.epochs,
         "seconds": float(trial.seconds),
-        "error": None if trial.error is None else encodable(trial.error),
+        "error": None if trial.error is None else escape_surrogates(trial.error),
         "role": trial.role.value,
     }
 
 
 def _column_type(run: Run, column: str) -> pa.DataType:
     """Choose a column's type by its name, so that it is the same in every run, even if empty."""
-    if column in run.space.known.field_names():
-        return _ARROW_TYPES.get(run.space.known.kind(column), pa.string())
+    if column in run.space.settings_class.field_names():
+        return _ARROW_TYPES.get(run.space.settings_class.field_type(column), pa.string())
     if column in ("trial", "seed", "source", "fold", "sample"):
         return pa.int64()
     if column in ("state", "error", "role"):

@@ -2,14 +2,14 @@
 
 import shlex
 
-from protoprop.settings import COUPLED
+from protoprop.settings import COUPLED_SETTINGS
 from protoprop.support.errors import FieldError, InputError, did_you_mean
 from search.space.document import read_assignment
 from search.space.parameters import Params, Value
 from search.space.schema import Space
 
 # These name code, files or a protocol, which were checked and staged for the space's values alone.
-_RESTRICTED_TO_SPACE = *COUPLED, "image_size", "known_pairs", "world", "topk"
+_RESTRICTED_TO_SPACE = *COUPLED_SETTINGS, "image_size", "known_pairs", "world", "topk"
 
 
 def read_changes(text: str, source: str) -> Params:
@@ -77,11 +77,11 @@ def _apply_changes(space: Space, base: Params, changes: Params) -> Params:
     for name, value in requested.items():
         parameter = space.parameters.get(name)
         if parameter is None:
-            if value != space.unlisted[name]:
+            if value != space.setting_defaults[name]:
                 params[name] = value
             continue
         # `complete` has moved the value into its case's range, which only a new case calls for.
-        is_same_case = parameter.given(base) is parameter.given(params)
+        is_same_case = parameter.case_for(base) is parameter.case_for(params)
         if name in params and name in space.read_by(params) and (name in changes or is_same_case):
             params[name] = value
     return params
@@ -89,16 +89,16 @@ def _apply_changes(space: Space, base: Params, changes: Params) -> Params:
 
 def _check_value(space: Space, name: str, value: object) -> Value:
     """Return the value in its setting's type, or raise `FieldError` if it may not be used."""
-    if name not in space.known.field_names():
-        advice = did_you_mean(name, space.known.field_names())
+    if name not in space.settings_class.field_names():
+        advice = did_you_mean(name, space.settings_class.field_names())
         raise FieldError(name, f"unknown setting {name!r}. {advice}")
-    checked = space.known.check(name, value)
+    checked = space.settings_class.check(name, value)
     if name in _RESTRICTED_TO_SPACE:
         parameter = space.parameters.get(name)
         if parameter:
-            is_allowed = parameter.hull.allows(checked)
+            is_allowed = parameter.merged_cases.allows(checked)
         else:
-            is_allowed = checked == space.unlisted[name]
+            is_allowed = checked == space.setting_defaults[name]
         if not is_allowed:
             raise FieldError(
                 name,

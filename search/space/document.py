@@ -43,7 +43,7 @@ class Document:
     values: dict[str, Any]
     locations: dict[Keys, str] = field(default_factory=dict)
 
-    def place(self, keys: Sequence[str]) -> str:
+    def location(self, keys: Sequence[str]) -> str:
         """Return where a key was written, to begin an error message with.
 
         Args:
@@ -82,7 +82,7 @@ class Document:
         self.locations |= {keys[:depth]: location for depth in range(1, len(keys) + 1)}
 
     @contextmanager
-    def locating(self, *keys: str) -> Iterator[None]:
+    def locating_errors(self, *keys: str) -> Iterator[None]:
         """Prefix any `FieldError` that the block raises with the location of its key.
 
         Args:
@@ -94,7 +94,7 @@ class Document:
         try:
             yield
         except FieldError as error:
-            raise InputError(f"{self.place((*keys, error.key))}: {error}") from None
+            raise InputError(f"{self.location((*keys, error.key))}: {error}") from None
 
 
 def read_document(path: Path, max_bytes: int = MAX_BYTES) -> Document:
@@ -132,10 +132,10 @@ def from_mapping(values: Mapping[str, Any]) -> Document:
     Returns:
         A deep copy, in the types that a file would give.
     """
-    return Document(json.loads(as_text(values)), {(): "the space"})
+    return Document(json.loads(to_json_text(values)), {(): "the space"})
 
 
-def as_text(value: Any) -> str:
+def to_json_text(value: Any) -> str:
     """Serialise a Python value as JSON, which `read_assignment` can read back.
 
     Args:

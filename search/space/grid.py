@@ -34,7 +34,7 @@ def grid(space: Space) -> Iterator[Params]:
             yield params
 
 
-def size(space: Space, limit: int) -> int:
+def count_configurations(space: Space, limit: int) -> int:
     """Count the distinct configurations of a space, up to a limit.
 
     Args:
@@ -63,8 +63,8 @@ def _completions(space: Space, chosen: Params, remaining: list[Parameter]) -> It
     if not parameter.active(chosen):
         yield from _completions(space, chosen, later)
         return
-    case = parameter.given(chosen)
-    values = _grid_values(case) if space.matters(parameter, chosen) else [case.prior]
+    case = parameter.case_for(chosen)
+    values = _grid_values(case) if space.affects_training(parameter, chosen) else [case.prior]
     for value in values:
         yield from _completions(space, chosen | {parameter.name: value}, later)
 

@@ -11,7 +11,7 @@ from protoprop.methods.plugins.loading import find_plugin
 from protoprop.settings import BUILTIN_ROOT, METHODS, Settings
 from protoprop.settings.plugins import Plugin
 from protoprop.support.errors import InputError, did_you_mean
-from protoprop.support.wording import raise_all
+from protoprop.support.wording import raise_if_any
 from search.space.document import Document, Keys, from_mapping, read_document
 from search.space.overrides import Override, as_overrides
 from search.space.per_model import choose_model_section, listed_models, model_entry
@@ -116,24 +116,24 @@ def load_space(
 
     for key in document.values.keys() & set(_INTERNAL_FIELDS):
         raise InputError(
-            f"{document.place([key])}: unknown key {key!r}. {did_you_mean(key, _FILE_KEYS)}"
+            f"{document.location([key])}: unknown key {key!r}. {did_you_mean(key, _FILE_KEYS)}"
         )
     folders = [path.parent, Path()]
     problems = _add_plugins(document, plugins, folders) + _add_sampler_file(document, folders)
     document.values["defaults"] = run_defaults
-    settings_type = Settings.extended(document.values["plugins"])
+    settings_type = Settings.with_plugins(document.values["plugins"])
     _refuse_unknown_overrides(user_overrides, settings_type)
     for note in translate_sweep_file(document, settings_type):
         notify(note)
 
     root = _data_root(document)
     if root is None:
-        location = document.place(["data", "root"])
+        location = document.location(["data", "root"])
         problems.append(f"{location}: no data is named. Write data: {{root: PATH}} or pass --data.")
         # With a stand-in for the data, the rest of the space can still be checked.
         document.set(("data", "root"), BUILTIN_ROOT, location)
     elif root != BUILTIN_ROOT:
-        document.values["data"]["root"] = absolute(root)
+        document.values["data"]["root"] = absolute_path(root)
     automatic = pop_automatic_values(document)
     space = validate(document, problems)
 
@@ -142,11 +142,11 @@ def load_space(
         _check_portfolio(document, space, changed_keys)
     storage = space.checkpoints.storage
     if storage and "://" not in storage:
-        checkpoints = space.checkpoints.model_copy(update={"storage": absolute(storage)})
+        checkpoints = space.checkpoints.model_copy(update={"storage": absolute_path(storage)})
         space = space.model_copy(update={"checkpoints": checkpoints})
     if not _data_exists(root):
         raise InputError(
-            f"{document.place(['data', 'root'])}: there is no data at {space.data.root}. "
+            f"{document.location(['data', 'root'])}: there is no data at {space.data.root}. "
             "Put it there (docs/data.md says where each benchmark is published), "
             "or pass --data PATH."
         )
@@ -159,7 +159,7 @@ def load_space(
     return resolve_automatic_values(space, automatic, on_cpu)
 
 
-def absolute(path: str) -> str:
+def absolute_path(path: str) -> str:
     """Make a path absolute without resolving symbolic links, which may differ between nodes.
 
     Args:
@@ -187,7 +187,7 @@ def _resolve_key_aliases(document: Document) -> None:
     """Rename each key that is written under an alias, such as `method` for `sampler`."""
     for alias, key in _KEY_ALIASES.items():
         if alias in document.values:
-            location = document.place([alias])
+            location = document.location([alias])
             if key in document.values:
                 raise InputError(
                     f"{location}: {alias} is another name for {key}. Keep one of them."
@@ -222,7 +222,7 @@ def _apply_without_gpu(
     if section is None:
         return
     if not isinstance(section, dict):
-        location = document.place([WITHOUT_GPU])
+        location = document.location([WITHOUT_GPU])
         raise InputError(f"{location}: {WITHOUT_GPU} needs a mapping, as a space has.")
     if not defaults and not on_cluster and lacks_gpu(document, changes):
         flag = flag_choosing_network(changes)
@@ -242,13 +242,13 @@ def _apply_demo(document: Document, changed_keys: set[Keys], on_cluster: bool) -
     has_demo = "demo" in document.values
     section = document.values.pop("demo", None) or {}
     if not isinstance(section, dict):
-        raise InputError(f"{document.place(['demo'])}: demo needs a mapping, as a space has.")
+        raise InputError(f"{document.location(['demo'])}: demo needs a mapping, as a space has.")
     if not has_demo or on_cluster or changed_keys & {("data",), ("data", "root")}:
         return
     root = _data_root(document)
     if root in (None, _DEMO_ROOT) and not _data_exists(root):
         _merge(document, section, "demo")
-        document.set(("data", "root"), BUILTIN_ROOT, document.place(["demo"]))
+        document.set(("data", "root"), BUILTIN_ROOT, document.location(["demo"]))
         document.values["name"] = f"{document.values['name']}-demo"
 
 
@@ -260,15 +260,15 @@ def _merge(document: Document, partial_space: dict[str, Any], *origin: str) -> N
     for key, value in partial_space.items():
         if isinstance(value, dict):
             for inner_key, inner_value in value.items():
-                location = document.place([*origin, key, inner_key])
+                location = document.location([*origin, key, inner_key])
                 document.set((key, inner_key), inner_value, location)
         else:
-            document.set((_KEY_ALIASES.get(key, key),), value, document.place([*origin, key]))
+            document.set((_KEY_ALIASES.get(key, key),), value, document.location([*origin, key]))
 
 
 def _drop_image_size_parameter(document: Document, notify: Callable[[str], None]) -> None:
     """Remove the file's parameter `image_size`, which would overrule `--set data.image_size`."""
-    location = document.place(["parameters", "image_size"])
+    location = document.location(["parameters", "image_size"])
     if remove_key(document.values, ("parameters", "image_size")):
         notify(f"Note: {location}: image_size is not searched, as --set gives data.image_size.")
 
@@ -277,7 +277,7 @@ def _drop_backbones(document: Document, backbones: Sequence[str]) -> None:
     """Remove these backbones from the values of the parameter `backbone`."""
     if not backbones:
         return
-    entry = document.values["parameters"].get("backbone")
+    entry = document.values.get("parameters", {}).get("backbone")
     if not isinstance(entry, dict) or "values" not in entry:
         return
     entry["values"] = [name for name in entry["values"] if name not in backbones]
@@ -296,7 +296,7 @@ def _add_plugins(document: Document, loaded: Sequence[Plugin], folders: list[Pat
     loaded_by_name = {plugin.name: plugin for plugin in loaded}
     document.values["plugins"] = ()
     try:
-        with document.locating("parameters"):
+        with document.locating_errors("parameters"):
             document.values["plugins"] = tuple(
                 loaded_by_name.get(name) or find_plugin(name, folders)
                 for name in dict.fromkeys(names)
@@ -316,12 +316,12 @@ def _add_sampler_file(document: Document, folders: list[Path]) -> list[str]:
     file = str(document.values.get("sampler")).rpartition(":")[0]
     if not file.endswith(".py"):
         return []
-    paths = [absolute(str(folder / Path(file).expanduser())) for folder in folders]
+    paths = [absolute_path(str(folder / Path(file).expanduser())) for folder in folders]
     existing_path = next(filter(os.path.isfile, paths), None)
     document.values["sampler_file"] = existing_path
     if existing_path:
         return []
-    return [f"{document.place(['sampler'])}: there is no file {paths[0]}."]
+    return [f"{document.location(['sampler'])}: there is no file {paths[0]}."]
 
 
 def _refuse_unknown_overrides(overrides: Sequence[Override], settings_type: type[Settings]) -> None:
@@ -340,8 +340,8 @@ def _check_portfolio(document: Document, space: Space, changed_keys: set[Keys]) 
     }
     if space.unavailable:
         changed_names.add("backbone")
-    location = document.place(["portfolio"])
-    raise_all(f"{location}: {problem}" for problem in portfolio_problems(space, changed_names))
+    location = document.location(["portfolio"])
+    raise_if_any(f"{location}: {problem}" for problem in portfolio_problems(space, changed_names))
 
 
 def _data_root(document: Document) -> str | None:
@@ -354,4 +354,4 @@ def _data_exists(root: str | None) -> bool:
     if root is None:
         return False
     # Unlike pathlib, os.path treats a name that is too long, or an unknown ~user, as absent.
-    return root == BUILTIN_ROOT or os.path.exists(absolute(root))  # noqa: PTH110
+    return root == BUILTIN_ROOT or os.path.exists(absolute_path(root))  # noqa: PTH110

@@ -4,7 +4,7 @@ import json
 from collections.abc import Iterable, Mapping
 from typing import Any, NamedTuple, Self
 
-from search.space.document import Keys, as_text, read_assignment
+from search.space.document import Keys, read_assignment, to_json_text
 
 
 class Override(NamedTuple):
@@ -48,7 +48,7 @@ class Override(NamedTuple):
         Returns:
             The override, whose `source` is the equivalent `--set` flag.
         """
-        text = as_text(value)
+        text = to_json_text(value)
         return cls(tuple(key.strip().split(".")), json.loads(text), f"--set {key}={text}")
 
 

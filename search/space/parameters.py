@@ -9,7 +9,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from protoprop.settings import COUPLED, DataConfig, Settings
+from protoprop.settings import COUPLED_SETTINGS, DataConfig, Settings
 from protoprop.support.errors import FieldError, did_you_mean
 
 Value = str | int | float | bool | None
@@ -24,7 +24,7 @@ _NEVER_SEARCHED = ("world", "topk")
 # Values are rounded to 12 decimal places, and steps are counted in floats.
 _MIN_STEP = 1e-12
 _MAX_STEPS = 1e15
-# Every combination of `COUPLED` is checked before a search, so their number is limited.
+# Every combination of `COUPLED_SETTINGS` is checked before a search, so their number is limited.
 _MAX_COMBINATIONS = 2_000
 
 
@@ -114,7 +114,7 @@ class Parameter:
         return {name for case in (self, *self.cases) for name in case.when}
 
     @property
-    def hull(self) -> "Parameter":
+    def merged_cases(self) -> "Parameter":
         """A parameter without cases whose values or range cover those of all this one's cases."""
         if not self.cases:
             return self
@@ -130,7 +130,7 @@ class Parameter:
         span = Range(min(ends), max(ends), log, integer=spans[0].integer)
         return replace(self, values=(), range=span, cases=())
 
-    def given(self, params: Mapping[str, Value]) -> "Parameter":
+    def case_for(self, params: Mapping[str, Value]) -> "Parameter":
         """Return the case of this parameter that applies in a configuration.
 
         Args:
@@ -230,7 +230,11 @@ def parse_parameters(
             parameters[name] = _parse_entry(settings_type, name, entry, defaults[name])
         except FieldError as error:
             raise FieldError(name, error.message) from None
-    sizes = {name: len(parameters[name].hull.values) for name in COUPLED if name in parameters}
+    sizes = {
+        name: len(parameters[name].merged_cases.values)
+        for name in COUPLED_SETTINGS
+        if name in parameters
+    }
     if math.prod(sizes.values()) > _MAX_COMBINATIONS:
         largest = max(sizes, key=sizes.__getitem__)
         problem = f"makes more than {_MAX_COMBINATIONS:,} combinations of {', '.join(sizes)}"
@@ -307,7 +311,7 @@ def _parse_values(
 
 
 def _parse_range(settings_type: type[Settings], name: str, entry: dict[str, Any]) -> Range:
-    value_type = settings_type.kind(name)
+    value_type = settings_type.field_type(name)
     if value_type not in (int, float):
         raise _error(name, "is not a number, so it has no min and max. List its values.")
     if entry.get("min") is None or entry.get("max") is None:
@@ -384,7 +388,7 @@ def _in_dependency_order(parameters: dict[str, Parameter]) -> dict[str, Paramete
         for other in sorted(parameter.conditions):
             if other not in parameters:
                 raise _error(name, f"depends on {other}, which is not listed. Add it.")
-            if parameters[other].hull.range is not None:
+            if parameters[other].merged_cases.range is not None:
                 raise _error(name, f"depends on {other}, which is a range. List its values.")
     ordered: dict[str, Parameter] = {}
     while len(ordered) < len(parameters):

@@ -38,7 +38,7 @@ def choose_model_section(
     models = listed_models(entry)
     if sections and len(models) > 1:
         raise InputError(
-            f"{document.place(['models'])}: models needs one model a search, and this one has "
+            f"{document.location(['models'])}: models needs one model a search, and this one has "
             "several. Choose one with --set model=NAME, or use `protoprop compare`."
         )
     name = str(models[0] if models and models[0] else Settings.model)
@@ -83,14 +83,14 @@ def _pop_sections(document: Document) -> dict[str, dict[str, Any]]:
     sections = document.values.pop("models", None) or {}
     if not isinstance(sections, dict):
         raise InputError(
-            f"{document.place(['models'])}: models needs a mapping from each model to a partial "
+            f"{document.location(['models'])}: models needs a mapping from each model to a partial "
             "space. Write models: {cge: {parameters: ...}}."
         )
     if not sections:
         return {}
     model_names = [*METHODS, *metadata.entry_points(group=ENTRY_POINTS).names]
     for name, section in sections.items():
-        location = document.place(["models", name])
+        location = document.location(["models", name])
         if not isinstance(section or {}, dict):
             raise InputError(f"{location}: {name} needs a mapping, as a space has.")
         if name not in model_names and ".py:" not in name and model_entry(section or {}) is None:

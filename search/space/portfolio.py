@@ -13,7 +13,9 @@ BEST = "best"
 INHERITED = "backbone", "image_size"
 
 
-def configuration(space: Space, entry: Mapping[str, Any], base: Params | None = None) -> Params:
+def entry_configuration(
+    space: Space, entry: Mapping[str, Any], base: Params | None = None
+) -> Params:
     """Turn an entry of the portfolio into a whole configuration.
 
     Args:
@@ -56,7 +58,9 @@ def _value_problem(space: Space, name: str, value: Any, is_changed: bool) -> str
     if name not in space.parameters:
         return f"names {name!r}, which is no parameter. {did_you_mean(name, space.parameters)}"
     try:
-        is_allowed = space.parameters[name].hull.allows(space.known.check(name, value))
+        is_allowed = space.parameters[name].merged_cases.allows(
+            space.settings_class.check(name, value)
+        )
     except FieldError:
         is_allowed = False
     if is_allowed:

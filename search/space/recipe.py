@@ -133,7 +133,7 @@ def _largest_image_size(space: Space, data_image_size: int) -> float:
     parameter = space.parameters.get("image_size")
     if parameter is None:
         return data_image_size
-    listed_sizes: list[Any] = [size or data_image_size for size in parameter.hull.values]
+    listed_sizes: list[Any] = [size or data_image_size for size in parameter.merged_cases.values]
     return max(listed_sizes) if listed_sizes else space.largest("image_size")
 
 

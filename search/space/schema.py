@@ -17,7 +17,7 @@ from pydantic import (
     model_validator,
 )
 
-from protoprop.settings import COUPLED, DataConfig, Settings
+from protoprop.settings import COUPLED_SETTINGS, DataConfig, Settings
 from protoprop.settings.plugins import Plugin
 from protoprop.support.errors import FieldError
 from search.space.parameters import Parameter, Params, Value, parse_parameters
@@ -162,7 +162,7 @@ class Space(Section):
             return entries
         plugins = info.data.get("plugins", ())
         defaults = _setting_defaults(info.data["defaults"], plugins)
-        return parse_parameters(entries, Settings.extended(plugins), defaults)
+        return parse_parameters(entries, Settings.with_plugins(plugins), defaults)
 
     @field_validator("plugins", mode="before")
     @classmethod
@@ -174,7 +174,7 @@ class Space(Section):
     @model_validator(mode="after")
     def _check_combinations(self) -> Self:
         try:
-            list(self.variants(COUPLED))
+            list(self.variants(COUPLED_SETTINGS))
         except FieldError as error:
             raise FieldError(f"parameters.{error.key}", error.message) from None
         for parameter in self.searched:
@@ -208,17 +208,17 @@ class Space(Section):
         ]
 
     @property
-    def known(self) -> type[Settings]:
+    def settings_class(self) -> type[Settings]:
         """The class of all settings that can be parameters here, the plug-ins' included."""
-        return Settings.extended(self.plugins)
+        return Settings.with_plugins(self.plugins)
 
     @property
-    def own_sampler(self) -> bool:
+    def has_custom_sampler(self) -> bool:
         """Whether `sampler` names a class of the user's choice rather than a built-in sampler."""
         return ":" in self.sampler
 
     @cached_property
-    def unlisted(self) -> Params:
+    def setting_defaults(self) -> Params:
         """Each setting's value in a trial whose configuration does not name it."""
         return _setting_defaults(self.defaults, self.plugins)
 
@@ -234,7 +234,7 @@ class Space(Section):
         Raises:
             FieldError: A value is invalid, alone or in this combination.
         """
-        return self.known.from_dict(self.unlisted | params)
+        return self.settings_class.from_dict(self.setting_defaults | params)
 
     def prior(self, name: str) -> Any:
         """Return a setting's value in the default configuration.
@@ -247,9 +247,9 @@ class Space(Section):
         """
         parameter = self.parameters.get(name)
         if parameter is None:
-            return self.unlisted[name]
+            return self.setting_defaults[name]
         if parameter.cases:
-            return parameter.given(self.default_params()).prior
+            return parameter.case_for(self.default_params()).prior
         return parameter.prior
 
     def takes_steps(self, params: Params) -> bool:
@@ -286,12 +286,12 @@ class Space(Section):
         parameter = self.parameters.get(name)
         if parameter is None:
             return self.prior(name)
-        parameter = parameter.hull
+        parameter = parameter.merged_cases
         if parameter.range:
             return parameter.range.high
         return max(value for value in parameter.values if isinstance(value, int | float))
 
-    def matters(self, parameter: Parameter, chosen: Params) -> bool:
+    def affects_training(self, parameter: Parameter, chosen: Params) -> bool:
         """Return whether a parameter's value can change a training.
 
         Args:
@@ -316,7 +316,7 @@ class Space(Section):
         Returns:
             The settings that can change a training of that model.
         """
-        return self.known.read_by(str(chosen.get("model") or self.prior("model")))
+        return self.settings_class.read_by(str(chosen.get("model") or self.prior("model")))
 
     def complete(self, chosen: Mapping[str, Value], clip: bool = False) -> Params:
         """Fill in a partial configuration.
@@ -338,11 +338,11 @@ class Space(Section):
         for name, parameter in self.parameters.items():
             if not parameter.active(params):
                 continue
-            case = parameter.given(params)
+            case = parameter.case_for(params)
             value = chosen.get(name, case.prior) if name in read_settings else case.prior
             if clip or parameter.cases:
                 value = case.nearest(value)
-            params[name] = self.known.check(name, value)
+            params[name] = self.settings_class.check(name, value)
         return params
 
     def nearest(self, chosen: Mapping[str, Value]) -> Params:
@@ -376,7 +376,7 @@ class Space(Section):
         Raises:
             FieldError: A combination is not valid.
         """
-        varied = (parameter.hull for parameter in self.searched if parameter.name in names)
+        varied = (parameter.merged_cases for parameter in self.searched if parameter.name in names)
         choices = {parameter.name: parameter.values for parameter in varied if parameter.values}
         yielded = set()
         for values in itertools.product(*choices.values()):

@@ -42,7 +42,7 @@ def parse_budget(value: Any) -> float | str | None:
     if value is None:
         return None
     text = str(value).strip().lower()
-    if re.fullmatch(f"(?:{_TIME_PART})+", text) and seconds(text):
+    if re.fullmatch(f"(?:{_TIME_PART})+", text) and budget_seconds(text):
         parts = re.findall(_TIME_PART, text)
         return "".join(f"{Decimal(amount).normalize():f}{unit[0]}" for amount, unit in parts)
     if not re.fullmatch(r"-?\d*\.?\d+(e[+-]?\d+)?", text):
@@ -59,7 +59,7 @@ def parse_budget(value: Any) -> float | str | None:
     return float(text)
 
 
-def seconds(budget: str) -> float:
+def budget_seconds(budget: str) -> float:
     """Convert a budget in wall time to seconds.
 
     Args:

@@ -43,7 +43,7 @@ def validate(document: Document, problems: Sequence[str] = ()) -> Space:
             errors = failure.errors()
         else:
             for keys, message in _exceeded_limits(space):
-                messages.append(f"{document.place(keys)}: {message}")
+                messages.append(f"{document.location(keys)}: {message}")
             if not messages:
                 return space
             break
@@ -51,7 +51,7 @@ def validate(document: Document, problems: Sequence[str] = ()) -> Space:
         # An error about the space as a whole may only be caused by a key that was removed.
         if messages and not errors[0]["loc"] and keys[:1] in ((), ("parameters",)):
             break
-        messages.append(f"{document.place(keys)}: {message}")
+        messages.append(f"{document.location(keys)}: {message}")
         if keys == ("name",):
             document.values["name"] = "space"
         elif not remove_key(document.values, keys[:2]):
@@ -136,6 +136,6 @@ def _numeric_values(space: Space, name: str) -> list[float]:
     parameter = space.parameters.get(name)
     if parameter is None:
         return []
-    parameter = parameter.hull
+    parameter = parameter.merged_cases
     values = (parameter.range.low, parameter.range.high) if parameter.range else parameter.values
     return [value for value in values if isinstance(value, int | float)]

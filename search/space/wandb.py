@@ -83,13 +83,13 @@ def translate_sweep_file(document: Document, settings_type: type[Settings]) -> I
     notes += _translate_names(document, settings_type)
     for name, entry in _section(values, "parameters").items():
         if name in settings_type.field_names() and isinstance(entry, dict):
-            value_type = settings_type.kind(name)
+            value_type = settings_type.field_type(name)
             remarks = list(_translate_choices(entry, value_type))
             remarks += _translate_range(entry, value_type, is_wandb_file)
             notes += [(("parameters", name), f"{name} {remark}") for remark in remarks]
     if values.get("sampler") == "grid" and "run_cap" not in values:
         _set_grid_run_cap(document)
-    return (f"Note: {document.place(keys)}: {text}." for keys, text in notes)
+    return (f"Note: {document.location(keys)}: {text}." for keys, text in notes)
 
 
 def _set_grid_run_cap(document: Document) -> None:
@@ -98,7 +98,7 @@ def _set_grid_run_cap(document: Document) -> None:
     grid_size = math.prod(map(_count_grid_points, entries))
     if grid_size > _MAX_GRID_SIZE and document.values.get("budget") is None:
         raise InputError(
-            f"{document.place(['sampler'])}: this grid has more than {_MAX_GRID_SIZE:,} points. "
+            f"{document.location(['sampler'])}: this grid has more than {_MAX_GRID_SIZE:,} points. "
             "List fewer values, or limit it with --trials or --budget."
         )
     document.values["run_cap"] = int(min(grid_size, _MAX_GRID_SIZE))
@@ -108,6 +108,9 @@ def _count_grid_points(entry: Any) -> float:
     """Return how many values an entry has, or 1 for a malformed one, which validation refuses."""
     if not isinstance(entry, dict):
         return 1
+    if isinstance(entry.get("cases"), list):
+        without_cases = {key: value for key, value in entry.items() if key != "cases"}
+        return max(map(_count_grid_points, [without_cases, *entry["cases"]]))
     if isinstance(entry.get("values"), list):
         return float(len(entry["values"]) or 1)
     low, high = entry.get("min", ""), entry.get("max", "")
@@ -172,12 +175,12 @@ def _translate_names(document: Document, settings_type: type[Settings]) -> Itera
     queue = list(parameters)
     for name in queue:  # The queue grows as nested parameters are flattened.
         entry = parameters[name]
-        location = document.place(["parameters", name])
+        location = document.location(["parameters", name])
         nested_entries = _section(entry, "parameters") if isinstance(entry, dict) else {}
         if nested_entries:
             del parameters[name]
             for key, nested_entry in nested_entries.items():
-                nested_location = document.place(["parameters", name, "parameters", key])
+                nested_location = document.location(["parameters", name, "parameters", key])
                 dotted_name = f"{name}.{key}"
                 while dotted_name in parameters:
                     # The name is written twice, so this copy gets one that validation refuses.
@@ -194,7 +197,7 @@ def _translate_names(document: Document, settings_type: type[Settings]) -> Itera
         if our_name not in parameters:
             document.set(("parameters", our_name), parameters.pop(name), location)
             yield ("parameters", our_name), f"{name} is read as {our_name}"
-        elif document.place(["parameters", our_name]).startswith("--set"):
+        elif document.location(["parameters", our_name]).startswith("--set"):
             del parameters[name]
 
 

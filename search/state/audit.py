@@ -35,7 +35,7 @@ class Audit(NamedTuple):
         suggestions = [f"suggested_{name}" for name in labels]
         return dict.fromkeys(["image", *labels, *suggestions], str) | {"confidence": float}
 
-    def spelt(self, row: dict[str, Any], prefix: str = "", between: str = " ") -> str:
+    def join_labels(self, row: dict[str, Any], prefix: str = "", between: str = " ") -> str:
         """Join a row's labels into one text.
 
         Args:

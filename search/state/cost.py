@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from search.space import Space
-from search.space.sections import seconds
+from search.space.sections import budget_seconds
 from search.state.records import Run, Trial
 
 # Each start or promotion of a trial costs this share of a full training.
@@ -96,7 +96,7 @@ def was_cut_short(trial: Trial, space: Space) -> bool:
     return trial.state == "pruned" and not trial.origin and trial.epochs < goal_epoch(trial, space)
 
 
-def price(trial: Trial, space: Space) -> float:
+def full_training_cost(trial: Trial, space: Space) -> float:
     """Return the cost of training a trial's configuration from start to end, on another seed.
 
     Args:
@@ -176,4 +176,4 @@ def seconds_left(run: Run) -> float | None:
         The time in seconds, which is negative if it has run over. None if it has no such budget.
     """
     budget = run.space.budget
-    return seconds(budget) - 3600 * run.hours if isinstance(budget, str) else None
+    return budget_seconds(budget) - 3600 * run.hours if isinstance(budget, str) else None

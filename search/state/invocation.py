@@ -28,7 +28,9 @@ class Invocation:
     is_python: bool = False
 
     @classmethod
-    def of(cls, name: str, arguments: Mapping[str, Any], is_python: bool = False) -> Self:
+    def from_arguments(
+        cls, name: str, arguments: Mapping[str, Any], is_python: bool = False
+    ) -> Self:
         """Create an invocation that is safe to store, with any credentials masked.
 
         Args:

@@ -34,7 +34,7 @@ class ScoredConfiguration:
         return self.trial.params
 
     @property
-    def reseeded(self) -> bool:
+    def has_fresh_seeds(self) -> bool:
         """Whether it is judged by any training on a fresh seed, not just by its search trial."""
         return any(seed.is_finalist for seed in self.seeds)
 
@@ -86,7 +86,7 @@ def leaderboard(run: Run) -> list[Trial]:
         for trial in run.trials
         if trial.evaluations and trial.state not in ("diverged", "failed")
     ]
-    search_trials = [trial for trial in scored if trial.competes]
+    search_trials = [trial for trial in scored if trial.is_search_trial]
     if search_trials:
         return sorted(search_trials, key=lambda trial: score(trial, run.metric), reverse=True)
     probes = [trial for trial in scored if trial.role == Role.PROBE]
@@ -192,7 +192,7 @@ def unfinished_count(run: Run) -> int:
     """
     count = sum(not trial.finished for trial in run.trials) + len(missing_trainings(run))
     is_undecided = run.kind == "search" and run.decision is None and bool(leaderboard(run))
-    return max(count, is_undecided, has_open_request(run))
+    return max(count, int(is_undecided or has_open_request(run)))
 
 
 def has_open_request(run: Run) -> bool:
@@ -254,7 +254,7 @@ def default_configuration(run: Run) -> ScoredConfiguration | None:
     if best is None or best.trial.number == 0:
         return best
     default_trial = run.trials[0]
-    if best.reseeded and not best.is_unbiased:
+    if best.has_fresh_seeds and not best.is_unbiased:
         biased_seeds = _testable_seeds(run, default_trial, Role.SELECTION)
         if biased_seeds:
             return _score_configuration(run, default_trial, biased_seeds)

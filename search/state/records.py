@@ -188,7 +188,7 @@ class Trial:
     feature_images: int = 0
 
     @property
-    def competes(self) -> bool:
+    def is_search_trial(self) -> bool:
         """Whether it is a search trial: the first training of a configuration that can win."""
         return self.role in (Role.SEARCH, Role.PORTFOLIO, Role.REQUESTED)
 
@@ -223,7 +223,7 @@ class Trial:
         return sum(evaluation.seconds for evaluation in self.evaluations)
 
     @property
-    def variation(self) -> str:
+    def seed_or_fold(self) -> str:
         """The text that sets a finalist apart from its search trial: "seed 2" or "fold 0"."""
         return f"seed {self.seed}" if self.fold is None else f"fold {self.fold}"
 
@@ -323,7 +323,7 @@ class ConfigurationTest(TypedDict):
     seeds: list[SeedTest]
 
 
-class DeliveredScores(TypedDict):
+class FinalModelScores(TypedDict):
     """The test metrics of a model as `predict` answers. docs/delivered.md describes each key."""
 
     accuracy: float
@@ -376,7 +376,7 @@ class TestDetails(TypedDict):
     images: NotRequired[str]
     interval: NotRequired[tuple[float, float] | None]
     by_pair: NotRequired[dict[str, list[PairTotal]]]
-    delivered: NotRequired[DeliveredScores]
+    delivered: NotRequired[FinalModelScores]
     made_from: NotRequired[str]
     left_out: NotRequired[dict[str, int]]
 
@@ -448,7 +448,7 @@ class TrialTest:
     time: float
     trial: int
     test: dict[str, float]
-    delivered: DeliveredScores
+    delivered: FinalModelScores
 
 
 @dataclass(frozen=True)
@@ -580,7 +580,7 @@ class Run:
     @property
     def search_trials(self) -> list[Trial]:
         """The first training of each configuration that can win, so no finalists or probes."""
-        return [trial for trial in self.trials if trial.competes]
+        return [trial for trial in self.trials if trial.is_search_trial]
 
     @property
     def finalist_trials(self) -> list[Trial]:

@@ -6,7 +6,7 @@ from functools import cached_property
 from protoprop.evaluation.variance import VarianceEstimate
 from search.state import model_sources, ranking
 from search.state.ranking import ScoredConfiguration
-from search.state.records import DeliveredScores, FinalModel, Run, TestUse
+from search.state.records import FinalModel, FinalModelScores, Run, TestUse
 from search.state.significance import TTestResult, mean_interval, t_test
 
 
@@ -63,7 +63,7 @@ class SearchResult:
         return last_test if last_test.details["made_from"] == self.made_from else None
 
     @property
-    def delivered(self) -> DeliveredScores | None:
+    def final_model_scores(self) -> FinalModelScores | None:
         """The test metrics of the final model, or None unless its test is current."""
         return self.test.details.get("delivered") if self.test else None
 

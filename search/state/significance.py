@@ -51,8 +51,8 @@ def t_test(
     ours: Sequence[float],
     theirs: Sequence[float],
     paired: bool = False,
-    family: int = 1,
-    pairs: VarianceEstimate | None = None,
+    comparisons: int = 1,
+    pair_noise: VarianceEstimate | None = None,
 ) -> TTestResult:
     """Test whether two mean scores differ, by Welch's t-test or by a paired one.
 
@@ -60,8 +60,8 @@ def t_test(
         ours: The first configuration's score on each seed.
         theirs: The second configuration's score on each seed.
         paired: Whether the scores at the same index belong together, as they share a seed or fold.
-        family: How many comparisons this is one of, for Bonferroni's correction.
-        pairs: The variance of the difference between attribute-object pairs, which all
+        comparisons: How many comparisons this is one of, for Bonferroni's correction.
+        pair_noise: The variance of the difference between attribute-object pairs, which all
             seeds share. With None, only the noise between seeds counts.
 
     Returns:
@@ -74,8 +74,8 @@ def t_test(
     if min(map(len, samples)) < 2:
         return TTestResult(difference)
     variances = [_variance_of_mean(sample) for sample in samples]
-    if pairs:
-        variances.append(pairs)
+    if pair_noise:
+        variances.append(pair_noise)
     noise = sum_variances(variances)
     error = math.sqrt(noise.variance)
     if error < 1e-9:  # Equal differences still vary by rounding.
@@ -84,15 +84,15 @@ def t_test(
     # scipy.stats has the whole test, but takes four times as long to import.
     from scipy.special import stdtr
 
-    margin = _margin_of_error(noise, family)
+    margin = _margin_of_error(noise, comparisons)
     tail_probability = float(stdtr(noise.dof, -abs(difference) / error))
     return TTestResult(
         difference,
         error=error,
         margin=margin,
-        p_value=min(2 * family * tail_probability, 1.0),
+        p_value=min(2 * comparisons * tail_probability, 1.0),
         exceeds_noise=abs(difference) > margin,
-        over_pairs=bool(pairs),
+        over_pairs=bool(pair_noise),
     )
 
 
@@ -123,13 +123,13 @@ def score_interval(mean: float, noise: VarianceEstimate) -> tuple[float, float]:
 
 
 def mean_interval(
-    scores: Sequence[float], pairs: VarianceEstimate | None
+    scores: Sequence[float], pair_noise: VarianceEstimate | None
 ) -> tuple[float, float] | None:
     """Return the 95% confidence interval of a mean score over training seeds.
 
     Args:
         scores: The score on each seed, as a fraction.
-        pairs: The variance of the score between attribute-object pairs. If it is given,
+        pair_noise: The variance of the score between attribute-object pairs. If it is given,
             the interval also allows for the choice of the pairs that were scored.
 
     Returns:
@@ -138,6 +138,6 @@ def mean_interval(
     if len(scores) < 2:
         return None
     variances = [_variance_of_mean(scores)]
-    if pairs:
-        variances.append(pairs)
+    if pair_noise:
+        variances.append(pair_noise)
     return score_interval(statistics.fmean(scores), sum_variances(variances))

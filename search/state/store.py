@@ -19,12 +19,12 @@ from protoprop.support.hashing import sha256_hex
 from search.privacy import redact
 from search.state.records import Launch, Run, StoredFile
 
-LAUNCH_MARK = "launch-"
+LAUNCH_MARKER_PREFIX = "launch-"
 # A leading dot marks a file that was left half written.
 _TRIAL_FILE_NAME = re.compile(r"\.?trial-\d+-[0-9a-f]{8}\.")
 
 
-def new_name(trial: int, suffix: str) -> str:
+def new_file_name(trial: int, suffix: str) -> str:
     """Return a unique name for a new file of a trial.
 
     No name is used twice, so a worker that is presumed dead cannot overwrite its successor's file.
@@ -39,14 +39,14 @@ def new_name(trial: int, suffix: str) -> str:
     return f"trial-{trial}-{uuid.uuid4().hex[:8]}.{suffix}"
 
 
-def trial_files(names: Iterable[str]) -> set[str]:
+def trial_file_names(names: Iterable[str]) -> set[str]:
     """Pick out the names of trials' files. Nothing else in a store may be deleted.
 
     Args:
         names: The names of the files in a store.
 
     Returns:
-        Those that `new_name` made, including any that were left half written.
+        Those that `new_file_name` made, including any that were left half written.
     """
     return {name for name in names if _TRIAL_FILE_NAME.match(name)}
 
@@ -186,7 +186,7 @@ class Store:
         return [entry.base_name for entry in entries if entry.is_file]
 
     @contextmanager
-    def checking(self) -> Iterator["Store"]:
+    def translate_os_errors(self) -> Iterator["Store"]:
         """Turn an `OSError` in the block into an error that tells the user what to check.
 
         This is for use before a launch, when a failure means that the store was set up wrongly.
@@ -205,7 +205,7 @@ class Store:
             raise InputError(redact(f"checkpoints.storage: {problem}. {remedy}")) from None
 
 
-def launch_mark(launch: Launch) -> str:
+def launch_marker_name(launch: Launch) -> str:
     """Return the name of the empty file that marks a launch in an external store.
 
     Copies of a run share such a store. A marker that a copy's journal lacks shows that another copy
@@ -217,7 +217,7 @@ def launch_mark(launch: Launch) -> str:
     Returns:
         A file name that holds the time at which the launch started.
     """
-    return f"{LAUNCH_MARK}{launch.started:.6f}"
+    return f"{LAUNCH_MARKER_PREFIX}{launch.started:.6f}"
 
 
 def open_store(run: Run) -> Store:
@@ -232,11 +232,11 @@ def open_store(run: Run) -> Store:
     """
     storage = run.space.checkpoints.storage
     if storage:
-        return Store(within(storage, run.id))
+        return Store(join_location(storage, run.id))
     return Store(str(run.folder.absolute() / "checkpoints"))
 
 
-def within(location: str, name: str) -> str:
+def join_location(location: str, name: str) -> str:
     """Return the location of a subfolder.
 
     Args:
@@ -250,7 +250,7 @@ def within(location: str, name: str) -> str:
     return f"{base.rstrip('/')}/{name}{question_mark}{query}"
 
 
-def sign_store(run: Run) -> None:
+def write_launch_marker(run: Run) -> None:
     """Write the marker of the current launch to the run's external store, if it has one.
 
     Args:
@@ -260,5 +260,5 @@ def sign_store(run: Run) -> None:
         InputError: The store cannot be written to.
     """
     if run.space.checkpoints.storage:
-        with open_store(run).checking() as store:
-            store.put(launch_mark(run.launches[-1]), b"")
+        with open_store(run).translate_os_errors() as store:
+            store.put(launch_marker_name(run.launches[-1]), b"")

@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from dataclasses import asdict
 from typing import Any
 
-from protoprop.evaluation.answers import nested
+from protoprop.evaluation.answers import nest_column_metrics
 from protoprop.support.files import atomic_write
 from search.state.cost import cost
 from search.state.ranking import ScoredConfiguration
@@ -32,7 +32,7 @@ def summarize(run: Run) -> dict[str, Any]:
     return {
         "format": FORMAT,
         "name": run.space.name,
-        "delivered": result.delivered,
+        "delivered": result.final_model_scores,
         "model": _describe_model(result.final_model),
         "dataset": {"name": run.dataset_name, "fingerprint": run.fingerprint},
         "left_out": run.left_out | (test.details.get("left_out", {}) if test else {}),
@@ -45,11 +45,11 @@ def summarize(run: Run) -> dict[str, Any]:
         "interval": result.interval,
         "priors": _describe_configuration(result.default),
         "selection": run.decision.fold_race if run.decision else None,
-        "test": nested(test.test) if test else None,
+        "test": nest_column_metrics(test.test) if test else None,
         "test_interval": test.details.get("interval") if test else None,
         "test_uses": run.test_uses,
         "trial_tests": [
-            {"trial": use.trial, "test": nested(use.test), "delivered": use.delivered}
+            {"trial": use.trial, "test": nest_column_metrics(use.test), "delivered": use.delivered}
             for use in run.trial_tests
         ],
         "warnings": [*search_warnings(run), *run.data_warnings],
@@ -81,7 +81,7 @@ def _describe_configuration(configuration: ScoredConfiguration | None) -> dict[s
     return {
         "trial": configuration.trial.number,
         "params": configuration.trial.params,
-        "val": nested(configuration.val),
+        "val": nest_column_metrics(configuration.val),
         "seeds": [trial.seed for trial in configuration.seeds],
     }
 
@@ -93,5 +93,5 @@ def _describe_model(model: FinalModel | None) -> dict[str, Any] | None:
         "size_mb": model.size_mb,
         "latency_ms": model.latency_ms,
         "members": model.members,
-        "val": nested(model.val),
+        "val": nest_column_metrics(model.val),
     }

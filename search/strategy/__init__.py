@@ -23,7 +23,7 @@ No action stops a search. Instead, the first four phases return no more actions,
 is spent, `run_cap` or `max_hours` is reached, or every configuration has been tried. Once the last
 search trial has stopped training, `SelectionPhase` prunes the paused ones and chooses the winner.
 The launch ends when no phase has an action and no trial is active. Only the deadline of a budget
-in wall time, `Budget.is_over`, interrupts the trials that are under way.
+in wall time, `Budget.is_past_deadline`, interrupts the trials that are under way.
 
 Adding a rule that stops a search
 ---------------------------------

@@ -33,21 +33,21 @@ class FinalistPlan:
     """The numbers of trainings that follow the search.
 
     Args:
-        race: The trainings of the final selection, over all its candidates and rounds.
-        winner: The evaluation seeds of the winner.
-        priors: The evaluation seeds of the default configuration, besides trial 0.
+        selection_seeds: The trainings of the final selection, over all its candidates and rounds.
+        winner_seeds: The evaluation seeds of the winner.
+        default_seeds: The evaluation seeds of the default configuration, besides trial 0.
         folds: The pair folds on which the winner is trained.
     """
 
-    race: int
-    winner: int
-    priors: int
+    selection_seeds: int
+    winner_seeds: int
+    default_seeds: int
     folds: int = 0
 
     @property
     def total(self) -> int:
         """The number of all these trainings."""
-        return self.race + self.winner + self.priors + self.folds
+        return self.selection_seeds + self.winner_seeds + self.default_seeds + self.folds
 
 
 def plan_finalists(space: Space, budget: float) -> FinalistPlan:
@@ -62,7 +62,7 @@ def plan_finalists(space: Space, budget: float) -> FinalistPlan:
         folds together in two thirds.
     """
     final_plan = _plan_seeds(space, budget)
-    if not final_plan.winner:
+    if not final_plan.winner_seeds:
         return final_plan
     folds = space.validation.folds
     if folds == "auto":

@@ -144,14 +144,14 @@ class PromotionAsha:
         self._shares = [run.space.early_terminate.eta**-rung for rung in range(self._rung_count)]
         self._promotion_scores: dict[tuple[int, int], float] = {}
 
-    def quotas(
-        self, remaining: float, room: int, granted: list[int] | None = None
+    def rung_sizes(
+        self, remaining: float, max_new_trials: int, granted: list[int] | None = None
     ) -> tuple[list[int], int]:
         """Plan how many trials reach each rung.
 
         Args:
             remaining: The full trainings that the search may still spend, or infinity.
-            room: How many new trials it may start.
+            max_new_trials: How many new trials it may start.
             granted: How many trials have been granted each rung already. None means no trials.
 
         Returns:
@@ -171,12 +171,17 @@ class PromotionAsha:
             else:
                 skipping_share = _SKIPPING_SHARE
                 shares[0] = skipping_share * shares[1] + _SCREENED_SHARE
-        sizes = plan_rung_sizes(remaining, costs, shares, granted, max_trials=granted[0] + room)
+        sizes = plan_rung_sizes(
+            remaining, costs, shares, granted, max_trials=granted[0] + max_new_trials
+        )
         skipping = int(skipping_share * sizes[1]) if skipping_share else 0
         return sizes, skipping
 
-    def look(
-        self, remaining: float, room: int, rate: Callable[[Trial], float] = lambda trial: trial.rate
+    def next_step(
+        self,
+        remaining: float,
+        max_new_trials: int,
+        rate: Callable[[Trial], float] = lambda trial: trial.rate,
     ) -> AshaStep:
         """Choose what a free worker should train, without changing the run.
 
@@ -184,7 +189,7 @@ class PromotionAsha:
 
         Args:
             remaining: The full trainings that the search may still spend, or infinity.
-            room: How many new trials it may start.
+            max_new_trials: How many new trials it may start.
             rate: Gives the cost of a trial's epoch relative to the default's, as `Trial.rate` does.
 
         Returns:
@@ -193,7 +198,7 @@ class PromotionAsha:
         state = self._count_rungs()
         granted, under_way, waiting = state
         typical_rate = statistics.median([rate(trial) for trial in self._asha_trials()] or [1.0])
-        sizes, skipping = self.quotas(remaining / typical_rate, room, granted)
+        sizes, skipping = self.rung_sizes(remaining / typical_rate, max_new_trials, granted)
 
         def first_affordable_promotion(rungs: Iterable[int]) -> AshaMove | None:
             for rung in rungs:

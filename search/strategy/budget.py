@@ -52,7 +52,7 @@ class Budget:
         return True
 
     @property
-    def is_over(self) -> bool:
+    def is_past_deadline(self) -> bool:
         """Whether the trials under way must stop. Only a budget in wall time has a deadline."""
         return False
 
@@ -170,7 +170,7 @@ class TimeBudget(Budget):
 
     @property
     @override
-    def is_over(self) -> bool:
+    def is_past_deadline(self) -> bool:
         run, decision = self._run, self._run.decision
         # What --try asks for is trained to its end and, if it wins, measured, however late it is.
         if has_open_request(run) or (decision and decision.by_request and unfinished_count(run)):
@@ -288,7 +288,7 @@ class TimeBudget(Budget):
         backbone_sizes_mb: dict[object, float] = {}
         validation_seconds = 0.0
         for trial in run.trials:
-            if not (trial.competes and (trial.model or trial.active)):
+            if not (trial.is_search_trial and (trial.model or trial.active)):
                 continue
             estimate = self._pricing.estimate_trial(trial)
             if estimate.work == "backbone":

@@ -7,12 +7,12 @@ import math
 import operator
 from dataclasses import dataclass, replace
 
-from search.space.portfolio import configuration
+from search.space.portfolio import entry_configuration
 from search.state.cost import (
     START_COST,
     committed_cost,
     cost,
-    price,
+    full_training_cost,
     seconds_left,
     seconds_per_training,
     total_budget,
@@ -29,13 +29,13 @@ class SearchPlan:
     """The expected division of a search's budget.
 
     Args:
-        quotas: How many of the sampler's trials reach each rung and, last, the end.
+        rung_sizes: How many of the sampler's trials reach each rung and, last, the end.
         search: What they cost with the default configuration and the portfolio, in full trainings.
         final: The trainings that follow the search.
         portfolio: The entries of the portfolio that fit the budget, as priced trials.
     """
 
-    quotas: list[int]
+    rung_sizes: list[int]
     search: float
     final: FinalistPlan
     portfolio: list[Trial]
@@ -46,7 +46,7 @@ class SearchPlan:
         return self.search + self.final.total
 
 
-def first_plan(run: Run, configurations: int, budget: float | None = None) -> SearchPlan:
+def forecast_search(run: Run, configurations: int, budget: float | None = None) -> SearchPlan:
     """Forecast how a search divides its whole budget, as seen before its first trial.
 
     Args:
@@ -65,11 +65,13 @@ def first_plan(run: Run, configurations: int, budget: float | None = None) -> Se
     final_plan = plan_finalists(run.space, budget)
     if max_trials == 1:
         # Nothing is chosen, so the first seed of the default configuration measures it too.
-        final_plan = FinalistPlan(0, max(final_plan.winner - 1, 0), 0, final_plan.folds)
+        final_plan = FinalistPlan(0, max(final_plan.winner_seeds - 1, 0), 0, final_plan.folds)
     remaining = budget - 1 - final_plan.total * (1 + START_COST)
     portfolio = _affordable_portfolio(run, remaining)[: max_trials - 1]
-    portfolio_cost = sum(price(trial, run.space) + trial.features for trial in portfolio)
-    rung_sizes, _ = asha.quotas(remaining - portfolio_cost, max_trials - 1 - len(portfolio))
+    portfolio_cost = sum(
+        full_training_cost(trial, run.space) + trial.features for trial in portfolio
+    )
+    rung_sizes, _ = asha.rung_sizes(remaining - portfolio_cost, max_trials - 1 - len(portfolio))
     sampling_cost = sum(map(operator.mul, rung_sizes, asha.rung_costs))
     return SearchPlan(rung_sizes, 1 + portfolio_cost + sampling_cost, final_plan, portfolio)
 
@@ -84,8 +86,8 @@ def _affordable_portfolio(run: Run, remaining: float) -> list[Trial]:
     planned_run = replace(run, trials=[Trial(0, run.space.default_params())])
     pricing = Pricing(planned_run)
     for entry in run.space.portfolio:
-        trial = pricing.priced(Trial(0, configuration(run.space, entry)))
-        trial_cost = price(trial, run.space) + trial.features
+        trial = pricing.assign_price(Trial(0, entry_configuration(run.space, entry)))
+        trial_cost = full_training_cost(trial, run.space) + trial.features
         is_new = all(trial.params != other.params for other in planned_run.trials)
         if is_new and trial_cost <= remaining and pricing.may_meet_limits(trial.params):
             planned_run.trials.append(trial)
@@ -93,7 +95,7 @@ def _affordable_portfolio(run: Run, remaining: float) -> list[Trial]:
     return planned_run.trials[1:]
 
 
-def trainings_to_go(run: Run) -> float:
+def estimate_trainings_left(run: Run) -> float:
     """Estimate how much a search has yet to train.
 
     Args:
@@ -106,11 +108,11 @@ def trainings_to_go(run: Run) -> float:
     committed = committed_cost(run.trials, run.space) + len(missing_trainings(run))
     planned: float = 0
     if not run.decision:
-        planned = total_budget(run) or first_plan(run, run.space.run_cap).total
+        planned = total_budget(run) or forecast_search(run, run.space.run_cap).total
     return max(committed, planned) - cost(run).spent
 
 
-def seconds_to_go(run: Run) -> float | None:
+def estimate_seconds_left(run: Run) -> float | None:
     """Estimate the wall time until a search ends, at the concurrency of its last launch.
 
     Args:
@@ -129,5 +131,5 @@ def seconds_to_go(run: Run) -> float | None:
     wall_seconds = worker_seconds / (run.launches[-1].concurrency if run.launches else 1)
     until_max_hours = max((run.space.max_hours or math.inf) - run.hours, 0) * 3600
     # The finalists are still trained after `max_hours`.
-    finalist_seconds = first_plan(run, 2).final.total * wall_seconds
-    return min(trainings_to_go(run) * wall_seconds, until_max_hours + finalist_seconds)
+    finalist_seconds = forecast_search(run, 2).final.total * wall_seconds
+    return min(estimate_trainings_left(run) * wall_seconds, until_max_hours + finalist_seconds)

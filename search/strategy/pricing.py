@@ -7,8 +7,8 @@ two. A budget in trainings uses only their ratios, and one in wall time corrects
 from dataclasses import dataclass
 from typing import Literal
 
-from protoprop.backbones import CACHING
-from protoprop.settings import CACHEABLE, Settings
+from protoprop.backbones import FEATURE_CACHE_SETTINGS
+from protoprop.settings import CACHEABLE_AUGMENTATIONS, Settings
 from search.space import Params
 from search.state.records import Run, Trial
 
@@ -26,7 +26,7 @@ _PARTIAL_TUNING_PASSES = 2.0
 # A measured latency is often this many times below the estimate, so a limit allows for that.
 _LATENCY_TOLERANCE = 2.0
 # These settings decide what a backbone costs.
-BACKBONE_COST_SETTINGS = *CACHING, "head_epochs"
+BACKBONE_COST_SETTINGS = *FEATURE_CACHE_SETTINGS, "head_epochs"
 
 # The kinds of work are computing features, training a head on them, and training through a
 # backbone. Their speeds differ from one machine to another, each in its own way.
@@ -123,7 +123,7 @@ class Pricing:
             if not trial.origin and (trial.active or trial.evaluations)
         )
 
-    def priced(self, trial: Trial) -> Trial:
+    def assign_price(self, trial: Trial) -> Trial:
         """Set a new trial's `rate` and `features` in place, by which the budget charges it.
 
         The first trial that uses a backbone's features pays for them. Those of the default
@@ -163,7 +163,7 @@ class Pricing:
             train_images = min(sample, train_images)
             val_images = min(sample // 2, val_images)
         parameter_count = self._run.backbone_sizes.get(settings.backbone, 0)
-        image_size = self._run.space.data.sized_for(settings).image_size
+        image_size = self._run.space.data.with_image_size_of(settings).image_size
         relative_area = (image_size / _REFERENCE_IMAGE_SIZE) ** 2
         pass_seconds = parameter_count * _PASS_SECONDS_PER_PARAMETER * relative_area
         head_seconds = _LINEAR_HEAD_SECONDS if settings.method.linear_head else _HEAD_SECONDS
@@ -172,13 +172,15 @@ class Pricing:
         latency_ms = 1000 * pass_seconds
         size_mb = 4 * parameter_count / 1e6
 
-        if settings.frozen_backbone and settings.augmentation in CACHEABLE:
+        if settings.frozen_backbone and settings.augmentation in CACHEABLE_AUGMENTATIONS:
             cached_images = val_images
             if settings.trains:
                 views = 2 if settings.augmentation == "flip" else 1
                 cached_images += train_images * views
             frozen = settings.with_frozen_backbone()
-            backbone_key = [getattr(frozen, name) for name in CACHING if name != "image_size"]
+            backbone_key = [
+                getattr(frozen, name) for name in FEATURE_CACHE_SETTINGS if name != "image_size"
+            ]
             return CostEstimate(
                 work="head",
                 epoch_seconds=train_images * head_seconds,
@@ -190,7 +192,7 @@ class Pricing:
 
         if settings.frozen_backbone:
             passes = 1.0
-        elif settings.tunes_part or settings.freeze != "none":
+        elif settings.tunes_part_of_backbone or settings.freeze != "none":
             passes = _PARTIAL_TUNING_PASSES
         else:
             passes = _FULL_TUNING_PASSES

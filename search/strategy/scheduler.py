@@ -85,7 +85,7 @@ class Scheduler:
         if run.kind != "search":
             return []  # A sweep's trials are all in its journal from the start.
         decision = run.decision
-        if decision and self.budget.is_over:
+        if decision and self.budget.is_past_deadline:
             is_current = decision.terms == run.terms
             if is_current or missing_trainings(run):
                 reduced = self._reduce_to_started_trainings(decision)

@@ -150,7 +150,7 @@ class SweepProgress:
             run: The sweep's own run, as it is now.
         """
         for trial in self._unreported:
-            value = value_text((run.space.unlisted | trial.params)[self._param])
+            value = value_text((run.space.setting_defaults | trial.params)[self._param])
             outcome = _describe_outcome(run, trial)
             remaining = sum(not other.finished for other in run.trials)
             say(f"{self._param}={value}, seed {trial.seed}: {outcome}; {remaining} to go")
@@ -170,7 +170,7 @@ def _describe_trial(run: Run, trial: Trial, with_settings: bool = True) -> str:
     """Return a trial's name and outcome, and the settings in which it differs from the default."""
     outcome = _describe_outcome(run, trial)
     if trial.is_finalist:
-        return f"Finalist {trial.number} (trial {trial.source}, {trial.variation}) {outcome}"
+        return f"Finalist {trial.number} (trial {trial.source}, {trial.seed_or_fold}) {outcome}"
     if trial.sample:
         title = f"Probe {trial.number} ({trial.sample:,} images)"
     else:

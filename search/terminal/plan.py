@@ -7,24 +7,24 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from protoprop.data import Dataset
-from protoprop.data.check import cost_of_hiding
+from protoprop.data.check import describe_unseen_pairs
 from protoprop.data.splits.folds import pair_fold
 from protoprop.support.wording import counted
 from search.cluster import default_runs_folder
 from search.privacy import redact
-from search.report.final_model import composition
+from search.report.final_model import describe_members
 from search.report.headline import describe_spending
-from search.report.notices import demo
+from search.report.notices import demo_notices
 from search.report.run_tables import describe_domain
 from search.report.text import assignments, duration, metric_name, value_text
 from search.space import Space
-from search.space.grid import size
-from search.space.sections import MOST_TRIALS, seconds
+from search.space.grid import count_configurations
+from search.space.sections import MOST_TRIALS, budget_seconds
 from search.state.cost import cost
 from search.state.records import Run
 from search.state.result import SearchResult
 from search.strategy.allocation import plan_finalists
-from search.strategy.plan import first_plan
+from search.strategy.plan import forecast_search
 from search.terminal.console import say
 
 _SAMPLER_NAMES = {
@@ -48,7 +48,7 @@ def print_plan(run: Run, dataset: Dataset, stored: Run | None, in_full: bool) ->
         in_full: Whether to list the fixed settings and the searched ones' ranges too.
     """
     space = run.space
-    say(*demo(run))
+    say(*demo_notices(run))
     _print_data(run, dataset)
     if space.recipe:
         say(f"Recipe:   with no GPU, {_describe_recipe(space)}")
@@ -82,7 +82,7 @@ def print_estimate(run: Run, dataset: Dataset) -> None:
     budget = run.space.budget
     if isinstance(budget, str):
         one_training = 3600 * guess.training_hours
-        is_enough = seconds(budget) > one_training
+        is_enough = budget_seconds(budget) > one_training
         buys = f"buys {guess.trainings:.1f}" if is_enough else "cannot finish one"
         say(f"Time:     a training takes roughly {duration(one_training)} {basis}; {budget} {buys}")
     else:
@@ -95,7 +95,7 @@ def print_estimate(run: Run, dataset: Dataset) -> None:
     for index, (trial, hours) in enumerate(guess.portfolio):
         settings = run.space.settings(trial.params)
         network = f"{'frozen' if settings.frozen_backbone else 'fine-tuned'} {settings.backbone}"
-        image_size = run.space.data.sized_for(settings).image_size
+        image_size = run.space.data.with_image_size_of(settings).image_size
         training = f"{settings.model} on {network} at {image_size} px"
         label = "Then:" if index == 0 else ""
         say(f"{label:10}{training}: {duration(3600 * hours)} of one worker")
@@ -114,7 +114,7 @@ def print_ending(run: Run, mlflow_page: str | None) -> None:
     """
     _print_why_unspent(run)
     model = SearchResult(run).final_model
-    contents = f" is the model to use: {composition(run, model)}" if model else ""
+    contents = f" is the model to use: {describe_members(run, model)}" if model else ""
     say(f"\nModel:    {run.folder / 'best'}{contents}")
     say(f"Report:   {run.folder / 'report.html'}")
     if mlflow_page:
@@ -122,7 +122,7 @@ def print_ending(run: Run, mlflow_page: str | None) -> None:
     if not SearchResult(run).test:
         command = shlex.join(["protoprop", "test", str(run.folder)])
         say(f"Next:     when you have finished searching, {command}")
-    say(*demo(run))
+    say(*demo_notices(run))
 
 
 def _print_data(run: Run, dataset: Dataset) -> None:
@@ -136,7 +136,7 @@ def _print_data(run: Run, dataset: Dataset) -> None:
     )
     if not vocabulary.column_sizes:  # The data has only one attribute column.
         return
-    say(f"Columns:  {', '.join(vocabulary.column_sizes)}. {cost_of_hiding(dataset)}")
+    say(f"Columns:  {', '.join(vocabulary.column_sizes)}. {describe_unseen_pairs(dataset)}")
     if run.space.validation.folds:
         fold_vocabulary = pair_fold(dataset, 0).vocabulary
         hidden_pairs = seen_pairs - fold_vocabulary.seen.sum()
@@ -151,7 +151,7 @@ def _describe_recipe(space: Space) -> str:
     """Return the default configuration's backbone, image size and precision."""
     settings = space.settings(space.default_params())
     network = f"frozen {settings.backbone}" if settings.frozen_backbone else settings.backbone
-    image_size = space.data.sized_for(settings).image_size
+    image_size = space.data.with_image_size_of(settings).image_size
     precision = "bfloat16" if settings.precision == "bfloat16" else "float32"
     return f"{network} at {image_size} px, in {precision}"
 
@@ -202,8 +202,8 @@ def _describe_budget(run: Run) -> str:
     budget = run.space.budget
     if isinstance(budget, str):
         return f"{budget} of wall time, divided as the trainings show their speed"
-    plan = first_plan(run, size(run.space, run.space.run_cap))
-    rung_sizes = plan.quotas
+    plan = forecast_search(run, count_configurations(run.space, run.space.run_cap))
+    rung_sizes = plan.rung_sizes
     final = plan.final
     parts = ["1 for the default configuration"]
     if plan.portfolio:
@@ -212,9 +212,9 @@ def _describe_budget(run: Run) -> str:
         trials = counted(rung_sizes[0], "trial")
         parts.append(f"about {trials}, {rung_sizes[-1]} of them to the end")
     seeds_by_purpose = {
-        "the final selection": final.race,
-        "the winner": final.winner,
-        "the default": final.priors,
+        "the final selection": final.selection_seeds,
+        "the winner": final.winner_seeds,
+        "the default": final.default_seeds,
     }
     fresh_seeds = [f"{count} for {purpose}" for purpose, count in seeds_by_purpose.items() if count]
     if fresh_seeds:
@@ -238,7 +238,7 @@ def _print_why_unspent(run: Run) -> None:
         say(f"\nThe search ended after {counted(trial_count, 'trial')}: {reason}.")
     if isinstance(space.budget, float) and space.budget - cost(run).spent >= 1:
         default_won = run.decision is not None and run.decision.winner == 0
-        spared_default_seeds = default_won and plan_finalists(space, space.budget).priors > 0
+        spared_default_seeds = default_won and plan_finalists(space, space.budget).default_seeds > 0
         if trial_count >= space.run_cap:
             reason = f"run_cap allows {space.run_cap} trials"
         elif spared_default_seeds and not run.out_of_hours:

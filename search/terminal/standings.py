@@ -7,6 +7,7 @@ from rich.progress_bar import ProgressBar
 from rich.table import Table as RichTable
 from rich.text import Text
 
+from protoprop.support.wording import counted
 from search.effects import estimate_effects
 from search.report import final_model_scores, settings
 from search.report.headline import METRICS_LEGEND, describe_spending, headline
@@ -24,7 +25,7 @@ from search.state.cost import cost
 from search.state.ranking import leaderboard, missing_trainings
 from search.state.records import Run, TestUse, Trial, TrialTest
 from search.state.result import SearchResult
-from search.strategy.plan import seconds_to_go, trainings_to_go
+from search.strategy.plan import estimate_seconds_left, estimate_trainings_left
 from search.terminal.console import plain_console, say, say_labelled, to_rich_table
 
 _MAX_LEADERS = 5
@@ -51,13 +52,13 @@ def describe_progress(run: Run, active: bool) -> str:
     Returns:
         A phrase such as "4.2 of 12 trainings spent, 7.8 left, 9 trials, about 2.0 min left".
     """
-    parts = [describe_spending(run), f"{len(run.search_trials)} trials"]
+    parts = [describe_spending(run), counted(len(run.search_trials), "trial")]
     finalists = run.finalist_trials
     planned_finalists = len(finalists) + len(missing_trainings(run))
     if planned_finalists:
         finished_finalists = sum(trial.finished for trial in finalists)
         parts.append(f"{finished_finalists}/{planned_finalists} follow-up trainings")
-    remaining_seconds = seconds_to_go(run) if active else None
+    remaining_seconds = estimate_seconds_left(run) if active else None
     if remaining_seconds:
         parts.append(f"about {duration(remaining_seconds)} left")
     return ", ".join(parts)
@@ -75,7 +76,7 @@ def render_leaderboard(run: Run, active: bool, width: int) -> RenderableType:
         An object for a Rich console to print.
     """
     spent_trainings = cost(run).spent
-    total_trainings = (spent_trainings + trainings_to_go(run)) or 1
+    total_trainings = (spent_trainings + estimate_trainings_left(run)) or 1
     progress = RichTable.grid(padding=(0, 2))
     progress.add_row(
         ProgressBar(total_trainings, spent_trainings, width=20),
@@ -109,7 +110,7 @@ def print_standings(run: Run, active: bool, details: bool = False) -> None:
     say_labelled(label, f"trial {best.trial.number}: {chosen}".rstrip(": "))
     effects = estimate_effects(run) if is_decided or details else None
     if run.space.searched and is_decided:
-        say_labelled("Settings", settings.finding(run, effects))
+        say_labelled("Settings", settings.describe_effects(run, effects))
     print_headline(result)
     if details:
         _print_table(_SELECTION_LEGEND, selection_table(run))

@@ -108,7 +108,7 @@ def _log_model(mirror: Mirror, best: Path, sha256: str) -> None:
             model_folder,
             python_model=pyfunc.__file__,
             artifacts={"best": best_copy.as_uri()},
-            code_paths=[str(path) for path in (package_folder, *imports.loose)],
+            code_paths=[str(path) for path in (package_folder, *imports.uninstalled)],
             pip_requirements=[f"{name}=={version(name).partition('+')[0]}" for name in packages],
             model_config=pyfunc.CONFIG,
             signature=pyfunc.signature(card.vocabulary),

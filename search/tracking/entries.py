@@ -10,14 +10,14 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from protoprop.support.files import encodable
+from protoprop.support.files import escape_surrogates
 from protoprop.support.hashing import checksum
 from search.effects import Effects
 from search.privacy import redact
 from search.report import settings
-from search.report.final_model import composition
+from search.report.final_model import describe_members
 from search.report.headline import METRICS_LEGEND, headline
-from search.report.notices import demo
+from search.report.notices import demo_notices
 from search.report.tables import as_markdown
 from search.state.records import Evaluation, Run, Trial
 from search.state.result import SearchResult
@@ -106,7 +106,7 @@ def trial_entry(run: Run, trial: Trial, written_evaluations: int, live: bool) ->
         The entry, with metric points only for the evaluations that MLflow lacks.
     """
     if trial.is_finalist:
-        name = f"trial {trial.source} ({trial.variation})"
+        name = f"trial {trial.source} ({trial.seed_or_fold})"
     else:
         name = f"trial {trial.number}"
     tags = {
@@ -199,7 +199,7 @@ def search_label(run: Run) -> str:
         experiment to share with others, its space's name stands in place of the folder's.
     """
     name = run.space.name if run.experiment else run.folder.resolve().name
-    return f"{encodable(name)} #{run.id[:4]}"
+    return f"{escape_surrogates(name)} #{run.id[:4]}"
 
 
 def rung_metric(run: Run, rung: float) -> str:
@@ -227,14 +227,14 @@ def description(run: Run, effects: Effects | None) -> str:
     """
     result = SearchResult(run)
     summary = headline(result)
-    lines = [f"**{notice.title}** {notice.text}" for notice in demo(run)]
+    lines = [f"**{notice.title}** {notice.text}" for notice in demo_notices(run)]
     for figure in summary.results:
         lines.append(f"**{figure.label}: {figure.value}.** {' '.join(figure.notes)}")
     if result.final_model:
-        made_of = composition(run, result.final_model)
+        made_of = describe_members(run, result.final_model)
         lines.append(f"**Model to use:** this run's logged model, which is `best/`: {made_of}.")
     if summary.results and run.space.searched:
-        finding = as_markdown(settings.finding(run, effects))
+        finding = as_markdown(settings.describe_effects(run, effects))
         lines.append(f"**Settings:** {summary.title}. {finding}")
     lines.append(f"Scores here are in percent, and metrics are fractions. {METRICS_LEGEND}")
     return "\n\n".join([*lines, GUIDE])
@@ -346,7 +346,7 @@ def _points(values: Mapping[str, float], time: float, step: int) -> Iterator[Met
 def _as_strings(values: Mapping[str, object]) -> dict[str, str]:
     """Return the values that are not None as text for MLflow, shortened and without credentials."""
     return {
-        key: redact(encodable(str(value)))[:_MAX_TEXT_LENGTH]
+        key: redact(escape_surrogates(str(value)))[:_MAX_TEXT_LENGTH]
         for key, value in values.items()
         if value is not None
     }

@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING
 from urllib.parse import quote, unquote, urlparse
 
 from search.cluster import default_runs_folder
-from search.privacy import QUIET, silence_telemetry, temporary_variables
+from search.privacy import TELEMETRY_OFF, silence_telemetry, temporary_variables
 
 if TYPE_CHECKING:
     from mlflow import MlflowClient
@@ -98,7 +98,7 @@ def restoring_configuration() -> Iterator[None]:
 
     This is for a process that is not ours, such as a user's notebook.
     """
-    with temporary_variables(QUIET):
+    with temporary_variables(TELEMETRY_OFF):
         import_module("mlflow")  # This sets up its logging as it would have for the caller.
         unset_defaults = {
             name: value for name, value in _DEFAULT_VARIABLES.items() if name not in os.environ

@@ -24,9 +24,9 @@ BATCH_INTERVAL = 5.0
 SYSTEM_METRICS_INTERVAL = 30.0
 LONGEST_RETRY_INTERVAL = 60.0
 # At its end, a launch waits this long for one request.
-REQUEST_PATIENCE = 10.0
+REQUEST_TIMEOUT = 10.0
 # It waits this long for importing MLflow, creating a store or uploading a file.
-LONG_JOB_PATIENCE = 120.0
+LONG_JOB_TIMEOUT = 120.0
 # It waits this long for all that is left to write, and less after an exception such as Ctrl-C.
 EXIT_LIMIT = 180.0
 INTERRUPTED_EXIT_LIMIT = 20.0
@@ -157,7 +157,7 @@ class Tracker:
             self._write_trials(to_write, live=True)
         if self._mirror and time.monotonic() >= self._next_system_metrics_at:
             self._next_system_metrics_at = time.monotonic() + SYSTEM_METRICS_INTERVAL
-            self._set_deadline(REQUEST_PATIENCE)
+            self._set_deadline(REQUEST_TIMEOUT)
             self._mirror.write_system_metrics()
 
     def _write_final_state(self) -> None:
@@ -166,29 +166,29 @@ class Tracker:
         run = self._run = read_run(self._run.folder)
         mirror = self._write_trials(run.trials, live=False)
         unfinished = self._interrupted or not all(trial.finished for trial in run.trials)
-        self._set_deadline(LONG_JOB_PATIENCE)
+        self._set_deadline(LONG_JOB_TIMEOUT)
         mirror.write_search(run, "KILLED" if unfinished else "FINISHED")
         if not self._interrupted:
-            self._set_deadline(LONG_JOB_PATIENCE)
+            self._set_deadline(LONG_JOB_TIMEOUT)
             from search.tracking.artifacts import upload
 
-            upload(mirror, run, progress=lambda: self._set_deadline(LONG_JOB_PATIENCE))
+            upload(mirror, run, progress=lambda: self._set_deadline(LONG_JOB_TIMEOUT))
 
     def _write_trials(self, trials: Iterable[Trial], live: bool) -> "Mirror":
         mirror = self._mirror or self._open_mirror()
-        self._set_deadline(REQUEST_PATIENCE)
+        self._set_deadline(REQUEST_TIMEOUT)
         mirror.check_parent()
         for trial in trials:
-            self._set_deadline(REQUEST_PATIENCE)
+            self._set_deadline(REQUEST_TIMEOUT)
             mirror.write_trial(self._run, trial, live)
         return mirror
 
     def _open_mirror(self) -> "Mirror":
-        self._set_deadline(LONG_JOB_PATIENCE)
+        self._set_deadline(LONG_JOB_TIMEOUT)
         from search.tracking.mirror import Mirror
 
         client = store.connect(self._uri)
-        self._mirror = Mirror(client, self._run, lambda: self._set_deadline(REQUEST_PATIENCE))
+        self._mirror = Mirror(client, self._run, lambda: self._set_deadline(REQUEST_TIMEOUT))
         return self._mirror
 
     def _set_deadline(self, seconds: float) -> None:

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 from protoprop.evaluation.answers import GradedAnswers
-from protoprop.model.assembly import Candidate, Trained, assemble, published_backbones
+from protoprop.model.assembly import Candidate, TrainedModel, assemble, fetch_frozen_backbones
 from protoprop.model.card import Member
 from protoprop.model.predictor import Predictor
 from protoprop.model.serialisation import Backbones
@@ -20,11 +20,11 @@ from protoprop.support.errors import InputError
 from protoprop.support.hashing import checksum
 from search.cluster.workers import TaskContext, TaskNeeds, Workers
 from search.errors import SearchError
-from search.results.export import as_member, trained_model, trial_dataset
-from search.results.final_test import run_dataset, testable_dataset
+from search.results.export import as_member, load_trained_model, trial_dataset
+from search.results.final_test import open_run_dataset, testable_dataset
 from search.results.measurement import prediction_metrics, protocol_metrics
 from search.state.journal import Journal
-from search.state.records import DeliveredScores, Role, Run, Trial, TrialTest
+from search.state.records import FinalModelScores, Role, Run, Trial, TrialTest
 from search.workflows.checks import require_same_files
 from search.workflows.refit import train_without_validation
 
@@ -78,11 +78,11 @@ def export_trial(
     with cache_lock(folder):
         if exported_trial(run, number):
             return folder
-        dataset = run_dataset(run, data)
+        dataset = open_run_dataset(run, data)
         member = as_member(run, trial)
         settings = [member.recipe.settings]
         try:
-            model = trained_model(run, trial)
+            model = load_trained_model(run, trial)
         except SearchError:
             notify(
                 f"The weights of trial {number} were not kept, so it is trained again to epoch "
@@ -99,7 +99,7 @@ def export_trial(
             "trial": number,
             "epoch": member.epoch,
         }
-        backbones = published_backbones([model], run.folder / "best" / WEIGHTS_FILE)
+        backbones = fetch_frozen_backbones([model], run.folder / "best" / WEIGHTS_FILE)
         needs = TaskNeeds(f"the model of trial {number}", dataset, settings)
         task = partial(_build_task, model, result, backbones, trial.sample)
         (stored,) = workers.map(needs, [task])
@@ -127,7 +127,7 @@ def test_trial(
     """
     run = journal.run
     model = StoredModel.read(export_trial(run, number, data, workers, notify))
-    dataset = testable_dataset(run_dataset(run, data), data or run.space.data.root)
+    dataset = testable_dataset(open_run_dataset(run, data), data or run.space.data.root)
     needs = TaskNeeds("the test", dataset, [model.card.recipe.settings], tests=True)
     ((by_protocol, as_predicted),) = workers.map(needs, [partial(_test_task, model)])
     test_use = TrialTest(time.time(), number, by_protocol, as_predicted)
@@ -160,19 +160,19 @@ def _trial_digest(run: Run, trial: Trial) -> str:
     return checksum([run.id, trial.number, trial.params, trial.seed, best_time])
 
 
-def _train_task(member: Member, sample: int | None, context: TaskContext) -> Trained:
+def _train_task(member: Member, sample: int | None, context: TaskContext) -> TrainedModel:
     previous_threads = torch.get_num_threads()
     # Another number of threads would round differently, and so give other weights.
     torch.set_num_threads(member.recipe.threads or previous_threads)
     try:
         trainer = train_without_validation(member, trial_dataset(context, sample), context)
-        return Trained(member, trainer.weights())
+        return TrainedModel(member, trainer.weights())
     finally:
         torch.set_num_threads(previous_threads)
 
 
 def _build_task(
-    model: Trained,
+    model: TrainedModel,
     result: dict[str, Any],
     backbones: Backbones,
     sample: int | None,
@@ -185,7 +185,7 @@ def _build_task(
 
 def _test_task(
     stored: StoredModel, context: TaskContext
-) -> tuple[dict[str, float], DeliveredScores]:
+) -> tuple[dict[str, float], FinalModelScores]:
     """Return the test metrics by the standard protocol, and those of `predict`'s answers."""
     dataset = context.dataset()
     model = Predictor(stored.card, stored.weights)

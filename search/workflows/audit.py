@@ -15,18 +15,18 @@ import torch
 from scipy.special import expit
 
 from protoprop.data import Dataset, load_image
-from protoprop.data.labels import written_cells
-from protoprop.data.splits.folds import image_folds, without_validation
+from protoprop.data.labels import labels_as_table
+from protoprop.data.splits.folds import image_folds, merge_validation_into_training
 from protoprop.data.vocabulary import ColumnLabels
 from protoprop.evaluation.calibration import inverse_temperature
-from protoprop.evaluation.held_out import HeldOut
+from protoprop.evaluation.held_out import HeldOutScores
 from protoprop.model.card import Card, Member
-from protoprop.support.files import encodable
+from protoprop.support.files import escape_surrogates
 from protoprop.support.hashing import checksum
 from search.cluster.workers import TaskContext, TaskNeeds, Workers
 from search.report.page import write_report
 from search.results.error_analysis import thumbnail
-from search.results.final_test import run_dataset
+from search.results.final_test import open_run_dataset
 from search.state.audit import Audit, read_audit
 from search.state.records import Run
 from search.workflows.checks import require_same_files
@@ -80,14 +80,14 @@ def audit(run: Run, data: str | None, workers: Workers, notify: Callable[[str], 
     first_member = card.members[0]
     settings = first_member.recipe.settings
     # The data is checked first, as a stored audit does not hold for labels that have changed since.
-    searched_data = run_dataset(run, data)
+    searched_data = open_run_dataset(run, data)
     basis = checksum([_METHOD_VERSION, run.fingerprint, asdict(settings), first_member.epoch])
     stored = read_audit(run.folder)
     if stored and stored.basis == basis:
         return stored
     all_settings = [member.recipe.settings for member in card.members]
     require_same_files(run.digests, all_settings, card.vocabulary)
-    dataset = without_validation(searched_data)
+    dataset = merge_validation_into_training(searched_data)
     folds = range(len(image_folds(dataset, _FOLDS)))
     needs = TaskNeeds("the audit", searched_data, [settings], trains=True)
     by_fold = workers.map(needs, [partial(_doubts_in_fold, first_member, fold) for fold in folds])
@@ -103,13 +103,15 @@ def audit(run: Run, data: str | None, workers: Workers, notify: Callable[[str], 
 
 def _doubts_in_fold(member: Member, number: int, context: TaskContext) -> list[_Doubt]:
     """Train without one fold of the images, and judge that fold's labels."""
-    fold = image_folds(without_validation(context.dataset()), _FOLDS)[number]
-    assert fold.val.within
-    _, audited_rows = fold.val.within
-    scores = train_without_validation(member, fold, context).held_out()["open"]
+    fold = image_folds(merge_validation_into_training(context.dataset()), _FOLDS)[number]
+    assert fold.val.selected_from
+    _, audited_rows = fold.val.selected_from
+    scores = train_without_validation(member, fold, context).validation_scores()["open"]
     vocabulary = fold.vocabulary
     by_column = zip(
-        vocabulary.cells(fold.train.labels), vocabulary.cells(fold.val.labels), strict=True
+        vocabulary.labels_by_column(fold.train.labels),
+        vocabulary.labels_by_column(fold.val.labels),
+        strict=True,
     )
     doubts = []
     for index, (training_labels, held_out_labels) in enumerate(by_column):
@@ -123,7 +125,10 @@ def _doubts_in_fold(member: Member, number: int, context: TaskContext) -> list[_
 def _has_rare_label(training_labels: ColumnLabels) -> torch.Tensor:
     """Return for each pair of the open world whether training has too few of either label."""
     vocabulary = training_labels.column.vocabulary
-    attributes, objects = vocabulary.pairs[training_labels.pairs[training_labels.known].ravel()].T
+    pairs_by_image = training_labels.pairs[training_labels.known].tolist()
+    # A row repeats a pair where other images have more values, and each must count once.
+    attributes = vocabulary.pairs[[pair for pairs in pairs_by_image for pair in set(pairs)], 0]
+    objects = vocabulary.pairs[[pairs[0] for pairs in pairs_by_image], 1]
     attribute_counts = np.bincount(attributes, minlength=len(vocabulary.attributes))
     object_counts = np.bincount(objects, minlength=len(vocabulary.objects))
     is_rare = np.logical_or.outer(
@@ -133,7 +138,7 @@ def _has_rare_label(training_labels: ColumnLabels) -> torch.Tensor:
 
 
 def _best_alternatives(
-    held_out: HeldOut, has_rare_label: torch.Tensor
+    held_out: HeldOutScores, has_rare_label: torch.Tensor
 ) -> tuple[torch.Tensor, torch.Tensor]:
     """Return for each image the best other pair, and its log odds against the label.
 
@@ -155,8 +160,8 @@ def _build_audit(doubts: list[_Doubt], dataset: Dataset, card: Card, basis: str)
     `doubts` come strongest first. An image's strongest gives its suggested object and confidence.
     """
     split = dataset.train
-    open_columns = dataset.vocabulary.opened().columns
-    label_table = written_cells(dataset.vocabulary, split.labels, card.recipe.data.separator)
+    open_columns = dataset.vocabulary.open_world().columns
+    label_table = labels_as_table(dataset.vocabulary, split.labels, card.recipe.data.separator)
     rows: dict[int, dict[str, Any]] = {}
     for log_odds, row, column_index, alternative in doubts:
         confidence = float(expit(log_odds))
@@ -168,7 +173,7 @@ def _build_audit(doubts: list[_Doubt], dataset: Dataset, card: Card, basis: str)
             labels = {name: values[row] for name, values in label_table.items()}
             suggested = labels | {"object": obj}
             rows[row] = {
-                "image": encodable(split.files[row]),
+                "image": escape_surrogates(split.files[row]),
                 **labels,
                 **{f"suggested_{name}": value for name, value in suggested.items()},
                 "confidence": confidence,

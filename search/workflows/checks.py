@@ -3,10 +3,10 @@
 import itertools
 from collections.abc import Callable, Iterable, Mapping, Sequence
 
-from protoprop.backbones import SHAPING
+from protoprop.backbones import BACKBONE_SETTINGS
 from protoprop.backbones.sources import DownloadError, fetch_weights
 from protoprop.data import Vocabulary
-from protoprop.settings import COUPLED, Settings
+from protoprop.settings import COUPLED_SETTINGS, Settings
 from protoprop.support.errors import InputError
 from search.cluster.requirements import variants_naming_files
 from search.space import Space
@@ -53,14 +53,14 @@ def check_backbones(space: Space) -> None:
     Raises:
         InputError: A backbone cannot be built, or its weights are missing or do not fit.
     """
-    variants = list(itertools.islice(space.variants(SHAPING), _MAX_CHECKED_BACKBONES + 1))
+    variants = list(itertools.islice(space.variants(BACKBONE_SETTINGS), _MAX_CHECKED_BACKBONES + 1))
     if len(variants) > _MAX_CHECKED_BACKBONES:
         variants = list(space.variants(()))
     for settings in variants:
         if settings.weights != "none" or settings.backbone not in ("small", "resnet18"):
             from protoprop.backbones.build import build_backbone
 
-            build_backbone(settings, space.data.sized_for(settings).image_size)
+            build_backbone(settings, space.data.with_image_size_of(settings).image_size)
 
 
 def backbone_sizes(space: Space, downloaded: bool = True) -> dict[str, int]:
@@ -94,12 +94,12 @@ def check_methods(space: Space, vocabulary: Vocabulary) -> None:
             it needs.
     """
     for settings in variants_naming_files(space):
-        if vocabulary.column_sizes or settings.uses_text:
+        if vocabulary.column_sizes or settings.uses_text_features:
             from protoprop.methods import registry, text_features
 
-            registry.model_class(settings).require_fit(settings.model, vocabulary)
-            if settings.uses_text:
-                text_features.check(settings)
+            registry.model_class(settings).check_attribute_columns(settings.model, vocabulary)
+            if settings.uses_text_features:
+                text_features.check_text_settings(settings)
 
 
 def check_plugins(space: Space, vocabulary: Vocabulary) -> None:
@@ -117,12 +117,12 @@ def check_plugins(space: Space, vocabulary: Vocabulary) -> None:
     plugin_settings = [setting.name for plugin in space.plugins for setting in plugin.settings]
     variants: list[Settings] = []
     for name in ("model", *plugin_settings):
-        variants += space.variants((*COUPLED, name))
+        variants += space.variants((*COUPLED_SETTINGS, name))
     for settings in dict.fromkeys(variants):
         if settings.plugin:
             from protoprop.methods.plugins.check import check_method
 
-            check_method(settings, space.data.sized_for(settings).image_size, vocabulary)
+            check_method(settings, space.data.with_image_size_of(settings).image_size, vocabulary)
 
 
 def check_sampler(space: Space) -> None:
@@ -133,7 +133,7 @@ def check_sampler(space: Space) -> None:
     Args:
         space: The search space.
     """
-    if space.own_sampler:
+    if space.has_custom_sampler:
         from search.strategy.sampling.proposer import Proposer
 
         made_up = Evaluation(1.0, {space.metric.key: 0.5, "auc_exact": 0.5})
@@ -141,7 +141,7 @@ def check_sampler(space: Space) -> None:
         Proposer(space, ()).propose([default_trial])
 
 
-def check_new(space: Space) -> None:
+def check_new_space(space: Space) -> None:
     """Refuse in a new search the options that only a resumed run may keep.
 
     Args:
@@ -198,7 +198,7 @@ def require_same_files(
         )
 
 
-def check_texts(variants: Iterable[Settings], vocabulary: Vocabulary) -> None:
+def check_distinct_labels(variants: Iterable[Settings], vocabulary: Vocabulary) -> None:
     """Refuse labels that a text tower cannot tell apart.
 
     Args:
@@ -209,7 +209,7 @@ def check_texts(variants: Iterable[Settings], vocabulary: Vocabulary) -> None:
         InputError: Two labels get the same text features.
     """
     for settings in variants:
-        if settings.uses_text:
-            from protoprop.methods.text_features import require_distinct
+        if settings.uses_text_features:
+            from protoprop.methods.text_features import require_distinct_features
 
-            require_distinct(settings, vocabulary)
+            require_distinct_features(settings, vocabulary)

@@ -15,7 +15,7 @@ from protoprop.settings import DataConfig
 from protoprop.support.errors import FieldError, InputError
 from search.report.comparison.entries import ComparisonEntry, search_entry
 from search.space import Space
-from search.space.loading import absolute
+from search.space.loading import absolute_path
 from search.state import journal
 from search.state.ranking import winner
 from search.state.records import Run
@@ -61,7 +61,7 @@ class ComparisonCell:
         """
         check_methods(space, data.dataset.vocabulary)
         try:
-            resume.resumable(resume.new_run(self.folder, space, data))
+            resume.resumable_run(resume.new_run(self.folder, space, data))
         except InputError as error:
             raise InputError(
                 f"{error}\nTo start {self.model} again and keep the others, move that folder."
@@ -83,7 +83,7 @@ class ComparisonCell:
         return replace(entry, problem=error, failed=True) if error else entry
 
 
-def first_begun(folders: Iterable[Path]) -> Run | None:
+def first_run_with_results(folders: Iterable[Path]) -> Run | None:
     """Return the first run among some folders that has a result.
 
     A comparison's other searches follow it, so that all have one split and one set of defaults.
@@ -95,7 +95,7 @@ def first_begun(folders: Iterable[Path]) -> Run | None:
         The run, or None if no trial in any of them has been validated.
     """
     for folder in folders:
-        run = resume.begun(folder)
+        run = resume.run_with_results(folder)
         if run:
             return run
     return None
@@ -174,7 +174,7 @@ def _split_names(runs: Sequence[Run]) -> list[str | None]:
     return names
 
 
-def listed(names: Sequence[str | PathLike[str]] | PathLike[str]) -> list[str]:
+def split_at_commas(names: Sequence[str | PathLike[str]] | PathLike[str]) -> list[str]:
     """Flatten the values of a flag that may be repeated, or given as a comma-separated list.
 
     Args:
@@ -197,7 +197,7 @@ def is_table(name: str) -> bool:
     Returns:
         True if that path exists, whatever it holds.
     """
-    return os.path.exists(absolute(name))  # noqa: PTH110
+    return os.path.exists(absolute_path(name))  # noqa: PTH110
 
 
 def split_changes(data: DataConfig, name: str, flag: str) -> dict[str, Any]:
@@ -217,7 +217,7 @@ def split_changes(data: DataConfig, name: str, flag: str) -> dict[str, Any]:
         InputError: The name is neither a ratio nor a path, or the data states one fixed split.
     """
     if is_table(name):
-        return {"root": absolute(name)}
+        return {"root": absolute_path(name)}
     try:
         unseen_share = unseen_percent(name) / 100
     except FieldError:
@@ -225,7 +225,7 @@ def split_changes(data: DataConfig, name: str, flag: str) -> dict[str, Any]:
             f"{flag} {name}: no such split. Give unseen:seen, such as 4:6, or a table's path."
         ) from None
     labels = read_labels(replace(data, split=name))
-    if "split" in labels.options:
+    if "split" in labels.config_keys:
         return {"split": name}
     if any(row.split for row in labels.rows):
         raise InputError(

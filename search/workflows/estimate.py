@@ -8,18 +8,18 @@ import torch
 
 from protoprop.data import Dataset, Split
 from protoprop.data.images.transforms import evaluation_view, training_view
-from protoprop.settings import CACHEABLE
+from protoprop.settings import CACHEABLE_AUGMENTATIONS
 from protoprop.support.devices import default_device, device_name
 from protoprop.training.loop import validation_epochs
-from protoprop.training.probe import probe
+from protoprop.training.probe import measure_cost
 from search.cluster import requirements, sizing
 from search.cluster.machine import usable_cpus, usable_memory
 from search.space import Space
-from search.space.grid import size
-from search.space.sections import seconds
-from search.state.cost import price
+from search.space.grid import count_configurations
+from search.space.sections import budget_seconds
+from search.state.cost import full_training_cost
 from search.state.records import Run, Trial
-from search.strategy.plan import first_plan
+from search.strategy.plan import forecast_search
 from search.strategy.pricing import Pricing
 
 _CPU_BATCH_SIZE = 16
@@ -40,7 +40,7 @@ class TimeEstimate:
         finalist_hours: The time of the trainings after them, which share it too.
         run_bytes: The size of the checkpoints and weights that the run keeps.
         cache_bytes: The size of the cached images and features, on each node.
-        at_once: How many trials run at a time. On a GPU it is taken to be one.
+        parallel_trials: How many trials run at a time. On a GPU it is taken to be one.
         trainings: How many full trainings the budget buys.
         portfolio: The portfolio's entries that fit in the budget, each with its hours on a worker.
     """
@@ -52,7 +52,7 @@ class TimeEstimate:
     finalist_hours: float
     run_bytes: float
     cache_bytes: float
-    at_once: int
+    parallel_trials: int
     trainings: float
     portfolio: list[tuple[Trial, float]]
 
@@ -78,7 +78,9 @@ def estimate(run: Run, dataset: Dataset) -> TimeEstimate:
 
     # Time the steps. Pretrained weights are loaded only for language, so little is downloaded.
     batch_size = min(settings.batch_size, train_images)
-    has_cached_features = settings.frozen_backbone and settings.augmentation in CACHEABLE
+    has_cached_features = (
+        settings.frozen_backbone and settings.augmentation in CACHEABLE_AUGMENTATIONS
+    )
     if not (on_gpu or has_cached_features):
         batch_size = min(batch_size, _CPU_BATCH_SIZE)
     sample = replace(
@@ -89,9 +91,9 @@ def estimate(run: Run, dataset: Dataset) -> TimeEstimate:
     previous_threads = torch.get_num_threads()
     torch.set_num_threads(threads)
     try:
-        weights = settings.weights if settings.uses_text else "none"
+        weights = settings.weights if settings.uses_text_features else "none"
         probe_settings = replace(settings, weights=weights, batch_size=batch_size)
-        measured = probe(probe_settings, sample, space.data, device)
+        measured = measure_cost(probe_settings, sample, space.data, device)
     finally:
         torch.set_num_threads(previous_threads)
 
@@ -106,12 +108,12 @@ def estimate(run: Run, dataset: Dataset) -> TimeEstimate:
         trial_hours = pricing.unit_seconds / 3600
 
     # Plan the search. A budget in wall time is first converted to full trainings.
-    configurations = size(space, space.run_cap)
+    configurations = count_configurations(space, space.run_cap)
     affordable_trainings = None
     if isinstance(space.budget, str):
-        worker_hours = parallel_trials * seconds(space.budget) / 3600 - feature_hours
+        worker_hours = parallel_trials * budget_seconds(space.budget) / 3600 - feature_hours
         affordable_trainings = max(worker_hours, trial_hours) / trial_hours
-    plan = first_plan(run, configurations, affordable_trainings)
+    plan = forecast_search(run, configurations, affordable_trainings)
     search_hours = trial_hours * plan.search
     finalists = plan.final.total
 
@@ -122,18 +124,22 @@ def estimate(run: Run, dataset: Dataset) -> TimeEstimate:
     portfolio = []
     for trial in plan.portfolio:
         is_head = pricing.estimate(trial.params).work == "head"
-        training_hours = price(trial, space) * (trial_hours if is_head else backbone_hours)
+        training_hours = full_training_cost(trial, space) * (
+            trial_hours if is_head else backbone_hours
+        )
         entry_hours = training_hours + trial.features * backbone_hours
         portfolio.append((trial, entry_hours))
         # The plan has counted this entry at the speed of the default's training.
-        search_hours += entry_hours - trial_hours * (price(trial, space) + trial.features)
+        search_hours += entry_hours - trial_hours * (
+            full_training_cost(trial, space) + trial.features
+        )
     longest_hours = (space.max_hours or math.inf) + trial_hours
 
     # Add up the disk space. The two further models are the default configuration's and `best/`.
     paused = min(space.checkpoints.paused, configurations) if run.rungs else 0
     stored_models = space.checkpoints.keep + finalists + parallel_trials + 2
     checkpoints = parallel_trials + paused + stored_models / _CHECKPOINT_TO_WEIGHTS
-    data = space.data.sized_for(settings)
+    data = space.data.with_image_size_of(settings)
     train_size = training_view(data, dataset, settings.augmentation).size
     eval_size = evaluation_view(data, dataset).size
     image_bytes = 3 * (train_images * train_size**2 + (val_images + test_images) * eval_size**2)
@@ -157,7 +163,7 @@ def estimate(run: Run, dataset: Dataset) -> TimeEstimate:
         finalist_hours=math.ceil(finalists / parallel_trials) * trial_hours,
         run_bytes=measured.checkpoint_bytes * checkpoints,
         cache_bytes=image_bytes + feature_set_bytes * feature_sets,
-        at_once=parallel_trials,
+        parallel_trials=parallel_trials,
         trainings=affordable_trainings or plan.total,
         portfolio=portfolio,
     )
@@ -166,8 +172,8 @@ def estimate(run: Run, dataset: Dataset) -> TimeEstimate:
 def _threads_and_parallel_trials(space: Space, on_gpu: bool) -> tuple[int, int]:
     """Return a trial's threads on this machine, as a launch would size it, and how many run."""
     machine = sizing.NodeShape(usable_cpus(), on_gpu, usable_memory())
-    memory = requirements.main_memory(space, on_gpu)
-    trial_request = sizing.request(space.resources, [machine], on_gpu, memory)
+    memory = requirements.estimate_main_memory(space, on_gpu)
+    trial_request = sizing.trial_request(space.resources, [machine], on_gpu, memory)
     parallel_trials = max(1, trial_request.slots(machine))
     if space.resources.concurrency != "auto":
         parallel_trials = min(parallel_trials, space.resources.concurrency)
@@ -177,8 +183,10 @@ def _threads_and_parallel_trials(space: Space, on_gpu: bool) -> tuple[int, int]:
 def _repeat_first_images(split: Split, count: int) -> Split:
     """Return a split of `count` rows that repeat the first few images, so few are decoded."""
     first = split.select(split.name, np.arange(len(split)) < _CPU_BATCH_SIZE)
-    first = replace(first, within=None)
+    first = replace(first, selected_from=None)
     rows = np.arange(count) % len(first)
     files = tuple(first.files[row] for row in rows)
     labels = first.labels[rows]
-    return Split(first.name, first.root, files, labels, first.candidate, within=(first, rows))
+    return Split(
+        first.name, first.root, files, labels, first.candidate, selected_from=(first, rows)
+    )

@@ -10,7 +10,7 @@ from protoprop.data import Dataset, fingerprint, open_dataset, reopen_dataset, w
 from protoprop.data.dataset import SplitName
 from protoprop.data.labels import MISSING, LabelRow, Labels, named_pairs
 from protoprop.data.opening import without_missing
-from protoprop.data.readers.columns import Columns, NoHeaderError
+from protoprop.data.readers.columns import ColumnMapping, NoHeaderError
 from protoprop.data.readers.layouts import read_labels
 from protoprop.model.assessment import assess
 from protoprop.model.card import Card
@@ -20,7 +20,7 @@ from protoprop.model.stored import IMAGES_FILE, model_file, model_folder
 from protoprop.settings import DataConfig, World
 from protoprop.support.errors import InputError
 from protoprop.support.wording import counted
-from search.space.loading import absolute
+from search.space.loading import absolute_path
 from search.state import journal
 
 
@@ -41,7 +41,8 @@ def data_config(card: Card, root: str, columns: dict[str, str], **keys: Any) -> 
     """
     trained_on = card.recipe.data
     is_training_data = (
-        root == trained_on.root or Path(absolute(root)).resolve() == Path(trained_on.root).resolve()
+        root == trained_on.root
+        or Path(absolute_path(root)).resolve() == Path(trained_on.root).resolve()
     )
     if is_training_data:
         base = trained_on
@@ -158,9 +159,9 @@ def evaluate(
         assessment = assess(model, scored_labels, world, new_share).as_dict()
         if tested_run:
             # The import is late, as it loads the report's libraries.
-            from search.results.publish import count_test_use
+            from search.results.publish import record_test_use
 
-            count_test_use(tested_run)
+            record_test_use(tested_run)
     # `assess` allows this only for a stored model that was validated in the open world.
     if assessment["world"] == "open" and card.depends_on_pair_list:
         notes.append("These scores depend on the unseen pairs that the model's data lists.")
@@ -209,7 +210,7 @@ def _with_all_attribute_columns(model: Predictor, data: DataConfig) -> tuple[Dat
     """
     model_columns = list(model.vocabulary.column_sizes)
     all_names = {name.casefold() for name in model_columns}
-    asked_names = {name.casefold() for name in Columns(data.columns).attributes()}
+    asked_names = {name.casefold() for name in ColumnMapping(data.columns).attribute_names()}
     if asked_names < all_names:
         with suppress(NoHeaderError):
             widened = replace(data, columns=data.columns | {"attribute": model_columns})

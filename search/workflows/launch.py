@@ -20,7 +20,7 @@ from search.privacy import redact
 from search.state.invocation import Invocation
 from search.state.journal import Journal
 from search.state.records import Commit, Launch, Run, Trial
-from search.state.store import open_store, sign_store
+from search.state.store import open_store, write_launch_marker
 from search.state.summary import write_summary
 from search.tracking import Tracker
 from search.workflows.resume import retrain_lost_models
@@ -134,11 +134,11 @@ def _train_remaining(
     run = journal.run
     coordinator = Coordinator(journal, open_store(run), _TrackerAndDisplay(tracker, display))
     if coordinator.is_out_of_time():
-        coordinator.cut_short()
+        coordinator.end_at_deadline()
     if not coordinator.has_work():
         return
 
-    sign_store(run)
+    write_launch_marker(run)
     if not cluster.uses_cluster(address):
         cache_features(run.space, dataset, coordinator.advise)
     last_saved = 0.0
@@ -156,8 +156,8 @@ def _train_remaining(
     executor = import_module("search.engine.inline" if inline else "search.engine.tune")
     executor.execute(coordinator, dataset, address, tick)
     if coordinator.is_out_of_time():
-        coordinator.cut_short()
-    coordinator.remove_orphans()
+        coordinator.end_at_deadline()
+    coordinator.delete_orphan_files()
     display.refresh(run)
 
 

@@ -6,9 +6,9 @@ from functools import partial
 from pathlib import Path
 
 from protoprop.data import Dataset, fingerprint
-from protoprop.data.opening import open_whole
+from protoprop.data.opening import open_all_for_training
 from protoprop.evaluation.calibration import with_expected_shares
-from protoprop.model.assembly import Trained, build_predictor, published_backbones
+from protoprop.model.assembly import TrainedModel, build_predictor, fetch_frozen_backbones
 from protoprop.model.card import Card, Member, read_card
 from protoprop.model.serialisation import Backbones
 from protoprop.model.stored import CONFIG_FILE, WEIGHTS_FILE, StoredModel, model_file
@@ -19,7 +19,7 @@ from protoprop.training.loop import DivergedError, Trainer
 from search.cluster.workers import TaskContext, TaskNeeds, Workers
 from search.errors import SearchError
 from search.results.final_test import decided_winner
-from search.space.loading import absolute
+from search.space.loading import absolute_path
 from search.state.records import Run
 from search.workflows.checks import require_same_files
 
@@ -49,8 +49,8 @@ def refit(run: Run, data: str | None, workers: Workers, notify: Callable[[str], 
     settings = [member.recipe.settings for member in card.members]
     require_same_files(run.digests, settings, card.vocabulary)
     root = card.recipe.data.root if data is None else data
-    config = replace(card.recipe.data, root=root if root == BUILTIN_ROOT else absolute(root))
-    dataset = open_whole(config)
+    config = replace(card.recipe.data, root=root if root == BUILTIN_ROOT else absolute_path(root))
+    dataset = open_all_for_training(config)
     vocabulary = dataset.vocabulary
     pair_count = int(vocabulary.seen.sum())
     notify(f"{counted(len(dataset.train), 'image')} of {counted(pair_count, 'pair')}.")
@@ -86,7 +86,7 @@ def refit(run: Run, data: str | None, workers: Workers, notify: Callable[[str], 
         result=result,
     )
     folder = run.folder / FOLDER
-    backbones = published_backbones(models, run.folder / "best" / WEIGHTS_FILE)
+    backbones = fetch_frozen_backbones(models, run.folder / "best" / WEIGHTS_FILE)
     (model,) = workers.map(
         TaskNeeds("the assembly of refit/", dataset, settings),
         [partial(_build_task, card, models, backbones)],
@@ -95,13 +95,13 @@ def refit(run: Run, data: str | None, workers: Workers, notify: Callable[[str], 
     return folder
 
 
-def _train_task(member: Member, context: TaskContext) -> Trained:
+def _train_task(member: Member, context: TaskContext) -> TrainedModel:
     trainer = train_without_validation(member, context.dataset(), context)
-    return Trained(member, trainer.weights())
+    return TrainedModel(member, trainer.weights())
 
 
 def _build_task(
-    card: Card, models: Sequence[Trained], backbones: Backbones, context: TaskContext
+    card: Card, models: Sequence[TrainedModel], backbones: Backbones, context: TaskContext
 ) -> StoredModel:
     return build_predictor(card, models, context.dataset(), backbones).stored
 

@@ -3,8 +3,8 @@
 A search that was stopped or killed resumes from its journal, in these steps:
 
 1. `new_run` describes the run that the command asks for.
-2. `open_run` locks the folder. It has `resumable` refuse a journal of a different search, and then
-   stores the new budget and the other keys that may change.
+2. `open_for_launch` locks the folder. It has `resumable_run` refuse a journal of a different
+   search, and then stores the new budget and the other keys that may change.
 3. `check_store` refuses a checkpoint store in which a launch would destroy work, and
    `retrain_lost_models` queues the trials whose weights are needed but lost.
 4. `search.workflows.launch` builds a new coordinator from the journal. That queues the trials which
@@ -26,15 +26,15 @@ from protoprop.data import (
     DataReport,
     Dataset,
     check_dataset,
+    encode_split,
     open_dataset,
     reopen_dataset,
-    split_rows,
 )
 from protoprop.data.fingerprints import images_digest
-from protoprop.data.splits.folds import has_folds
+from protoprop.data.splits.folds import supports_pair_folds
 from protoprop.settings import DataConfig
 from protoprop.support.errors import FieldError, InputError
-from protoprop.support.files import encodable
+from protoprop.support.files import escape_surrogates
 from protoprop.support.hashing import checksum
 from protoprop.training.named_files import changed_files
 from search.errors import SearchError
@@ -43,7 +43,12 @@ from search.space.sections import ValidationSection
 from search.state import journal
 from search.state.ranking import default_configuration, winner
 from search.state.records import Role, Run, Trial
-from search.state.store import LAUNCH_MARK, launch_mark, open_store, trial_files
+from search.state.store import (
+    LAUNCH_MARKER_PREFIX,
+    launch_marker_name,
+    open_store,
+    trial_file_names,
+)
 from search.strategy.asha import plan_rungs
 
 # A resumed search may change these keys of its space, and no others. They are budgets and
@@ -69,7 +74,7 @@ _CHANGEABLE_KEYS = (
 _OUTPUTS = "best", "refit", "test", "tables", "report.html", "summary.json", "trials.parquet"
 
 
-def begun(folder: Path) -> Run | None:
+def run_with_results(folder: Path) -> Run | None:
     """Read the run in a folder, provided that it has a result.
 
     Args:
@@ -131,15 +136,15 @@ def new_run(folder: Path, space: Space, data: DataReport) -> Run:
             space asks for.
     """
     path = str(folder.absolute())
-    if encodable(path) != path:
+    if escape_surrogates(path) != path:
         raise InputError(
-            f"{encodable(path)}: this name is not UTF-8, which Ray and MLflow need. Rename the "
-            "folder, or pass another --out."
+            f"{escape_surrogates(path)}: this name is not UTF-8, which Ray and MLflow need. "
+            "Rename the folder, or pass another --out."
         )
     dataset = data.dataset
     rungs = plan_rungs(space, len(dataset.train))
     warnings = tuple(data.warnings)
-    if space.validation.folds and not has_folds(dataset):
+    if space.validation.folds and not supports_pair_folds(dataset):
         cause = "training has no pair and no images to spare for a fold"
         if space.validation.folds != "auto":
             raise InputError(f"validation.folds: in {dataset.name}, {cause}. Give 0, or add pairs.")
@@ -154,7 +159,7 @@ def new_run(folder: Path, space: Space, data: DataReport) -> Run:
         rungs=rungs,
         data_warnings=warnings,
         chance=_chance_hm(dataset),
-        rows=split_rows(dataset),
+        rows=encode_split(dataset),
         left_out=dict(dataset.left_out),
         images=(len(dataset.train), len(dataset.val)),
     )
@@ -163,7 +168,7 @@ def new_run(folder: Path, space: Space, data: DataReport) -> Run:
 def _chance_hm(dataset: Dataset) -> float:
     """Return the validation HM of random guesses, with the best share of them on seen pairs."""
     by_column = []
-    for labels in dataset.vocabulary.cells(dataset.val.labels):
+    for labels in dataset.vocabulary.labels_by_column(dataset.val.labels):
         if labels.has_seen_and_unseen:
             seen_pairs = labels.column.vocabulary.seen.sum()
             unseen_pairs = len(set(labels.pairs[labels.unseen, 0]))
@@ -171,7 +176,7 @@ def _chance_hm(dataset: Dataset) -> float:
     return statistics.fmean(by_column)
 
 
-def resumable(wanted: Run) -> Run | None:
+def resumable_run(wanted: Run) -> Run | None:
     """Return the stored run that a launch would resume, and refuse one of a different search.
 
     Args:
@@ -209,7 +214,7 @@ def resumable(wanted: Run) -> Run | None:
 
 
 @contextmanager
-def open_run(
+def open_for_launch(
     wanted: Run, prefill: Callable[[Run], None] | None = None
 ) -> Iterator[journal.Journal]:
     """Lock a run folder, and open its journal to resume it or create a new one.
@@ -233,7 +238,7 @@ def open_run(
     except (FileExistsError, NotADirectoryError, PermissionError) as error:
         raise InputError(f"{wanted.folder}: {error.strerror}. Pass another --out.") from None
     with journal.locked(wanted.folder):
-        if resumable(wanted):
+        if resumable_run(wanted):
             run_journal = journal.Journal(wanted.folder)
         else:
             if prefill:
@@ -281,10 +286,10 @@ def check_store(run: Run) -> None:
     """
     if not run.space.checkpoints.storage:
         return
-    with open_store(run).checking() as store:
+    with open_store(run).translate_os_errors() as store:
         names = store.names()
-    stored_marks = {name for name in names if name.startswith(LAUNCH_MARK)}
-    foreign_marks = stored_marks - {launch_mark(launch) for launch in run.launches}
+    stored_marks = {name for name in names if name.startswith(LAUNCH_MARKER_PREFIX)}
+    foreign_marks = stored_marks - {launch_marker_name(launch) for launch in run.launches}
     if foreign_marks:
         raise InputError(
             f"{run.folder}: another copy of this run has gone on in {store.location}, and resuming "
@@ -293,7 +298,7 @@ def check_store(run: Run) -> None:
             f"{', '.join(sorted(foreign_marks))} there."
         )
     # A store that is not mounted looks empty, and must not be taken for lost work.
-    if any(trial.files for trial in run.trials) and not trial_files(names):
+    if any(trial.files for trial in run.trials) and not trial_file_names(names):
         raise SearchError(
             f"checkpoints.storage: {store.location} holds none of this run's files. Mount or "
             "restore it. If they are gone, pass a new --out and "
@@ -301,7 +306,7 @@ def check_store(run: Run) -> None:
         )
 
 
-def note_changed_test_images(run: Run, dataset: Dataset, notify: Callable[[str], None]) -> None:
+def warn_if_test_images_changed(run: Run, dataset: Dataset, notify: Callable[[str], None]) -> None:
     """Warn if the test images have changed since the run's last test.
 
     The data's fingerprint cannot show that. It leaves them out, so that no search opens one before
@@ -324,7 +329,7 @@ def _quoted_folder(run: Run) -> str:
     return shlex.quote(str(run.folder))
 
 
-def reopen(run_journal: journal.Journal, trials: Iterable[Trial]) -> None:
+def requeue_trials(run_journal: journal.Journal, trials: Iterable[Trial]) -> None:
     """Make ended trials pending again in the journal, so that the next launch trains them.
 
     A trial whose best weights or scores were kept retains its validations, and any other starts
@@ -336,11 +341,11 @@ def reopen(run_journal: journal.Journal, trials: Iterable[Trial]) -> None:
     """
     run = run_journal.run
     for trial in trials:
-        if run.space.budget is None and trial.competes:
+        if run.space.budget is None and trial.is_search_trial:
             # With no budget, it can still be promoted and enter the final selection.
             run.decision = None
             run_journal.save_run()
-        elif run.decision and trial.competes and trial.params in run.requested:
+        elif run.decision and trial.is_search_trial and trial.params in run.requested:
             # Its request counts as open again, so that it is compared with the winner.
             settled_count = min(run.requested.index(trial.params), run.decision.requests)
             run.decision = replace(run.decision, requests=settled_count)
@@ -411,7 +416,7 @@ def _defining_values(run: Run) -> dict[str, str]:
     values |= {f"the code of {plugin.name}": plugin.digest for plugin in run.space.plugins}
     space = run.space.to_dict()
     del space["plugins"]
-    unlisted = {name: {"value": value} for name, value in run.space.unlisted.items()}
+    unlisted = {name: {"value": value} for name, value in run.space.setting_defaults.items()}
     space["parameters"] = unlisted | space["parameters"]
     for key, value in space.items():
         if isinstance(value, dict):

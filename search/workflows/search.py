@@ -67,12 +67,12 @@ def search(
     wanted.digests = file_digests(variants_naming_files(wanted.space), dataset.vocabulary)
 
     def prefill(run: Run) -> None:
-        from search.workflows.warm_start import read_source, warm_start
+        from search.workflows.warm_start import read_warm_start_source, warm_start
 
         if options.warm_start:
-            display.notify(warm_start(run, read_source(options.warm_start)))
+            display.notify(warm_start(run, read_warm_start_source(options.warm_start)))
 
-    with resume.open_run(wanted, prefill) as journal:
+    with resume.open_for_launch(wanted, prefill) as journal:
         run = journal.run
         ended = sum(trial.finished for trial in run.trials if trial.origin is None)
         if ended:
@@ -80,9 +80,11 @@ def search(
         if options.warm_start and run.launches:
             display.notify("--warm-start only begins a search, and this one has begun.")
         resume.check_store(run)
-        resume.note_changed_test_images(run, dataset, display.notify)
+        resume.warn_if_test_images_changed(run, dataset, display.notify)
         if options.retry_failed:
-            resume.reopen(journal, [trial for trial in run.trials if trial.state == "failed"])
+            resume.requeue_trials(
+                journal, [trial for trial in run.trials if trial.state == "failed"]
+            )
         resume.retrain_lost_models(journal, display.notify)
         mlflow_page = launch(
             journal,
@@ -103,13 +105,13 @@ def _write_results(
     journal: Journal, dataset: Dataset, options: LaunchOptions, display: Display, complete: bool
 ) -> None:
     """Export the final model, test it if asked and the launch is complete, and write the report."""
-    from search.results.export import export_winner
+    from search.results.export import export_final_model
     from search.results.publish import publish
 
     run = journal.run
     try:
         with open_workers(run, options.address, display.notify) as workers:
-            export_winner(journal, dataset, workers)
+            export_final_model(journal, dataset, workers)
             # The export counts towards a budget in wall time, and the test does not.
             journal.touch_launch(time.time())
             # Running the same command again must not be another use of the test set.

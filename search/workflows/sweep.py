@@ -12,10 +12,10 @@ from dataclasses import replace
 
 from protoprop.support.errors import InputError
 from search.report.sweep import Sweep, SweepPoint
-from search.results.final_test import decided_winner, run_dataset
+from search.results.final_test import decided_winner, open_run_dataset
 from search.space import Params, Space, Value
 from search.space.changes import with_changes
-from search.space.loading import absolute
+from search.space.loading import absolute_path
 from search.state import journal
 from search.state.invocation import Invocation
 from search.state.records import Role, Run, Trial
@@ -53,7 +53,7 @@ def plan_sweep(run: Run, param: str, values: Sequence[Value] | None) -> dict[Val
     configurations = {}
     for value in values:
         params = with_changes(run.space, winning_params, {param: value}, f"--param {param}")
-        checked_value = (run.space.unlisted | params)[param]
+        checked_value = (run.space.setting_defaults | params)[param]
         configurations[checked_value] = params
     return configurations
 
@@ -88,7 +88,7 @@ def train_sweep(
         InputError: The run's data or pretrained weights have changed, or the sweep is in use.
     """
     started = time.time()
-    dataset = run_dataset(run, data)
+    dataset = open_run_dataset(run, data)
     settings = [run.space.settings(params) for params in configurations.values()]
     require_same_files(run.digests, settings, dataset.vocabulary)
     wanted = _new_sweep_run(run, param, data)
@@ -118,7 +118,7 @@ def train_sweep(
             )
     best = decided_winner(run)
     points = [SweepPoint.of(value, trials, run.metric) for value, trials in trials_by_value.items()]
-    winning_value = (run.space.unlisted | best.params)[param]
+    winning_value = (run.space.setting_defaults | best.params)[param]
     also_changed = _other_changed_settings(configurations, best.params, param)
     return Sweep(
         wanted.folder, param, run.metric, best.trial.number, winning_value, points, also_changed
@@ -140,15 +140,15 @@ def _other_changed_settings(
 def _default_values(space: Space, winning_params: Params, param: str) -> list[Value]:
     """Return the values that the space lists, or a few across its range and the winner's own."""
     parameter = space.parameters.get(param)
-    if parameter is None or len(parameter.given(winning_params).values) == 1:
+    if parameter is None or len(parameter.case_for(winning_params).values) == 1:
         # This raises a better error if the setting is unknown, or the winner does not read it.
-        current = (space.unlisted | winning_params).get(param)
+        current = (space.setting_defaults | winning_params).get(param)
         with_changes(space, winning_params, {param: current}, "--param")
         raise InputError(
             f"--param {param}: the search did not vary it for the winner. Name its values, as in "
             "--values 0,10."
         )
-    parameter = parameter.given(winning_params)
+    parameter = parameter.case_for(winning_params)
     value_range = parameter.range
     if value_range is None:
         return list(parameter.values)
@@ -165,7 +165,7 @@ def _default_values(space: Space, winning_params: Params, param: str) -> list[Va
 def _new_sweep_run(search: Run, param: str, data: str | None) -> Run:
     """Return an empty run with the search's data, settings and validation epochs, and no budget."""
     space = search.space
-    config = space.data if data is None else replace(space.data, root=absolute(data))
+    config = space.data if data is None else replace(space.data, root=absolute_path(data))
     name = f"{space.name}-sweep-{param}"
     changes = {"name": name, "data": config, "budget": None, "max_hours": None}
     return Run(
@@ -195,7 +195,7 @@ def _queue_trial(sweep_journal: journal.Journal, params: Params, seed: int) -> T
             if trial.state in ("failed", "pruned"):
                 sweep_journal.restart_trial(trial)
             return trial
-    trial = Pricing(run).priced(Trial(len(run.trials), params, seed, role=Role.SWEEP))
+    trial = Pricing(run).assign_price(Trial(len(run.trials), params, seed, role=Role.SWEEP))
     sweep_journal.add_trial(trial)
     return trial
 

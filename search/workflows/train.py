@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from protoprop.compat import RELEASED_DEFAULTS
-from protoprop.methods.plugins.loading import find_plugin, names_code
+from protoprop.methods.plugins.loading import find_plugin, refers_to_plugin
 from protoprop.model.card import FORMAT, Card, Member, Recipe, read_card, settings_class
 from protoprop.model.stored import StoredModel
 from protoprop.settings import METHODS, DataConfig, Settings
@@ -19,12 +19,12 @@ from search.space.document import read_document
 from search.space.overrides import Override
 from search.space.sections import MetricName
 from search.state.records import Evaluation
-from search.workflows.checks import check_texts, check_world, require_same_files
+from search.workflows.checks import check_distinct_labels, check_world, require_same_files
 from search.workflows.resume import checked_data
 
 if TYPE_CHECKING:
     from protoprop.data import Dataset
-    from protoprop.model.assembly import Trained
+    from protoprop.model.assembly import TrainedModel
 
 # A trained model's config.yaml holds these keys too. They are ignored, as training derives them.
 _DERIVED_KEYS = (
@@ -84,7 +84,7 @@ def read_recipe(
         document.set(keys, value, origin)
     if data is not None:
         document.set(("data", "root"), data, "--data")
-    with document.locating():
+    with document.locating_errors():
         given = {key: value for key, value in document.values.items() if key not in _DERIVED_KEYS}
         file = _ConfigFile.from_dict(given)
         if file.format > FORMAT:
@@ -104,18 +104,18 @@ def read_recipe(
         plugins = settings_class(document.values).plugins
     except (KeyError, TypeError):
         raise InputError(
-            f"{document.place(['plugins'])}: is damaged. Copy the file again."
+            f"{document.location(['plugins'])}: is damaged. Copy the file again."
         ) from None
     method = setting_values.get("model", Settings.model)
-    with document.locating("settings"):
+    with document.locating_errors("settings"):
         known_methods = (*METHODS, *(plugin.name for plugin in plugins))
         if isinstance(method, str) and method not in known_methods:
             # A config.yaml may have come with someone's model, so what it names needs trust too.
-            require_trust([method] if names_code(method) else [], trust_code, path)
+            require_trust([method] if refers_to_plugin(method) else [], trust_code, path)
             plugins += (find_plugin(method, [path.parent, Path()]),)
-        settings = Settings.extended(plugins).from_dict(setting_values).alone()
+        settings = Settings.with_plugins(plugins).from_dict(setting_values).without_other_plugins()
     require_trust([plugin.name for plugin in settings.plugins], trust_code, path)
-    with document.locating("data"):
+    with document.locating_errors("data"):
         config = DataConfig.from_dict(data_values)
     return Recipe(
         settings=settings,
@@ -178,7 +178,7 @@ def train(
     data = checked_data(recipe.data)
     dataset = data.dataset
     if not card:
-        check_texts([recipe.settings], dataset.vocabulary)
+        check_distinct_labels([recipe.settings], dataset.vocabulary)
     for warning in data.warnings:
         warn(warning)
 
@@ -225,11 +225,11 @@ def _train_member(
     dataset: "Dataset",
     report: Callable[[Evaluation], None],
     warn: Callable[[str], None],
-) -> tuple["Trained", bool]:
+) -> tuple["TrainedModel", bool]:
     """Train one member. Return its weights at its best validation, and False if it diverged."""
     import torch
 
-    from protoprop.model.assembly import Trained
+    from protoprop.model.assembly import TrainedModel
     from protoprop.training.loop import DivergedError, Trainer
 
     if member.recipe.threads:
@@ -255,7 +255,9 @@ def _train_member(
             best = latest
             best_weights = trainer.weights()
     assert best is not None
-    return Trained(replace(member, recipe=recipe, epoch=best.epoch), best_weights), trainer.done
+    return TrainedModel(
+        replace(member, recipe=recipe, epoch=best.epoch), best_weights
+    ), trainer.done
 
 
 @contextmanager

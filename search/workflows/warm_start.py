@@ -23,7 +23,7 @@ from search.strategy.pricing import Pricing
 _MAX_RETRAINED = 3
 
 
-def read_source(folder: Path) -> Run:
+def read_warm_start_source(folder: Path) -> Run:
     """Read the earlier search that `--warm-start` names.
 
     Args:
@@ -73,11 +73,11 @@ def warm_start(run: Run, old: Run) -> str:
     affordable = int(space.budget / 3) if isinstance(space.budget, float) else _MAX_RETRAINED
     allowed_by_cap = space.run_cap if adopted_default else space.run_cap - 1
     for leader in leaderboard(old)[: min(_MAX_RETRAINED, affordable, allowed_by_cap)]:
-        params = space.nearest(old.space.unlisted | leader.params)
+        params = space.nearest(old.space.setting_defaults | leader.params)
         if all(trial.params != params for trial in run.trials):
             last_rung = max(run.rungs, default=None) if space.takes_steps(params) else None
             trial = Trial(0, params, space.seed, until=last_rung)
-            run.trials.append(Pricing(run).priced(trial))
+            run.trials.append(Pricing(run).assign_price(trial))
     for number, trial in enumerate(run.trials):
         trial.number = number
 
@@ -154,7 +154,7 @@ def _adoptable_trials(run: Run, old: Run) -> list[Trial]:
         final_states.append("pruned")
     adopted = []
     for trial in old.search_trials:
-        params = run.space.nearest(old.space.unlisted | trial.params)
+        params = run.space.nearest(old.space.setting_defaults | trial.params)
         is_in_space = _training_settings(run, params) == _training_settings(old, trial.params)
         if not is_in_space or trial.state not in final_states or was_cut_short(trial, old.space):
             continue
@@ -175,7 +175,7 @@ def _copy_models(run: Run, old: Run) -> None:
     to be trained again.
     """
     for either_run in old, run:
-        with open_store(either_run).checking() as store:
+        with open_store(either_run).translate_os_errors() as store:
             store.names()  # This refuses a store that cannot be reached.
     best_first = sorted(run.trials, key=lambda trial: score(trial, run.metric), reverse=True)
     leaders = [trial for trial in best_first if trial.state in ("complete", "pruned")]

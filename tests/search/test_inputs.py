@@ -8,10 +8,10 @@ import numpy as np
 import pandas as pd
 import pytest
 
-from search.cli.options import with_data_keys
+from search.cli.options import read_overrides
 from search.space import load_space
-from search.space.document import as_text
-from search.space.sections import parse_budget, seconds
+from search.space.document import to_json_text
+from search.space.sections import budget_seconds, parse_budget
 from search.state.records import Evaluation, Trial
 from search.strategy.curves import has_collapsed, is_flat
 from tests.search.commands import finish
@@ -37,11 +37,11 @@ assert setup() == before, (before, setup())
     [("1000000s", 10**6), ("1234567.5s", 1234567.5), ("1.50h", 5400), ("100m", 6000)],
 )
 def test_a_time_budget_keeps_every_digit(text, expected):
-    assert seconds(parse_budget(parse_budget(text))) == expected
+    assert budget_seconds(parse_budget(parse_budget(text))) == expected
 
 
 def test_a_column_may_be_named_with_an_emoji():
-    changes = with_data_keys([], ["attribute=🎨 finish"])
+    changes = read_overrides([], ["attribute=🎨 finish"])
     assert load_space("aoclevr", changes, data="builtin:shapes").data.columns == {
         "attribute": "🎨 finish"
     }
@@ -51,7 +51,7 @@ def test_a_column_may_be_named_with_an_emoji():
     "kind", [tuple, set, deque, np.array, pd.Series, iter, lambda _: range(1, 3)]
 )
 def test_any_sequence_is_a_list_of_values(kind):
-    assert json.loads(as_text({"graph_layers": kind([1, 2])})) == {"graph_layers": [1, 2]}
+    assert json.loads(to_json_text({"graph_layers": kind([1, 2])})) == {"graph_layers": [1, 2]}
 
 
 @pytest.mark.parametrize(("score", "collapsed"), [(1.0, False), (0.85, False), (0.08, True)])

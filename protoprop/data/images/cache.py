@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 from protoprop.data.dataset import Split
 from protoprop.data.images.decoding import ImageError, View, decode_rgb, fit_to_view
 from protoprop.data.images.scan import scan_images
-from protoprop.support.cache import cache_dir, filling_cache, is_intact, write_checksum
+from protoprop.support.cache import cache_dir, is_intact, write_checksum, writing_to_cache
 from protoprop.support.files import atomic_write
 from protoprop.support.hashing import short_hash
 from protoprop.support.progress import parallel_map
@@ -71,7 +71,7 @@ def cached_images(split: Split, view: View) -> CachedImages:
         return is_intact(pixels_path) and is_intact(aspects_path)
 
     if not is_cached():
-        with filling_cache(folder):
+        with writing_to_cache(folder):
             if not is_cached():  # Another process may have built it meanwhile.
                 _write_cache(pixels_path, aspects_path, split, view)
     return CachedImages(

@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 from PIL import ExifTags, Image, ImageCms, UnidentifiedImageError
 
-from protoprop.data.readers.formats import file_head, unsupported_image_reason
+from protoprop.data.readers.formats import read_first_bytes, unsupported_image_reason
 from protoprop.support.errors import InputError
 
 MAX_PIXELS = 150_000_000
@@ -253,7 +253,7 @@ def _open_with_pillow(source: str | Path | io.BytesIO, path: str | Path) -> Imag
 
 def _read_despite_flaws(path: str | Path) -> Image.Image | None:
     """Read a JPEG or PNG that has all its pixels, but a flaw around them that viewers ignore."""
-    head = file_head(path)
+    head = read_first_bytes(path)
     if head.startswith(_JPEG_START):
         return _read_jpeg_without_end_marker(path)
     if head.startswith(b"\x89PNG"):

@@ -6,7 +6,7 @@ import re
 from collections.abc import Iterable
 from pathlib import Path
 
-from protoprop.data.readers.formats import file_head, unsupported_image_reason
+from protoprop.data.readers.formats import read_first_bytes, unsupported_image_reason
 from protoprop.support.errors import InputError
 from protoprop.support.wording import counted, short_list
 
@@ -121,7 +121,7 @@ def _is_image(path: Path, look_inside: bool) -> bool:
         return not path.suffix
     if path.name.endswith(_BACKUP_ENDINGS) or not os.path.isfile(path):  # noqa: PTH113
         return False
-    return bool(_MAGIC_NUMBERS.match(file_head(path)))
+    return bool(_MAGIC_NUMBERS.match(read_first_bytes(path)))
 
 
 def skipped_file_warnings(root: Path, others: list[str]) -> list[str]:

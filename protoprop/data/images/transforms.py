@@ -86,10 +86,10 @@ def to_images(pixels: Tensor, size: int, windows: Tensor | None = None) -> Tenso
         x, y = (windows[:, :2, None] * steps + windows[:, 2:, None]).unbind(dim=1)
         grid = torch.stack(torch.broadcast_tensors(x[:, None, :], y[:, :, None]), dim=-1)
         images = grid_sample(images, grid, padding_mode="border", align_corners=False)
-    return resized(images, size)
+    return resize_images(images, size)
 
 
-def resized(images: Tensor, size: int) -> Tensor:
+def resize_images(images: Tensor, size: int) -> Tensor:
     """Resize square images bilinearly, unless they already have the wanted size.
 
     Args:

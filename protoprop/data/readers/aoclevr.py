@@ -7,7 +7,7 @@ from typing import Any
 
 from protoprop.data.images.decoding import ImageError, decode_rgb
 from protoprop.data.labels import SPLITS, LabelRow, Labels, Pair, pairs_in
-from protoprop.data.readers.columns import Columns
+from protoprop.data.readers.columns import ColumnMapping
 from protoprop.data.readers.locating import (
     MissingPartError,
     folders_near,
@@ -20,7 +20,7 @@ from protoprop.data.readers.unpickle import as_text, load_pickle
 from protoprop.data.splits.unseen_pairs import unseen_percent
 from protoprop.settings import DataConfig
 from protoprop.support.errors import FieldError, InputError
-from protoprop.support.wording import raise_all, short_list
+from protoprop.support.wording import raise_if_any, short_list
 
 METADATA = "objects_metadata.csv"
 _WHERE = "on the Google Drive that https://github.com/NVlabs/causal_comp links to"
@@ -72,11 +72,11 @@ def read_aoclevr(root: Path, name: str, config: DataConfig) -> Labels:
     if config.seen_seed:
         name += f" seen seed {config.seen_seed}"
     labels = Labels(name, root, [], benchmark=True)
-    labels.options = "split", "variant", "split_id", "seen_seed"
+    labels.config_keys = "split", "variant", "split_id", "seen_seed"
     _add_rows_from_pickle(labels, pickle_path)
     _add_size_and_material(labels, [folder / METADATA for folder in folders])
 
-    column_names = Columns(config.columns).attributes()
+    column_names = ColumnMapping(config.columns).attribute_names()
     if len(column_names) > 1:
         _make_attribute_columns(labels, column_names)
     elif column_names and column_names[0].lower() in _EXTRA_COLUMNS:
@@ -116,7 +116,7 @@ def _add_rows_from_pickle(labels: Labels, path: Path) -> None:
         for split in SPLITS:
             records = content[f"{split}_data"]
             rows = [
-                LabelRow.of(as_text(file).replace("\\", "/"), _as_pair(pair), split)
+                LabelRow.from_pair(as_text(file).replace("\\", "/"), _as_pair(pair), split)
                 for file, *pair in records
             ]
             # A list's order is kept, but a set has none.
@@ -143,8 +143,8 @@ def _add_size_and_material(labels: Labels, candidates: list[Path]) -> None:
             f"It is {_WHERE}."
         )
         return
-    table = read_table(table_path, Columns({"image": "image_filename", "split": ""}))
-    raise_all(table.errors.messages())
+    table = read_table(table_path, ColumnMapping({"image": "image_filename", "split": ""}))
+    raise_if_any(table.errors.messages())
     names = tuple(name for name in _EXTRA_COLUMNS if name in table.header)
     image_index = table.roles["image"]
     extra_indices = [table.header.index(name) for name in names]

@@ -15,9 +15,9 @@ from pathlib import Path, PurePosixPath
 from typing import IO
 
 from protoprop.data.images.discovery import is_junk
-from protoprop.data.readers.locating import entries, subfolders
+from protoprop.data.readers.locating import list_folder, subfolders
 from protoprop.data.readers.text import decode_text
-from protoprop.support.cache import cache_dir, file_stamp, filling_cache
+from protoprop.support.cache import cache_dir, file_stamp, writing_to_cache
 from protoprop.support.errors import InputError
 from protoprop.support.files import DISK_FULL
 from protoprop.support.hashing import short_hash
@@ -72,11 +72,11 @@ def find_archives(folder: Path) -> list[Path]:
     Returns:
         The archives' paths, in sorted order.
     """
-    archives = [path for path in entries(folder) if is_archive(path)]
+    archives = [path for path in list_folder(folder) if is_archive(path)]
     if archives:
         return archives
     for subfolder in subfolders(folder):
-        archives += [path for path in entries(subfolder) if is_archive(path)]
+        archives += [path for path in list_folder(subfolder) if is_archive(path)]
     return archives
 
 
@@ -100,7 +100,7 @@ def unpack_archives(contents: list[Path], archives: list[Path], encoding: str | 
         if path in archives:
             return cached_folder(path, encoding, lambda folder: _unpack(path, folder, encoding))
         if any(archive.parent == path for archive in archives):
-            return unpack_archives(entries(path), archives, encoding)
+            return unpack_archives(list_folder(path), archives, encoding)
         return path
 
     return folder_of_links({path.name: link_target(path) for path in contents})
@@ -148,7 +148,7 @@ def _make_folder_once(key: str, fill: Callable[[Path], None]) -> Path:
     target = cache_dir() / _CACHE_SUBFOLDER / key
     scratch = target.with_suffix(".partial")
     checksum_file = target.with_suffix(".seal")
-    with filling_cache(target):
+    with writing_to_cache(target):
         with suppress(OSError):
             if checksum_file.read_bytes() == _folder_checksum(target):
                 return target

@@ -30,8 +30,8 @@ _RESERVED_NAMES = (
     *("error", "abstained", "rank", "confidence", "correct"),
 )
 # These parts of messages show how to map a split's codes, ask for a new split, and map a column.
-HOW_TO_CODE = "--column train=0 --column val=1 --column test=2, with your own values"
-NEW_SPLIT = """--column split= (in a space file, data.columns: {split: ""})"""
+CODES_HINT = "--column train=0 --column val=1 --column test=2, with your own values"
+NEW_SPLIT_HINT = """--column split= (in a space file, data.columns: {split: ""})"""
 _MAP_HINT = "data.columns in the space file, or --column {}=NAME"
 
 
@@ -39,7 +39,7 @@ class NoHeaderError(InputError):
     """The error for a table that lacks a required column, or one that the user named."""
 
 
-class Columns:
+class ColumnMapping:
     """The user's instructions for reading a table, by which its columns are found.
 
     A role that the user did not map is looked for under its usual names.
@@ -81,7 +81,7 @@ class Columns:
         }
         self._mapped_attributes = names_by_role.get("attribute")
 
-    def attributes(self, header: Sequence[str] = ()) -> list[str]:
+    def attribute_names(self, header: Sequence[str] = ()) -> list[str]:
         """Return the names that the user gave for the attribute columns.
 
         Args:
@@ -129,7 +129,7 @@ class Columns:
             InputError: If two columns fit one role, one column has two roles, or an attribute
                 column's name is repeated or reserved.
         """
-        _check_attribute_names(self.attributes(header))
+        _check_attribute_names(self.attribute_names(header))
         mapped = self._mapped_names(header)
         roles = {}
         for role in _USUAL_NAMES | mapped:
@@ -163,7 +163,7 @@ class Columns:
     def _mapped_names(self, header: Sequence[str]) -> dict[str, str]:
         """Return the user's column name for each mapped role, with a role for each attribute."""
         mapped = dict(self._names_by_role)
-        for number, name in enumerate(self.attributes(header), start=1):
+        for number, name in enumerate(self.attribute_names(header), start=1):
             role = "attribute" if number == 1 else f"attribute {number}"
             mapped[role] = name
         return mapped

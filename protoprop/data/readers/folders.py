@@ -10,7 +10,12 @@ from protoprop.data.images.discovery import files_below, skipped_file_warnings
 from protoprop.data.labels import LabelRow, Labels, Pair
 from protoprop.data.readers.archives import without_archive_suffix
 from protoprop.data.readers.locating import MissingPartError
-from protoprop.data.readers.names import SPLIT_NAMES, normalise_label, spelling_errors, split_in
+from protoprop.data.readers.names import (
+    SPLIT_NAMES,
+    normalise_label,
+    spelling_errors,
+    split_named_in,
+)
 from protoprop.data.readers.text import decode_file_name
 from protoprop.support.errors import InputError
 from protoprop.support.wording import counted, short_list
@@ -56,17 +61,19 @@ def read_folders(root: Path, name: str, encoding: str | None) -> Labels:
     for file in files:
         folder = _folder_of(file)
         if folder in pairs:
-            rows.append(LabelRow.of(file, pairs[folder], splits.get(folder, "")))
+            rows.append(LabelRow.from_pair(file, pairs[folder], splits.get(folder, "")))
         else:
             unlabelled.append(file)
     labels = Labels(name, root, rows, warnings=warnings)
-    labels.slips += spelling_errors((str(root / folder), pair) for folder, pair in pairs.items())
+    labels.typo_errors += spelling_errors(
+        (str(root / folder), pair) for folder, pair in pairs.items()
+    )
     if unlabelled:
         labels.warnings.append(
             f"Left out {counted(len(unlabelled), 'image')} in no pair's folder: "
             f"{short_list(unlabelled)}."
         )
-    labels.slips += _pair_as_label_errors(root, rows[0], list(pairs.values()))
+    labels.typo_errors += _pair_as_label_errors(root, rows[0], list(pairs.values()))
     return labels
 
 
@@ -109,7 +116,9 @@ def _pop_splits(root: Path, names_by_folder: dict[str, list[str]]) -> dict[str, 
     # The split may come first (train2017/red_cube) or last (red_cube/train), but red/train is a
     # pair, so what remains must still name one.
     for position in (0, -1):
-        splits = {folder: split_in(names[position]) for folder, names in names_by_folder.items()}
+        splits = {
+            folder: split_named_in(names[position]) for folder, names in names_by_folder.items()
+        }
         remainders = [
             names[1:] if position == 0 else names[:-1] for names in names_by_folder.values()
         ]

@@ -29,7 +29,7 @@ _TABLE_REASONS = {
 }
 
 
-def file_head(path: str | Path) -> bytes:
+def read_first_bytes(path: str | Path) -> bytes:
     """Read the first bytes of a file, which tell its format.
 
     Args:
@@ -55,7 +55,7 @@ def unsupported_image_reason(path: str | Path) -> str:
         A phrase such as "HEIC, which is not read: convert it to JPEG or PNG", or "" if the file
         is of none of the known kinds.
     """
-    first_bytes = file_head(path)
+    first_bytes = read_first_bytes(path)
     for pattern, reason in _IMAGE_REASONS.items():
         if re.match(pattern, first_bytes, re.DOTALL):
             return reason

@@ -15,10 +15,10 @@ from pathlib import Path
 from protoprop.data.labels import LEFT_OUT, UNUSED, LabelRow, Labels, Pair
 from protoprop.data.readers.archives import folder_of_links
 from protoprop.data.readers.columns import (
-    HOW_TO_CODE,
-    NEW_SPLIT,
+    CODES_HINT,
+    NEW_SPLIT_HINT,
     REQUIRED_ROLES,
-    Columns,
+    ColumnMapping,
     attribute_column_indices,
     name_clash_errors,
 )
@@ -37,9 +37,9 @@ from protoprop.data.readers.paths import resolve_image_paths
 from protoprop.data.readers.tables import ONE_VALUE_HINT, SEPARATOR_HINT, RawTable, read_table
 from protoprop.settings import DataConfig
 from protoprop.support.errors import InputError
-from protoprop.support.files import encodable
+from protoprop.support.files import escape_surrogates
 from protoprop.support.tables import as_path_cell, as_text_cell
-from protoprop.support.wording import counted, raise_all, short_list
+from protoprop.support.wording import counted, raise_if_any, short_list
 
 # In a split that we write, this column says why a row is unused.
 LEFT_OUT_COLUMN = "left_out"
@@ -68,14 +68,14 @@ def read_labels_tables(
         NoHeaderError: If a table lacks a column that is needed.
         InputError: If a table is unreadable or empty, or has bad rows. Those are all listed.
     """
-    columns = Columns(config.columns, config.separator, literal=config.cells == "text")
+    columns = ColumnMapping(config.columns, config.separator, literal=config.cells == "text")
     tables = {path: read_table(path, columns, config.encoding) for path in table_splits}
     extra_names = tuple(
         dict.fromkeys(title for table in tables.values() for title in _extra_columns(table))
     )
     first = next(iter(tables.values()))
     attribute_names = tuple(
-        encodable(first.header[index]) for index in attribute_column_indices(first.roles)
+        escape_surrogates(first.header[index]) for index in attribute_column_indices(first.roles)
     )
     rows = {
         path: _label_rows(tables[path], split, extra_names, attribute_names, columns)
@@ -87,17 +87,17 @@ def read_labels_tables(
         likely_typos += [f"{name}: {clash}" for clash in name_clash_errors(attribute_names)]
     errors = [message for table in tables.values() for message in table.errors.messages()]
     if errors:
-        raise_all(errors + likely_typos)
+        raise_if_any(errors + likely_typos)
     for path in tables:
         if not rows[path]:
             raise InputError(f"{path}: has a header but no rows. Add a row for each image.")
 
     labels = Labels(name, folder, [], extra_names)
-    labels.slips = likely_typos
+    labels.typo_errors = likely_typos
     labels.tables = tuple(tables)
     labels.attribute_columns = attribute_names
     roles = ["object"] if len(attribute_names) > 1 else ["attribute", "object"]
-    labels.columns = {role: encodable(first.header[first.roles[role]]) for role in roles}
+    labels.columns = {role: escape_surrogates(first.header[first.roles[role]]) for role in roles}
     labels.warnings = [warning for table in tables.values() for warning in table.warnings]
     _add_rows_with_full_paths(labels, folder, tables, rows)
     labels.rows = resolve_image_paths(labels.root, labels.rows, config.encoding, labels.warnings)
@@ -164,7 +164,7 @@ def _label_rows(
     table_split: str,
     extra_names: Sequence[str],
     attribute_names: Sequence[str],
-    columns: Columns,
+    columns: ColumnMapping,
 ) -> list[LabelRow]:
     """Make a row of each record, and add what is wrong with any to the table's errors."""
     text_roles = [role for role in ("image", "split", "group") if role in table.roles]
@@ -199,7 +199,9 @@ def _label_rows(
             for value in column_cells[number]:
                 pairs.append((value, obj, name) if has_several_columns else (value, obj))
         group_id = normalise_label(group_ids[number])
-        extras = tuple("" if index is None else encodable(cells[index]) for index in extra_indices)
+        extras = tuple(
+            "" if index is None else escape_surrogates(cells[index]) for index in extra_indices
+        )
         rows.append(LabelRow(file, obj, tuple(pairs), splits[number], group_id, extras))
     return rows
 
@@ -217,7 +219,7 @@ def _label_column(
     table: RawTable,
     index: int,
     role: str,
-    columns: Columns,
+    columns: ColumnMapping,
     may_be_blank: bool = False,
 ) -> list[list[str]]:
     """Return each record's sorted labels in an attribute or object column, and record any errors.
@@ -287,14 +289,14 @@ def _without_na(table: RawTable, cell_labels: list[list[str]], role: str) -> lis
 
 def _check_text(table: RawTable, line: int, value: str, role: str) -> None:
     """Record an error for a control character or, except in a path, for invalid Unicode."""
-    if role != "image" and encodable(value) != value:
+    if role != "image" and escape_surrogates(value) != value:
         table.errors.add(line, f"the {role} is not Unicode text", "Write it as UTF-8.")
     elif _CONTROL_CHARACTER.search(value):
         cause = f"the {role} {value[:60]!r} holds a line break or a control character"
         table.errors.add(line, cause, "Remove it, or look for a stray quote.")
 
 
-def _parse_splits(table: RawTable, cells: list[str], columns: Columns) -> list[str]:
+def _parse_splits(table: RawTable, cells: list[str], columns: ColumnMapping) -> list[str]:
     """Return the split that each cell of the split column names, and record any errors."""
     codes = [cell.lower().removesuffix(".0") for cell in cells]
     title = table.header[table.roles["split"]]
@@ -302,8 +304,8 @@ def _parse_splits(table: RawTable, cells: list[str], columns: Columns) -> list[s
     unknown_codes = short_list(sorted(set(codes) - set(split_by_code)))
     remedy = (
         f"Give train, val, test or unused, or say what {unknown_codes} stand for: "
-        f"{HOW_TO_CODE}. If the column {title!r} is not a split, ignore it with "
-        f"{NEW_SPLIT}."
+        f"{CODES_HINT}. If the column {title!r} is not a split, ignore it with "
+        f"{NEW_SPLIT_HINT}."
     )
     for (line, _), code, cell in zip(table.records, codes, cells, strict=True):
         if code in split_by_code:

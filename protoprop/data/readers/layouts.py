@@ -7,19 +7,19 @@ from pathlib import Path
 from protoprop.data.labels import Labels
 from protoprop.data.readers import aoclevr, natural
 from protoprop.data.readers.archives import find_archives, is_archive, unpack_archives
-from protoprop.data.readers.columns import NEW_SPLIT, Columns, NoHeaderError
+from protoprop.data.readers.columns import NEW_SPLIT_HINT, ColumnMapping, NoHeaderError
 from protoprop.data.readers.folders import read_folders
 from protoprop.data.readers.formats import unsupported_table_reason
 from protoprop.data.readers.labels_table import read_labels_tables
-from protoprop.data.readers.locating import MissingPartError, entries, folders_near
-from protoprop.data.readers.names import split_in
-from protoprop.data.readers.tables import SUFFIXES
+from protoprop.data.readers.locating import MissingPartError, folders_near, list_folder
+from protoprop.data.readers.names import split_named_in
+from protoprop.data.readers.tables import TABLE_SUFFIXES
 from protoprop.data.readers.text import check_encoding
 from protoprop.data.shapes import read_shapes
 from protoprop.data.splits.stated import find_stated_split
 from protoprop.settings import BUILTIN_ROOT, DataConfig
 from protoprop.support.errors import FieldError, InputError
-from protoprop.support.wording import raise_all, short_list
+from protoprop.support.wording import raise_if_any, short_list
 
 # Archives are unpacked to this depth, as Google Drive packs a folder of archives into one more.
 _MAX_ARCHIVE_DEPTH = 2
@@ -43,7 +43,7 @@ def read_labels(config: DataConfig, *, lenient: bool = False) -> Labels:
     """
     labels = read_shapes(config) if config.root == BUILTIN_ROOT else _read_path(config, lenient)
     if not labels.tables:
-        requested_columns = Columns(config.columns).attributes()
+        requested_columns = ColumnMapping(config.columns).attribute_names()
         if len(requested_columns) > len(labels.attribute_columns):
             raise FieldError(
                 "columns",
@@ -74,9 +74,9 @@ def _read_path(config: DataConfig, lenient: bool) -> Labels:
     except PermissionError as error:
         raise InputError(f"{error.filename}: {error.strerror}. Check access.") from None
     if not lenient:
-        raise_all(labels.slips)
+        raise_if_any(labels.typo_errors)
     labels.copies = "identical" if labels.benchmark else config.copies
-    if not labels.has_split and not Columns(config.columns).wants_new_split:
+    if not labels.has_split and not ColumnMapping(config.columns).wants_new_split:
         find_stated_split(labels, path, config.encoding)
     return labels
 
@@ -92,12 +92,12 @@ def _read_folder_or_its_archives(
         archives = find_archives(folder) if depth else []
         if not archives:
             raise
-    return _unpack_and_read(entries(folder), archives, name, config, depth)
+    return _unpack_and_read(list_folder(folder), archives, name, config, depth)
 
 
 def _inside_wrappers(folder: Path) -> Path:
     """Descend through folders that hold nothing but one folder and perhaps some text files."""
-    contents = [path for path in entries(folder) if path.suffix not in (".txt", ".md")]
+    contents = [path for path in list_folder(folder) if path.suffix not in (".txt", ".md")]
     is_wrapper = len(contents) == 1 and contents[0].is_dir() and not contents[0].samefile(folder)
     return _inside_wrappers(contents[0]) if is_wrapper else folder
 
@@ -121,7 +121,7 @@ def _read_folder(folder: Path, name: str, config: DataConfig) -> Labels:
 
     The sources are a table named `labels`, a benchmark's files, other tables, and folders' names.
     """
-    contents = entries(folder)
+    contents = list_folder(folder)
     tables = _tables_in(folder)
     labels_tables = [path for path in tables if path.stem.lower() == "labels"]
     if labels_tables:
@@ -152,8 +152,10 @@ def _read_folder(folder: Path, name: str, config: DataConfig) -> Labels:
     return _read_folders_or_other_tables(folder, nearby, name, config)
 
 
-def _tables_in(folder: Path, suffixes: tuple[str, ...] = SUFFIXES) -> list[Path]:
-    return [path for path in entries(folder) if path.suffix.lower() in suffixes and path.is_file()]
+def _tables_in(folder: Path, suffixes: tuple[str, ...] = TABLE_SUFFIXES) -> list[Path]:
+    return [
+        path for path in list_folder(folder) if path.suffix.lower() in suffixes and path.is_file()
+    ]
 
 
 def _read_table(path: Path, name: str, config: DataConfig) -> Labels:
@@ -170,7 +172,7 @@ def _read_split_tables(folder: Path, tables: list[Path], name: str, config: Data
     relative_paths = {path: path.relative_to(folder).as_posix() for path in tables}
     table_splits = {}
     for path, relative_path in relative_paths.items():
-        split = split_in(relative_path)
+        split = split_named_in(relative_path)
         if split:
             table_splits[path] = split
     # Without their numbers, the shards of one table have one name.
@@ -202,11 +204,11 @@ def _read_table_or_folders(table: Path, name: str, config: DataConfig) -> Labels
         except MissingPartError:
             raise error from None
         labels.warnings.append(f"The labels are the folders' names, not the table's: {error}")
-        if not labels.has_split and not Columns(config.columns).wants_new_split:
+        if not labels.has_split and not ColumnMapping(config.columns).wants_new_split:
             text = table.read_bytes().lower()
             if re.search(rb"\btrain(ing)?\b", text) and re.search(rb"\b(test|val)", text):
-                hint = f"It seems to state a split; a new one takes {NEW_SPLIT}."
-                labels.doubt = f"{error} {hint}"
+                hint = f"It seems to state a split; a new one takes {NEW_SPLIT_HINT}."
+                labels.split_error = f"{error} {hint}"
         return labels
 
 
@@ -221,7 +223,7 @@ def _read_folders_or_other_tables(
         if not tables:
             # Each image may have a JSON file beside it, so those count only at the top.
             tables = _tables_in(folder, (".json",))
-        files = [path for below in nearby for path in entries(below) if not is_archive(path)]
+        files = [path for below in nearby for path in list_folder(below) if not is_archive(path)]
         reasons = [reason for reason in map(unsupported_table_reason, files) if reason]
         advice = reasons[:1]
         if tables:

@@ -19,7 +19,7 @@ class MissingPartError(InputError):
     """The error for a part of a data set that was not found, but may be inside an archive."""
 
 
-def entries(folder: Path) -> list[Path]:
+def list_folder(folder: Path) -> list[Path]:
     """List a folder's files and subfolders, except hidden ones and others such as `__MACOSX`.
 
     Args:

@@ -48,7 +48,7 @@ def normalise_label(label: str) -> str:
 
 
 @lru_cache(maxsize=4096)
-def name_words(text: str) -> frozenset[str]:
+def words_in_name(text: str) -> frozenset[str]:
     """Split the name of a column, file or folder into words.
 
     Args:
@@ -62,32 +62,32 @@ def name_words(text: str) -> frozenset[str]:
     return frozenset(re.sub(r"(?<=...)(?<!sub)(set|data)$", "", word.lower()) for word in words)
 
 
-def splits_in(text: str, but: str = "") -> set[str]:
+def splits_mentioned_in(text: str, ignoring: str = "") -> set[str]:
     """Find all the splits that a name mentions.
 
     Args:
         text: The name or path of a column, file or folder.
-        but: Text whose words do not count, such as an image's own labels.
+        ignoring: Text whose words do not count, such as an image's own labels.
 
     Returns:
         Any of "train", "val", "test" and "unused", and "other" for a word such as "holdout" that
         does not say which split is held out.
     """
-    words = name_words(text) - name_words(but)
+    words = words_in_name(text) - words_in_name(ignoring)
     return {_SPLIT_BY_WORD[word] for word in words if word in _SPLIT_BY_WORD}
 
 
-def split_in(text: str, but: str = "") -> str:
+def split_named_in(text: str, ignoring: str = "") -> str:
     """Return the one split that a name such as `train2017` stands for.
 
     Args:
         text: The name or path of a column, file or folder.
-        but: Text whose words do not count, such as an image's own labels.
+        ignoring: Text whose words do not count, such as an image's own labels.
 
     Returns:
         "train", "val" or "test" if the name mentions that split and no other, and otherwise "".
     """
-    splits = splits_in(text, but)
+    splits = splits_mentioned_in(text, ignoring)
     if len(splits) == 1 and splits <= set(SPLITS):
         return splits.pop()
     return ""

@@ -7,9 +7,9 @@ from typing import NamedTuple
 from protoprop.data.labels import SPLITS, LabelRow, Labels, Pair
 from protoprop.data.readers.locating import (
     MissingPartError,
-    entries,
     folders_near,
     holds_any,
+    list_folder,
     path_prefix,
 )
 from protoprop.data.readers.paths import resolve_image_paths
@@ -163,7 +163,7 @@ def _read_metadata(path: Path) -> list[_Entry]:
             if split not in SPLITS:
                 raise ValueError(f"{file} has the set {split!r}")
             original_path = as_text(record.get("_image", ""))
-            images.append(_Entry(LabelRow.of(file, pair, split), original_path))
+            images.append(_Entry(LabelRow.from_pair(file, pair, split), original_path))
     except (KeyError, TypeError, ValueError) as error:
         raise InputError(
             f"{path}: not a list of image, attr, obj and set ({error!r}). {_SPLITS_HINT}"
@@ -194,7 +194,7 @@ def _path_in_either_spelling(image_folder: Path) -> Callable[[_Entry], str]:
 
     MIT-States has "old car/" as downloaded, and "old_car/" once a script has renamed it.
     """
-    names_on_disk = {path.name.replace(" ", "_"): path.name for path in entries(image_folder)}
+    names_on_disk = {path.name.replace(" ", "_"): path.name for path in list_folder(image_folder)}
 
     def path_of(entry: _Entry) -> str:
         folder, slash, rest = entry.row.file.partition("/")

@@ -10,7 +10,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from protoprop.data.readers.archives import cached_folder
-from protoprop.data.readers.columns import Columns
+from protoprop.data.readers.columns import ColumnMapping
 from protoprop.support.progress import with_progress
 
 # Beside the unpacked images, this file lists each row's image.
@@ -19,7 +19,7 @@ _ROWS_PER_BATCH = 64
 
 
 def read_parquet(
-    path: Path, columns: Columns
+    path: Path, columns: ColumnMapping
 ) -> tuple[dict[str, list[Any]], dict[str, dict[str, str]], Path | None]:
     """Read a Parquet file's columns, and unpack any embedded images into the cache.
 

@@ -17,7 +17,7 @@ from urllib.parse import unquote
 
 from protoprop.data.images.discovery import SUFFIXES, files_below
 from protoprop.data.labels import LabelRow
-from protoprop.data.readers.names import split_in
+from protoprop.data.readers.names import split_named_in
 from protoprop.support.errors import InputError
 from protoprop.support.wording import counted, short_list
 
@@ -145,7 +145,7 @@ def _candidates(
     ending = given[start:]
     files = files_by_ending.get(ending, [])[:_MAX_CANDIDATES]
     in_same_split = [
-        file for file in files if row.split and split_in(posixpath.dirname(file)) == row.split
+        file for file in files if row.split and split_named_in(posixpath.dirname(file)) == row.split
     ]
     label_folders = {*map(_without_punctuation, row.pair), _without_punctuation("".join(row.pair))}
 
@@ -157,7 +157,7 @@ def _candidates(
         added = tuple(
             folder
             for folder in parts[: -len(ending)]
-            if folder not in label_folders and not (in_same_split and split_in(folder))
+            if folder not in label_folders and not (in_same_split and split_named_in(folder))
         )
         # photos/1.png is not masks/1.png, so a file name alone does not let folders be exchanged.
         if not dropped or len(ending) > 1 or added in ((), ("images",)):

@@ -16,17 +16,17 @@ from itertools import islice
 from pathlib import Path
 from typing import Any
 
-from protoprop.data.readers.columns import REQUIRED_ROLES, Columns, attribute_column_indices
+from protoprop.data.readers.columns import REQUIRED_ROLES, ColumnMapping, attribute_column_indices
 from protoprop.data.readers.formats import unsupported_table_reason
 from protoprop.data.readers.names import NA, normalise_label
 from protoprop.data.readers.text import read_text
 from protoprop.support.errors import InputError
-from protoprop.support.files import DISK_FULL, encodable
+from protoprop.support.files import DISK_FULL, escape_surrogates
 from protoprop.support.tables import from_text_cell
-from protoprop.support.wording import LineErrors, counted, raise_all, short_list
+from protoprop.support.wording import LineErrors, counted, raise_if_any, short_list
 
 # A file in a folder is taken for a table if it has one of these suffixes.
-SUFFIXES = (".csv", ".tsv", ".jsonl", ".ndjson", ".parquet", ".pq")
+TABLE_SUFFIXES = (".csv", ".tsv", ".jsonl", ".ndjson", ".parquet", ".pq")
 _DELIMITERS = ",\t;|"
 _MAX_HEADER_ROW = 50
 _JSON_HINT = "Write one JSON object a line."
@@ -68,7 +68,7 @@ class RawTable:
     image_folder: Path | None = None
 
 
-def read_table(path: Path, columns: Columns, encoding: str | None = None) -> RawTable:
+def read_table(path: Path, columns: ColumnMapping, encoding: str | None = None) -> RawTable:
     """Parse a table into rows of text, and find its columns.
 
     Images that are embedded in a Parquet file are unpacked into the cache.
@@ -101,7 +101,7 @@ def read_table(path: Path, columns: Columns, encoding: str | None = None) -> Raw
     return _read_delimited(path, text, columns)
 
 
-def _read_delimited(path: Path, text: str, columns: Columns) -> RawTable:
+def _read_delimited(path: Path, text: str, columns: ColumnMapping) -> RawTable:
     delimiter, header_line, header = _find_header(text, columns)
     errors = LineErrors(path)
     location = f"{path}:{header_line}"
@@ -134,7 +134,7 @@ def _is_blank_or_comment(cells: list[str]) -> bool:
     return not any(cells) or cells[0].startswith("#")
 
 
-def _find_header(text: str, columns: Columns) -> tuple[str, int, list[str]]:
+def _find_header(text: str, columns: ColumnMapping) -> tuple[str, int, list[str]]:
     """Return the delimiter, last line number and cells of the row that is most like a header."""
     declared = re.match(r'\s*"?sep=(.)', text, re.IGNORECASE)
     delimiters = declared[1] if declared else _DELIMITERS
@@ -241,7 +241,7 @@ def _shift_errors(path: Path, table: RawTable, uneven_lines: set[int]) -> list[s
     return errors.messages()
 
 
-def _read_json(path: Path, text: str, columns: Columns) -> RawTable:
+def _read_json(path: Path, text: str, columns: ColumnMapping) -> RawTable:
     """Read JSON Lines with an object on each line, or one JSON array of objects."""
     errors = LineErrors(path)
     if text.lstrip().startswith("["):
@@ -262,11 +262,13 @@ def _read_json(path: Path, text: str, columns: Columns) -> RawTable:
             errors.add(number, "not a JSON object", _JSON_HINT)
     header = list(dict.fromkeys(key for _, values in objects for key in values))
     if errors.messages() and columns.count_required_columns(header) < len(REQUIRED_ROLES):
-        raise_all(errors.messages())
+        raise_if_any(errors.messages())
     if {"data", "annotations"} <= set(header) and not columns.count_required_columns(header):
         raise InputError(f"{path}: Label Studio's full JSON is not read. Export CSV or JSON-MIN.")
     rows = [(number, [values.get(key) for key in header]) for number, values in objects]
-    return _table_from_values(path, [encodable(key) for key in header], rows, columns, errors)
+    return _table_from_values(
+        path, [escape_surrogates(key) for key in header], rows, columns, errors
+    )
 
 
 def _refuse_json_document(path: Path, text: str) -> None:
@@ -311,7 +313,7 @@ def _parse_json(text: str, line: int, errors: LineErrors) -> Any:
     return None
 
 
-def _read_parquet(path: Path, columns: Columns) -> RawTable:
+def _read_parquet(path: Path, columns: ColumnMapping) -> RawTable:
     from protoprop.data.readers.parquet import read_parquet
 
     try:
@@ -339,7 +341,11 @@ def _read_parquet(path: Path, columns: Columns) -> RawTable:
 
 
 def _table_from_values(
-    path: Path, header: list[str], rows: list[tuple[int, Any]], columns: Columns, errors: LineErrors
+    path: Path,
+    header: list[str],
+    rows: list[tuple[int, Any]],
+    columns: ColumnMapping,
+    errors: LineErrors,
 ) -> RawTable:
     """Make a table of text from numbered rows of JSON's or Parquet's values, which may be lists."""
     table = RawTable(header, columns.locate(header, str(path)), [], errors)

@@ -30,7 +30,7 @@ from protoprop.settings.data import DEFAULT_UNSEEN, DataConfig
 from protoprop.support.errors import InputError
 from protoprop.support.wording import counted, short_list
 
-SHARED_PAIRS = (
+SHARED_PAIRS_WARNING = (
     "There are too few pairs or groups to give the test unseen pairs of its own, so it shares "
     "validation's. A search is tuned on those, so its test scores may be too optimistic."
 )
@@ -114,7 +114,7 @@ def _split_warnings(labels: Labels, share: float, config: DataConfig) -> Iterato
         unseen = pairs - seen
         prefix = f"In {column}: " if len(labels.attribute_columns) > 1 else ""
         if config.unseen_pairs == "different" and unseen & val & test:
-            yield prefix + SHARED_PAIRS
+            yield prefix + SHARED_PAIRS_WARNING
         wanted = round(column_share * len(pairs))
         tolerance = 0 if config.split_method == "balanced" else count_tolerance(wanted, len(pairs))
         if 0 < len(unseen) < wanted - tolerance:

@@ -13,7 +13,7 @@ import numpy as np
 
 from protoprop.data.images.scan import ImageInfo, read_scan_cache, write_scan_cache
 from protoprop.data.images.signatures import loose_near_duplicates, strict_near_duplicates
-from protoprop.settings.data import CopyRule
+from protoprop.settings.data import DuplicateRule
 from protoprop.support.hashing import short_hash
 
 # If more images than this are connected at twice the strict tolerance, they are look-alikes, such
@@ -28,7 +28,9 @@ _VERSION = 1
 _Link = tuple[int, int]
 
 
-def duplicate_ids(infos: Sequence[ImageInfo], labels: Sequence[str], rule: CopyRule) -> list[str]:
+def duplicate_ids(
+    infos: Sequence[ImageInfo], labels: Sequence[str], rule: DuplicateRule
+) -> list[str]:
     """Return for each image an id that it shares with its duplicates, and with no other image.
 
     The search for near-duplicates is cached on disk.
@@ -86,7 +88,7 @@ def connected_components(count: int, links: Iterable[_Link]) -> list[int]:
 
 
 def _near_duplicate_components(
-    signatures: list[str], label_members: list[list[int]], rule: CopyRule
+    signatures: list[str], label_members: list[list[int]], rule: DuplicateRule
 ) -> list[int]:
     """Return for each signature a number that its near-duplicates share, from the cache if it can.
 

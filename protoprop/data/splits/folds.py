@@ -20,7 +20,7 @@ from protoprop.data.splits.leaks import (
 )
 from protoprop.data.splits.unseen_pairs import MIN_KEPT, MIN_KEPT_AS_LAST_RESORT, TrainingCoverage
 from protoprop.data.vocabulary import Vocabulary
-from protoprop.settings.data import CopyRule
+from protoprop.settings.data import DuplicateRule
 from protoprop.support.hashing import short_hash
 
 # This many consecutive folds hide each pair once, if training can spare it.
@@ -66,7 +66,7 @@ def pair_fold(dataset: Dataset, number: int) -> Dataset:
     )
 
 
-def has_folds(dataset: Dataset) -> bool:
+def supports_pair_folds(dataset: Dataset) -> bool:
     """Return whether the data set is large enough for cross-validation on pair folds.
 
     Args:
@@ -76,10 +76,12 @@ def has_folds(dataset: Dataset) -> bool:
         Whether fold 0 validates on both seen and unseen images, in at least one attribute column.
     """
     fold = pair_fold(dataset, 0)
-    return any(labels.has_seen_and_unseen for labels in fold.vocabulary.cells(fold.val.labels))
+    return any(
+        labels.has_seen_and_unseen for labels in fold.vocabulary.labels_by_column(fold.val.labels)
+    )
 
 
-def without_validation(dataset: Dataset) -> Dataset:
+def merge_validation_into_training(dataset: Dataset) -> Dataset:
     """Move a data set's validation images into its training split.
 
     Args:
@@ -132,7 +134,7 @@ def image_folds(dataset: Dataset, count: int) -> list[Dataset]:
 
 
 @lru_cache(maxsize=2)
-def _units(split: Split, vocabulary: Vocabulary, rule: CopyRule) -> list[list[int]]:
+def _units(split: Split, vocabulary: Vocabulary, rule: DuplicateRule) -> list[list[int]]:
     """Return the sets of rows that must stay together, as they share a group or are duplicates."""
     groups = list(map(group_key, split.group_ids))
     images = duplicate_ids_in_splits([split], vocabulary, rule)
@@ -230,7 +232,7 @@ def _validation_mask(
 
 
 @lru_cache(maxsize=4)
-def image_sample(dataset: Dataset, size: int) -> Dataset:
+def subsample_images(dataset: Dataset, size: int) -> Dataset:
     """Return the data set with a fixed sample of its training and validation images.
 
     The sample is spread evenly over the pairs. Every pair keeps an image, and a larger sample
@@ -259,4 +261,4 @@ def _sample_evenly(split: Split, size: int) -> Split:
         image_counts[pairs[row]] += 1
     keep = np.zeros(len(split), dtype=bool)
     keep[np.argsort(rank_in_pair, kind="stable")[: max(size, len(image_counts))]] = True
-    return replace(split.select(split.name, keep), within=None)
+    return replace(split.select(split.name, keep), selected_from=None)

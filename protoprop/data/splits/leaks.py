@@ -23,7 +23,7 @@ from protoprop.data.labels import (
 )
 from protoprop.data.splits.duplicates import connected_components, duplicate_ids
 from protoprop.data.vocabulary import Vocabulary
-from protoprop.settings.data import CopyRule
+from protoprop.settings.data import DuplicateRule
 
 HOW_TO_RELAX_GROUPING = (
     "If groups need not stay together, give --column group=. If distinct images look the same, "
@@ -31,7 +31,7 @@ HOW_TO_RELAX_GROUPING = (
 )
 
 
-def scan_for_duplicates(root: Path, files: Sequence[str], rule: CopyRule) -> list[ImageInfo]:
+def scan_for_duplicates(root: Path, files: Sequence[str], rule: DuplicateRule) -> list[ImageInfo]:
     """Scan image files for what `duplicate_ids` needs to know about them.
 
     Args:
@@ -46,7 +46,7 @@ def scan_for_duplicates(root: Path, files: Sequence[str], rule: CopyRule) -> lis
 
 
 def duplicate_ids_in_splits(
-    splits: Sequence[Split], vocabulary: Vocabulary, rule: CopyRule
+    splits: Sequence[Split], vocabulary: Vocabulary, rule: DuplicateRule
 ) -> list[str]:
     """Find the duplicates among the images of some splits, both within and across them.
 
@@ -223,6 +223,6 @@ def with_clean_test(dataset: Dataset) -> Dataset:
     keep = [not reason for reason in reasons]
     if all(keep):
         return dataset
-    clean = replace(test.select("test", np.array(keep)), within=None)
+    clean = replace(test.select("test", np.array(keep)), selected_from=None)
     left_out = Counter(dataset.left_out) + Counter(filter(None, reasons))
     return replace(dataset, test=clean, left_out=dict(left_out))

@@ -1,7 +1,7 @@
 """Finding a split that the data states somewhere other than in a split column.
 
 A new split in its place would train on the user's test images. So a stated split is used if it has
-only one reading, and otherwise the reason why it is unclear is recorded in `Labels.doubt`.
+only one reading, and otherwise the reason why it is unclear is recorded in `Labels.split_error`.
 """
 
 import os
@@ -13,10 +13,15 @@ from pathlib import Path
 
 from protoprop.data.labels import LabelRow, Labels
 from protoprop.data.readers.archives import is_archive
-from protoprop.data.readers.columns import HOW_TO_CODE, NEW_SPLIT
-from protoprop.data.readers.locating import entries
-from protoprop.data.readers.names import SPLIT_NAMES, name_words, split_in, splits_in
-from protoprop.data.readers.tables import SUFFIXES
+from protoprop.data.readers.columns import CODES_HINT, NEW_SPLIT_HINT
+from protoprop.data.readers.locating import list_folder
+from protoprop.data.readers.names import (
+    SPLIT_NAMES,
+    split_named_in,
+    splits_mentioned_in,
+    words_in_name,
+)
+from protoprop.data.readers.tables import TABLE_SUFFIXES
 from protoprop.data.readers.text import read_text
 from protoprop.support.errors import InputError
 from protoprop.support.wording import short_list
@@ -34,7 +39,7 @@ def find_stated_split(labels: Labels, given: Path, encoding: str | None) -> None
     """Look for a split in the extra columns, in the image paths and in lists such as `test.txt`.
 
     If there is exactly one, the rows get it, and a warning says where it came from. If something
-    looks like a split but is unclear, nothing is raised, and `labels.doubt` gets the error.
+    looks like a split but is unclear, nothing is raised, and `labels.split_error` gets the error.
 
     Args:
         labels: Data that has no split yet. It is changed in place.
@@ -55,15 +60,16 @@ def find_stated_split(labels: Labels, given: Path, encoding: str | None) -> None
             _refuse_unread_splits([path for path in nearby if path not in labels.tables], given)
             return
     except InputError as error:
-        labels.doubt = (
-            f"{labels.name}: {error} A split column settles it. For a new split, give {NEW_SPLIT}."
+        labels.split_error = (
+            f"{labels.name}: {error} A split column settles it. "
+            f"For a new split, give {NEW_SPLIT_HINT}."
         )
         return
     source, splits = stated[0]
     labels.rows = [
         row._replace(split=split) for row, split in zip(labels.rows, splits, strict=True)
     ]
-    labels.warnings.append(f"The split is that of {source}. For a new one, give {NEW_SPLIT}.")
+    labels.warnings.append(f"The split is that of {source}. For a new one, give {NEW_SPLIT_HINT}.")
 
 
 def _is_complete_split(splits: list[str]) -> bool:
@@ -74,7 +80,9 @@ def _is_complete_split(splits: list[str]) -> bool:
 def _names_held_out_split(name: str) -> bool:
     """Return whether the name of a file or folder suggests validation or test data."""
     # Words such as `eval` and `gallery` name too many other things to count here.
-    return bool(splits_in(name, but="eval evaluation gallery query") - {"train", "unused"})
+    return bool(
+        splits_mentioned_in(name, ignoring="eval evaluation gallery query") - {"train", "unused"}
+    )
 
 
 def _stated_in_columns(labels: Labels) -> Iterator[_StatedSplit]:
@@ -88,7 +96,7 @@ def _stated_in_columns(labels: Labels) -> Iterator[_StatedSplit]:
             raise InputError(
                 f"the column {header!r} ({short_list(sorted(set(values)))}) looks like a split. "
                 f"Use it with --column split={header} (in a space file, data.columns: "
-                f"{{split: {header}}}), and if it has codes, {HOW_TO_CODE}."
+                f"{{split: {header}}}), and if it has codes, {CODES_HINT}."
             )
 
 
@@ -97,13 +105,13 @@ def _resembles_a_split(header: str, values: list[str], rows: list[LabelRow]) -> 
     value_counts = Counter(values)
     if not 1 < len(value_counts) <= _MAX_SPLIT_VALUES:
         return False
-    if name_words(header) & _SPLIT_KEYWORDS or splits_in(header):
+    if words_in_name(header) & _SPLIT_KEYWORDS or splits_mentioned_in(header):
         return True
     pair_counts = Counter(row.pair for row in rows)
     combinations = set(zip(values, (row.pair for row in rows), strict=True))
     if len(combinations) == len(pair_counts):  # The column only restates the labels.
         return False
-    if any(splits_in(value) - {"train"} for value in value_counts):
+    if any(splits_mentioned_in(value) - {"train"} for value in value_counts):
         return True
     # Training is the largest split, and has every attribute and object but not every pair.
     [(commonest_value, commonest_count)] = value_counts.most_common(1)
@@ -135,8 +143,8 @@ def _stated_in_paths(rows: list[LabelRow]) -> Iterator[_StatedSplit]:
     for row in rows:
         parts = row.file[start:].split("/")
         label_text = " ".join(row.pair)
-        splits.append(next(filter(None, (split_in(part, label_text) for part in parts)), ""))
-        if any(splits_in(part, label_text) - {"train"} for part in parts):
+        splits.append(next(filter(None, (split_named_in(part, label_text) for part in parts)), ""))
+        if any(splits_mentioned_in(part, label_text) - {"train"} for part in parts):
             held_out_files.append(row.file)
     all_in_one_split = len(held_out_files) == len(rows) and len(set(splits)) == 1
     if _is_complete_split(splits):
@@ -157,7 +165,7 @@ def _stated_in_lists(
     image_lists = [
         path
         for path in nearby
-        if path.suffix.lower() in _IMAGE_LIST_SUFFIXES and splits_in(path.stem)
+        if path.suffix.lower() in _IMAGE_LIST_SUFFIXES and splits_mentioned_in(path.stem)
     ]
     if not image_lists:
         return
@@ -172,10 +180,10 @@ def _stated_in_lists(
             for number, line in enumerate(lines, start=1)
             if line and not line.startswith("#")
         }
-        split = split_in(path.stem)
+        split = split_named_in(path.stem)
         if not any(files_by_line.values()):
             # requirements-dev.txt is no list of images, but test.txt is meant as one.
-            if split in ("val", "test") and len(name_words(path.stem)) == 1:
+            if split in ("val", "test") and len(words_in_name(path.stem)) == 1:
                 raise InputError(f"{path.name} looks like a split, but names none of the images.")
             continue
         for number, files in files_by_line.items():
@@ -229,25 +237,25 @@ def _paths_near_data(labels: Labels, given: Path) -> list[Path]:
         folders.add(given)
     elif is_archive(given):
         folders.add(given.parent)
-    paths = sorted(path for folder in folders for path in entries(folder))
+    paths = sorted(path for folder in folders for path in list_folder(folder))
     split_folders = [
         path for path in paths if path.name.lower() in ("split", "splits", "meta") and path.is_dir()
     ]
-    return paths + [path for folder in split_folders for path in entries(folder)]
+    return paths + [path for folder in split_folders for path in list_folder(folder)]
 
 
 def _refuse_unread_splits(nearby: list[Path], given: Path) -> None:
     """Raise if a nearby table seems to state a split, or training data has test data beside it."""
-    suspects = [path for path in nearby if path.suffix.lower() in (*SUFFIXES, ".json")]
+    suspects = [path for path in nearby if path.suffix.lower() in (*TABLE_SUFFIXES, ".json")]
     for data_path in (given, given.parent):
-        if split_in(data_path.stem) == "train":
-            siblings = entries(data_path.parent)
+        if split_named_in(data_path.stem) == "train":
+            siblings = list_folder(data_path.parent)
             suspects += [path for path in siblings if path.is_dir() or path.suffix == given.suffix]
     names = {
         path.name
         for path in suspects
         if path != given
-        and (_names_held_out_split(path.stem) or name_words(path.stem) & _SPLIT_KEYWORDS)
+        and (_names_held_out_split(path.stem) or words_in_name(path.stem) & _SPLIT_KEYWORDS)
     }
     if names:
         raise InputError(

@@ -6,7 +6,12 @@ from torch.nn.functional import cross_entropy, triplet_margin_loss
 from typing_extensions import override
 
 from protoprop.methods.base import Classifier, Features, Losses, Targets
-from protoprop.methods.baselines.base import Baseline, distances, random_other_label, triplet
+from protoprop.methods.baselines.base import (
+    Baseline,
+    euclidean_distances,
+    random_other_label,
+    triplet_loss,
+)
 from protoprop.settings import World
 from protoprop.settings.methods import AttOpOptions
 
@@ -34,8 +39,8 @@ class AttributeOperators(Baseline):
         vector_dim = self.vectors.shape[1]
         self.narrow = nn.Identity() if vector_dim == dim else nn.Linear(vector_dim, dim, bias=False)
         self.image = nn.Linear(self.settings.backbone_dim, dim)
-        self.changes = nn.Parameter(torch.zeros(self.counts[0], dim, dim))
-        self.auxiliary = nn.Linear(dim, sum(self.counts))
+        self.changes = nn.Parameter(torch.zeros(self.label_counts[0], dim, dim))
+        self.auxiliary = nn.Linear(dim, sum(self.label_counts))
 
     def operators(self) -> Tensor:
         """Return the matrices M_a, of shape (attributes, dim, dim).
@@ -50,7 +55,7 @@ class AttributeOperators(Baseline):
         pairs = self.pairs(world)
         grid = self._object_vectors() @ self.operators()
         composed = _select_pairs(grid, pairs.attributes, pairs.objects)
-        return lambda embeddings: -distances(embeddings, composed)
+        return lambda embeddings: -euclidean_distances(embeddings, composed)
 
     @override
     def losses(self, features: Features, targets: Targets) -> Losses:
@@ -62,23 +67,25 @@ class AttributeOperators(Baseline):
         images = self.embed(features)
         operators = self.operators()
         grid = self._object_vectors() @ operators  # (attributes, objects, dim)
-        pair_distances = distances(images, _select_pairs(grid, pairs.attributes, pairs.objects))
+        pair_distances = euclidean_distances(
+            images, _select_pairs(grid, pairs.attributes, pairs.objects)
+        )
 
         # A composed pair must still tell its attribute and its object.
         true_pairs = _select_pairs(grid, attributes, objects)
-        attribute_logits, object_logits = self.auxiliary(true_pairs).split(self.counts, dim=1)
+        attribute_logits, object_logits = self.auxiliary(true_pairs).split(self.label_counts, dim=1)
         auxiliary = cross_entropy(attribute_logits, attributes) + cross_entropy(
             object_logits, objects
         )
 
         # An image whose attribute is swapped for a partner must lie near the partner's pair. There
         # is one partner for each attribute, so that its images share their matrix products.
-        attribute_count = self.counts[0]
+        attribute_count = self.label_counts[0]
         partners = random_other_label(
             torch.arange(attribute_count, device=true_pairs.device), attribute_count
         )
         partner_operators = operators.index_select(0, partners)
-        swapped = swap(images, attributes, operators, partner_operators)
+        swapped = swap_attributes(images, attributes, operators, partner_operators)
         partner_pairs = _select_pairs(grid, partners[attributes], objects)
         inverse = triplet_margin_loss(swapped, partner_pairs, true_pairs, margin)
 
@@ -87,7 +94,7 @@ class AttributeOperators(Baseline):
         partner_first = grid.index_select(0, partners) @ operators
         gaps = (partner_last - partner_first).norm(dim=2)
         return {
-            "triplet": triplet(pair_distances, targets.pairs, self.seen, margin),
+            "triplet": triplet_loss(pair_distances, targets.pairs, self.seen, margin),
             "auxiliary": (settings.attop_auxiliary, auxiliary),
             "inverse": (settings.attop_inverse, inverse),
             "commutative": (
@@ -97,10 +104,10 @@ class AttributeOperators(Baseline):
         }
 
     def _object_vectors(self) -> Tensor:
-        return self.narrow(self.vectors[self.counts[0] :])
+        return self.narrow(self.vectors[self.label_counts[0] :])
 
 
-def swap(
+def swap_attributes(
     images: Tensor, attributes: Tensor, operators: Tensor, partner_operators: Tensor
 ) -> Tensor:
     """Undo each image's attribute a and apply its partner a', which gives M_a' M_a⁻¹ f(x).

@@ -28,7 +28,7 @@ class Baseline(Model):
         tunes_words: Whether `vectors` is trained further when it starts from word vectors.
         image: The module from the shared image embedding to the method's own space.
         seen: A mask of the training pairs, of shape (closed-world pairs,).
-        counts: The number of attributes and the number of objects, as `split` takes them.
+        label_counts: The number of attributes and the number of objects, as `split` takes them.
     """
 
     settings: BaselineOptions
@@ -39,11 +39,11 @@ class Baseline(Model):
 
     @override
     def build(self) -> None:
-        self.counts = [len(self.vocabulary.attributes), len(self.vocabulary.objects)]
+        self.label_counts = [len(self.vocabulary.attributes), len(self.vocabulary.objects)]
         register_constants(self, seen=self.vocabulary.seen)
         if self.words is None:
             dim = self.settings.baseline_dim
-            self.vectors = nn.Parameter(torch.randn(sum(self.counts), dim) / dim**0.5)
+            self.vectors = nn.Parameter(torch.randn(sum(self.label_counts), dim) / dim**0.5)
         else:
             self.vectors = nn.Parameter(self.words.clone(), requires_grad=self.tunes_words)
 
@@ -117,7 +117,7 @@ def squared_distances(rows: Tensor, columns: Tensor) -> Tensor:
     return squared_norms - 2 * rows @ columns.T
 
 
-def distances(rows: Tensor, columns: Tensor) -> Tensor:
+def euclidean_distances(rows: Tensor, columns: Tensor) -> Tensor:
     """Compute the Euclidean distance between every two points of two sets.
 
     Args:
@@ -130,7 +130,9 @@ def distances(rows: Tensor, columns: Tensor) -> Tensor:
     return squared_distances(rows, columns).clamp_min(1e-8).sqrt()
 
 
-def triplet(class_distances: Tensor, labels: Tensor, negatives: Tensor, margin: float) -> Tensor:
+def triplet_loss(
+    class_distances: Tensor, labels: Tensor, negatives: Tensor, margin: float
+) -> Tensor:
     """Compute the triplet loss, max(0, d(true class) - d(other class) + margin).
 
     Where the papers sample one negative class, this takes the mean over all that could be drawn.

@@ -6,7 +6,13 @@ from torch.nn.functional import cross_entropy, one_hot
 from typing_extensions import override
 
 from protoprop.methods.base import Classifier, Features, Losses, Targets
-from protoprop.methods.baselines.base import Baseline, PairLinear, mlp, squared_distances, triplet
+from protoprop.methods.baselines.base import (
+    Baseline,
+    PairLinear,
+    mlp,
+    squared_distances,
+    triplet_loss,
+)
 from protoprop.settings import World
 from protoprop.settings.methods import CausalOptions
 
@@ -39,8 +45,8 @@ class Causal(Baseline):
         self.infer_object = mlp(dim, hidden_dim, dim)
         self.join = PairLinear(dim, hidden_dim)
         self.generate = nn.Linear(hidden_dim, dim)
-        self.read_core = nn.Linear(dim, sum(self.counts))
-        self.read_image = nn.Linear(dim, sum(self.counts))
+        self.read_core = nn.Linear(dim, sum(self.label_counts))
+        self.read_image = nn.Linear(dim, sum(self.label_counts))
 
     @override
     def embed(self, features: Features) -> Tensor:
@@ -68,9 +74,9 @@ class Causal(Baseline):
         generated = self._generate_images("closed")
         to_pairs, to_attributes, to_objects = self._distances(embeddings, generated)
         every_attribute = torch.ones_like(to_attributes[0], dtype=torch.bool)
-        attribute_loss = triplet(to_attributes, targets.attributes, every_attribute, margin)
+        attribute_loss = triplet_loss(to_attributes, targets.attributes, every_attribute, margin)
         every_object = torch.ones_like(to_objects[0], dtype=torch.bool)
-        object_loss = triplet(to_objects, targets.objects, every_object, margin)
+        object_loss = triplet_loss(to_objects, targets.objects, every_object, margin)
 
         # A prototype, and an image that is generated from it, must still tell its label. Below,
         # head 0 is the attribute and head 1 the object.
@@ -82,13 +88,13 @@ class Causal(Baseline):
         invertibility_terms = []
         for head, labels in enumerate((targets.attributes, targets.objects)):
             for logits in from_prototypes[head], from_generated:
-                head_logits = logits.split(self.counts, dim=1)[head]
+                head_logits = logits.split(self.label_counts, dim=1)[head]
                 invertibility_terms.append(cross_entropy(head_logits, labels))
 
         # Given its own label, a core must be independent of the other label and of the other core.
         _, attribute_cores, object_cores = embeddings.unbind(1)
-        attribute_one_hot = one_hot(targets.attributes, self.counts[0]).float()
-        object_one_hot = one_hot(targets.objects, self.counts[1]).float()
+        attribute_one_hot = one_hot(targets.attributes, self.label_counts[0]).float()
+        object_one_hot = one_hot(targets.objects, self.label_counts[1]).float()
         with_labels = torch.maximum(
             conditional_hsic(attribute_cores, object_one_hot, given=attribute_one_hot),
             conditional_hsic(object_cores, attribute_one_hot, given=object_one_hot),
@@ -98,7 +104,7 @@ class Causal(Baseline):
             conditional_hsic(attribute_cores, object_cores, given=object_one_hot),
         )
 
-        pair_loss = triplet(to_pairs, targets.pairs, self.seen, margin)
+        pair_loss = triplet_loss(to_pairs, targets.pairs, self.seen, margin)
         invertibility = torch.stack(invertibility_terms).sum()
         return {
             "attribute": attribute_loss,
@@ -117,7 +123,7 @@ class Causal(Baseline):
 
         Their shapes are (batch, pairs), (batch, attributes) and (batch, objects).
         """
-        centres = generated, *self.vectors.split(self.counts)
+        centres = generated, *self.vectors.split(self.label_counts)
         return list(map(squared_distances, embeddings.unbind(1), centres))
 
 

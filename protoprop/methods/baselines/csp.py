@@ -91,10 +91,12 @@ class CSP(Model):
         positions = []
         for field in "{attribute}", "{object}":
             text_before = template.partition(field)[0]
-            positions.append(tower.position(prompt_for(text_before, "a", "a")))
+            positions.append(tower.token_position(prompt_for(text_before, "a", "a")))
 
         def run_tower(embeddings: Tensor) -> Tensor:
-            return tower.with_embeddings(prompt_for(template, "a", "a"), positions, embeddings)
+            return tower.encode_with_embeddings(
+                prompt_for(template, "a", "a"), positions, embeddings
+            )
 
         chunks = tokens[token_rows].split(_PROMPTS_PER_CHUNK)
         if len(chunks) > 1 and torch.is_grad_enabled():

@@ -4,7 +4,7 @@ from torch import nn
 from typing_extensions import override
 
 from protoprop.methods.base import Classifier, Features, Losses, Targets
-from protoprop.methods.baselines.base import Baseline, PairLinear, distances, triplet
+from protoprop.methods.baselines.base import Baseline, PairLinear, euclidean_distances, triplet_loss
 from protoprop.settings import World
 from protoprop.settings.methods import LePlusOptions
 
@@ -29,11 +29,11 @@ class LabelEmbedPlus(Baseline):
     @override
     def classifier(self, world: World = "closed") -> Classifier:
         composed = self.compose(self.join(self.vectors, self.pairs(world)).relu())
-        return lambda embeddings: -distances(embeddings, composed)
+        return lambda embeddings: -euclidean_distances(embeddings, composed)
 
     @override
     def losses(self, features: Features, targets: Targets) -> Losses:
         """Return the triplet loss, with the other seen pairs as negatives."""
         pair_distances = -self.classifier()(self.embed(features))
         margin = self.settings.triplet_margin
-        return {"triplet": triplet(pair_distances, targets.pairs, self.seen, margin)}
+        return {"triplet": triplet_loss(pair_distances, targets.pairs, self.seen, margin)}

@@ -80,7 +80,7 @@ class SymNet(Baseline):
         super().build()
         dim = self.settings.baseline_dim
         hidden_dim = self.settings.baseline_hidden_dim
-        attribute_count, object_count = self.counts
+        attribute_count, object_count = self.label_counts
         self.image = nn.Linear(self.settings.backbone_dim, dim)
         self.couple = Transformation(self.vectors.shape[1], dim, hidden_dim)
         self.decouple = Transformation(self.vectors.shape[1], dim, hidden_dim)
@@ -91,7 +91,7 @@ class SymNet(Baseline):
     def embed(self, features: Features) -> Tensor:
         """Return each attribute's relative moving distance, then each object's log-probability."""
         images = super().embed(features)
-        vectors = self.vectors[: self.counts[0]]
+        vectors = self.vectors[: self.label_counts[0]]
         when_removed = self.decouple.moving_distances(images, vectors)
         when_added = self.couple.moving_distances(images, vectors)
         relative_distances = when_removed - when_added
@@ -100,7 +100,7 @@ class SymNet(Baseline):
     @override
     def classifier(self, world: World = "closed") -> Classifier:
         def classify(embeddings: Tensor) -> Tensor:
-            relative_distances, object_scores = embeddings.split(self.counts, dim=1)
+            relative_distances, object_scores = embeddings.split(self.label_counts, dim=1)
             attribute_scores = logsigmoid(self.settings.symnet_sharpness * relative_distances)
             return self.pairs(world).add(torch.cat([attribute_scores, object_scores], dim=1))
 
@@ -110,11 +110,11 @@ class SymNet(Baseline):
     def losses(self, features: Features, targets: Targets) -> Losses:
         """Return the symmetry, group-axiom, classification and triplet losses."""
         settings = self.settings
-        vectors = self.vectors[: self.counts[0]]
+        vectors = self.vectors[: self.label_counts[0]]
         # In this notation the image f has the attribute i, and lacks the attribute j.
         f = super().embed(features)
         i = targets.attributes
-        j = random_other_label(i, self.counts[0])
+        j = random_other_label(i, self.label_counts[0])
 
         def apply(network: Transformation, *cases: tuple[Tensor, Tensor]) -> tuple[Tensor, ...]:
             """Transform several (images, attributes) cases in one pass."""

@@ -15,7 +15,7 @@ _GATING_DIM = 64
 # The paper's ConceptDrop leaves this share of the seen pairs out of each step's negatives.
 _CONCEPT_DROP = 0.05
 # Evaluation scores the pairs in blocks of about this many activations, to save memory.
-_BLOCK = 1 << 22
+_ACTIVATIONS_PER_BLOCK = 1 << 22
 
 
 class ModularNetwork(Baseline):
@@ -89,7 +89,7 @@ class ModularNetwork(Baseline):
             if torch.compiler.is_exporting():  # During an export the batch has no size yet.
                 blocks: tuple[Tensor, ...] = (tasks,)
             else:
-                blocks = tasks.split(max(1, _BLOCK // max(1, embeddings.numel())))
+                blocks = tasks.split(max(1, _ACTIVATIONS_PER_BLOCK // max(1, embeddings.numel())))
             return torch.cat([self._run_modules(embeddings.T[None], block) for block in blocks]).T
 
         return classify

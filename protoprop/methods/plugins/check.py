@@ -73,9 +73,11 @@ def check_method(settings: Settings, image_size: int, vocabulary: Vocabulary) ->
         torch.manual_seed(0)
         backbone = build_backbone(replace(settings, adapter="none"), image_size, pretrained=False)
         label_count = len(vocabulary.attributes) + len(vocabulary.objects)
-        random_vectors = torch.randn(label_count, _WORD_VECTOR_DIM) if settings.uses_words else None
+        random_vectors = (
+            torch.randn(label_count, _WORD_VECTOR_DIM) if settings.uses_word_vectors else None
+        )
         language_arguments: Any = [random_vectors]
-        if settings.uses_text:
+        if settings.uses_text_features:
             language_arguments = language_inputs(settings, vocabulary)
         model = build(seed=0)
         features, labels = random_batch(model.train(), image_size, _BATCH_SIZE)

@@ -58,7 +58,7 @@ def find_plugin(name: str, folders: Sequence[Path]) -> Plugin:
         return replace(_with_declared_settings(plugin, cls), modules=modules_to_store(plugin))
 
 
-def names_code(name: str) -> bool:
+def refers_to_plugin(name: str) -> bool:
     """Tell whether a value of the setting `model` names a user's code, without running any.
 
     Args:
@@ -84,7 +84,7 @@ def model_class(plugin: Plugin) -> Any:
     """
     from protoprop.methods.base import Model
 
-    module = _run(plugin.file, plugin.source, plugin.package, plugin.modules)
+    module = _run_source(plugin.file, plugin.source, plugin.package, plugin.modules)
     models = {
         name: value
         for name, value in vars(module).items()
@@ -152,7 +152,9 @@ def _definition_line(plugin: Plugin, culprit: object) -> int:
 
 
 @cache
-def _run(file: str, source: str, package: str, modules: tuple[tuple[str, str], ...]) -> ModuleType:
+def _run_source(
+    file: str, source: str, package: str, modules: tuple[tuple[str, str], ...]
+) -> ModuleType:
     """Run a plug-in's source as a new module, whose imports find the stored modules first."""
     module = ModuleType(f"protoprop_plugin_{checksum([source, modules])}")
     sys.modules[module.__name__] = module
@@ -197,5 +199,5 @@ def _with_declared_settings(plugin: Plugin, cls: Any) -> Plugin:
     reads = tuple(sorted(built_in_reads & METHOD_SETTINGS))
     plugin = replace(plugin, reads=reads, settings=added_settings)
     for setting in added_settings:
-        Settings.extended((plugin,)).check(setting.name, setting.default)
+        Settings.with_plugins((plugin,)).check(setting.name, setting.default)
     return plugin

@@ -28,11 +28,11 @@ class ImportRequirements(NamedTuple):
 
     Args:
         installed: Each installed top-level module, with the distributions that provide it.
-        loose: The files or folders of the modules that no distribution provides.
+        uninstalled: The files or folders of the modules that no distribution provides.
     """
 
     installed: dict[str, list[str]]
-    loose: list[Path]
+    uninstalled: list[Path]
 
 
 def import_requirements(modules: Iterable[str]) -> ImportRequirements:
@@ -58,7 +58,7 @@ def import_requirements(modules: Iterable[str]) -> ImportRequirements:
             requirements.installed[name] = distributions[name]
         elif spec := find_spec(name):
             path = _location(spec)
-            requirements.loose.append(path)
+            requirements.uninstalled.append(path)
             pending |= imports_in(path)
         pending -= visited
     return requirements
@@ -121,7 +121,7 @@ def modules_to_store(plugin: Plugin) -> tuple[tuple[str, str], ...]:
         Each file's relative path and source, sorted by path, as `Plugin.modules` holds them.
     """
     sources: dict[str, str] = {}
-    for path in import_requirements(plugin.imports).loose:
+    for path in import_requirements(plugin.imports).uninstalled:
         if not any(file.suffix == ".so" for file in files_in(path)):
             sources |= sources_in(path)
     return tuple(sorted(sources.items()))

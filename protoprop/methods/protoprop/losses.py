@@ -76,7 +76,7 @@ def score_separation_cost(scores: Tensor, labels: Tensor) -> Tensor:
     return wrong_scores.amax(dim=1).relu().mean()
 
 
-def dependence(
+def hsic_with_labels(
     pooled: Tensor,
     other_labels_kernel: Tensor,
     kernel: str,
@@ -165,7 +165,7 @@ def label_kernel(labels: Tensor) -> Tensor:
     return (labels[:, None] == labels[None, :]).float()
 
 
-def cell_kernel(column_targets: ColumnTargets, attribute_count: int) -> Tensor:
+def column_label_kernel(column_targets: ColumnTargets, attribute_count: int) -> Tensor:
     """Compute `label_kernel` for a column whose cells may be blank or hold several values.
 
     The values of a cell share its weight equally, and a blank cell is similar to no other.

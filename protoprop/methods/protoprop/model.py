@@ -13,9 +13,9 @@ from protoprop.methods.constants import PairConstants
 from protoprop.methods.pairs import Scope, register_constants
 from protoprop.methods.protoprop.graph import CompositionGraph, layer_widths
 from protoprop.methods.protoprop.losses import (
-    cell_kernel,
     cluster_cost,
-    dependence,
+    column_label_kernel,
+    hsic_with_labels,
     label_kernel,
     score_cluster_cost,
     score_separation_cost,
@@ -339,7 +339,8 @@ class ProtoProp(Model):
         if self.settings.lambda_hsic:
             attribute_count = len(self.vocabulary.attributes)
             kernels = [
-                cell_kernel(column_targets, attribute_count) for column_targets in targets.cells
+                column_label_kernel(column_targets, attribute_count)
+                for column_targets in targets.cells
             ]
             kernels.append(label_kernel(targets.objects))
             total = sum(kernels[1:], kernels[0])
@@ -364,7 +365,7 @@ class ProtoProp(Model):
                 if with_separation:
                     yield "sep", separation_cost(distances, head.labels)
             if head.other_labels_kernel is not None:
-                hsic = dependence(
+                hsic = hsic_with_labels(
                     match.pool(head.labels),
                     head.other_labels_kernel,
                     kernel=settings.hsic_kernel,

@@ -8,7 +8,7 @@ from typing import Any, Literal
 from protoprop.evaluation.variance import PairTotal
 from search.space import Params
 from search.state.cost import cost
-from search.state.records import DeliveredScores, Run
+from search.state.records import FinalModelScores, Run
 from search.state.result import SearchResult
 
 # These are the columns of the paper's Table 1.
@@ -94,9 +94,9 @@ class ComparisonEntry:
         return self.model if self.split is None else f"{self.model} on {self.split}"
 
     @property
-    def final_model_scores(self) -> DeliveredScores | None:
+    def final_model_scores(self) -> FinalModelScores | None:
         """The test scores of its final model, or None unless it has an up-to-date test."""
-        return SearchResult(self.run).delivered if self.run else None
+        return SearchResult(self.run).final_model_scores if self.run else None
 
     @property
     def searched_params(self) -> Params:

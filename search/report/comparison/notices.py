@@ -4,7 +4,7 @@ from collections.abc import Iterable, Iterator
 from itertools import combinations
 
 from search.report.comparison.entries import Comparison, ComparisonEntry
-from search.report.notices import Notice, demo
+from search.report.notices import Notice, demo_notices
 from search.report.text import value_text
 from search.state.records import Run
 
@@ -40,7 +40,7 @@ def _data_and_problems(comparison: Comparison) -> Iterator[Notice]:
     for entry in comparison.entries:
         run = entry.run
         if run:
-            yield from demo(run)
+            yield from demo_notices(run)
             title = "Data warning:" if entry.split is None else f"Data warning, on {entry.split}:"
             for text in run.data_warnings:
                 yield Notice(title, text)
@@ -88,7 +88,7 @@ def _conditions_of(run: Run, entry: ComparisonEntry) -> dict[str, str]:
     """Return the winner's values for `_CONDITIONS`, and the search's metric, as text."""
     settings = run.space.settings(entry.params)
     values = {name: getattr(settings, name) for name in _CONDITIONS}
-    values["image_size"] = run.space.data.sized_for(settings).image_size
+    values["image_size"] = run.space.data.with_image_size_of(settings).image_size
     values["metric"] = run.space.metric.name
     return {name: value_text(value) for name, value in values.items()}
 

@@ -6,7 +6,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from protoprop.evaluation.answers import nested
+from protoprop.evaluation.answers import nest_column_metrics
 from protoprop.support.wording import counted
 from search.report.comparison import charts
 from search.report.comparison.differences import Difference, clear_leader, differences, family_size
@@ -18,7 +18,7 @@ from search.report.comparison.entries import (
 )
 from search.report.comparison.notices import notices
 from search.report.page import write_page
-from search.report.tables import MISSING, Table, metric_cells, store
+from search.report.tables import MISSING, Table, metric_cells, write_or_remove
 from search.report.text import assignments, duration, metric_name
 from search.state.result import SearchResult
 from search.state.significance import CONFIDENCE
@@ -45,7 +45,7 @@ def write_comparison(comparison: Comparison, folder: Path) -> Path:
     Returns:
         The path of `comparison.html`.
     """
-    store(folder / DATA_FILE, json.dumps(as_dict(comparison), indent=2) + "\n")
+    write_or_remove(folder / DATA_FILE, json.dumps(as_dict(comparison), indent=2) + "\n")
     tables = {
         "comparison": main_table(comparison),
         "comparison-final-models": final_models_table(comparison),
@@ -223,8 +223,8 @@ def _entry_as_dict(entry: ComparisonEntry) -> dict[str, Any]:
         "cost": entry.cost,
         "params": entry.params,
         "seeds": sorted(entry.val.seeds) if entry.val else [],
-        "val": nested(entry.val.mean) if entry.val else None,
-        "test": nested(entry.test.mean) if entry.test else None,
+        "val": nest_column_metrics(entry.val.mean) if entry.val else None,
+        "test": nest_column_metrics(entry.test.mean) if entry.test else None,
         "delivered": entry.final_model_scores,
         "error": entry.problem,
     }

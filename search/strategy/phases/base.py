@@ -50,7 +50,7 @@ class Phase:
         if role == Role.FOLD:
             used_folds = {repeat.fold for repeat in self.run.repeats(source.number, role)}
             trial.fold = min(set(range(len(used_folds) + 1)) - used_folds)
-        return self.pricing.priced(trial)
+        return self.pricing.assign_price(trial)
 
     def eligible_leaders(self) -> list[Trial]:
         """Return the leaderboard without the trials that `limits` rules out, unless that is all."""
@@ -87,8 +87,8 @@ class Phase:
             The cost of all of the winner's trainings, since an extended search may find a new
             winner, and of those seeds that the default configuration still lacks.
         """
-        default_seeds = max(final_plan.priors - len(self.run.repeats(0, Role.EVALUATION)), 0)
-        winner_trainings = final_plan.winner + final_plan.folds
+        default_seeds = max(final_plan.default_seeds - len(self.run.repeats(0, Role.EVALUATION)), 0)
+        winner_trainings = final_plan.winner_seeds + final_plan.folds
         return winner_trainings * self.seed_cost() + default_seeds * (1 + START_COST)
 
     def finalist_reserve(self) -> float:
@@ -96,8 +96,10 @@ class Phase:
         final_plan = self.budget.finalist_plan()
         candidates = []
         if self.run.finalist_trials:
-            candidates = self.eligible_leaders()[: candidate_count(self.space, final_plan.race)]
-        planned_cost = final_plan.race * self.seed_cost()
+            candidates = self.eligible_leaders()[
+                : candidate_count(self.space, final_plan.selection_seeds)
+            ]
+        planned_cost = final_plan.selection_seeds * self.seed_cost()
         selection_cost = max(planned_cost - self.spent_on_selection(candidates), 0)
         return selection_cost + self.evaluation_cost(final_plan)
 

@@ -36,14 +36,14 @@ class DefaultPhase(Phase):
             for trial in run.trials
             if trial.state == "pruned" and was_cut_short(trial, self.space)
         ]
-        if not cut_short or budget.is_over:
+        if not cut_short or budget.is_past_deadline:
             return []
         if not budget.is_known and self._has_active_trial():
             return []
         for trial in cut_short:
             # Part of a search trial is worth having, but a finalist is of use only if it is whole.
             useful_epoch = math.inf
-            if trial.competes:
+            if trial.is_search_trial:
                 useful_epoch = trial.epochs + self._first_validation_epoch(trial)
             is_resumable = trial.role not in (Role.PROBE, Role.REQUESTED)
             if is_resumable and budget.can_reach(trial, useful_epoch):
@@ -52,7 +52,7 @@ class DefaultPhase(Phase):
 
     def _start_default_trial(self) -> list[Action]:
         """Return the start of trial 0 or, if time is tight, of a probe that goes before it."""
-        trial = self.pricing.priced(Trial(0, self.space.default_params(), self.space.seed))
+        trial = self.pricing.assign_price(Trial(0, self.space.default_params(), self.space.seed))
         if not self._is_time_tight(trial):
             return [Add(trial)]
         # It takes the number 0, and waits as a trial that was cut short until there is time for it.
@@ -103,4 +103,4 @@ class DefaultPhase(Phase):
             sample=sample_size,
             until=until,
         )
-        return self.pricing.priced(probe)
+        return self.pricing.assign_price(probe)

@@ -92,10 +92,10 @@ class SelectionPhase(Phase):
 
     def _selection_size(self, final_plan: FinalistPlan, remaining: float) -> int:
         """Return how many trainings the selection has: with a budget, as many as it can afford."""
-        if not final_plan.winner:
+        if not final_plan.winner_seeds:
             return 0
         if self.budget.is_unlimited:
-            return final_plan.race
+            return final_plan.selection_seeds
         seed_cost = self.seed_cost()
         leaders = self.eligible_leaders()
         max_trainings = int((remaining + self.spent_on_selection(leaders)) / seed_cost + 1e-9)
@@ -111,7 +111,7 @@ class SelectionPhase(Phase):
         default_trial = self.run.trials[0]
         if default_trial.state != "complete":
             return []
-        if len(self.run.repeats(0, Role.EVALUATION)) >= final_plan.priors:
+        if len(self.run.repeats(0, Role.EVALUATION)) >= final_plan.default_seeds:
             return []
         seed = self.new_finalist(default_trial, Role.EVALUATION)
         return [Add(seed)] if self.budget.affords(seed) else []
@@ -125,7 +125,7 @@ class SelectionPhase(Phase):
         run = self.run
         default_trial = run.trials[0]
         remaining: float = 0
-        if winner.role != Role.PROBE and not self.budget.is_over:
+        if winner.role != Role.PROBE and not self.budget.is_past_deadline:
             remaining = self.budget.remaining() + 1e-9
         unopposed = len(run.search_trials) == 1 and winner is default_trial
         winner_cost = self.budget.full_training_cost(winner)
@@ -141,7 +141,7 @@ class SelectionPhase(Phase):
         max_seeds = math.inf
         if has_auto_seeds and not self.space.takes_steps(winner.params):
             max_seeds = _CLOSED_FORM_SEEDS
-        wanted_seeds = min(final_plan.winner, max_seeds)
+        wanted_seeds = min(final_plan.winner_seeds, max_seeds)
         if unopposed:
             wanted_seeds -= 1  # No choice has looked at its first seed, so that one counts.
 
@@ -151,9 +151,9 @@ class SelectionPhase(Phase):
         folds = top_up(folds, final_plan.folds, winner_cost)
         default_seeds = len(run.repeats(0, Role.EVALUATION))
         if winner.number != 0 and default_trial.state not in ("failed", "pruned"):
-            default_seeds = top_up(default_seeds, final_plan.priors, 1 + START_COST)
-        if final_plan.winner and has_auto_seeds and not self.budget.is_unlimited:
-            seeds = top_up(seeds, min(2 * final_plan.winner + 1, max_seeds), winner_cost)
+            default_seeds = top_up(default_seeds, final_plan.default_seeds, 1 + START_COST)
+        if final_plan.winner_seeds and has_auto_seeds and not self.budget.is_unlimited:
+            seeds = top_up(seeds, min(2 * final_plan.winner_seeds + 1, max_seeds), winner_cost)
         return Decision(
             terms=run.terms,
             winner=winner.number,

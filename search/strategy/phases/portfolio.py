@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from typing_extensions import override
 
 from search.space import Params
-from search.space.portfolio import BASE, configuration
+from search.space.portfolio import BASE, entry_configuration
 from search.state.ranking import NO_SCORE, leaderboard, score
 from search.state.records import Role, Score, Trial
 from search.strategy.actions import Action, Add
@@ -33,7 +33,7 @@ class PortfolioPhase(Phase):
     @override
     def next_actions(self) -> list[Action]:
         run, budget = self.run, self.budget
-        if not self.space.portfolio or run.out_of_hours or budget.is_over:
+        if not self.space.portfolio or run.out_of_hours or budget.is_past_deadline:
             return []
         if sum(not trial.origin for trial in run.search_trials) >= self.space.run_cap:
             return []
@@ -63,11 +63,11 @@ class PortfolioPhase(Phase):
             if index in tried_entries:
                 continue
             for base in self._base_configurations() if BASE in entry else [None]:
-                params = configuration(self.space, entry, base)
+                params = entry_configuration(self.space, entry, base)
                 if params in tried_params or not self.pricing.may_meet_limits(params):
                     continue
                 trial = Trial(0, params, self.space.seed, role=Role.PORTFOLIO, entry=index)
-                if self.budget.affords(self.pricing.priced(trial), reserve):
+                if self.budget.affords(self.pricing.assign_price(trial), reserve):
                     yield trial
                     break
 
@@ -76,7 +76,7 @@ class PortfolioPhase(Phase):
         trials = [trial for trial in self.run.trials if trial.role == Role.PORTFOLIO]
         if sum(trial.finished for trial in trials) < _MIN_FINISHED_SHARE * len(trials):
             return []
-        leaders = (trial.params for trial in leaderboard(self.run) if trial.competes)
+        leaders = (trial.params for trial in leaderboard(self.run) if trial.is_search_trial)
         by_feature_set: dict[object, Params] = {}
         for params in leaders:
             by_feature_set.setdefault(self.pricing.estimate(params).feature_set, params)
@@ -97,7 +97,7 @@ class PortfolioPhase(Phase):
                     entry=trial.entry,
                     sample=_PROBE_SAMPLE_SIZE,
                 )
-                return [Add(self.pricing.priced(probe))]
+                return [Add(self.pricing.assign_price(probe))]
         if any(probe.active for probe in probes.values()):
             return []
 

@@ -24,7 +24,7 @@ class RequestedPhase(Phase):
             trial = self.run.trial_of(params)
             if trial is None:
                 trial = Trial(0, params, self.space.seed, role=Role.REQUESTED)
-                return [Add(self.pricing.priced(trial))]
+                return [Add(self.pricing.assign_price(trial))]
             if trial.state in ("paused", "pruned"):
                 return [Resume(trial, None)]
         decision = self.run.decision

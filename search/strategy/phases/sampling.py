@@ -6,7 +6,7 @@ from functools import partial
 from typing_extensions import override
 
 from search.space import Params, Value
-from search.space.grid import size
+from search.space.grid import count_configurations
 from search.state.cost import START_COST, full_epochs
 from search.state.ranking import leaderboard
 from search.state.records import Run, Trial
@@ -41,7 +41,9 @@ class SamplingPhase(Phase):
         space = run.space
         self._proposer = Proposer(space, run.rungs, configurations)
         self._asha = PromotionAsha(run)
-        self._space_size = len(configurations) or size(space, space.run_cap + len(run.trials))
+        self._space_size = len(configurations) or count_configurations(
+            space, space.run_cap + len(run.trials)
+        )
         self._costs_vary = any(
             parameter.name in BACKBONE_COST_SETTINGS for parameter in space.searched
         )
@@ -56,7 +58,7 @@ class SamplingPhase(Phase):
     def next_actions(self) -> list[Action]:
         run, budget = self.run, self.budget
         # A rule that stops the search early belongs here; see the docstring of `search.strategy`.
-        if run.out_of_hours or budget.is_over:
+        if run.out_of_hours or budget.is_past_deadline:
             return []
         is_default_cut_short = run.trials[0].state == "pruned"
         if is_default_cut_short and not any(trial.evaluations for trial in run.search_trials):
@@ -65,7 +67,7 @@ class SamplingPhase(Phase):
             return self._propose_before_budget_is_known()
 
         remaining = budget.remaining() - self.finalist_reserve()
-        step = self._asha.look(remaining, self.new_trials_allowed(), budget.rate_function())
+        step = self._asha.next_step(remaining, self.new_trials_allowed(), budget.rate_function())
         move = step.move
         promoted = move.trial if move else None
         prunings: list[Action] = [Prune(trial) for trial in step.to_prune if trial is not promoted]
@@ -77,7 +79,7 @@ class SamplingPhase(Phase):
         if proposal or prunings:
             return prunings + proposal
         # No new trial can start, but the remaining budget may still promote one.
-        move = self._asha.look(remaining, 0, budget.rate_function()).move
+        move = self._asha.next_step(remaining, 0, budget.rate_function()).move
         return [Resume(move.trial, move.until)] if move and move.trial else []
 
     def _propose_before_budget_is_known(self) -> list[Action]:
@@ -97,7 +99,7 @@ class SamplingPhase(Phase):
             self._space_size = 0  # Every configuration has been tried.
             return []
         trial.until = until if self.space.takes_steps(trial.params) else None
-        self.pricing.priced(trial)
+        self.pricing.assign_price(trial)
         # ASHA plans for typical trials, so one that costs more may not fit the remaining budget.
         is_typical = trial.rate == 1 and not trial.features and trial.until == until
         fits = (
@@ -121,7 +123,7 @@ class SamplingPhase(Phase):
         for backbone in backbones:
             candidate = self.space.complete(head | dict(backbone))
             typical_cost = self.space.epochs(candidate) / full_epochs(self.space) + START_COST
-            trial = self.pricing.priced(Trial(0, candidate))
+            trial = self.pricing.assign_price(Trial(0, candidate))
             extra_cost = self.budget.cost_to_goal(trial) - typical_cost
             is_affordable = extra_cost <= _MAX_EXTRA_COST_SHARE * remaining + 1e-9
             if is_affordable and self.pricing.may_meet_limits(candidate):

@@ -147,7 +147,7 @@ class Axes:
         for name, parameter in self.space.parameters.items():
             for axis in self._axes_to_sample(parameter, chosen):
                 case = axis.parameter
-                applies = case is parameter.given(chosen)
+                applies = case is parameter.case_for(chosen)
                 value = params.get(name, case.prior) if applies else case.prior
                 if case.allows(value):
                     point[axis.name] = axis.encode(value)
@@ -181,7 +181,7 @@ class Axes:
         """Return the configuration that takes each searched value from the axis of its case."""
         chosen: Params = {}
         for name, parameter in self.space.parameters.items():
-            case = parameter.given(chosen)
+            case = parameter.case_for(chosen)
             value = case.prior
             for axis in self._axes_to_sample(parameter, chosen):
                 # The other cases' axes are sampled too, so that a dense trial has them all.
@@ -197,8 +197,8 @@ class Axes:
         axes = self._by_parameter.get(parameter.name, [])
         if self._dense or not axes:
             return axes
-        case = parameter.given(chosen)
-        if not self.space.matters(parameter, chosen):
+        case = parameter.case_for(chosen)
+        if not self.space.affects_training(parameter, chosen):
             return []
         return [axis for axis in axes if axis.parameter is case]
 

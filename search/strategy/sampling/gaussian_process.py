@@ -59,7 +59,7 @@ class Kernel:
             return cls(np.exp(log_values[column_axes]), signal, noise)
 
         def negative_log_posterior(log_values: Array) -> tuple[float, Array]:
-            value, by_column, by_variance = to_kernel(log_values)._misfit(x, y)
+            value, by_column, by_variance = to_kernel(log_values)._negative_log_likelihood(x, y)
             z_scores = (log_values - prior_mean) / prior_deviation
             gradient = np.append(np.bincount(column_axes, by_column), by_variance)
             return value + z_scores @ z_scores / 2, gradient + z_scores / prior_deviation
@@ -90,7 +90,7 @@ class Kernel:
         exponent -= (b * b).sum(axis=1) / 2
         return np.exp(exponent, out=exponent)
 
-    def _misfit(self, x: Array, y: Array) -> tuple[float, Array, list[float]]:
+    def _negative_log_likelihood(self, x: Array, y: Array) -> tuple[float, Array, list[float]]:
         """Return the negative log marginal likelihood, and its gradients.
 
         The first gradient is by the log of each column's length scale, and the second by the logs

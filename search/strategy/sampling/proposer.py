@@ -18,7 +18,7 @@ from optuna.samplers import BaseSampler
 
 from protoprop.support.errors import InputError
 from search.space import Params, Space
-from search.space.grid import grid, size
+from search.space.grid import count_configurations, grid
 from search.state.records import Trial
 from search.strategy.sampling.axes import Axes
 from search.strategy.sampling.study import StudyBuilder, quiet_optuna
@@ -87,7 +87,9 @@ class Proposer:
             return frozenset(params.items()) not in tried
 
         with quiet_optuna(), _translate_user_sampler_errors(space):
-            study = self._study_builder.build(trials, self._sampler(seed), tell=space.own_sampler)
+            study = self._study_builder.build(
+                trials, self._sampler(seed), tell=space.has_custom_sampler
+            )
             attributes_before = dict(_system_attributes(study))
             default_params = space.default_params()
             if is_new(default_params):
@@ -113,7 +115,7 @@ class Proposer:
         if space.sampler == "qmc":
             return samplers.QMCSampler(scramble=True, seed=space.seed)
         if self._reused_sampler is None:
-            if space.own_sampler:
+            if space.has_custom_sampler:
                 self._reused_sampler = _load_user_sampler(space, seed)
             else:
                 self._reused_sampler = _create_surrogate(self._axes, self._configurations)
@@ -144,7 +146,7 @@ def _sampler_notes(study: optuna.Study, attributes_before: dict[str, Any]) -> di
 def _create_surrogate(axes: Axes, configurations: Sequence[Params]) -> BaseSampler:
     """Return a surrogate sampler. In a space smaller than its draws, it scores every point."""
     space = axes.space
-    is_small = not configurations and size(space, 2 * DRAW_COUNT) < 2 * DRAW_COUNT
+    is_small = not configurations and count_configurations(space, 2 * DRAW_COUNT) < 2 * DRAW_COUNT
     candidates = grid(space) if is_small else configurations
     return SurrogateSampler(
         seed=space.seed,
@@ -178,7 +180,7 @@ def _translate_user_sampler_errors(space: Space) -> Iterator[None]:
     try:
         yield
     except Exception as error:
-        if not space.own_sampler:
+        if not space.has_custom_sampler:
             raise
         message = f"sampler {space.sampler}: {type(error).__name__}: {error}"
         frames = traceback.extract_tb(error.__traceback__)

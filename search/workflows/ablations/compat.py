@@ -4,7 +4,7 @@ from contextlib import suppress
 from dataclasses import replace
 
 from search.state.records import Role, Run
-from search.state.store import DamagedFileError, new_name, open_store
+from search.state.store import DamagedFileError, new_file_name, open_store
 from search.workflows.ablations.rows import training_identity
 
 
@@ -34,7 +34,7 @@ def adopt_seeds(old: Run, run: Run) -> None:
             if old_trial is None or old_trial.model is None:
                 return
             weights = open_store(old).get(old_trial.model)
-            model = open_store(run).put(new_name(number, "safetensors"), weights)
+            model = open_store(run).put(new_file_name(number, "safetensors"), weights)
             adopted = replace(old_trial, number=number, params=params, model=model)
             if number > 0:  # The first seed is the search trial, and the others evaluate it.
                 adopted = replace(adopted, source=0, role=Role.EVALUATION)

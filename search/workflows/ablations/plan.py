@@ -16,7 +16,7 @@ from search.state.result import SearchResult
 from search.workflows import resume
 from search.workflows.ablations.compat import adopt_seeds
 from search.workflows.ablations.rows import AblationRow, training_identity
-from search.workflows.comparison_grid import ComparisonCell, first_begun, folder_name
+from search.workflows.comparison_grid import ComparisonCell, first_run_with_results, folder_name
 
 # These keys of a space mean nothing for a single configuration, so a row does not inherit them.
 _SEARCH_ONLY_KEYS = "sampler", "sampler_file", "budget", "max_hours", "portfolio", "limits"
@@ -47,7 +47,7 @@ def winning_overrides(run: Run) -> list[Override]:
     return as_overrides({"parameters": parameters, "data": asdict(run.space.data), "seed": seed})
 
 
-def keys_of(run: Run) -> dict[str, Any]:
+def inherited_space_keys(run: Run) -> dict[str, Any]:
     """Return the keys of a space that an ablation takes from `--from` if no `--space` is given.
 
     Args:
@@ -59,7 +59,7 @@ def keys_of(run: Run) -> dict[str, Any]:
     return run.space.model_dump(include={"name", "metric", "resources", "checkpoints", "faults"})
 
 
-def followed(folder: Path, source: Path | None) -> Run | None:
+def reference_run(folder: Path, source: Path | None) -> Run | None:
     """Return the run whose split and defaults an ablation's new rows take.
 
     Args:
@@ -72,7 +72,7 @@ def followed(folder: Path, source: Path | None) -> Run | None:
     folders = [path.parent for path in sorted(folder.rglob(journal.FILE))]
     if source:
         folders.append(source)
-    return first_begun(folders)
+    return first_run_with_results(folders)
 
 
 class AblationPlan:
@@ -103,7 +103,7 @@ class AblationPlan:
         self.seeds = seeds
         self.folder = folder
         self.split = split
-        self.like = followed(folder, source)
+        self.like = reference_run(folder, source)
         self.data = resume.checked_data(base.data, self.like)
         self.searches: dict[ComparisonCell, Space] = {}
         self._space_by_folder = {run.folder: run.space for run in self.runs()}
@@ -173,7 +173,7 @@ class AblationPlan:
             folder = self.folder / f"{stem}-{number}"
         return folder
 
-    def carry_over(self) -> None:
+    def adopt_old_format_seeds(self) -> None:
         """Create each new row's run with the seeds that an old-format journal holds for it.
 
         This does nothing unless the folder holds an ablation of format 1 or 2.
@@ -183,7 +183,7 @@ class AblationPlan:
         for cell, space in self.searches.items():
             if not journal.exists(cell.folder):
                 wanted = resume.new_run(cell.folder, space, self.data)
-                with resume.open_run(wanted, partial(adopt_seeds, self._old_ablation)):
+                with resume.open_for_launch(wanted, partial(adopt_seeds, self._old_ablation)):
                     pass
 
     def untested(self) -> list[ComparisonCell]:

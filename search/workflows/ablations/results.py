@@ -10,8 +10,8 @@ from typing import Any
 from protoprop.data.splits.unseen_pairs import unseen_percent
 from search.report.comparison import charts
 from search.report.comparison.entries import Comparison, ComparisonEntry
-from search.report.run_tables import WHOLE
-from search.report.tables import Table, metric_text, store
+from search.report.run_tables import ALL_LABELS_METRICS
+from search.report.tables import Table, metric_text, write_or_remove
 from search.report.text import metric_name
 from search.state.records import Run
 from search.state.result import SearchResult
@@ -41,7 +41,7 @@ def paper_table(entries: Sequence[ComparisonEntry], first_heading: str = "Config
     """
     test_means = [entry.test.mean for entry in entries if entry.test]
     headings = dict(_TEST_HEADINGS)
-    for key in WHOLE:  # Only data with several attribute columns has these metrics.
+    for key in ALL_LABELS_METRICS:  # Only data with several attribute columns has these metrics.
         if any(key in means for means in test_means):
             headings[key] = f"Test {metric_name(key)}"
     rows = []
@@ -53,7 +53,7 @@ def paper_table(entries: Sequence[ComparisonEntry], first_heading: str = "Config
     return Table([first_heading, "Seeds", "Val HM", *headings.values()], rows)
 
 
-def write_seeds(plan: AblationPlan) -> None:
+def write_ablation_json(plan: AblationPlan) -> None:
     """Write `ablation.json`, which has the validation and test metrics of every tested seed.
 
     Args:
@@ -79,7 +79,7 @@ def write_seeds(plan: AblationPlan) -> None:
         "trials": records,
         "test_uses": max((run.test_uses for run in runs), default=0),
     }
-    store(path, json.dumps(content) + "\n")
+    write_or_remove(path, json.dumps(content) + "\n")
 
 
 def _seed_records(run: Run) -> list[dict[str, Any]]:

@@ -169,11 +169,11 @@ def choose_tables(
             rows.append(base_row)
         chosen[key] = rows
     if user_rows:
-        parsed = [_parse_row(text, space.known) for text in user_rows]
+        parsed = [_parse_row(text, space.settings_class) for text in user_rows]
         chosen["rows"] = [AblationRow("Base configuration"), *parsed]
     for rows in chosen.values():
         for row in list(rows):
-            requirement = row.unmet_requirement(base, space.known)
+            requirement = row.unmet_requirement(base, space.settings_class)
             if requirement:
                 notify(f"Left out: {row.label}, which needs {requirement}.")
                 rows.remove(row)

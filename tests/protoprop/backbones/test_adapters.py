@@ -9,7 +9,7 @@ import torch
 import transformers as hf
 
 from protoprop import InputError, Settings
-from protoprop.backbones.sources import files_of
+from protoprop.backbones.sources import model_files
 from protoprop.training.named_files import changed_files, fetch_files, file_digests
 from tests.protoprop.backbones.repositories import (
     assert_same,
@@ -84,7 +84,7 @@ def test_an_adapter_and_its_base_are_digested_and_can_be_copied_to_another_machi
     local = fetch_files([settings], shapes.vocabulary).localise(settings)
     for name in "backbone", "weights":
         (tmp_path / name).mkdir()
-        for file in files_of(tmp_path / getattr(local, name)):
+        for file in model_files(tmp_path / getattr(local, name)):
             shutil.copy(file, tmp_path / name)
     save_repository("vit", tmp_path / "base", seed=1)
     assert len(changed_files(before, file_digests([settings], shapes.vocabulary))) == 1

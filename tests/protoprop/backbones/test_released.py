@@ -10,7 +10,7 @@ import torch
 import protoprop
 from protoprop.backbones.build import build_backbone
 from protoprop.methods.registry import build_model
-from protoprop.model.serialisation import combined, published_backbone, to_bytes
+from protoprop.model.serialisation import combine_members, fetch_frozen_backbone, to_bytes
 
 FIXTURE = Path(__file__).parents[2] / "fixtures" / "format-2-backbones.tar.xz"
 FROZEN = ["resnet", "vit", "dinov2", "registers", "siglip", "clip", "timm_vit", "timm_resnet"]
@@ -45,8 +45,8 @@ def test_a_trials_file_finds_the_backbone_that_it_left_out(unpacked, stored, nam
     model, expected = stored
     settings, folder = model.card.recipe.settings, unpacked / "models" / name
     assert build_backbone(settings, 32).fixed_digest == expected["digest"]
-    backbones = {expected["digest"]: published_backbone(settings, 32, expected["digest"])}
-    whole = combined([(settings, (folder / "trial.safetensors").read_bytes())], backbones)
+    backbones = {expected["digest"]: fetch_frozen_backbone(settings, 32, expected["digest"])}
+    whole = combine_members([(settings, (folder / "trial.safetensors").read_bytes())], backbones)
     del whole["backbone_digest"]  # which a model's file has had since format 4
     assert to_bytes(whole) == (folder / "model.safetensors").read_bytes()
 

@@ -19,7 +19,7 @@ import protoprop
 from protoprop import InputError
 from protoprop.backbones import transformers_models
 from protoprop.backbones.build import restore_backbone, stored_state
-from protoprop.model.assembly import Trained, published_backbones, single_model
+from protoprop.model.assembly import TrainedModel, fetch_frozen_backbones, single_model
 from protoprop.model.card import Member, Recipe
 from tests.protoprop.backbones.repositories import (
     FAMILIES,
@@ -250,8 +250,8 @@ def test_a_frozen_backbone_is_left_out_of_trial_files_and_never_swapped_for_anot
     save_repository("dinov2", folder, seed=1)
     with pytest.raises(InputError, match="not those that this model was trained on"):
         single_model(recipe, shapes, weights, {})
-    trained = Trained(Member(recipe, 0), weights)
-    kept = published_backbones([trained], tmp_path / "best" / "model.safetensors")
+    trained = TrainedModel(Member(recipe, 0), weights)
+    kept = fetch_frozen_backbones([trained], tmp_path / "best" / "model.safetensors")
     assert (
         single_model(recipe, shapes, weights, {}, kept).card.calibration == first.card.calibration
     )

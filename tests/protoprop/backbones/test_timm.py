@@ -67,7 +67,7 @@ def test_register_tokens_are_no_part_of_the_token(tmp_path, pool):
         restored = restore_backbone(backbone.settings, 32, stored).eval()
         assert_same(restored(restored.fixed_features(255 * images)).pooled, expected)
     owner = built(32, backbone=tmp_path, pooling="mean", freeze="all").eval()
-    member = owner.shared(replace(backbone.settings, freeze="all"))
+    member = owner.with_shared_features(replace(backbone.settings, freeze="all"))
     expected = reference.forward_head(tokens, pre_logits=True)
     assert_same(member(owner.fixed_features(255 * images)).pooled, expected)
 

@@ -5,7 +5,7 @@ import shutil
 
 import pytest
 
-from protoprop.data.opening import open_whole, write_split
+from protoprop.data.opening import open_all_for_training, write_split
 from protoprop.data.readers.layouts import read_labels
 from protoprop.settings import DataConfig
 from protoprop.support.errors import InputError
@@ -83,7 +83,9 @@ def test_a_refit_takes_the_rows_that_our_split_left_out_and_not_those_that_the_u
     written = write_split(DataConfig(str(root)), table := tmp_path / "split.csv")
     table.write_text(table.read_text().replace(",train,", ",unused,", 1))
     assert written.left_out["unseen_pairs"] > 0
-    assert len(open_whole(DataConfig(str(table))).train) == len(written.places) - 1
+    assert (
+        len(open_all_for_training(DataConfig(str(table))).train) == len(written.row_assignments) - 1
+    )
 
 
 @pytest.mark.parametrize("given", ["download", "download/photos.zip"])

@@ -2,7 +2,12 @@ import numpy as np
 import pytest
 
 from protoprop.data import open_dataset
-from protoprop.data.splits.folds import has_folds, image_folds, pair_fold, without_validation
+from protoprop.data.splits.folds import (
+    image_folds,
+    merge_validation_into_training,
+    pair_fold,
+    supports_pair_folds,
+)
 from protoprop.settings import DataConfig
 from tests.protoprop.data import builders
 
@@ -17,7 +22,7 @@ def dataset(request, tmp_path_factory):
 
 def test_a_fold_hides_pairs_whole_and_keeps_every_label_and_group(dataset):
     words = dataset.vocabulary
-    assert has_folds(dataset)
+    assert supports_pair_folds(dataset)
     for fold in (pair_fold(dataset, number) for number in range(12)):
         train, val, seen = fold.train, fold.val, fold.vocabulary.seen
         assert set(train.labels.flat) == set(np.flatnonzero(seen)) < set(np.flatnonzero(words.seen))
@@ -29,7 +34,7 @@ def test_a_fold_hides_pairs_whole_and_keeps_every_label_and_group(dataset):
         )
         assert np.array_equal(val.candidate, words.seen), "validation's and test's pairs stay out"
         for part in train, val:
-            whole, rows = part.within
+            whole, rows = part.selected_from
             assert whole is dataset.train and tuple(whole.files[row] for row in rows) == part.files
 
 
@@ -40,7 +45,7 @@ def test_five_folds_hide_each_pair_and_the_next_five_hide_them_otherwise(dataset
 
 
 def test_image_folds_hold_out_each_labelled_image_once_and_no_test_image(dataset):
-    folds = image_folds(without_validation(dataset), 4)
+    folds = image_folds(merge_validation_into_training(dataset), 4)
     held = sorted(file for fold in folds for file in fold.val.files)
     assert held == sorted(dataset.train.files + dataset.val.files)
     assert all((set(f.train.group_ids) - {""}).isdisjoint(f.val.group_ids) for f in folds)
@@ -50,4 +55,4 @@ def test_data_that_cannot_spare_a_pair_has_no_folds(tmp_path):
     pairs = [("a", "x"), ("b", "y")]
     lists = {"train": pairs, "val": [*pairs, ("a", "y")], "test": [*pairs, ("b", "x")]}
     root = builders.split_table_dataset(tmp_path, lists, per_pair=4)
-    assert not has_folds(open_dataset(DataConfig(str(root))))
+    assert not supports_pair_folds(open_dataset(DataConfig(str(root))))

@@ -11,7 +11,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
-from protoprop.data import check_dataset, fingerprint, reopen_dataset, split_rows
+from protoprop.data import check_dataset, encode_split, fingerprint, reopen_dataset
 from protoprop.data.labels import SPLITS, LabelRow, Labels, pairs_in
 from protoprop.data.opening import write_split
 from protoprop.data.readers.layouts import read_labels
@@ -149,7 +149,8 @@ def test_groups_of_two_values_on_three_objects_each_hide_pairs():
         dataset = split_labels(labels, DataConfig(split_seed=seed), {}).to_dataset()
         for split in dataset.val, dataset.test:
             assert all(
-                cells.has_seen_and_unseen for cells in dataset.vocabulary.cells(split.labels)
+                cells.has_seen_and_unseen
+                for cells in dataset.vocabulary.labels_by_column(split.labels)
             )
 
 
@@ -157,7 +158,7 @@ def test_a_fold_hides_pairs_in_every_group_and_trains_on_no_image_of_one(root):
     dataset = opened(root / "labels.csv", columns=GROUPS, separator=";")
     for fold in (pair_fold(dataset, number) for number in range(4)):
         words = fold.vocabulary
-        assert all(cells.has_seen_and_unseen for cells in words.cells(fold.val.labels))
+        assert all(cells.has_seen_and_unseen for cells in words.labels_by_column(fold.val.labels))
         assert set(fold.train.labels[fold.train.labels >= 0]) == set(np.flatnonzero(words.seen))
         assert set(fold.train.files).isdisjoint(fold.val.files)
 
@@ -168,7 +169,8 @@ def test_a_split_is_written_reopened_and_checked_with_its_groups(root, tmp_path)
     again = opened(tmp_path / "split.csv", columns=GROUPS, separator=";")
     assert fingerprint(again) == fingerprint(written)
     assert (
-        reopen_dataset(config, fingerprint(written), split_rows(written)).places == written.places
+        reopen_dataset(config, fingerprint(written), encode_split(written)).row_assignments
+        == written.row_assignments
     )
     report = check_dataset(written, open_test=True).to_json()
     assert report["images"] == 384 and list(report["groups"]) == ["colour", "finish"]

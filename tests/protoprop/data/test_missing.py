@@ -5,7 +5,7 @@ import shutil
 
 import pytest
 
-from protoprop.data import check_dataset, fingerprint, reopen_dataset, split_rows, with_clean_test
+from protoprop.data import check_dataset, encode_split, fingerprint, reopen_dataset, with_clean_test
 from protoprop.settings import DataConfig
 from protoprop.support.errors import InputError
 from tests.protoprop.data import builders
@@ -47,7 +47,7 @@ def test_a_stored_split_outlasts_a_file_that_returns_and_a_test_image_that_goes(
     config, kept = DataConfig(str(root), missing="skip"), shutil.copytree(root, tmp_path / "kept")
     lose_one_of_each_side(opened(root))
     begun = opened(root, missing="skip")
-    stored = fingerprint(begun), split_rows(begun)
+    stored = fingerprint(begun), encode_split(begun)
     shutil.copytree(kept, root, dirs_exist_ok=True)
     begun.test.path(0).unlink()
     again = reopen_dataset(config, *stored)

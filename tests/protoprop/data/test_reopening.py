@@ -4,7 +4,7 @@ import shutil
 
 import pytest
 
-from protoprop.data import fingerprint, reopen_dataset, split_rows, with_clean_test
+from protoprop.data import encode_split, fingerprint, reopen_dataset, with_clean_test
 from protoprop.data.labels import LabelRow, Labels
 from protoprop.data.readers.layouts import read_labels
 from protoprop.data.splits.automatic import split_labels
@@ -33,11 +33,11 @@ def test_stored_rows_keep_a_split_that_would_now_be_made_otherwise(doubled):
     builders.write_image(first.test.path(0), builders.PAIRS[0], salt="replaced")
     shutil.copy(first.train.path(0), first.test.path(1))
     assert contents(opened(doubled.root)) != contents(first)
-    assert contents(reopen_dataset(doubled, fingerprint(first), split_rows(first))) == contents(
+    assert contents(reopen_dataset(doubled, fingerprint(first), encode_split(first))) == contents(
         first
     )
     with pytest.raises(InputError, match="damaged"):
-        reopen_dataset(doubled, fingerprint(first), split_rows(first)[:-3])
+        reopen_dataset(doubled, fingerprint(first), encode_split(first)[:-3])
 
 
 def test_a_run_without_rows_gets_its_own_split_and_a_test_without_copies(doubled):
@@ -58,5 +58,7 @@ def test_an_image_is_known_by_the_split_that_holds_it(doubled, tmp_path):
         shutil.copy(split.path(0), tmp_path / f"{split.name}.png")
     builders.write_image(tmp_path / "new.png", builders.PAIRS[0])
     files = ["test.png", "new.png", "train.png", "gone.png", "val.png"]
-    labels = Labels("new", tmp_path, [LabelRow.of(file, builders.PAIRS[0]) for file in files])
+    labels = Labels(
+        "new", tmp_path, [LabelRow.from_pair(file, builders.PAIRS[0]) for file in files]
+    )
     assert KnownImages.of(dataset).splits_of(labels) == ["test", "", "train", "", "val"]

@@ -6,7 +6,7 @@ import sys
 import pytest
 
 from protoprop.data import View, cached_images, check_dataset, load_image
-from protoprop.data.splits.automatic import SHARED_PAIRS
+from protoprop.data.splits.automatic import SHARED_PAIRS_WARNING
 from protoprop.settings import BUILTIN_ROOT
 from protoprop.support.errors import InputError
 from tests.protoprop.data.reading import opened
@@ -50,7 +50,7 @@ def test_the_test_has_unseen_pairs_of_its_own_if_there_are_enough(config, shared
     train, val, test = (set(split.labels.flat) for split in dataset.splits)
     assert val - train and test - train
     assert len((val & test) - train) == shared
-    assert dataset.warnings == (SHARED_PAIRS,) * warned
+    assert dataset.warnings == (SHARED_PAIRS_WARNING,) * warned
 
 
 def test_more_training_images_leave_validation_and_test_alone():

@@ -9,7 +9,7 @@ import pytest
 from protoprop.compat import RELEASED_DEFAULTS
 from protoprop.data import fingerprint
 from protoprop.data.labels import SPLITS, LabelRow, Labels
-from protoprop.data.splits.automatic import SHARED_PAIRS, split_labels
+from protoprop.data.splits.automatic import SHARED_PAIRS_WARNING, split_labels
 from protoprop.settings import DataConfig
 from protoprop.support.errors import InputError
 from tests.protoprop.data import builders
@@ -21,7 +21,9 @@ AS_RELEASED = {key: RELEASED_DEFAULTS["data"][key] for key in ("split_method", "
 
 def make_rows(pairs=GRID, per_pair=20, group=lambda number: ""):
     listed = enumerate(pairs * per_pair)
-    return [LabelRow.of(f"{number}.png", pair, group_id=group(number)) for number, pair in listed]
+    return [
+        LabelRow.from_pair(f"{number}.png", pair, group_id=group(number)) for number, pair in listed
+    ]
 
 
 def split(rows, digests=None, **config):
@@ -61,7 +63,8 @@ def test_the_test_stays_when_a_long_tailed_table_grows_by_a_fifth(seed):
         size = 8 + int(chance.expovariate(1 / 12))
         groups = [f"{number}-{chance.randrange(size)}" for _ in range(size)]
         rows += [
-            LabelRow.of(f"{number}/{n}.png", pair, group_id=group) for n, group in enumerate(groups)
+            LabelRow.from_pair(f"{number}/{n}.png", pair, group_id=group)
+            for n, group in enumerate(groups)
         ]
     rows.sort(key=lambda row: row.pair)  # so that the last sixth brings pairs and attributes
     count = len(rows) * 5 // 6
@@ -91,7 +94,7 @@ def test_one_unseen_pair_is_shared_with_a_warning():
     labels = split(make_rows(list(product("ab", "xy"))), unseen=0.25)
     [unseen] = pairs_in(labels, "test") - pairs_in(labels, "train")
     assert unseen in pairs_in(labels, "val")
-    assert labels.warnings == [SHARED_PAIRS]
+    assert labels.warnings == [SHARED_PAIRS_WARNING]
 
 
 def test_the_balanced_method_meets_every_share_exactly():
@@ -130,7 +133,7 @@ def lopsided(seed):
         lambda pair, number: str(chance.randrange(sum(sizes.values()) // 2)),
     ][seed % 3]
     return [
-        LabelRow.of(f"{pair} {number}.png", pair, group_id=groups(pair, number))
+        LabelRow.from_pair(f"{pair} {number}.png", pair, group_id=groups(pair, number))
         for pair, size in sizes.items()
         for number in range(size)
     ]
@@ -186,7 +189,7 @@ def test_moving_the_files_or_changing_a_headers_case_moves_no_image(tmp_path):
     header, rows = table.read_text().split("\n", 1)
     (table.parent / "images").rename(table.parent / "photos")
     table.write_text(f"{header.upper()}\n{rows.replace('images/', 'photos/')}")
-    assert opened(table, **config).places == before.places
+    assert opened(table, **config).row_assignments == before.row_assignments
 
 
 def test_too_high_a_share_of_unseen_pairs_is_lowered_and_said():

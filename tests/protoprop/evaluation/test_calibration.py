@@ -8,7 +8,13 @@ from benchmarks.coverage import coverage
 from protoprop.data import Vocabulary
 from protoprop.evaluation.answers import calibration_error
 from protoprop.evaluation.calibration import calibrate, popularity
-from protoprop.evaluation.held_out import HeldOut, averaged, from_bytes, shortlist, to_bytes
+from protoprop.evaluation.held_out import (
+    HeldOutScores,
+    scores_from_bytes,
+    scores_to_bytes,
+    shortlist,
+    weighted_sum_of_scores,
+)
 from protoprop.evaluation.metrics import evaluate
 
 SEEN = torch.arange(120) % 2 == 0
@@ -26,7 +32,7 @@ def draw(seed, images=3000, prior=None, seen=SEEN):
 
 
 def held(scores, labels, seen=SEEN):
-    return HeldOut(*shortlist(scores, labels[:, None], seen), seen.clone())
+    return HeldOutScores(*shortlist(scores, labels[:, None], seen), seen.clone())
 
 
 @pytest.mark.parametrize(("scale", "handicap"), [(4, 6), (0.01, -0.02)])
@@ -83,8 +89,10 @@ def test_unseen_pairs_of_popular_attributes_get_more_weight_where_they_are_commo
 def test_shortlists_average_and_store_as_the_whole_scores_would():
     labels, first = draw(0, 500)
     second = first + torch.randn(first.shape, generator=torch.Generator().manual_seed(1))
-    stored = from_bytes(to_bytes({world: [held(second, labels)] for world in ("closed", "open")}))
-    mean = averaged([(0.3, held(first, labels)), (0.7, stored["open"][0])])
+    stored = scores_from_bytes(
+        scores_to_bytes({world: [held(second, labels)] for world in ("closed", "open")})
+    )
+    mean = weighted_sum_of_scores([(0.3, held(first, labels)), (0.7, stored["open"][0])])
     whole = evaluate(0.3 * first + 0.7 * second, labels, SEEN)
     assert mean.margins().exact_curve().area() == pytest.approx(whole.auc_exact, abs=1e-4)
 

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from protoprop.evaluation.ensemble_selection import mean_auc, select_ensemble
-from protoprop.evaluation.held_out import averaged
+from protoprop.evaluation.held_out import weighted_sum_of_scores
 from tests.protoprop.evaluation.test_calibration import SEEN, held
 
 LABELS = torch.randint(len(SEEN), (600,), generator=torch.Generator().manual_seed(0))
@@ -18,7 +18,7 @@ def candidate(seed, strength, scale=1.0):
 
 def auc_of(candidates, chosen):
     parts = [(own.share * own.scale, candidates[place][0]) for place, own in chosen.items()]
-    return mean_auc([averaged(parts)])
+    return mean_auc([weighted_sum_of_scores(parts)])
 
 
 def test_unlike_models_are_averaged_whatever_their_scales_and_noise_is_left_out():

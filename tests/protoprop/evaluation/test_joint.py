@@ -10,7 +10,7 @@ from torch.testing import assert_close
 from protoprop import evaluate
 from protoprop.data import Split, Vocabulary
 from protoprop.evaluation.joint import JointDistribution
-from protoprop.evaluation.loop import measure
+from protoprop.evaluation.loop import metrics_from_blocks
 
 
 def draw(seed):
@@ -60,7 +60,7 @@ def test_groups_that_agree_on_the_object_do_not_make_it_surer():
     )
     one = torch.randn(5, 8, generator=torch.Generator().manual_seed(0))
     joint = JointDistribution(words)
-    _, objects = joint.marginals(joint.counting_objects_once(one.repeat(1, 3)))
+    _, objects = joint.marginals(joint.count_objects_once(one.repeat(1, 3)))
     assert_close(objects, one.softmax(dim=1).view(5, 2, 4).sum(dim=1))
 
 
@@ -71,9 +71,7 @@ def test_a_group_in_which_an_object_was_always_blank_has_no_say_in_it():
         Vocabulary(tuple("abcd"), tuple("xyz"), pairs, seen, {"p": 2, "q": 2})
     )
     logits = torch.randn(5, 12, generator=torch.Generator().manual_seed(0))
-    plain, lowered = (
-        joint.counting_objects_once(logits - n * torch.tensor(~seen)) for n in (0, 50)
-    )
+    plain, lowered = (joint.count_objects_once(logits - n * torch.tensor(~seen)) for n in (0, 50))
     assert_close(joint.marginals(lowered), joint.marginals(plain))
 
 
@@ -84,7 +82,7 @@ def test_a_group_is_measured_on_its_own_cells_and_any_of_their_values_is_right()
     labels[:, :, 0] = 2 * rng.integers(3, size=(300, 2)) + [0, 6]
     labels[:50, 0], labels[50:70, 0], labels[200:, 1] = (2, 4), (0, 2), ~0
     split = Split("val", None, ("",) * 300, labels, np.ones(12, dtype=bool))
-    found = measure(torch.tensor(scores).split(64), words, split, "closed", 1)
+    found = metrics_from_blocks(torch.tensor(scores).split(64), words, split, "closed", 1)
 
     best = labels[:, 0, 0].copy()
     best[:50] = np.where(scores[:50, 2] > scores[:50, 4], 2, 4)

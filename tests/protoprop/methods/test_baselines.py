@@ -7,8 +7,8 @@ from torch.nn.functional import one_hot, triplet_margin_loss
 from protoprop import Settings
 from protoprop.backbones.base import Features
 from protoprop.methods.baselines import tmn
-from protoprop.methods.baselines.attop import swap
-from protoprop.methods.baselines.base import distances, random_other_label, triplet
+from protoprop.methods.baselines.attop import swap_attributes
+from protoprop.methods.baselines.base import euclidean_distances, random_other_label, triplet_loss
 from protoprop.methods.baselines.causal import conditional_hsic
 from protoprop.methods.plugins.check import check_method
 from protoprop.settings import METHODS
@@ -33,7 +33,7 @@ def make(make_trainer):
 
 def planted(model, count=192, seed=0):
     """Features that are a vector for the attribute plus one for the object, with noise."""
-    centres = torch.randn(sum(model.counts), 128, generator=torch.Generator().manual_seed(0))
+    centres = torch.randn(sum(model.label_counts), 128, generator=torch.Generator().manual_seed(0))
     generator, seen = torch.Generator().manual_seed(seed), model.seen.nonzero()[:, 0]
     labels = seen[torch.randint(len(seen), (count,), generator=generator)]
     pooled = centres[model.pairs().ends[:, labels]].sum(dim=0)
@@ -80,7 +80,7 @@ def test_the_triplet_loss_is_the_mean_over_the_negatives_that_could_be_drawn():
         for image, own in zip(images, labels, strict=True)
         for other in {0, 1, 3, 4} - {int(own)}
     ]
-    ours = triplet(distances(images, pairs), labels, seen, 0.5)
+    ours = triplet_loss(euclidean_distances(images, pairs), labels, seen, 0.5)
     assert ours.item() == pytest.approx(torch.stack(drawn).mean().item(), abs=1e-5)
 
 
@@ -97,7 +97,9 @@ def test_attop_swaps_one_attribute_for_another_whatever_the_object():
     operators, objects = torch.eye(4) + torch.randn(3, 4, 4) / 5, torch.randn(6, 1, 4)
     attributes, partner = torch.tensor([2, 0, 2, 0, 0, 2]), torch.tensor([1, 2, 0])
     images, expected = ((objects @ operators[a])[:, 0] for a in (attributes, partner[attributes]))
-    torch.testing.assert_close(swap(images, attributes, operators, operators[partner]), expected)
+    torch.testing.assert_close(
+        swap_attributes(images, attributes, operators, operators[partner]), expected
+    )
 
 
 def test_attop_charges_only_for_operators_that_do_not_commute(make):
@@ -120,7 +122,7 @@ def test_tmn_knows_a_pair_only_by_gates_that_add_up_to_one(make):
 
 
 def test_tmn_scores_as_its_modules_would_one_by_one(make, monkeypatch):
-    monkeypatch.setattr(tmn, "_BLOCK", 500)
+    monkeypatch.setattr(tmn, "_ACTIVATIONS_PER_BLOCK", 500)
     model = make("tmn", tmn_layers=3).eval().requires_grad_(False)
     embeddings, gates = model.embed(planted(model, 5)[0]), model.gates(model.tasks())[7]
     outputs = embeddings[2].view(4, 8)
@@ -133,8 +135,8 @@ def test_tmn_scores_as_its_modules_would_one_by_one(make, monkeypatch):
 
 def test_symnet_moves_an_image_less_by_adding_an_attribute_that_it_has(make):
     features, targets = fitted(model := make("symnet"), steps=120)
-    relative = model.embed(features)[:, : model.counts[0]]
-    has = one_hot(targets.attributes, model.counts[0]).bool()
+    relative = model.embed(features)[:, : model.label_counts[0]]
+    has = one_hot(targets.attributes, model.label_counts[0]).bool()
     assert (relative[has] > 0).float().mean() > 0.9
     assert (relative[~has] < 0).float().mean() > 0.9
 

@@ -28,7 +28,7 @@ def test_a_methods_model_has_the_options_that_its_registry_entry_names(name):
 
 def test_the_defaults_include_a_users_method():
     own = SettingSpec("sharpness", 2.0, "float")
-    known = Settings.extended((Plugin("mine.py:Mine", "Mine", "mine.py", "", settings=(own,)),))
+    known = Settings.with_plugins((Plugin("mine.py:Mine", "Mine", "mine.py", "", settings=(own,)),))
     assert known.defaults() == vars(Settings()) | {"sharpness": 2.0}
 
 
@@ -55,10 +55,10 @@ print(Settings.tmn_extra, Settings(tmn_extra=5.0).tmn_extra, *readers, "torch" i
 
 def test_a_stored_method_keeps_a_setting_whose_name_one_of_ours_has_taken():
     own = SettingSpec("temperature", "warm", "str")
-    known = Settings.extended((Plugin("mine.py:Mine", "Mine", "mine.py", "", settings=(own,)),))
+    known = Settings.with_plugins((Plugin("mine.py:Mine", "Mine", "mine.py", "", settings=(own,)),))
     settings = known.from_dict({"model": "mine.py:Mine"})
     assert pickle.loads(pickle.dumps(settings)).temperature == "warm"
-    assert known(model="independent").alone() == Settings(model="independent")
+    assert known(model="independent").without_other_plugins() == Settings(model="independent")
     with pytest.raises(InputError, match="Mine and protoprop define temperature in different ways"):
         known(model="protoprop")
 

@@ -14,7 +14,7 @@ from protoprop.methods.embedding import Dropout
 from protoprop.methods.protoprop.graph import CompositionGraph
 from protoprop.methods.protoprop.losses import (
     cluster_cost,
-    dependence,
+    hsic_with_labels,
     label_kernel,
     score_cluster_cost,
     score_separation_cost,
@@ -50,7 +50,7 @@ def paper_dependence(pooled, labels, *options):
 @pytest.mark.parametrize("kernel", ["gaussian", "linear"])
 def test_hsic_and_its_gradient_match_the_appendix(kernel):
     pooled, labels = torch.randn(24, 64, requires_grad=True), torch.arange(24) % 5
-    ours = dependence(pooled, label_kernel(labels), kernel, "median")
+    ours = hsic_with_labels(pooled, label_kernel(labels), kernel, "median")
     direct = paper_dependence(pooled, labels, kernel)
     assert_close(ours, direct)
     assert_close(torch.autograd.grad(ours, pooled), torch.autograd.grad(direct, pooled))
@@ -60,7 +60,7 @@ def test_hsic_and_its_gradient_match_the_appendix(kernel):
 @pytest.mark.parametrize("spread", [0, 1])
 def test_hsic_stays_finite_on_degenerate_batches(labels, spread):
     pooled = (1 + spread * torch.randn(8, 4)).requires_grad_()
-    value = dependence(pooled, label_kernel(torch.tensor(labels)), "gaussian", "median")
+    value = hsic_with_labels(pooled, label_kernel(torch.tensor(labels)), "gaussian", "median")
     value.backward()
     assert 0 <= value <= 1
     assert pooled.grad.isfinite().all()
@@ -130,7 +130,7 @@ def test_the_heads_scores_join_the_pair_score_at_inference_and_not_in_training(m
     maps = [torch.randn(6, 128, 2, 2)]
     features, model = Features(maps, maps[0].mean(dim=(2, 3))), plain.model.eval()
     (by_attribute,), (by_object,) = model.match(maps)
-    a, o = torch.tensor(plain.dataset.vocabulary.opened().pairs).T
+    a, o = torch.tensor(plain.dataset.vocabulary.open_world().pairs).T
     heads = (
         by_attribute.max_scores().log_softmax(1)[:, a] + by_object.max_scores().log_softmax(1)[:, o]
     )
@@ -157,7 +157,7 @@ VOCABULARY = Vocabulary(
 
 def paper_gcn(graph, features, world):
     known = VOCABULARY.pairs.tolist()
-    pairs = (VOCABULARY.opened() if world == "open" else VOCABULARY).pairs.tolist()
+    pairs = (VOCABULARY.open_world() if world == "open" else VOCABULARY).pairs.tolist()
     adjacency = torch.eye(7 + len(pairs))
     for node, (a, o) in enumerate(pairs, 7):
         if a != 3:

@@ -7,7 +7,7 @@ from torch.testing import assert_close
 from protoprop import InputError, Settings
 from protoprop.data import open_dataset
 from protoprop.evaluation.joint import JointDistribution
-from protoprop.methods.protoprop.losses import cell_kernel, dependence, label_kernel
+from protoprop.methods.protoprop.losses import column_label_kernel, hsic_with_labels, label_kernel
 from protoprop.methods.registry import random_batch
 from protoprop.methods.targets import ColumnTargets
 from protoprop.settings import DataConfig
@@ -46,16 +46,16 @@ def test_the_pair_loss_is_the_likelihood_of_the_whole_answer_if_groups_agree_on_
     labels = torch.tensor(labels[(labels[..., 0] >= 0).all(1) & (labels[..., 1] < 0).all(1)])
     scores = torch.randn(len(labels), 12).repeat(1, 2)
     joint = JointDistribution(trainer.model.vocabulary)
-    logits = joint.counting_objects_once(scores)
+    logits = joint.count_objects_once(scores)
     right = logits.gather(1, labels[..., 0]).sum(dim=1)
     assert_close(2 * trainer.model.pair_loss(scores, trainer.model.targets(labels)), -right.mean())
 
 
 def test_hsic_with_blanks_is_that_of_the_other_images():
     pooled, labels, known = torch.randn(20, 6), torch.arange(20)[:, None] % 3, torch.arange(20) > 4
-    others = cell_kernel(ColumnTargets(labels, labels, known[:, None]), 3)
-    expected = dependence(pooled[known], label_kernel(labels[known, 0]), "linear", "median")
-    assert_close(dependence(pooled, others, "linear", "median", known), expected)
+    others = column_label_kernel(ColumnTargets(labels, labels, known[:, None]), 3)
+    expected = hsic_with_labels(pooled[known], label_kernel(labels[known, 0]), "linear", "median")
+    assert_close(hsic_with_labels(pooled, others, "linear", "median", known), expected)
 
 
 @pytest.mark.parametrize("softmax_pairs", ["all", "seen"])
@@ -84,7 +84,7 @@ def test_the_graph_has_a_node_for_each_value_with_each_object(make):
 
 
 def test_a_method_for_one_group_says_so_and_learns_one_with_several_values(make):
-    with pytest.raises(InputError, match=r"attop learns one attribute an image.*colour, finish"):
+    with pytest.raises(InputError, match=r"attop learns one attribute per image.*colour, finish"):
         make(model="attop")
     trainer = make({"attribute": "colour"}, model="attop", baseline_dim=8)
     assert trainer.train_to(1)["loss"] > trainer.train_to(3)["loss"]

@@ -67,7 +67,9 @@ def test_a_value_that_two_columns_share_gets_each_columns_name(tmp_path):
         grid(["blue", "red", "red", "teal"], ["cup"]), column_sizes={"fill": 2, "ground": 2}
     )
     assert text_features.attribute_phrases(words, {}) == ["blue", "red fill", "red ground", "teal"]
-    text_features.require_distinct(Settings(model="zero_shot", backbone=str(tmp_path)), words)
+    text_features.require_distinct_features(
+        Settings(model="zero_shot", backbone=str(tmp_path)), words
+    )
 
 
 def test_labels_that_the_tokenizer_cannot_tell_apart_are_refused_until_they_are_named(tmp_path):
@@ -75,8 +77,8 @@ def test_labels_that_the_tokenizer_cannot_tell_apart_are_refused_until_they_are_
     settings = Settings(model="zero_shot", backbone=str(tmp_path))
     words = grid(["赤", "青"], ["cup"])
     with pytest.raises(InputError, match="cannot tell '赤' and '青' apart"):
-        text_features.require_distinct(settings, words)
-    text_features.require_distinct(
+        text_features.require_distinct_features(settings, words)
+    text_features.require_distinct_features(
         settings, replace(words, label_phrases={"赤": "red", "青": "blue"})
     )
 
@@ -244,7 +246,7 @@ def test_added_labels_score_as_if_zero_shot_had_always_had_them(make_trainer, si
         expected, more.predict(list(images.permute(0, 2, 3, 1).numpy()), top=45), strict=True
     ):
         found = {p[:2]: p.probability for p in ranked}
-        assert [found[words.opened().pair_name(n)] for n in range(45)] == pytest.approx(
+        assert [found[words.open_world().pair_name(n)] for n in range(45)] == pytest.approx(
             row.tolist(), abs=1e-4
         )
 

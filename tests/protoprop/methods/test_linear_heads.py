@@ -13,14 +13,14 @@ FROZEN = {"freeze": "all", "pooled_blocks": 2}
 def standardised(trainer, inputs):
     model = trainer.model.eval()
     return torch.cat(
-        [model.standardised(model.backbone(own)) for own in inputs.in_order()]
+        [model.standardised(model.backbone(own)) for own in inputs.ordered_features()]
     ).double()
 
 
 def open_scores(trainer):
     trainer.validate()
-    embeddings = scoring.embed(trainer.model, trainer.val_inputs.in_order())
-    return torch.cat(list(scoring.score_blocks(trainer.model, embeddings, "open"))).double()
+    embeddings = scoring.embed_batches(trainer.model, trainer.val_inputs.ordered_features())
+    return torch.cat(list(scoring.model_score_blocks(trainer.model, embeddings, "open"))).double()
 
 
 def marks(vocabulary, pairs):
@@ -41,7 +41,7 @@ def test_additive_is_a_discriminant_whose_means_add_up(make_trainer, shapes, pat
     residuals = x - design @ vectors
     covariance = residuals.T @ residuals / len(x)
     covariance += 2.0 * covariance.trace() / len(x) * torch.eye(x.shape[1])
-    means = marks(vocabulary, vocabulary.opened().pairs) @ vectors
+    means = marks(vocabulary, vocabulary.open_world().pairs) @ vectors
     weights = torch.linalg.solve(covariance, means.T)
     expected = new @ weights - (means.T * weights).sum(dim=0) / 2
     torch.testing.assert_close(4 * scores, expected, atol=0.02, rtol=1e-3)
@@ -50,9 +50,10 @@ def test_additive_is_a_discriminant_whose_means_add_up(make_trainer, shapes, pat
 def test_crm_gives_every_pair_the_constant_of_its_second_step(make_trainer, shapes):
     trainer = make_trainer(model="crm", lr=0.03, prior_weight=0.0, **FROZEN)
     trainer.train_to(2)
-    scores, model, opened = open_scores(trainer), trainer.model, shapes.vocabulary.opened()
+    scores, model, opened = open_scores(trainer), trainer.model, shapes.vocabulary.open_world()
     energies, new = (
-        scoring.embed(model, own.in_order()).double() @ marks(opened, opened.pairs).T
+        scoring.embed_batches(model, own.ordered_features()).double()
+        @ marks(opened, opened.pairs).T
         for own in (trainer.train_inputs, trainer.val_inputs)
     )
     counts = np.bincount(shapes.vocabulary.open_labels(shapes.train.labels).ravel())

@@ -65,9 +65,9 @@ class TestLazyLayers(MethodSuite):
     model = f"{LAZY}:Lazy"
     settings: ClassVar = {"known_pairs": "seen"}
 
-    def test_it_is_exported_as_it_scores(self, chosen, tmp_path, shapes):
+    def test_it_is_exported_as_it_scores(self, method_settings, tmp_path, shapes):
         onnxruntime = pytest.importorskip("onnxruntime")
-        recipe, weights = Recipe(chosen, DATA), self.trainer(chosen).weights()
+        recipe, weights = Recipe(method_settings, DATA), self.trainer(method_settings).weights()
         card = single_model(recipe, shapes, weights, {}).card
         export_onnx(stored := Predictor(card, weights, "cpu"), path := tmp_path / "lazy.onnx")
         pixels = np.random.default_rng(0).integers(256, size=(3, 32, 32, 3), dtype=np.uint8)
@@ -85,7 +85,7 @@ def check(settings):
 
 
 def plugged(folder, name, **values):
-    known = Settings.extended((find_plugin(name, [folder]),))
+    known = Settings.with_plugins((find_plugin(name, [folder]),))
     return known(model=name, backbone="small", weights="none", **values)
 
 
@@ -168,7 +168,12 @@ def test_a_loss_that_appears_later_is_refused(tmp_path):
         ),
         ("settings.backbone_dim", "settings.backbone_dim + 1", "return lambda", "cannot be multi"),
         ("self.pairs(world)", "self.pairs()", "def classifier", "in the open world"),
-        ("(features.pooled), dim=1)", "(features.pooled), dim=1).T", "def embed", "a row an image"),
+        (
+            "(features.pooled), dim=1)",
+            "(features.pooled), dim=1).T",
+            "def embed",
+            "one row per image",
+        ),
         ("embeddings @", "normalize(embeddings, dim=0) @", "def classifier", "that image alone"),
         (".square().mean()", ".square()", "def losses", "'overlap' is a tensor of shape"),
         (".square().mean()", ".mean().item()", "def losses", "'overlap' is a float"),
@@ -203,7 +208,7 @@ def test_a_method_keeps_what_it_imports_and_names_what_is_missing(tmp_path, shap
         weights = MethodSuite().trainer(settings).weights()
     (tmp_path / "lab_head.py").unlink()
     sys.modules.pop("lab_head", None)
-    loading._run.cache_clear()
+    loading._run_source.cache_clear()
     restored = deserialise(load(weights), [Member(Recipe(settings, DATA), 0)], shapes.vocabulary)
     assert type(restored.models[0]).__name__ == "Tight"
 

@@ -10,7 +10,7 @@ import pytest
 
 from protoprop import InputError
 from protoprop.data import Vocabulary
-from protoprop.methods.word_vectors import node_features
+from protoprop.methods.word_vectors import load_word_vectors
 
 WORDS = {"the": [9, 9], "faux": [1, 0], "fur": [0, 3], "ice_cream": [0.5, -2], "größe": [4, 4]}
 TEXT = "".join(f"{word} {x} {y}\n" for word, (x, y) in WORDS.items())
@@ -22,7 +22,9 @@ BINARY = b"5 2\n" + b"".join(
 
 def read(path, content, *objects):
     path.write_bytes(content)
-    return node_features(str(path), Vocabulary(("Faux.Fur",), objects, np.empty(0), np.empty(0)))
+    return load_word_vectors(
+        str(path), Vocabulary(("Faux.Fur",), objects, np.empty(0), np.empty(0))
+    )
 
 
 def zipped(files):
@@ -88,5 +90,5 @@ def test_one_of_an_archives_several_files_has_to_be_named(tmp_path):
     with pytest.raises(InputError, match=r"holds glove.1d.txt, glove.2d.txt.*glove.zip/glove.2d"):
         read(tmp_path / "glove.zip", zipped(files))
     vocabulary = Vocabulary(("Faux.Fur",), (), np.empty(0), np.empty(0))
-    found = [node_features(str(tmp_path / "glove.zip" / name), vocabulary) for name in files]
+    found = [load_word_vectors(str(tmp_path / "glove.zip" / name), vocabulary) for name in files]
     assert [vectors.tolist() for vectors in found] == [[[1.5]], [[0.5, 1.5]]]

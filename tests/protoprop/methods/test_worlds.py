@@ -12,7 +12,7 @@ from protoprop.methods import pairs
 from protoprop.methods.registry import build_model
 from protoprop.settings import METHODS
 from search.space import load_space
-from search.workflows.checks import check_new
+from search.workflows.checks import check_new_space
 from tests.protoprop.conftest import TINY
 from tests.protoprop.methods.test_baselines import NARROW
 from tests.protoprop.methods.test_methods import EXAMPLE, plugged
@@ -27,7 +27,7 @@ VARIANTS = [
 
 def three_lists(names, seed):
     """The same training pairs with two random lists of unseen ones, and with all."""
-    rng, grid = np.random.default_rng(seed), names.opened().pairs
+    rng, grid = np.random.default_rng(seed), names.open_world().pairs
     seen = rng.random(len(grid)) < 0.4
     lists = seen | (rng.random((3, len(grid))) < [[0.5], [0.5], [1]])
     return [Vocabulary(names.attributes, names.objects, grid[own], seen[own]) for own in lists]
@@ -82,7 +82,7 @@ def test_a_vast_vocabulary_trains_on_its_seen_pairs_alone(shapes, monkeypatch):
 
 def test_a_benchmarks_space_goes_to_the_open_world_only_without_its_list(tmp_path):
     with pytest.raises(InputError, match=r"known_pairs: listed .* no open world"):
-        check_new(load_space("utzappos", ["world=open"], data=str(tmp_path)))
+        check_new_space(load_space("utzappos", ["world=open"], data=str(tmp_path)))
     space = load_space("utzappos", ["world=open", "known_pairs=all"], data=str(tmp_path))
-    check_new(space)
+    check_new_space(space)
     assert space.prior("known_pairs") == "all"

@@ -9,7 +9,7 @@ import torch
 
 import protoprop
 from protoprop.evaluation.ensemble_selection import mean_auc
-from protoprop.model.assembly import Candidate, Trained, assemble, single_model
+from protoprop.model.assembly import Candidate, TrainedModel, assemble, single_model
 from protoprop.model.card import Member, Recipe
 from protoprop.model.stored import WEIGHTS_FILE
 from protoprop.support.linear import Linear
@@ -24,7 +24,7 @@ def train(make_trainer):
     def trained(seed, epochs=3, **settings):
         trainer = make_trainer(seed, **settings)
         trainer.train_to(epochs)
-        return Trained(Member(Recipe(trainer.settings, DATA, seed), epochs), trainer.weights())
+        return TrainedModel(Member(Recipe(trainer.settings, DATA, seed), epochs), trainer.weights())
 
     return trained
 
@@ -107,7 +107,7 @@ def of_two_sizes(frozen, shapes):
     for settings in each:
         (trainer := Trainer(settings, shapes, data)).train_to(1)
         member = Member(Recipe(settings, data), 1)
-        models.append(Trained(member, trainer.weights(), trainer.held_out()))
+        models.append(TrainedModel(member, trainer.weights(), trainer.validation_scores()))
     return models
 
 

@@ -10,7 +10,7 @@ import protoprop
 from protoprop import InputError
 from protoprop.data import View, Vocabulary
 from protoprop.evaluation.calibration import Calibration
-from protoprop.model.assembly import Trained, benchmark_model, single_model
+from protoprop.model.assembly import TrainedModel, benchmark_model, single_model
 from protoprop.model.card import Card, Member, Recipe, read_card
 from protoprop.training.loop import Trainer
 from tests.protoprop.conftest import DATA, TINY
@@ -28,7 +28,7 @@ def save(make_trainer, shapes, tmp_path):
         trainer = make_trainer(**settings)
         trainer.train_to(2)
         recipe = Recipe(trainer.settings, DATA)
-        benchmark_model(Trained(Member(recipe, 2), trainer.weights()), shapes).save(
+        benchmark_model(TrainedModel(Member(recipe, 2), trainer.weights()), shapes).save(
             tmp_path / "best"
         )
         return trainer.validate()

@@ -96,7 +96,7 @@ def test_a_model_carries_the_modules_that_its_method_imports(shapes, tmp_path, m
     assert len(plugin.modules) == 4
 
     def answer(plugin):
-        settings = protoprop.Settings.extended((plugin,))(**TINY, model=plugin.name)
+        settings = protoprop.Settings.with_plugins((plugin,))(**TINY, model=plugin.name)
         weights = Trainer(settings, shapes, DATA).weights()
         single_model(Recipe(settings, DATA), shapes, weights, {}).save(tmp_path / "model")
         return protoprop.load(tmp_path / "model", trust_code=True).predict(shapes.val.path(0))
@@ -117,7 +117,7 @@ def test_ordinary_images_are_seldom_taken_for_strangers_however_few_were_held_ou
         basis = torch.randn(8, 64, generator=generator)
         mixtures = torch.randn(400 + held_out, 8, generator=generator)
         pooled = 3 + mixtures @ basis + 0.5 * torch.randn(len(mixtures), 64, generator=generator)
-        detector = OodDetector.fitted(pooled[:100], pooled[400:])
+        detector = OodDetector.fit(pooled[:100], pooled[400:])
         rejected.append(1 - detector.in_distribution(pooled[100:400]).float().mean())
         assert not detector.in_distribution(5 * torch.randn(20, 64, generator=generator)).any()
     assert torch.stack(rejected).mean() < 0.015

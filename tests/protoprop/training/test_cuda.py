@@ -12,7 +12,7 @@ from protoprop.model.assembly import single_model
 from protoprop.model.card import Recipe
 from protoprop.model.predictor import Predictor
 from protoprop.training.loop import DivergedError
-from protoprop.training.probe import probe
+from protoprop.training.probe import measure_cost
 from tests.protoprop.backbones.repositories import FAMILIES, save_repository
 from tests.protoprop.conftest import DATA
 
@@ -173,4 +173,4 @@ def test_finished_trials_give_their_memory_back(on_gpu, shapes):
         gc.collect()
         held.append(torch.cuda.memory_allocated())
     assert held[-1] <= held[1]
-    assert probe(on_gpu().settings, shapes, DATA).peak_bytes > held[-1]
+    assert measure_cost(on_gpu().settings, shapes, DATA).peak_bytes > held[-1]

@@ -14,7 +14,7 @@ from tests.protoprop.data.builders import natural_dataset
 
 @pytest.mark.skipif(torch.cuda.is_available(), reason="only a CPU repeats a training to the bit")
 def test_slices_give_what_one_call_gives_and_repeat_nothing(tmp_path, monkeypatch):
-    monkeypatch.setattr(gpu, "_STEPS_BETWEEN_LOOKS", 2)
+    monkeypatch.setattr(gpu, "_STEPS_BETWEEN_CLOCK_CHECKS", 2)
     save_repository("resnet", tmp_path / "resnet-18")
     save_repository("dinov2", tmp_path / "dinov2-small")
     save_with_text("siglip", tmp_path / "siglip")

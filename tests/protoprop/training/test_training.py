@@ -53,7 +53,7 @@ def test_a_training_resumed_in_mid_epoch_is_bit_identical(make_trainer, extra):
     checkpoint, rest = whole.checkpoint(), finish(whole)
     resumed = make_trainer(**options)
     resumed.restore(checkpoint)
-    resumed.skip(2)
+    resumed.fast_forward(2)
     assert finish(resumed) == rest[1:]
     assert resumed.weights() == whole.weights()
 
@@ -152,8 +152,8 @@ def test_cached_features_train_as_the_images_do(
     monkeypatch.setattr(feature_cache, "_DISK_SHARE", 0)
     plain = make_trainer(**options)
     before = {k: v.clone() for k, v in plain.model.backbone.stages[0].state_dict().items()}
-    assert cached.train_inputs.precomputed and not cached.train_inputs.uncached
-    assert "free disk" in plain.train_inputs.uncached
+    assert cached.train_inputs.precomputed and not cached.train_inputs.uncached_reason
+    assert "free disk" in plain.train_inputs.uncached_reason
     assert cached.train_to(0.4) == pytest.approx(plain.train_to(0.4), rel=1e-3)
     assert_close(dict(plain.model.backbone.stages[0].state_dict()), before, rtol=0, atol=0)
 
@@ -209,7 +209,10 @@ def test_one_cache_serves_every_pooling_with_and_without_flips(make_trainer, mon
     make_trainer(freeze="all", augmentation="flip", pooling="token_mean_max")
     assert make_trainer(freeze="all").train_to(1) == first
     assert len(list(tmp_path.glob("features/*/*"))) == 2  # training and validation
-    assert "shift varies" in make_trainer(freeze="all", augmentation="shift").train_inputs.uncached
+    assert (
+        "shift varies"
+        in make_trainer(freeze="all", augmentation="shift").train_inputs.uncached_reason
+    )
 
 
 def test_the_average_is_what_is_stored_and_validated_and_leaves_training_alone(make_trainer):

@@ -41,7 +41,7 @@ def test_a_dict_tuned_from_a_thread_gives_the_commands_result(here, finished, mo
     with ThreadPoolExecutor() as pool:
         run = pool.submit(search.tune, space, set=FINALISTS).result()
     assert results(run.read()) == results(finished.read())
-    assert "Winner: trial" in capsys.readouterr().out
+    assert "Winner:   trial" in capsys.readouterr().out
     assert handlers == [signal.getsignal(number) for number in (signal.SIGINT, signal.SIGTERM)]
     assert variables == dict(os.environ)
     assert run.read().launches[0].command.startswith("search.tune(space={'name': 'tiny'")
@@ -60,7 +60,7 @@ def test_a_call_is_recorded_so_that_status_can_offer_it():
     flags = {"out": Path("my runs"), "trials": 2, "budget": None, "test": True}
     request = as_request("tune", Path("s.yaml"), {"epochs": 2}, flags)
     words = "--space s.yaml --out 'my runs' --trials 2 --test --set epochs=2"
-    assert (request.command, request.out) == (f"protoprop search {words}", Path("my runs"))
+    assert (str(request.invocation), request.out) == (f"protoprop search {words}", Path("my runs"))
 
 
 def test_bad_input_is_raised_in_the_caller(here):

@@ -11,7 +11,7 @@ import sys
 import time
 from pathlib import Path
 
-from search.privacy import QUIET
+from search.privacy import TELEMETRY_OFF
 
 CHECKOUT = Path(__file__).resolve().parents[3]
 HOME = "/tmp/home"
@@ -88,7 +88,7 @@ class Machine:
         self.home = lab.folder / name / "home"
         self.home.mkdir(parents=True)
         self.home.parent.chmod(0o1777)
-        self.variables = QUIET | {
+        self.variables = TELEMETRY_OFF | {
             "HOME": HOME,
             "PATH": f"{Path(sys.executable).parent}:{os.environ['PATH']}:/usr/sbin",
             "LANG": "C.UTF-8",

@@ -14,7 +14,7 @@ from protoprop.data.images import batches
 from protoprop.support import devices
 from protoprop.support.errors import InputError
 from search.cluster import placement, preflight, sizing
-from search.cluster.hosts import least_request
+from search.cluster.hosts import minimum_request
 from search.cluster.nodes import Node, live_nodes
 from search.cluster.sizing import GIB, NodeShape
 from tests.search.cluster.spaces import space
@@ -51,16 +51,16 @@ def test_an_unusable_gpu_stops_a_training_unless_it_is_hidden(tmp_path, monkeypa
 
 def test_trials_are_packed_by_the_fullest_gpu(monkeypatch):
     monkeypatch.setattr(placement, "_measure_peak", lambda *_: 6 * GIB)
-    found = {NODE: preflight.Inventory("x86", "2", (("A100", 80 * GIB), ("A100", 20 * GIB)))}
-    part = placement.gpu_part(space(run_cap=64), None, found, lambda notice: None)
-    assert part == sizing.GpuPart(0.5, spare_bytes=1.5 * GIB)
+    found = {NODE: preflight.NodeInventory("x86", "2", (("A100", 80 * GIB), ("A100", 20 * GIB)))}
+    part = placement.allocate_gpu(space(run_cap=64), None, found, lambda notice: None)
+    assert part == sizing.GpuAllocation(0.5, spare_bytes=1.5 * GIB)
 
 
 @settings(derandomize=True, deadline=None)
 @given(peak=st.integers(0, 30 * GIB), total=st.integers(8 * GIB, 140 * GIB))
 def test_the_trials_on_a_gpu_and_the_images_that_they_keep_there_fit_it(peak, total):
     trials = sizing.trials_in_gpu_memory(peak, total)
-    part = sizing.measured_part(1 / trials, peak, total)
+    part = sizing.measured_allocation(1 / trials, peak, total)
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(torch.cuda, "get_device_properties", lambda _: Mock(total_memory=total))
         patch.setattr(batches, "_limit", copy(batches._limit))
@@ -74,6 +74,6 @@ def test_apple_silicons_gpu_is_not_one_to_train_on(monkeypatch):
     listed = {"NodeID": "id", "NodeManagerHostname": "mac", "NodeManagerAddress": "127.0.0.1"}
     listed |= {"Alive": True, "Resources": {"CPU": 8, "GPU": 1, "accelerator_type:M2": 1}}
     monkeypatch.setattr(ray, "nodes", lambda: [listed])
-    assert least_request(space().resources, live_nodes()).gpus == 1
+    assert minimum_request(space().resources, live_nodes()).gpus == 1
     monkeypatch.setattr(platform, "system", lambda: "Darwin")
-    assert least_request(space().resources, live_nodes()).gpus == 0
+    assert minimum_request(space().resources, live_nodes()).gpus == 0

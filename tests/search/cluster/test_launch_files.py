@@ -7,7 +7,7 @@ import ray
 from ray.autoscaler._private.util import prepare_config, validate_config
 from ruamel.yaml import YAML
 
-from search.cluster.nodes import Pool, worker_pools
+from search.cluster.nodes import WorkerPool, worker_pools
 from search.cluster.sizing import NodeShape
 from tests.search.cluster.lab import CHECKOUT
 
@@ -17,9 +17,9 @@ FILES = CHECKOUT / "cluster"
 @pytest.mark.parametrize(
     ("name", "pool"),
     [
-        ("own-machines", Pool("local.cluster.node", None, 2)),
-        ("aws", Pool("gpu", NodeShape(8, 1), 8)),
-        ("gcp", Pool("gpu", NodeShape(8, 1), 8)),
+        ("own-machines", WorkerPool("local.cluster.node", None, 2)),
+        ("aws", WorkerPool("gpu", NodeShape(8, 1), 8)),
+        ("gcp", WorkerPool("gpu", NodeShape(8, 1), 8)),
     ],
 )
 def test_ray_accepts_the_file_and_a_search_sees_its_workers(name, pool, tmp_path, monkeypatch):

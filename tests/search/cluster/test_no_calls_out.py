@@ -1,6 +1,6 @@
 import re
 
-from search.privacy import QUIET
+from search.privacy import TELEMETRY_OFF
 from search.state import journal
 from tests.search.cluster.conftest import IN_A_LAB, need
 from tests.search.cluster.lab import CHECKOUT
@@ -16,7 +16,7 @@ LOOPBACK = re.compile(r"(::ffff:)?127\.[\d.]+|::1")
 def test_a_local_search_connects_to_loopback_only_and_sees_to_that_itself(lab):
     need("strace")
     machine = lab.machine("laptop", checkout=True, TMPDIR=f"/tmp/{'x' * 145}")
-    for name in (*QUIET, "AWS_EC2_METADATA_DISABLED"):
+    for name in (*TELEMETRY_OFF, "AWS_EC2_METADATA_DISABLED"):
         del machine.variables[name]
     # Without this, a look-up of an outside name would fail before it showed in the trace.
     machine.run("echo 'hosts: files dns' > nsswitch && mount --bind nsswitch /etc/nsswitch.conf")

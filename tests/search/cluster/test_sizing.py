@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 
 from search.cluster import requirements, sizing
 from search.cluster.machine import usable_cpus, usable_memory
-from search.cluster.nodes import Node, Pool, capacity
+from search.cluster.nodes import Node, WorkerPool, trials_to_submit
 from search.cluster.sizing import GIB, NodeShape, ResourceRequest
 from search.space.sections import Resources
 from tests.search.cluster.spaces import space
@@ -24,7 +24,7 @@ from tests.search.cluster.spaces import space
     ],
 )
 def test_cores_are_shared_out_within_memory(wanted, node, threads, trials):
-    request = sizing.request(Resources(**wanted), [node], 0, 2 * GIB)
+    request = sizing.trial_request(Resources(**wanted), [node], 0, 2 * GIB)
     assert (request.cpus, request.slots(node)) == (threads, trials)
 
 
@@ -55,19 +55,24 @@ def test_a_gpu_is_packed_only_as_far_as_fits_and_helps(wanted, node, peak, trial
 )
 def test_an_automatic_request_runs_somewhere_and_never_overfills_a_gpu(nodes, peak):
     share = sizing.gpu_share(Resources(), nodes, sizing.trials_in_gpu_memory(peak, 40 * GIB), 64)
-    request = sizing.request(Resources(), nodes, share, 2 * GIB)
+    request = sizing.trial_request(Resources(), nodes, share, 2 * GIB)
     assert any(request.slots(node) for node in nodes)
     assert all(request.slots(node) * peak <= node.gpus * 40 * GIB for node in nodes)
 
 
 def test_concurrency_leads_an_autoscaler_up_to_its_limit():
     worker, request = NodeShape(8, 1), ResourceRequest(4, 0.5)
-    pools = [Pool("gpu", worker, most=3), Pool("cpu", NodeShape(8), most=10)]
+    pools = [
+        WorkerPool("gpu", worker, max_workers=3),
+        WorkerPool("cpu", NodeShape(8), max_workers=10),
+    ]
     head = Node("", "", NodeShape(0), head=True)
     clusters = [[head] + [Node("", "", worker)] * workers for workers in range(4)]
-    assert [capacity(request, nodes, pools) for nodes in clusters] == [1, 4, 6, 6]
-    assert [capacity(request, nodes, []) for nodes in clusters] == [0, 2, 4, 6]
-    assert [capacity(request, nodes, [Pool("own", None, 2)]) for nodes in clusters] == [1, 3, 4, 6]
+    assert [trials_to_submit(request, nodes, pools) for nodes in clusters] == [1, 4, 6, 6]
+    assert [trials_to_submit(request, nodes, []) for nodes in clusters] == [0, 2, 4, 6]
+    assert [
+        trials_to_submit(request, nodes, [WorkerPool("own", None, 2)]) for nodes in clusters
+    ] == [1, 3, 4, 6]
 
 
 def test_the_most_demanding_configuration_of_each_backbone_is_measured():
@@ -78,7 +83,9 @@ def test_the_most_demanding_configuration_of_each_backbone_is_measured():
         "graph_layers": {"values": [3, 1], "prior": 1},
         "graph_hidden_dim": {"values": [64, 4096], "when": {"graph_layers": [3]}},
     }
-    found = [s for s in requirements.most_demanding(space(parameters)) if s.graph_layers == 3]
+    found = [
+        s for s in requirements.largest_configurations(space(parameters)) if s.graph_layers == 3
+    ]
     assert [(s.backbone, s.batch_size, s.freeze, s.graph_hidden_dim) for s in found] == [
         ("small", 96, "stage2", 4096),
         ("resnet18", 96, "stage2", 4096),
@@ -92,19 +99,21 @@ def test_adapters_are_measured_with_their_largest_rank():
         "adapter": {"values": ["none", "lora"]},
         "adapter_rank": {"values": [4, 64], "prior": 4, "when": {"adapter": ["lora"]}},
     }
-    found = requirements.most_demanding(space(parameters))
+    found = requirements.largest_configurations(space(parameters))
     assert [s.adapter_rank for s in found if s.has_adapters] == [64]
 
 
 def test_each_value_of_a_methods_own_choice_is_measured():
     choices = {"softmax_pairs": {"values": ["seen", "all"]}, "batch_size": {"values": [8, 32]}}
-    found = requirements.most_demanding(space(choices))
+    found = requirements.largest_configurations(space(choices))
     assert {(s.softmax_pairs, s.batch_size) for s in found} == {("seen", 32), ("all", 32)}
 
 
 def test_a_frozen_backbone_is_not_charged_for_a_backward_pass():
     def estimate(**parameters):
-        return requirements.main_memory(space({"batch_size": 4096} | parameters), on_gpu=False)
+        return requirements.estimate_main_memory(
+            space({"batch_size": 4096} | parameters), on_gpu=False
+        )
 
     cached = estimate(freeze="all", augmentation="flip")
     computed = estimate(freeze="all", augmentation={"values": ["flip", "crop"]})

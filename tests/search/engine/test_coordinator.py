@@ -17,10 +17,10 @@ from search.space import load_space
 from search.state import journal
 from search.state.ranking import leaderboard, unfinished_count, winner
 from search.state.records import Evaluation, Launch, Run, TestUse
-from search.state.store import new_name, open_store, sign_store
-from search.strategy.plan import seconds_to_go
+from search.state.store import new_file_name, open_store, write_launch_marker
+from search.strategy.plan import estimate_seconds_left
 from search.workflows import resume
-from search.workflows.warm_start import read_source, warm_start
+from search.workflows.warm_start import read_warm_start_source, warm_start
 from tests.search.commands import SPACE, results
 
 SILENT = SimpleNamespace(changed=lambda trial: None, notify=lambda message: None)
@@ -47,11 +47,11 @@ def work(job, store):
         if evaluation.score("hm") > best:
             best = evaluation.score("hm")
             model = (
-                store.put(new_name(job.trial, "model"), str(best).encode())
+                store.put(new_file_name(job.trial, "model"), str(best).encode())
                 if best >= job.save_threshold
                 else None
             )
-        checkpoint = store.put(new_name(job.trial, "checkpoint"), b"")
+        checkpoint = store.put(new_file_name(job.trial, "checkpoint"), b"")
         state = {job.until: "paused", 6: "complete"}.get(epoch, "running")
         if job.fold is None:
             yield StepReport(state, evaluation, checkpoint, model)
@@ -62,18 +62,18 @@ def work(job, store):
 def drive(wanted, reports=None, workers=1, seed=0, prefill=None):
     """One launch, which ends after that many reports. With several workers, some die."""
     rng, active = random.Random(seed), {}
-    with resume.open_run(wanted, prefill) as opened:
+    with resume.open_for_launch(wanted, prefill) as opened:
         store = open_store(opened.run)
         coordinator = Coordinator(opened, store, SILENT)
         while reports != 0:
             while len(active) < workers and (job := coordinator.next_job()):
-                coordinator.started(job.trial)
+                coordinator.record_start(job.trial)
                 active[job.trial] = work(job, store)
             if not active:
                 break
             number = rng.choice(list(active))
             if workers > 1 and rng.random() < 0.1:
-                coordinator.lost(number, "killed")
+                coordinator.record_lost_worker(number, "killed")
                 del active[number]
             elif not coordinator.record(number, next(active[number])):
                 del active[number]
@@ -122,7 +122,7 @@ def test_an_extension_keeps_every_result_and_trains_no_seed_twice(plan):
 def test_a_winner_whose_weights_were_not_kept_gets_them_back(plan):
     wanted = plan("run", "run_cap=12", "checkpoints.keep=1")
     last = leaderboard(drive(wanted))[-1]
-    with resume.open_run(wanted) as opened:
+    with resume.open_for_launch(wanted) as opened:
         opened.run.decision = replace(opened.run.decision, winner=last.number)
         opened.save_run()
         assert last.model is None and resume.retrain_lost_models(opened, SILENT.notify)
@@ -131,13 +131,13 @@ def test_a_winner_whose_weights_were_not_kept_gets_them_back(plan):
 
 
 def test_computing_features_is_not_timed_as_a_hang(plan):
-    with resume.open_run(plan("run", "faults.timeout_minutes=1")) as opened:
+    with resume.open_for_launch(plan("run", "faults.timeout_minutes=1")) as opened:
         coordinator = Coordinator(opened, open_store(opened.run), SILENT)
-        coordinator.started(coordinator.next_job().trial)
+        coordinator.record_start(coordinator.next_job().trial)
         assert coordinator.record(0, StepReport("caching"))
-        assert coordinator.allowed_silence(0) >= 12 * 3600
+        assert coordinator.timeout_seconds(0) >= 12 * 3600
         assert coordinator.record(0, StepReport("running"))
-        assert coordinator.allowed_silence(0) == 60
+        assert coordinator.timeout_seconds(0) == 60
 
 
 def test_a_resume_refuses_other_weights_and_allows_a_default_to_be_spelled_out(plan):
@@ -152,7 +152,7 @@ def test_a_resume_refuses_other_weights_and_allows_a_default_to_be_spelled_out(p
 def test_spent_hours_start_no_new_trial_but_finish_those_begun(plan):
     wanted = plan("run", "max_hours=1")
     drive(wanted, reports=2)
-    with resume.open_run(wanted) as opened:
+    with resume.open_for_launch(wanted) as opened:
         opened.add_launch(Launch(0, 3600, "", {}, ""))
     assert [trial.state for trial in drive(wanted).trials] == ["complete"]
     assert len(drive(plan("run", "max_hours=2")).trials) == 6
@@ -161,12 +161,12 @@ def test_spent_hours_start_no_new_trial_but_finish_those_begun(plan):
 def test_a_worker_that_keeps_dying_fails_its_trial_until_the_user_retries(plan):
     wanted = plan("run", "faults.retries=1", "run_cap=1")
     drive(wanted, reports=2)
-    with resume.open_run(wanted) as opened:
+    with resume.open_for_launch(wanted) as opened:
         coordinator = Coordinator(opened, open_store(opened.run), SILENT)
         while job := coordinator.next_job():
-            coordinator.lost(job.trial, "killed")
+            coordinator.record_lost_worker(job.trial, "killed")
         assert (opened.run.trials[0].state, opened.run.trials[0].workers_lost) == ("failed", 2)
-        resume.reopen(opened, opened.run.trials)
+        resume.requeue_trials(opened, opened.run.trials)
     assert results(drive(wanted)) == results(drive(plan("other", "run_cap=1")))
 
 
@@ -223,9 +223,9 @@ def test_a_store_that_is_not_mounted_is_not_taken_for_lost_work(plan, tmp_path, 
 def test_a_retried_trial_gets_its_best_weights_back(plan):
     wanted = plan("run", "run_cap=2", "early_terminate.type=none")
     drive(replace(wanted, rungs=()), reports=11)
-    with resume.open_run(wanted) as opened:
+    with resume.open_for_launch(wanted) as opened:
         Coordinator(opened, open_store(opened.run), SILENT).fail(1, "broken")
-        resume.reopen(opened, opened.run.trials[1:])
+        resume.requeue_trials(opened, opened.run.trials[1:])
     run = drive(wanted)
     retried = run.trials[1]
     assert open_store(run).get(retried.model).decode() == str(retried.best("hm").score("hm"))
@@ -239,7 +239,7 @@ def test_a_search_is_undecided_until_its_finalists_have_run(plan):
 
 def test_a_warm_start_keeps_the_test_record_and_distrusts_other_rungs(plan):
     old = drive(plan("old", "run_cap=10"))
-    old.tests.append(TestUse(0, 10, 0, {}))
+    old.tests.append(TestUse(0, 10, 0, {}, {}))
     wanted = replace(plan("new"), rungs=())
     run = drive(wanted, reports=0, prefill=lambda run: warm_start(run, old))
     assert run.earlier_test_uses == 1
@@ -250,7 +250,7 @@ def test_a_warm_start_keeps_the_test_record_and_distrusts_other_rungs(plan):
 def test_a_trial_that_is_trained_again_gets_as_far_as_it_had(plan, seed):
     wanted = plan("run", "run_cap=24", f"seed={seed}")
     before = drive(wanted)
-    with resume.open_run(wanted) as opened:
+    with resume.open_for_launch(wanted) as opened:
         for trial in opened.run.trials:
             if trial.state == "complete":
                 opened.restart_trial(trial)
@@ -261,9 +261,9 @@ def test_a_copy_is_refused_once_the_original_has_gone_on_in_their_shared_store(p
     wanted = plan("run", "run_cap=1", f"checkpoints.storage={tmp_path / 'nfs'}")
     shutil.copytree(drive(wanted).folder, tmp_path / "copy")
     resume.check_store(copy := journal.read_run(tmp_path / "copy"))
-    with resume.open_run(wanted) as opened:
+    with resume.open_for_launch(wanted) as opened:
         opened.add_launch(Launch(1, 1, "", {}, ""))
-        sign_store(opened.run)
+        write_launch_marker(opened.run)
     resume.check_store(journal.read_run(wanted.folder))
     with pytest.raises(InputError, match="another copy of this run has gone on"):
         resume.check_store(copy)
@@ -275,13 +275,13 @@ def test_a_store_that_cannot_be_listed_is_bad_input(plan, tmp_path):
 
 
 def test_an_ablation_is_no_warm_start(plan):
-    with resume.open_run(replace(plan("study"), kind="ablation")) as opened:
+    with resume.open_for_launch(replace(plan("study"), kind="ablation")) as opened:
         folder = opened.run.folder
     with pytest.raises(InputError, match="it is an ablation"):
-        read_source(folder)
+        read_warm_start_source(folder)
 
 
 def test_the_time_left_stays_within_max_hours(plan):
     run = drive(plan("run", "run_cap=100000", "max_hours=1"), reports=6)
     run.launches.append(Launch(0, 1800, "", {}, ""))
-    assert seconds_to_go(run) == 1800
+    assert estimate_seconds_left(run) == 1800

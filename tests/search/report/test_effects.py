@@ -9,7 +9,7 @@ from scipy.optimize import check_grad
 
 from search.effects import estimate_effects
 from search.effects.model import Factor, LearningCurveModel
-from search.report.settings import finding
+from search.report.settings import describe_effects
 from search.state.records import Run
 from tests.search.report import runs
 
@@ -45,7 +45,7 @@ def test_the_setting_that_matters_is_found_with_its_best_value(tmp_path):
     assert first.importance_interval[0] <= first.importance <= first.importance_interval[1]
     assert sum(effect.importance for effect in effects.settings) == pytest.approx(1)
     assert "matters" not in {effect.finding for effect in others}
-    assert finding(run, effects).startswith("lr matters")
+    assert describe_effects(run, effects).startswith("lr matters")
 
 
 def test_stopped_trials_are_compared_at_full_length(tmp_path):
@@ -81,7 +81,7 @@ def test_pure_noise_is_seldom_taken_for_an_effect(tmp_path):
 def test_too_few_trials_cannot_tell(tmp_path):
     run = stopped_search(tmp_path, 7, by_rate)
     assert estimate_effects(run) is None
-    assert "cannot tell" in finding(run, None)
+    assert "cannot tell" in describe_effects(run, None)
 
 
 def test_the_likelihood_has_the_gradient_that_it_claims():

@@ -22,15 +22,15 @@ from search.cli import main
 from search.errors import SearchError
 from search.report.notices import cautions
 from search.report.page import write_report
-from search.results.error_analysis import thinned
-from search.results.export import export_winner, trained_model
+from search.results.error_analysis import downsample_curve
+from search.results.export import export_final_model, load_trained_model
 from search.results.final_test import run_test
 from search.state.evidence import read_evidence
 from search.state.journal import Journal, read_run
 from search.state.records import Evaluation, Role, Run, Trial
 from search.state.result import SearchResult
 from search.state.store import open_store
-from search.workflows.resume import note_changed_test_images
+from search.workflows.resume import warn_if_test_images_changed
 from tests.protoprop.data import builders
 from tests.search.report import runs
 
@@ -109,7 +109,7 @@ def predictions(run):
 def test_the_figures_are_means_and_standard_errors_over_the_fresh_seeds(run):
     (use,), dataset = run.tests, open_dataset(run.space.data)
     for reported, trials in ((use.test, (4, 5)), (use.details["baseline"]["test"], (0, 2, 3))):
-        models = [benchmark_model(trained_model(run, run.trials[n]), dataset) for n in trials]
+        models = [benchmark_model(load_trained_model(run, run.trials[n]), dataset) for n in trials]
         closed = [model.evaluate(dataset.test) for model in models]
         expected = {
             "hm": [metrics.hm for metrics in closed],
@@ -252,7 +252,7 @@ def test_lost_weights_are_named_and_leave_no_half_test(folder):
 def test_a_thinned_curve_keeps_its_ends_and_its_area():
     steps = np.random.default_rng(0).random(5000) < np.linspace(0.05, 0.95, 5000)
     seen, unseen = 1 - steps.cumsum() / steps.sum(), (~steps).cumsum() / (~steps).sum()
-    curve = thinned(seen, unseen)
+    curve = downsample_curve(seen, unseen)
     assert len(curve.seen) <= 200
     assert [curve.seen[0], curve.seen[-1]] == pytest.approx(seen[[0, -1]], abs=1e-4)
     area = np.trapezoid(curve.seen, curve.unseen)
@@ -277,9 +277,9 @@ def test_the_tests_files_come_back_without_another_use(run, tmp_path, harm):
 def test_test_images_that_were_replaced_are_flagged(run, data, tmp_path):
     folder, other = (shutil.copytree(p, tmp_path / p.name) for p in (run.folder, data))
     dataset, said = open_dataset(replace(run.space.data, root=str(other))), []
-    note_changed_test_images(run, dataset, pytest.fail)
+    warn_if_test_images_changed(run, dataset, pytest.fail)
     builders.write_image(dataset.test.path(0), builders.PAIRS[-1], 32)
-    note_changed_test_images(run, dataset, said.append)
+    warn_if_test_images_changed(run, dataset, said.append)
     assert "test images have changed" in said[0]
     use_test_set(folder, other)
     assert "test images were changed" in cautions(SearchResult(read_run(folder)))[0].title
@@ -291,5 +291,5 @@ def test_a_damaged_winner_is_exported_anew(run, tmp_path):
     intact = config.read_text()
     config.write_text(intact.replace("crop: whole", "crop: center"))
     with closing(Journal(run.folder)) as journal:
-        export_winner(journal, open_dataset(run.space.data))
+        export_final_model(journal, open_dataset(run.space.data))
     assert config.read_text() == intact

@@ -19,7 +19,7 @@ from PIL import Image
 from protoprop.settings import BUILTIN_ROOT
 from protoprop.support.errors import InputError
 from search.report.axes import ChartAxis
-from search.report.evidence_charts import veil
+from search.report.evidence_charts import heat_map_overlay
 from search.report.mistakes import MOST_CLASSES, confusion, pair_scores
 from search.report.page import write_report
 from search.report.search_charts import TrialMarkers, progress_chart
@@ -214,7 +214,7 @@ def test_the_best_score_rises_with_each_validation_but_not_with_a_diverged_trial
 def test_a_heat_map_is_clearest_where_its_patch_is_centred(backbone, centre):
     grid = np.zeros((4, 4))
     grid[1, 2] = 1
-    png = Image.open(io.BytesIO(base64.b64decode(veil(grid.tolist(), backbone))))
+    png = Image.open(io.BytesIO(base64.b64decode(heat_map_overlay(grid.tolist(), backbone))))
     opacity = np.asarray(png)[..., 3]
     cells = (np.argwhere(opacity == opacity.min()).mean(axis=0) + 0.5) * 4 / png.width
     assert cells == pytest.approx([1 + centre, 2 + centre])
@@ -251,7 +251,7 @@ def test_at_cgqas_size_every_image_is_still_counted():
     assert sum(score.images for score in pair_scores(evidence)) == 5098
     for side in (0, 1):
         matrix = confusion(evidence, side)
-        assert (len(matrix.names), matrix.cut) == (MOST_CLASSES, True)
+        assert (len(matrix.names), matrix.is_truncated) == (MOST_CLASSES, True)
         for name, row in zip(matrix.names, matrix.counts, strict=True):
             images = [o.images for o in evidence.outcomes if f"word {o.truth[side]}" == name]
             assert sum(row) == sum(images)

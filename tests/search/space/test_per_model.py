@@ -3,7 +3,7 @@ import pytest
 from protoprop.settings import METHODS
 from protoprop.support.errors import InputError
 from search.space import load_space
-from search.space.grid import size
+from search.space.grid import count_configurations
 
 SPACE = """\
 data: {root: "builtin:shapes"}
@@ -68,4 +68,4 @@ def test_the_shipped_comparison_searches_only_what_each_model_reads(model):
 
 def test_ranges_that_the_model_does_not_read_leave_one_configuration():
     space = load_space("custom-language", ["model=zero_shot"], data="builtin:shapes")
-    assert size(space, 10) == 1
+    assert count_configurations(space, 10) == 1

@@ -40,7 +40,11 @@ def test_naming_a_setting_of_custom_changes_that_setting(data):
     flags = ["data.image_size=56", "batch_size=8", "tuned_blocks=2"]
     space = load_space("custom", flags, data=data, notify=notes.append)
     own = priors(space)
-    assert (space.data.sized_for(own).image_size, own.batch_size, own.tuned_blocks) == (56, 8, 2)
+    assert (space.data.with_image_size_of(own).image_size, own.batch_size, own.tuned_blocks) == (
+        56,
+        8,
+        2,
+    )
     assert (own.backbone, own.backbone_lr) == ("facebook/dinov2-small", 1e-4)
     assert "image_size is not searched" in notes[0]
 

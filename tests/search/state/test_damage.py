@@ -16,7 +16,7 @@ import torch
 
 from protoprop.data import View, Vocabulary
 from protoprop.evaluation.calibration import Calibration
-from protoprop.methods.word_vectors import extract
+from protoprop.methods.word_vectors import cache_word_vectors
 from protoprop.model.card import Card, Member, Recipe, read_card
 from protoprop.model.serialisation import read_verified
 from protoprop.settings import DataConfig, Settings
@@ -92,10 +92,10 @@ def test_weights_without_a_digest_are_refused_if_they_hold_a_nan(tmp_path):
 def test_damaged_word_vectors_in_the_cache_are_extracted_again(tmp_path):
     source = tmp_path / "words.vec"
     source.write_text("".join(f"{word} 1.5 2.5\n" for word in WORDS.attributes + WORDS.objects))
-    cached = extract(str(source), WORDS)
+    cached = cache_word_vectors(str(source), WORDS)
     intact = cached.read_text()
     cached.write_text(intact.replace("1.5", "7.5"))
-    assert extract(str(source), WORDS).read_text() == intact
+    assert cache_word_vectors(str(source), WORDS).read_text() == intact
 
 
 KILLED_WHILE_WRITING = """
@@ -105,7 +105,7 @@ folder = pathlib.Path(sys.argv[1])
 db = sqlite3.connect(folder / "journal.sqlite")
 db.execute("PRAGMA cache_size = 1")
 db.execute("UPDATE evaluations SET record = hex(randomblob(50000))")
-with replacing(folder / "test" / "evidence.json") as scratch:
+with atomic_write(folder / "test" / "evidence.json") as scratch:
     scratch.write_text("half")
     os.kill(os.getpid(), 9)
 """

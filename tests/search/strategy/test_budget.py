@@ -18,13 +18,13 @@ from search.state.cost import cost
 from search.state.ranking import default_configuration, leaderboard, unfinished_count, winner
 from search.state.records import Evaluation, Launch, Trial
 from search.state.result import SearchResult
-from search.state.store import open_store, trial_files
+from search.state.store import open_store, trial_file_names
 from search.state.summary import summarize
 from search.state.warnings import search_warnings
 from search.strategy.allocation import FinalistPlan, plan_finalists, plan_rung_sizes
 from search.strategy.asha import AshaMove, PromotionAsha
 from search.workflows import resume
-from search.workflows.warm_start import read_source, warm_start
+from search.workflows.warm_start import read_warm_start_source, warm_start
 from tests.search.commands import results
 from tests.search.engine.test_coordinator import SILENT, drive, work
 
@@ -33,7 +33,7 @@ SCORES = {"hm": 0.5, "auc_exact": 0.5}
 
 def watched(wanted, look):
     """One launch with one worker. `look` sees the run and its store after each report."""
-    with resume.open_run(wanted) as opened:
+    with resume.open_for_launch(wanted) as opened:
         store = open_store(opened.run)
         coordinator = Coordinator(opened, store, SILENT)
         while job := coordinator.next_job():
@@ -126,7 +126,7 @@ def test_paused_trials_hold_a_bounded_number_of_checkpoints(plan):
     held = []
 
     def look(run, store):
-        held.append(sum(name.endswith("checkpoint") for name in trial_files(store.names())))
+        held.append(sum(name.endswith("checkpoint") for name in trial_file_names(store.names())))
 
     run = watched(plan("run", 14, "checkpoints.paused=3"), look)
     assert max(held) == 3 + 1  # and the one that is running
@@ -149,7 +149,7 @@ def test_a_higher_budget_extends_and_a_lower_one_changes_nothing(plan):
     assert results(drive(plan("run", 3))) == results(first)
     longer = drive(plan("run", 14))
     assert 0.95 * 14 <= cost(longer).spent <= 14
-    assert len(longer.search_trials) > len(first.search_trials) and winner(longer).reseeded
+    assert len(longer.search_trials) > len(first.search_trials) and winner(longer).has_fresh_seeds
     for before, after in zip(first.trials, longer.trials, strict=False):
         assert after.evaluations[: len(before.evaluations)] == before.evaluations
 
@@ -164,8 +164,8 @@ def test_an_extension_races_its_new_leaders(plan):
 
 def test_a_trial_retried_after_the_race_ends_and_leaves_no_checkpoint(plan):
     timed(plan("run", 6), fault=lambda trial: trial.number == 2 and "failed")
-    with resume.open_run(plan("run", 6)) as opened:
-        resume.reopen(opened, [opened.run.trials[2]])
+    with resume.open_for_launch(plan("run", 6)) as opened:
+        resume.requeue_trials(opened, [opened.run.trials[2]])
     run = drive(plan("run", 6))
     assert run.trials[2].state == "pruned" and not run.trials[2].checkpoint
     assert not unfinished_count(run)
@@ -183,14 +183,14 @@ def test_the_race_stands_when_no_held_out_seed_scores(plan):
 
 def test_max_hours_shrinks_the_final_with_the_search(plan):
     run = timed(plan("run", 200, "max_hours=0.01", "method=random"))
-    assert winner(run).reseeded and 36 <= 3600 * run.hours <= 36 * 1.5
+    assert winner(run).has_fresh_seeds and 36 <= 3600 * run.hours <= 36 * 1.5
 
 
 def test_a_promotion_with_no_checkpoint_has_time_to_catch_up(plan):
-    with resume.open_run(plan("run", 5, "faults.timeout_minutes=1")) as opened:
+    with resume.open_for_launch(plan("run", 5, "faults.timeout_minutes=1")) as opened:
         opened.add_trial(Trial(0, {}, evaluations=[Evaluation(1, SCORES, seconds=600)]))
         coordinator = Coordinator(opened, open_store(opened.run), SILENT)
-        assert coordinator.allowed_silence(0) > 600 + 60
+        assert coordinator.timeout_seconds(0) > 600 + 60
 
 
 def test_a_small_space_is_trained_whole_and_the_rest_goes_to_seeds(plan):
@@ -203,7 +203,7 @@ def test_a_warm_start_reuses_the_seeds_that_are_trained(plan):
     old = drive(plan("old", 20, "lr=0.001"))
 
     def prefill(run):
-        assert "finalists' seeds" in warm_start(run, read_source(old.folder))
+        assert "finalists' seeds" in warm_start(run, read_warm_start_source(old.folder))
 
     new = drive(plan("new", 20, "lr=0.001"), prefill=prefill)
     carried = [trial for trial in new.trials if trial.origin and trial.source is not None]
@@ -254,8 +254,8 @@ def test_without_a_budget_a_survivor_runs_to_the_end_though_most_trials_diverge(
 def test_without_a_budget_retried_trials_are_promoted_and_race(plan):
     wanted = plan("run", None, "run_cap=3", "finalists.seeds=1")
     timed(wanted, fault=lambda trial: trial.source is None and trial.number > 0 and "failed")
-    with resume.open_run(wanted) as opened:
-        resume.reopen(opened, opened.run.trials[1:3])
+    with resume.open_for_launch(wanted) as opened:
+        resume.requeue_trials(opened, opened.run.trials[1:3])
     run = drive(wanted)
     assert "complete" in {trial.state for trial in run.trials[1:3]}
     assert {t.source for t in run.trials[3:] if t.role != "evaluation"} == {0, 1, 2}
@@ -264,7 +264,9 @@ def test_without_a_budget_retried_trials_are_promoted_and_race(plan):
 def test_a_run_cap_that_adds_no_trial_leaves_an_old_runs_winner_alone(plan):
     wanted = plan("run", None, "lr=0.001", "run_cap=64", "finalists.top=0")
     first = drive(wanted)
-    with resume.open_run(wanted) as opened:  # as formats 1 and 2 could decide, but no race would
+    with resume.open_for_launch(
+        wanted
+    ) as opened:  # as formats 1 and 2 could decide, but no race would
         opened.run.decision = old = replace(first.decision, winner=leaderboard(first)[-1].number)
         opened.save_run()
     assert drive(plan("run", None, "lr=0.001", "run_cap=3", "finalists.top=0")).decision == old
@@ -283,7 +285,7 @@ def test_a_lone_configuration_is_trained_once_on_each_seed_and_all_at_once(plan)
 
 def timed(wanted, fault=lambda trial: None):
     """One launch with one worker, whose clock runs as the made-up trainings say."""
-    with resume.open_run(wanted) as opened:
+    with resume.open_for_launch(wanted) as opened:
         opened.add_launch(Launch(now := time.time(), now, "", {}, ""))
         store = open_store(opened.run)
         coordinator = Coordinator(opened, store, SILENT)
@@ -296,13 +298,13 @@ def timed(wanted, fault=lambda trial: None):
                 if not coordinator.record(job.trial, outcome) or coordinator.is_out_of_time():
                     break
             if coordinator.is_out_of_time():
-                coordinator.cut_short()
+                coordinator.end_at_deadline()
     return journal.read_run(wanted.folder)
 
 
 def test_a_budget_in_wall_time_is_kept(plan):
     run = timed(plan("run", "1m"))
-    assert 47 <= 3600 * run.hours <= 54 and winner(run).reseeded  # the rest is the export's
+    assert 47 <= 3600 * run.hours <= 54 and winner(run).has_fresh_seeds  # the rest is the export's
     assert cost(run).budget == pytest.approx(9, rel=0.05)
     assert results(timed(plan("run", "1m"))) == results(run)
 
@@ -332,12 +334,14 @@ def test_a_score_that_stands_still_is_promoted_last(plan):
     flat, moving = curve(1, [0.5] * 4, "pruned"), curve(2, [0.4, 0.41, 0.39, 0.42], "pruned")
     flat.until = moving.until = 4.0
     run = replace(plan("run", 5), trials=[curve(0, [0.1] * 6, "complete"), flat, moving])
-    assert PromotionAsha(run).look(money=1.1, room=0).move == AshaMove(moving, None)
+    assert PromotionAsha(run).next_step(remaining=1.1, max_new_trials=0).move == AshaMove(
+        moving, None
+    )
 
 
 def test_a_large_budget_does_without_the_first_pause(plan):
     ladder = PromotionAsha(plan("run", 5))
-    (few, some), (many, all_of_them) = (ladder.quotas(money, 2000) for money in (10, 80))
+    (few, some), (many, all_of_them) = (ladder.rung_sizes(money, 2000) for money in (10, 80))
     assert some < few[1] < few[0] and all_of_them == many[1] >= many[0] - 2
 
 
@@ -345,7 +349,9 @@ def test_a_slow_starter_gets_a_second_chance(plan):
     ahead, rising = curve(1, [0.5, 0.5], "paused"), curve(2, [0.2, 0.45], "pruned")
     ahead.until = rising.until = 2.0
     run = replace(plan("run", 5), trials=[curve(0, [0.1] * 6, "complete"), ahead, rising])
-    assert PromotionAsha(run).look(money=1.1, room=0).move == AshaMove(rising, 4.0)
+    assert PromotionAsha(run).next_step(remaining=1.1, max_new_trials=0).move == AshaMove(
+        rising, 4.0
+    )
 
 
 @pytest.mark.parametrize(

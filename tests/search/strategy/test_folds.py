@@ -6,10 +6,10 @@ from search.space import load_space
 from search.state.cost import cost
 from search.state.ranking import unfinished_count, winner
 from search.state.records import Run
-from search.workflows.warm_start import read_source, warm_start
+from search.workflows.warm_start import read_warm_start_source, warm_start
 from tests.search.commands import results
 from tests.search.engine.test_coordinator import drive
-from tests.search.strategy.test_budget import BUDGETED
+from tests.search.strategy.conftest import BUDGETED
 
 
 @pytest.fixture
@@ -50,5 +50,5 @@ def test_folds_resume_to_the_same_result_and_can_be_carried_over(plan):
     while unfinished_count(run := drive(plan("cut", 14), reports=17)):
         pass
     assert results(run) == results(whole) and run.decision == whole.decision
-    warm_start(new := plan("new", 14), read_source(run.folder))
+    warm_start(new := plan("new", 14), read_warm_start_source(run.folder))
     assert len(folds(new)) == 2

@@ -16,7 +16,7 @@ from search.state.model_sources import made_from
 from search.state.ranking import unfinished_count, winner
 from search.state.records import Evaluation, Launch, Run
 from search.state.result import SearchResult
-from search.state.store import new_name, open_store
+from search.state.store import new_file_name, open_store
 from search.strategy.pricing import Pricing
 from search.workflows import resume
 from tests.search.commands import results
@@ -65,12 +65,12 @@ def steps(job, run, store, slowness, cached):
         state = (
             "complete" if epoch == last else "paused" if epoch >= (job.until or last) else "running"
         )
-        checkpoint, model = (store.put(new_name(job.trial, kind), b"") for kind in "cm")
+        checkpoint, model = (store.put(new_file_name(job.trial, kind), b"") for kind in "cm")
         yield seconds, StepReport(state, evaluation, checkpoint, model)
 
 
 def launch(wanted, workers=1, slowness=1.0, reports=-1):
-    with resume.open_run(wanted) as opened:
+    with resume.open_for_launch(wanted) as opened:
         run, store, cached, events = opened.run, open_store(opened.run), set(), []
         opened.add_launch(Launch(0, 0, "", {}, "", workers))
         coordinator = Coordinator(opened, store, SILENT)
@@ -81,7 +81,7 @@ def launch(wanted, workers=1, slowness=1.0, reports=-1):
 
         while reports and not coordinator.is_out_of_time():
             while len(events) < workers and (job := coordinator.next_job()):
-                coordinator.started(job.trial)
+                coordinator.record_start(job.trial)
                 run.trials[job.trial].started = run.launches[-1].seen
                 schedule(job.trial, steps(job, run, store, slowness, cached))
             if not events:
@@ -96,7 +96,7 @@ def launch(wanted, workers=1, slowness=1.0, reports=-1):
                     schedule(number, stream)
         opened.touch_launch(run.launches[-1].seen)
         if coordinator.is_out_of_time():
-            coordinator.cut_short()
+            coordinator.end_at_deadline()
     return journal.read_run(wanted.folder)
 
 
@@ -159,13 +159,15 @@ def test_where_not_all_images_fit_the_model_learns_from_a_sample_until_there_is_
         cautions(SearchResult(run))[0]
     )
     longer = launch(plan("2h", "run_cap=3", images=LARGE), slowness=2)
-    assert longer.trials[0].state == "complete" and winner(longer).trial.competes
+    assert longer.trials[0].state == "complete" and winner(longer).trial.is_search_trial
 
 
 @pytest.mark.parametrize("workers", [1, 2, 8])
 def test_a_training_that_is_longer_than_the_budget_gets_the_time_that_there_is(plan, workers):
     run = launch(plan("30m", "tuned_blocks=3", "model=crm", images=(2500, 500)), workers, 1.2)
-    assert 3600 * run.hours > 1000 and winner(run).trial.competes and not unfinished_count(run)
+    assert (
+        3600 * run.hours > 1000 and winner(run).trial.is_search_trial and not unfinished_count(run)
+    )
 
 
 def test_a_search_that_the_deadline_cut_is_the_same_when_it_is_run_again(plan):

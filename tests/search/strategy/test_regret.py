@@ -11,7 +11,7 @@ import pytest
 
 from benchmarks.replaying import measures
 from benchmarks.replaying.product import Product
-from benchmarks.replaying.simulation import START, Case, simulate
+from benchmarks.replaying.simulation import START_COST, Case, simulate
 from benchmarks.replaying.stock import Asha, TpeHyperband
 from benchmarks.replaying.tables import GRID, Column, Table, read_family
 from search.state.cost import cost
@@ -89,7 +89,7 @@ def test_what_diverged_trials_leave_over_is_spent_side_by_side():
 def test_the_product_counts_what_the_simulation_does():
     case = Case(bowl(rows=200), 12, seed=0)
     product = Product(case, checkpoints={"paused": 2})
-    assert simulate(case, product).spent == pytest.approx(cost(product.run).spent + START)
+    assert simulate(case, product).spent == pytest.approx(cost(product.run).spent + START_COST)
 
 
 @pytest.mark.slow

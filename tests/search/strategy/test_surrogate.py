@@ -18,7 +18,7 @@ def test_the_likelihoods_gradient_is_its_slope():
     x, y, logs = rng.random((12, 3)), rng.normal(size=12), rng.normal(-0.5, 0.3, 5)
 
     def misfit(logs):
-        return Kernel(np.exp(logs[:3]), *np.exp(logs[3:]))._misfit(x, y)
+        return Kernel(np.exp(logs[:3]), *np.exp(logs[3:]))._negative_log_likelihood(x, y)
 
     slope = approx_fprime(logs, lambda logs: misfit(logs)[0])
     assert np.append(*misfit(logs)[1:]) == pytest.approx(slope, abs=1e-4)

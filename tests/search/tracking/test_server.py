@@ -39,7 +39,7 @@ def test_a_search_goes_on_without_its_server_and_says_so_once(silent, journal, c
 
 
 def test_a_server_that_hangs_does_not_keep_the_search_from_ending(silent, journal, monkeypatch):
-    monkeypatch.setattr(tracker, "REQUEST_PATIENCE", 0.3)
+    monkeypatch.setattr(tracker, "REQUEST_TIMEOUT", 0.3)
     monkeypatch.setenv("MLFLOW_HTTP_REQUEST_TIMEOUT", "3600")
     silent.listen()
     notices = []

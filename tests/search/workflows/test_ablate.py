@@ -6,7 +6,7 @@ from dataclasses import replace
 
 import pytest
 
-from protoprop.data import split_rows
+from protoprop.data import encode_split
 from protoprop.support.errors import InputError
 from search.report.comparison.entries import ComparisonEntry, EntryScores
 from search.space import Space, load_space
@@ -133,7 +133,7 @@ def test_from_keeps_the_runs_own_split_and_records_its_use_of_the_test_set_once(
     data = replace(before.space.data, root=str(workspace.folder / "data"), split_seed=1)
     other = checked_data(data)
     assert other.fingerprint != before.fingerprint
-    before = replace(before, fingerprint=other.fingerprint, rows=split_rows(other.dataset))
+    before = replace(before, fingerprint=other.fingerprint, rows=encode_split(other.dataset))
     journal.Journal.create(before).close()
     flags = "--from", source, "--data", "data", "--seeds", 1, "--row", "epochs=1"
     with journal.locked(source):  # a use that cannot be recorded must not happen

@@ -12,7 +12,7 @@ from protoprop.data.readers.layouts import read_labels
 from protoprop.settings import DataConfig
 from protoprop.support.errors import InputError
 from search.api.compare import plan_grid
-from search.api.request import SearchRequest, load
+from search.api.request import SearchRequest, load_request_space
 from search.state import journal
 from search.state.invocation import Invocation
 from search.workflows.comparison_grid import split_changes
@@ -60,7 +60,7 @@ def test_each_model_is_planned_on_each_split(tmp_path):
     searches = plan_grid(
         SearchRequest(Invocation("compare", {}), tmp_path / "s.yaml"), models, splits, tmp_path
     )
-    spaces = {cell.folder: load(request) for cell, request in searches.items()}
+    spaces = {cell.folder: load_request_space(request) for cell, request in searches.items()}
     assert {folder: (s.data.split, s.prior("model")) for folder, s in spaces.items()} == {
         tmp_path / split.replace(":", "-") / model: (split, model)
         for split in splits

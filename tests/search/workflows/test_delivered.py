@@ -57,12 +57,12 @@ def test_the_summary_terminal_and_report_lead_with_the_delivered_model(shop):
     assert found["world"] == "open" and found["members"] > 2 and found["accuracy"] > 0.5
     assert found["protocol"]["auc"] >= found["protocol"]["auc_open"] == pytest.approx(found["auc"])
     assert sum(each["images"] for each in found["reliability"]) == len(shop.data.test)
-    assert shop.output.index("The delivered model") < shop.output.index("Test results")
+    assert f"What predict does: {100 * found['accuracy']:.1f}% of test images" in shop.output
     assert "2 folds for the calibration" in shop.output
     papers = {key: f"{100 * figure:.1f}" for key, figure in found["protocol"].items()}
     said = "has HM {hm} and AUC {auc}; in the open world, HM {hm_open} and AUC {auc_open}."
-    assert said.format(**papers) in shop.output and said.format(**papers) in page
-    assert page.index("Reliability") < page.index("The test for papers")
+    assert said.format(**papers) in page
+    assert page.index("Reliability") < page.index("the whole test")
     assert protoprop.load(shop.run).card.result["folds"] == [0, 1]
 
 

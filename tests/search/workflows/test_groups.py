@@ -170,7 +170,7 @@ def test_methods_that_learn_groups_are_compared_and_others_refused_at_once(shop,
     output = workspace.command(
         "compare", *options, "--models", "independent,tmn", "--out", "c", status=2
     )
-    assert "tmn learns one attribute an image" in output and not (workspace.folder / "c").exists()
+    assert "tmn learns one attribute per image" in output and not (workspace.folder / "c").exists()
     mine = f"model={ROOT / 'examples' / 'own_method.py'}:MyMethod"
     assert "handles_groups" in workspace.search(*shop.options, *sets(mine), status=2)
     workspace.command("compare", *options, "--models", "independent,protoprop", "--out", "c")

@@ -10,7 +10,7 @@ from protoprop.data import open_dataset
 from protoprop.settings import METHOD_SETTINGS, DataConfig, Settings
 from protoprop.settings.plugins import Plugin
 from protoprop.training.named_files import fetch_files
-from search.cluster.requirements import code
+from search.cluster.requirements import required_imports
 from search.space import Space
 from search.state.records import Evaluation, Run, Trial
 from search.strategy.sampling.proposer import Proposer
@@ -97,5 +97,5 @@ def test_a_runs_winner_cannot_name_a_method_that_its_space_lacks(tmp_path):
 
 def test_nodes_are_asked_for_the_packages_that_a_method_imports():
     plugin = Plugin("mine.py:Mine", "Mine", "mine.py", "import math, sklearn.svm, protoprop")
-    settings = Settings.extended((plugin,))(model=plugin.name)
-    assert code([settings]).installed["sklearn"] == ["scikit-learn"]
+    settings = Settings.with_plugins((plugin,))(model=plugin.name)
+    assert required_imports([settings]).installed["sklearn"] == ["scikit-learn"]

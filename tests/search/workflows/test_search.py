@@ -72,7 +72,7 @@ def test_status_loads_neither_torch_nor_ray(finished):
         subprocess.run(command + flags, capture_output=True, text=True, check=True, cwd=ROOT)
         for flags in ([], ["--json"])
     )
-    assert f"Winner: trial {winner(finished.read()).trial.number}" in shown.stdout
+    assert f"Winner:   trial {winner(finished.read()).trial.number}" in shown.stdout
     assert printed.stdout == (finished.run / "summary.json").read_text()
     imported = {line.rpartition("|")[2].strip() for line in shown.stderr.splitlines()}
     assert "search.state.journal" in imported
