@@ -59,7 +59,7 @@ def translate_load_errors(settings: Settings) -> Iterator[None]:
         raise
     except Exception as error:  # The libraries' errors for a bad file share no base class.
         if settings.backbone_is_repository and settings.weights == "torchvision":
-            weights_name = "its own"
+            weights_name = "the repository's weights"
             remedy = "Download or save it again."
         else:
             weights_name = settings.weights

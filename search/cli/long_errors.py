@@ -3,7 +3,6 @@
 from collections.abc import Iterator
 from itertools import groupby
 
-from protoprop.support.cache import cache_dir
 from protoprop.support.errors import InputError
 from protoprop.support.files import atomic_write, escape_surrogates
 from protoprop.support.hashing import checksum
@@ -26,6 +25,9 @@ def shortened(message: str) -> str:
     lines = message.split("\n")
     if len(lines) <= _MAX_LINES:
         return message
+    # On Windows, which gets a short error, importing the cache would print a warning.
+    from protoprop.support.cache import cache_dir
+
     try:
         path = cache_dir() / "errors" / f"{checksum(message)}.txt"
         with atomic_write(path) as scratch:

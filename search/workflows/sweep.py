@@ -10,6 +10,7 @@ from collections.abc import Sequence
 from contextlib import closing
 from dataclasses import replace
 
+from protoprop.settings import BUILTIN_ROOT
 from protoprop.support.errors import InputError
 from search.report.sweep import Sweep, SweepPoint
 from search.results.final_test import decided_winner, open_run_dataset
@@ -165,7 +166,9 @@ def _default_values(space: Space, winning_params: Params, param: str) -> list[Va
 def _new_sweep_run(search: Run, param: str, data: str | None) -> Run:
     """Return an empty run with the search's data, settings and validation epochs, and no budget."""
     space = search.space
-    config = space.data if data is None else replace(space.data, root=absolute_path(data))
+    config = space.data
+    if data not in (None, BUILTIN_ROOT):
+        config = replace(config, root=absolute_path(str(data)))
     name = f"{space.name}-sweep-{param}"
     changes = {"name": name, "data": config, "budget": None, "max_hours": None}
     return Run(
