@@ -6,7 +6,7 @@ unexport PYTHONDONTWRITEBYTECODE
 S3_SERVER := build/seaweedfs
 PYTEST := PATH="$$PATH:$(abspath $(S3_SERVER))/bin" OMP_NUM_THREADS=1 $(BIN)/python -m pytest
 
-.PHONY: demo install models s3-server test test-slow test-cuda test-cluster test-floors soak peers lint constraints
+.PHONY: demo install models s3-server test test-slow test-cuda test-cluster test-floors soak peers lint docs constraints
 
 demo: install
 	$(BIN)/python search/run.py --space spaces/aoclevr.yaml --test
@@ -78,6 +78,10 @@ lint: install
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+# The manual, as a site in build/site. A broken link or an undescribed setting is an error.
+docs: install
+	NO_MKDOCS_2_WARNING=1 $(BIN)/mkdocs build --strict
 
 constraints:
 	$(PYTHON) -m venv --clear build/pins
