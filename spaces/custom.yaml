@@ -1,6 +1,6 @@
 # For your own data, on any machine. Copy this file, or use it as it is:
 #   protoprop search --space custom --data labels.csv --budget 5m
-# docs/spaces.md describes every key, and docs/settings.md every parameter.
+# docs/keys.md describes every key, and docs/settings.md every parameter.
 name: custom                  # The results go to runs/<name>.
 data:
   root: data/labels.csv       # A table with image, attribute and object columns, or a folder.

@@ -79,7 +79,7 @@ class Card:
         calibration: Its calibration for each world, and then for each attribute column by name.
         world: The world that it predicts in by default.
         result: A record of the training, which includes the data's fingerprint, the epoch, the
-            validation metrics and the weights' SHA-256. docs/models.md lists its keys.
+            validation metrics and the weights' SHA-256. See docs/run-folder.md.
     """
 
     members: tuple[Member, ...]

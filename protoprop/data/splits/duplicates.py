@@ -2,8 +2,8 @@
 
 Wrongly joining two distinct images of one label costs little, as they only stay in one split.
 Joining images of different labels costs much: an image of an unseen pair then keeps the other from
-training. So the rule `similar` is generous within a label, and strict across labels. docs/data.md
-has its figures.
+training. So the rule `similar` is generous within a label, and strict across labels.
+docs/splits.md describes it, and docs/performance.md has its figures.
 """
 
 from collections import Counter, defaultdict

@@ -13,7 +13,7 @@ def need(*programs):
     """Whoever asked for the cluster tests must not take a skip for a pass."""
     path = f"{os.environ['PATH']}:/usr/sbin"
     if missing := [name for name in programs if not shutil.which(name, path=path)]:
-        pytest.fail(f"install {', '.join(missing)}; docs/clusters.md lists what these tests need")
+        pytest.fail(f"install {', '.join(missing)}; .ci/run lists what these tests need")
 
 
 @pytest.fixture
