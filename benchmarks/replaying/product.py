@@ -12,7 +12,7 @@ from protoprop.settings.plugins import Plugin, SettingSpec
 from search.space import Params, Space, Value
 from search.state.ranking import winner
 from search.state.records import Evaluation, Run, StoredFile, Trial
-from search.strategy.actions import Add, Resume
+from search.strategy.actions import Add, Continue
 from search.strategy.asha import plan_rungs
 from search.strategy.scheduler import Scheduler
 
@@ -93,7 +93,7 @@ class Product:
         while actions := self._scheduler.next_actions():
             for action in actions:
                 action.apply(self.run)
-            if isinstance(actions[-1], Add | Resume):
+            if isinstance(actions[-1], Add | Continue):
                 return actions[-1].trial
         return None
 

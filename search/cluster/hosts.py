@@ -125,6 +125,7 @@ def _is_forming(nodes: Sequence[Node]) -> bool:
 
 
 def _expects_gpus(resources: Resources, minimum: ResourceRequest, nodes: Sequence[Node]) -> bool:
+    """Return whether the cluster has no GPU yet, but is so new that one is worth waiting for."""
     return resources.gpus_per_trial == "auto" and not minimum.gpus and _is_forming(nodes)
 
 

@@ -22,8 +22,8 @@ Each step is made durable in this order, so that the driver may be killed at any
 
 A kill thus leaves at worst a file that the journal does not name, and never a name without a file.
 
-**How a killed search resumes.** The user runs the same command again. There is no separate code
-for a resume: every launch takes these steps, and a new search only has an empty journal.
+**How a killed search resumes.** The user runs the same command again. Every launch takes these
+steps, and a new search only has an empty journal.
 
 1. `search.workflows.resume` locks the run folder, reads the journal, and checks that the space and
    the data are still the same. `search.workflows.launch` then builds a `Coordinator`.
@@ -35,7 +35,10 @@ for a resume: every launch takes these steps, and a new search only has an empty
    damaged. A checkpoint is not stored at every validation, so it may be behind the journal. The
    runner trains through the difference without validating, and no evaluation is recorded twice.
 5. Once the queue is empty, the coordinator asks the scheduler for more. That sees the same records
-   as it would have seen without the kill.
+   as it would have seen without the kill. A budget in trainings does not count the repeated work.
+   One in wall time counts each launch up to its last sign of life, and not the time in between.
+6. `search.tracking` finds the search's MLflow runs by the run's id, and adds what they lack.
 
 A trial whose worker dies, and one that is promoted from a rung, go through steps 3 and 4 too.
+docs/searching.md says when the result is exactly that of an uninterrupted search.
 """

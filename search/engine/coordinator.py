@@ -15,7 +15,7 @@ from protoprop.settings import Settings
 from search.engine.jobs import Job, StepReport, WorkerConfig
 from search.errors import SearchError
 from search.state.journal import Journal
-from search.state.ranking import NO_SCORE, leaderboard, score
+from search.state.ranking import NO_SCORE, score
 from search.state.records import Evaluation, Role, Score, State, StoredFile, Trial
 from search.state.store import Store, trial_file_names
 from search.strategy.actions import Action, Decide
@@ -32,6 +32,7 @@ _MIN_TIMEOUT_SECONDS = 30 * 60
 _UNKNOWN_TIMEOUT_SECONDS = 12 * 3600
 # Repeating a trial's recorded epochs may take this many times as long as they first did.
 _REPLAY_MARGIN = 3
+_SOUND_AND_STOPPED = "paused", "pruned", "complete"
 
 
 class Observer(Protocol):
@@ -86,8 +87,6 @@ class Coordinator:
         # Tune asks for work many times a second while a worker idles. So once the scheduler has
         # had nothing to do, it is not asked again until something changes.
         self._scheduler_is_idle = False
-        # These are the best search trials that are not training. Their weights are kept.
-        self._leaders = [trial for trial in leaderboard(self.run) if not trial.active]
         # This counts, by trial number, the workers lost since the trial last made progress.
         self._workers_lost_in_a_row: Counter[int] = Counter()
         self._advice_shown: set[str] = set()
@@ -128,7 +127,6 @@ class Coordinator:
                 trial.state = "pruned"
                 trial.ended = time.time()
                 self._commit(trial)
-        self._leaders = leaderboard(self.run)
         self._keep_only_leaders_weights()
         self._scheduler_is_idle = False
         self.has_work()  # The scheduler's answer now is to name the winner.
@@ -258,7 +256,6 @@ class Coordinator:
             trial.state = "paused"
         self._commit(trial, evaluation, files_before)
         if trial.is_search_trial and not trial.active:
-            self._leaders.append(trial)
             self._keep_only_leaders_weights()
         return trial.active
 
@@ -371,7 +368,6 @@ class Coordinator:
             action.apply(self.run)
             self._commit(trial, files_before=files_before)
             if trial.active:
-                self._leaders = [leader for leader in self._leaders if leader is not trial]
                 self._queue.append(trial)
         if isinstance(budget, TimeBudget) and budget.is_known:
             self.run.allowance = budget.total()
@@ -408,9 +404,18 @@ class Coordinator:
             return NO_SCORE
         if not trial.is_search_trial:
             return math.inf, math.inf
-        if len(self._leaders) == self.run.space.checkpoints.keep:
-            return score(self._leaders[-1], self.run.metric)
-        return NO_SCORE
+        leaders = self._leaders_with_weights()
+        keep = self.run.space.checkpoints.keep
+        return score(leaders[keep - 1], self.run.metric) if len(leaders) >= keep else NO_SCORE
+
+    def _leaders_with_weights(self) -> list[Trial]:
+        """Return the search trials that hold weights and are not training, best first."""
+        trials = [
+            trial
+            for trial in self.run.trials
+            if trial.model and trial.is_search_trial and trial.state in _SOUND_AND_STOPPED
+        ]
+        return sorted(trials, key=lambda trial: score(trial, self.run.metric), reverse=True)
 
     def _always_keeps_weights(self, trial: Trial) -> bool:
         """Return whether the test or `best/` may need the trial's files, however it ranks."""
@@ -422,16 +427,12 @@ class Coordinator:
         return trial.number == 0 or trial.role not in (Role.SEARCH, Role.SELECTION)
 
     def _keep_only_leaders_weights(self) -> None:
-        """Cut the leaders down to the best `checkpoints.keep`, and delete the others' weights."""
-        metric = self.run.metric
-        keep = self.run.space.checkpoints.keep
-        self._leaders.sort(key=lambda trial: (score(trial, metric), -trial.number), reverse=True)
-        for trial in self._leaders[keep:]:
-            if trial.model and not self._always_keeps_weights(trial):
+        """Delete the weights of the search trials below the best `checkpoints.keep`."""
+        for trial in self._leaders_with_weights()[self.run.space.checkpoints.keep :]:
+            if not self._always_keeps_weights(trial):
                 files_before = trial.files
                 trial.model = trial.scores = None
                 self._commit(trial, files_before=files_before)
-        del self._leaders[keep:]
 
     def _end_with_error(
         self, trial: Trial, state: State, message: str | None, trace: str | None

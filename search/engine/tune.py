@@ -5,7 +5,7 @@ restore forgets trials and rungs. So each launch builds a fresh `Tuner`, whose p
 events on to the coordinator:
 
 - `_Searcher` turns `Coordinator.next_job` into Tune's next trial.
-- `_Scheduler` gives each result to `Coordinator.record`, and stops a trial that paused or ended.
+- `_ReportForwarder` gives each result to `Coordinator.record`, and stops a trial that paused or ended.
 - `_Events` reports the start of a trial and the death of a worker, and runs the periodic checks.
 
 A Tune trial is one job, so a trial of ours becomes a new Tune trial at each promotion and resume.
@@ -190,13 +190,13 @@ class _Searcher(tune.search.Searcher):
             return None if state.trial_numbers else self.FINISHED
 
     def on_trial_complete(self, trial_id: str, result: Any = None, error: bool = False) -> None:
-        """Do nothing, as `_Scheduler` or `_Events` has dealt with the trial's end."""
+        """Do nothing, as `_ReportForwarder` or `_Events` has dealt with the trial's end."""
 
     def save(self, checkpoint_path: str) -> None:
         """Save nothing, as the journal has all of the search's state."""
 
 
-class _Scheduler(FIFOScheduler):
+class _ReportForwarder(FIFOScheduler):
     """Carries out in Tune what ASHA, in `search.strategy`, has decided.
 
     A pause is a STOP, since the checkpoint is in our store. A promotion comes as a new suggestion.
@@ -334,7 +334,7 @@ def _run_tuner(coordinator: Coordinator, placement: Placement, tick: Callable[[]
                 tune.with_resources(trainable, tune.PlacementGroupFactory([placement.resources])),
                 tune_config=tune.TuneConfig(
                     search_alg=_Searcher(key),
-                    scheduler=_Scheduler(key),
+                    scheduler=_ReportForwarder(key),
                     num_samples=-1,
                     reuse_actors=True,
                     trial_name_creator=_trial_name,

@@ -81,7 +81,7 @@ class Invocation:
         return f"cd {shlex.quote(str(directory))} && {command}"
 
     def _with_out(self, out: Path) -> Self:
-        """Return a copy whose last argument, `out`, names that folder."""
+        """Return a copy in which `out` is that folder, in place of any that was given."""
         others = {name: value for name, value in self.arguments.items() if name != "out"}
         return replace(self, arguments=others | {"out": str(out)})
 

@@ -642,6 +642,8 @@ class Run:
         return sum(launch.seen - launch.started for launch in self.launches) / 3600
 
     @property
-    def out_of_hours(self) -> bool:
-        """Whether the launches have used up `max_hours`, so that no search trial may start."""
-        return self.space.max_hours is not None and self.hours >= self.space.max_hours
+    def stop_reason(self) -> str | None:
+        """Why no further search trial may start, even with budget left; None if one may."""
+        if self.space.max_hours is not None and self.hours >= self.space.max_hours:
+            return "max_hours is spent"
+        return None

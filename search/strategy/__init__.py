@@ -27,20 +27,23 @@ in wall time, `Budget.is_past_deadline`, interrupts the trials that are under wa
 
 Adding a rule that stops a search
 ---------------------------------
-`max_hours` is the example to follow; look for the uses of `Run.out_of_hours`.
+`max_hours` is the example to follow. The phases, the budget and the terminal all read
+`Run.stop_reason`, so a rule needs these steps:
 
-1. Write the rule as a function of the `Run`, such as "no better score in the last 20 search
-   trials". A counter in memory would be lost on a resume. The phases are still asked during the
-   final selection, so the rule should stay true then: read `Run.search_trials`, not all trials.
-2. Return no actions from `SamplingPhase.next_actions` once it holds, and from
-   `PortfolioPhase.next_actions` if it should end the portfolio too.
-3. Check it in `Scheduler._is_extended`. Otherwise each launch reopens a search without a budget
-   that has room for more trials.
-4. The final selection may spend whatever budget the search leaves. To save that instead, reduce
-   `Budget.total`, as is done for `max_hours`.
-5. To give it a key in the space file, add a field to `search.space.Space` whose default turns it
-   off. If a user may change it on a resume, add it to `_CHANGEABLE_KEYS` in
-   `search.workflows.resume`, and to `Run.terms`. Leave it out of those terms while it is off, or a
-   search that was decided without it looks extended.
-6. Name the new reason where `search.terminal.plan` says why a search ended early.
+1. Return its reason from `Run.stop_reason`. It must be a function of the records, as a counter in
+   memory would be lost on a resume. It must also stay true once the search has ended, so leave out
+   the finalists and the trials of `Role.REQUESTED`, which come later.
+2. Decide how it counts trials that are running, failed, carried over (`Trial.origin`) or paused.
+   Most trials pause at an early rung, so compare scores at one rung (`curves.scores_by_rung`), or
+   count complete trials only. Once the rule holds, promotions end too.
+3. `Budget.total` then shrinks the finalists' share in proportion to what was spent, so a search
+   that stops very early gets no evaluation seeds or folds. Change that to keep them.
+4. To give it a key in the space file, add a field to `search.space.Space` whose default turns it
+   off. Search for `max_hours` to find where else such a key belongs: the plan and its estimates,
+   the keys that may change on a resume, and those that an ablation or a sweep drops. Leave it out
+   of `Run.terms` while it is off, or a search that was decided without it looks extended. Do not
+   add it to the names that a plug-in may not use, since stored plug-ins must still load.
+
+Test it with made-up scores, as `test_stopping_anywhere_changes_no_decision` does in
+tests/search/engine/test_coordinator.py.
 """

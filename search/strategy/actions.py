@@ -33,7 +33,7 @@ class Add:
 
 
 @dataclass(frozen=True)
-class Resume:
+class Continue:
     """Trains a paused or pruned trial further, as in a promotion.
 
     Args:
@@ -104,4 +104,4 @@ class Decide:
         run.decision = self.decision
 
 
-Action = Add | Resume | Prune | Decide
+Action = Add | Continue | Prune | Decide

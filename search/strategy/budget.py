@@ -69,7 +69,7 @@ class Budget:
         """
         run = self._run
         nominal = self._nominal_total()
-        if self.is_unlimited or not run.out_of_hours:
+        if self.is_unlimited or not run.stop_reason:
             return nominal
         search_cost = committed_cost(run.search_trials, run.space)
         finalist_cost = plan_finalists(run.space, nominal).total * (1 + START_COST)
@@ -235,7 +235,8 @@ class TimeBudget(Budget):
             if not trial.active:
                 continue
             since = trial.evaluations[-1].time if trial.checkpoint else trial.started
-            elapsed = max(now - (since or now), 0) if trial.state == "running" else 0
+            since = max(since or now, run.launches[-1].started if run.launches else 0)
+            elapsed = max(now - since, 0) if trial.state == "running" else 0
             seconds_ahead = sum(self._seconds_ahead(trial, slowdowns))
             if not trial.evaluations and (trial.features or trial.number == 0):
                 feature_seconds = self._pricing.estimate_trial(trial).feature_seconds

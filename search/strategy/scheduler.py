@@ -108,7 +108,7 @@ class Scheduler:
         has_other_change = old_limits | {"run_cap": new_limits["run_cap"]} != new_limits
         if has_other_change:
             return True
-        return self._sampling.new_trials_allowed() > 0 and not self._run.out_of_hours
+        return self._sampling.new_trials_allowed() > 0 and not self._run.stop_reason
 
     def _reduce_to_started_trainings(self, decision: Decision) -> Decision:
         """Return the decision without the trainings that there was no time to begin."""

@@ -233,7 +233,7 @@ def _print_why_unspent(run: Run) -> None:
     """Print why the search ended, if it left a training of its budget or a trial of its cap."""
     space = run.space
     trial_count = sum(trial.origin is None for trial in run.search_trials)
-    reason = "max_hours is spent" if run.out_of_hours else "every configuration has been tried"
+    reason = run.stop_reason or "every configuration has been tried"
     if space.budget is None and trial_count < space.run_cap:
         say(f"\nThe search ended after {counted(trial_count, 'trial')}: {reason}.")
     if isinstance(space.budget, float) and space.budget - cost(run).spent >= 1:
@@ -241,7 +241,7 @@ def _print_why_unspent(run: Run) -> None:
         spared_default_seeds = default_won and plan_finalists(space, space.budget).default_seeds > 0
         if trial_count >= space.run_cap:
             reason = f"run_cap allows {space.run_cap} trials"
-        elif spared_default_seeds and not run.out_of_hours:
+        elif spared_default_seeds and not run.stop_reason:
             reason = "the default configuration won, so it needs no seeds beside the winner's"
         say(f"\nThe search ended with {describe_spending(run)}: {reason}.")
 

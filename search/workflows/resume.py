@@ -1,14 +1,9 @@
 """Open a run folder for a launch, either as a new run or to resume the one that it holds.
 
-A search that was stopped or killed resumes from its journal, in these steps:
-
-1. `new_run` describes the run that the command asks for.
-2. `open_for_launch` locks the folder. It has `resumable_run` refuse a journal of a different
-   search, and then stores the new budget and the other keys that may change.
-3. `check_store` refuses a checkpoint store in which a launch would destroy work, and
-   `retrain_lost_models` queues the trials whose weights are needed but lost.
-4. `search.workflows.launch` builds a new coordinator from the journal. That queues the trials which
-   were pending or running, and each goes on from its last checkpoint.
+`new_run` describes the run that the command asks for. `open_for_launch` locks the folder, has
+`resumable_run` refuse a journal of a different search, and stores the keys that may change.
+`check_store` and `retrain_lost_models` then see to the checkpoints. `search.engine` explains the
+rest of a resume.
 """
 
 import json
@@ -81,7 +76,7 @@ def run_with_results(folder: Path) -> Run | None:
         folder: A run folder, which need not exist.
 
     Returns:
-        The run, or None if there is none or none of its trials has been validated.
+        The run, or None if there is none or no trial has been validated after some training.
     """
     if not journal.exists(folder):
         return None

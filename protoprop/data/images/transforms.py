@@ -136,6 +136,7 @@ def training_view(data: DataConfig, dataset: Dataset, augmentation: str) -> View
 
 
 def _view(dataset: Dataset, size: int, fit: Fit) -> View:
+    """Return a view of that size, or of the images' own if the data set knows it to be smaller."""
     return View(min(size, dataset.native_size or size), fit, dataset.white)
 
 

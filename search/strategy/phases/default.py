@@ -7,7 +7,7 @@ from typing_extensions import override
 from search.state.cost import was_cut_short
 from search.state.ranking import leaderboard
 from search.state.records import Role, Trial
-from search.strategy.actions import Action, Add, Resume
+from search.strategy.actions import Action, Add, Continue
 from search.strategy.budget import TimeBudget
 from search.strategy.phases.base import Phase
 
@@ -47,7 +47,7 @@ class DefaultPhase(Phase):
                 useful_epoch = trial.epochs + self._first_validation_epoch(trial)
             is_resumable = trial.role not in (Role.PROBE, Role.REQUESTED)
             if is_resumable and budget.can_reach(trial, useful_epoch):
-                return [Resume(trial, trial.until)]
+                return [Continue(trial, trial.until)]
         return self._train_fallback_model()
 
     def _start_default_trial(self) -> list[Action]:
@@ -70,7 +70,9 @@ class DefaultPhase(Phase):
         if self._has_active_trial() or any(trial.evaluations for trial in run.search_trials):
             return []
         if not any(trial.model for trial in leaderboard(run)):
-            return [Resume(default_trial, None)] if was_cut_short(default_trial, self.space) else []
+            return (
+                [Continue(default_trial, None)] if was_cut_short(default_trial, self.space) else []
+            )
         sample_size = _SAMPLE_GROWTH * max(trial.sample or 0 for trial in run.trials)
         probe = self._new_probe(sample_size, until=None)
         fits = self.budget.can_reach(probe, self._first_validation_epoch(probe))

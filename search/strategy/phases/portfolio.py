@@ -33,7 +33,7 @@ class PortfolioPhase(Phase):
     @override
     def next_actions(self) -> list[Action]:
         run, budget = self.run, self.budget
-        if not self.space.portfolio or run.out_of_hours or budget.is_past_deadline:
+        if not self.space.portfolio or run.stop_reason or budget.is_past_deadline:
             return []
         if sum(not trial.origin for trial in run.search_trials) >= self.space.run_cap:
             return []

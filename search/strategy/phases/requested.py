@@ -7,7 +7,7 @@ from typing_extensions import override
 
 from search.state.ranking import selection_score, selection_seeds
 from search.state.records import Decision, Role, Trial
-from search.strategy.actions import Action, Add, Decide, Resume
+from search.strategy.actions import Action, Add, Continue, Decide
 from search.strategy.phases.base import Phase
 
 
@@ -26,7 +26,7 @@ class RequestedPhase(Phase):
                 trial = Trial(0, params, self.space.seed, role=Role.REQUESTED)
                 return [Add(self.pricing.assign_price(trial))]
             if trial.state in ("paused", "pruned"):
-                return [Resume(trial, None)]
+                return [Continue(trial, None)]
         decision = self.run.decision
         if decision and decision.requests < len(self.run.requested):
             return self._challenge_winner(decision)

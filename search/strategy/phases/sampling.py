@@ -10,7 +10,7 @@ from search.space.grid import count_configurations
 from search.state.cost import START_COST, full_epochs
 from search.state.ranking import leaderboard
 from search.state.records import Run, Trial
-from search.strategy.actions import Action, Add, Prune, Resume
+from search.strategy.actions import Action, Add, Continue, Prune
 from search.strategy.asha import PromotionAsha
 from search.strategy.budget import Budget
 from search.strategy.phases.base import Phase
@@ -58,7 +58,7 @@ class SamplingPhase(Phase):
     def next_actions(self) -> list[Action]:
         run, budget = self.run, self.budget
         # A rule that stops the search early belongs here; see the docstring of `search.strategy`.
-        if run.out_of_hours or budget.is_past_deadline:
+        if run.stop_reason or budget.is_past_deadline:
             return []
         is_default_cut_short = run.trials[0].state == "pruned"
         if is_default_cut_short and not any(trial.evaluations for trial in run.search_trials):
@@ -74,13 +74,13 @@ class SamplingPhase(Phase):
         if move is None:
             return prunings
         if promoted:
-            return [*prunings, Resume(promoted, move.until)]
+            return [*prunings, Continue(promoted, move.until)]
         proposal = self._propose(move.until, remaining)
         if proposal or prunings:
             return prunings + proposal
         # No new trial can start, but the remaining budget may still promote one.
         move = self._asha.next_step(remaining, 0, budget.rate_function()).move
-        return [Resume(move.trial, move.until)] if move and move.trial else []
+        return [Continue(move.trial, move.until)] if move and move.trial else []
 
     def _propose_before_budget_is_known(self) -> list[Action]:
         """Return a trial that risks little time: up to the first rung, or else one at a time."""

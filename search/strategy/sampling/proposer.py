@@ -43,9 +43,9 @@ _RESEEDED_SAMPLERS: dict[str, Any] = {
 class Proposer:
     """Proposes configurations by the sampler that a space names.
 
-    The default configuration comes first, and no configuration comes twice. With our samplers and
-    Optuna's, a new `Proposer` gives the same answer for the same trials, so a resumed search goes
-    on as the uninterrupted one would have.
+    The default configuration comes first, and no configuration comes twice. With a sampler that
+    is built in by name, a new `Proposer` gives the same answer for the same trials, so a resumed
+    search goes on as the uninterrupted one would have. One that is named as a class is made anew.
 
     Args:
         space: The search space, with its `sampler` and `seed`.
