@@ -105,6 +105,8 @@ class MethodSuite:
         Args:
             method_settings: The settings under test.
         """
+        if not method_settings.takes_steps:
+            pytest.skip("the method takes no steps, so it has no loss")
         trainer = self.trainer(method_settings)
         losses = [trainer.train_to(epoch)["loss"] for epoch in (1, 2, 3)]
         assert losses[-1] < losses[0]

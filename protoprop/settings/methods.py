@@ -6,11 +6,9 @@ To give a method a setting, add an annotated attribute to its options class, and
 `Args:` in that class's docstring, from which the manual's reference is generated. Spaces, `--set`,
 the report and mypy then know it. Stored runs take its default, so choose one that changes nothing.
 
-To add a method:
-1. Write its options class below. To use a setting of another method, inherit from the class that
-   declares it.
-2. Add its entry to `METHODS`, at the end of this file.
-3. Write its model in `protoprop/methods/baselines/`, with the annotation `settings: YourOptions`.
+A new method needs an options class and an entry in `METHODS` here, and its model in
+`protoprop/methods/baselines/`. To use another method's setting, inherit from the class that
+declares it. "Adding a baseline" in docs/development.md has the whole checklist.
 """
 
 from collections.abc import Set

@@ -5,7 +5,7 @@ restore forgets trials and rungs. So each launch builds a fresh `Tuner`, whose p
 events on to the coordinator:
 
 - `_Searcher` turns `Coordinator.next_job` into Tune's next trial.
-- `_ReportForwarder` gives each result to `Coordinator.record`, and stops a trial that paused or ended.
+- `_ReportForwarder` gives each result to `Coordinator.record`, and stops a paused or ended trial.
 - `_Events` reports the start of a trial and the death of a worker, and runs the periodic checks.
 
 A Tune trial is one job, so a trial of ours becomes a new Tune trial at each promotion and resume.

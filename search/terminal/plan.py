@@ -163,7 +163,7 @@ def _describe_method(space: Space, rungs: tuple[float, ...]) -> str:
         text += f", in up to {counted(space.run_cap, 'trial')}"
     if space.max_hours:
         text += f" or {space.max_hours:g} hours"
-    if not rungs:
+    if not rungs or not any(settings.takes_steps for settings in space.variants(["model"])):
         return f"{text}. No trial is stopped early."
     return f"{text}. Weak trials stop at epoch {', '.join(f'{rung:g}' for rung in rungs)}."
 

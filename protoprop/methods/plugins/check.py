@@ -90,14 +90,15 @@ def check_method(settings: Settings, image_size: int, vocabulary: Vocabulary) ->
                 )
         with blame(cls.classifier), torch.no_grad():
             _check_classifier(model, embeddings)
-        with blame(cls.losses):
-            first_names = _check_losses(model, features, labels, step=0)
-            last_names = _check_losses(model, features, labels, step=_STEPS - 1)
-            if first_names != last_names:
-                raise InputError(
-                    f"losses gave {first_names} at the first step, and {last_names} at the last. "
-                    "Give the same names in the same order, with weight 0 for an inactive loss."
-                )
+        if settings.takes_steps:
+            with blame(cls.losses):
+                first = _check_losses(model, features, labels, step=0)
+                last = _check_losses(model, features, labels, step=_STEPS - 1)
+                if first != last:
+                    raise InputError(
+                        f"losses gave {first} at the first step, and {last} at the last. "
+                        "Give the same names in the same order, with weight 0 for an inactive loss."
+                    )
         with blame(cls.build), torch.no_grad():
             _check_restored_copy(model.eval(), build(seed=1), features)
 

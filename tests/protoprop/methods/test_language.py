@@ -271,7 +271,7 @@ def test_text_nodes_serve_any_backbone_and_evaluate_scores_added_labels(
     assert trainer.train_to(1)["loss"] > trainer.train_to(3)["loss"] and trainer.plan[0] > 0
     predictor, labels = stored(trainer, tmp_path), read_labels(DATA)
     rows = [row for row in labels.rows if row.split == "val"]
-    labels.rows = [r.of(r.file, (r.pair[0], r.object.replace("cube", "box"))) for r in rows]
+    labels.rows = [r.from_pair(r.file, (r.pair[0], r.object.replace("cube", "box"))) for r in rows]
     assert assess(predictor, labels).as_dict()["left_out"] > 0
     found = assess(predictor.with_labels(objects=["box"]), labels).as_dict()
     assert (found["left_out"], found["images"], found["world"]) == (0, len(rows), "open")

@@ -57,6 +57,14 @@ class TestCge(MethodSuite):
     model = "cge"
 
 
+class TestAdditive(MethodSuite):
+    model = "additive"
+
+
+class TestCrm(MethodSuite):
+    model = "crm"
+
+
 class TestExample(MethodSuite):
     model = f"{EXAMPLE}:MyMethod"
 

@@ -1,10 +1,10 @@
 import pytest
 
-from protoprop.settings import METHODS
 from protoprop.support.errors import InputError
 from search.space import load_space
 from search.space.grid import count_configurations
 
+COMPARED = ["protoprop", "independent", "le_plus", "attop", "tmn", "symnet", "causal", "compcos"]
 SPACE = """\
 data: {root: "builtin:shapes"}
 parameters:
@@ -59,7 +59,7 @@ def test_mistakes_are_named_with_their_line(file, old, new, message):
         load_space(file)
 
 
-@pytest.mark.parametrize("model", sorted(METHODS.keys() - {"additive", "cge", "csp", "zero_shot"}))
+@pytest.mark.parametrize("model", COMPARED)
 def test_the_shipped_comparison_searches_only_what_each_model_reads(model):
     space = load_space("utzappos-compare", [f"model={model}"], data="builtin:shapes")
     assert space.searched
