@@ -56,7 +56,7 @@ def test_the_example_method_gets_the_whole_harness_and_never_runs_untrusted(work
     method.write_text(source.replace("square()", "abs()"))
     assert "the code of own_method.py:MyMethod: was" in workspace.command(*search, status=2)
     method.write_text(source)
-    assert "Test results" in workspace.command(*search, "--test")
+    assert "For a paper: test HM" in workspace.command(*search, "--test")
     assert "loss_overlap" in workspace.read().trials[0].evaluations[0].losses
 
     method.unlink()
