@@ -300,6 +300,11 @@ class Backbone(nn.Module):
         # Frozen modules must not update their batch statistics.
         for module in self.frozen:
             module.eval()
+        if self.settings.head_epochs:
+            # The head has learnt from the pretrained statistics, and a small batch's would undo it.
+            for module in self.modules():
+                if isinstance(module, nn.BatchNorm2d):
+                    module.eval()
         return self
 
     def stored_state(self) -> dict[str, Tensor]:

@@ -19,6 +19,7 @@ from transformers.core_model_loading import WeightRenaming, revert_weight_conver
 from transformers.utils import logging
 from typing_extensions import override
 
+from protoprop.backbones.attention import use_quick_attention
 from protoprop.backbones.base import BlockOutput
 from protoprop.backbones.library import LibraryBackbone, patches_as_map
 from protoprop.backbones.sources import PROCESSOR_FILES, Config
@@ -26,7 +27,8 @@ from protoprop.backbones.weights import State, check_keys, translate_load_errors
 from protoprop.settings import Settings
 from protoprop.support.errors import InputError
 
-_CAPTURABLE_FAMILIES = "resnet", "vit", "dinov2", "dinov2_with_registers", "clip", "siglip"
+_PLAIN_TRANSFORMERS = "vit", "dinov2", "dinov2_with_registers", "clip", "siglip"
+_CAPTURABLE_FAMILIES = "resnet", *_PLAIN_TRANSFORMERS
 # These are the values of model_type that are tested. In another family, the tokens need not be the
 # patches in their order: MAE shuffles them, and YOLOS appends its own.
 FAMILIES = (
@@ -153,6 +155,8 @@ def build(
     with translate_load_errors(settings):
         vision_config = safe_config(config.get("vision_config") or config, model_type)
         network = create_network(vision_config, state)
+    if family in _PLAIN_TRANSFORMERS:
+        use_quick_attention(network)
     return TransformersBackbone(network, family, image_size, settings)
 
 

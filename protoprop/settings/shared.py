@@ -83,8 +83,8 @@ class SharedSettings(ValidatedConfig):
         epochs: The length of the training in epochs, which may be fractional. A space allows up to
             100,000 epochs and 1,000,000 validations.
         head_epochs: The number of epochs for which the rest of the model first trains on frozen
-            features, before the backbone is fine-tuned (Kumar et al., 2022). It has no effect if
-            the backbone is wholly frozen.
+            features, before the backbone is fine-tuned (Kumar et al., 2022). Batch normalisation
+            then keeps its pretrained statistics. It has no effect if the backbone is wholly frozen.
         batch_size: The number of images in a training batch. A space may give `auto`, which chooses
             from 16 to 128 by the number of images.
         drop_last: Whether only whole batches are used, so that each epoch leaves out a few other

@@ -67,6 +67,28 @@ def test_each_familys_features_are_its_librarys_wherever_it_is_cut(tmp_path, fam
     assert_same(again(again.fixed_features(255 * images)), features)
 
 
+@pytest.mark.parametrize("family", ["vit", "dinov2", "dinov2_with_registers", "clip", "siglip"])
+def test_a_tuned_transformer_has_its_librarys_gradient_in_bfloat16(tmp_path, family):
+    save_repository(family, tmp_path)
+    backbone = built(48, backbone=tmp_path, tuned_blocks=1)
+    tuned = [weight for weight in backbone.network.parameters() if weight.requires_grad]
+
+    def gradient_and_kernels():
+        with torch.profiler.profile() as profile, torch.autocast("cpu", torch.bfloat16):
+            features = backbone(backbone.fixed_features(255 * pictures(48)))
+        loss = features.maps[-1].float().sin().sum()
+        gradients = torch.autograd.grad(loss, tuned, materialize_grads=True)
+        kernels = [event.name for event in profile.events()]
+        return torch.cat([part.flatten() for part in gradients]), kernels
+
+    our_gradient, our_kernels = gradient_and_kernels()
+    backbone.network.set_attn_implementation("sdpa")
+    their_gradient, their_kernels = gradient_and_kernels()
+    fused = "aten::scaled_dot_product_attention"
+    assert our_kernels.count(fused) < their_kernels.count(fused)
+    assert (our_gradient - their_gradient).norm() < 0.03 * their_gradient.norm()
+
+
 def test_a_tuned_part_is_compiled_once_and_runs_on_any_device(tmp_path):
     save_repository("vit", tmp_path)
     backbone, graphs = built(48, backbone=tmp_path, tuned_blocks=1), []

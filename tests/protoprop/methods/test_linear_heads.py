@@ -80,3 +80,16 @@ def test_fine_tuning_starts_from_the_head_of_the_frozen_backbone(make_trainer):
     for trainer in tuned, resumed:
         trainer.train_to(1)
     assert resumed.weights() == tuned.weights()
+
+
+@pytest.mark.parametrize("head_epochs", [0, 1])
+def test_fine_tuning_from_a_head_keeps_the_batch_statistics_that_it_learnt_on(
+    make_trainer, head_epochs
+):
+    trainer = make_trainer(model="crm", epochs=1, head_epochs=head_epochs)
+    layers = trainer.model.backbone.modules()
+    norm = next(layer for layer in layers if isinstance(layer, torch.nn.BatchNorm2d))
+    mean, scale = norm.running_mean.clone(), norm.weight.detach().clone()
+    trainer.train_to(1)
+    assert torch.equal(norm.running_mean, mean) == bool(head_epochs)
+    assert not torch.equal(norm.weight, scale)
