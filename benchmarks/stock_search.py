@@ -10,6 +10,7 @@ import json
 import sys
 import time
 from dataclasses import asdict
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -61,20 +62,19 @@ class Leaders(tune.Callback):
             )
 
 
+def suggest(space: Space, trial: optuna.Trial) -> dict[str, Any]:
+    """Return the config of an Optuna trial, in Optuna's define-by-run style."""
+    params = Axes(space, dense=False).suggest(trial)
+    fixed = {"data": asdict(space.data), "seed": space.seed}
+    return {"params": params, "training": space.setting_defaults | params | fixed}
+
+
 def search(space: Space, budget: float) -> list[dict[str, Any]]:
     """Return the leaders of a search of that many seconds."""
-    axes = Axes(space, dense=False)
     leaders = Leaders()
-
-    def define(trial: optuna.Trial) -> dict[str, Any]:
-        params = axes.suggest(trial)
-        training = (
-            space.setting_defaults | params | {"data": asdict(space.data), "seed": space.seed}
-        )
-        return {"params": params, "training": training}
-
     ray.init(include_dashboard=False, runtime_env={"env_vars": {"PYTHONPATH": sys.path[0]}})
-    first_points = [axes.encode(space.default_params())]
+    first_points = [Axes(space, dense=False).encode(space.default_params())]
+    define = partial(suggest, space)
     tune.Tuner(
         tune.with_resources(NestedTrainable, {"cpu": 1}),
         tune_config=tune.TuneConfig(

@@ -4,7 +4,7 @@ Each search has a cold cache and all of this machine's cores, so run nothing bes
 tested once. Searches that `--results` has already are not run again.
 
     python benchmarks/suite.py suite/*/split.csv --budgets 90s 5m
-    python benchmarks/suite.py suite/cards/labels.csv --seeds 1 2 3 --budgets default 5m stock:5m
+    python benchmarks/suite.py suite/eth80/labels.csv --seeds 1 2 3 --budgets default 5m stock:5m
 """
 
 import argparse

@@ -69,7 +69,9 @@ parameters:
   epochs:
     value: 6
     cases: [{when: {tuned_blocks: [null, 0]}, value: 15}]
-  eval_every: {value: 5}
+  eval_every:                 # A fine-tuning that runs out of time keeps its last validation's model.
+    value: 2
+    cases: [{when: {tuned_blocks: [null, 0]}, value: 5}]
   batch_size: {value: auto}
   optimizer: {value: adamw}
   weight_decay: {value: 0.01}
@@ -88,7 +90,7 @@ parameters:
     values: [0, 0.5, 1]
     prior: 0.5
     cases: [{when: {model: crm}, value: 1}]
-  ridge: {min: 0.1, max: 3, distribution: log_uniform_values, prior: 0.5}
+  ridge: {values: [0.1, 0.2, 0.5, 1, 3], prior: 0.5}
 
   # These are settings of the method protoprop.
   image_mlp: {value: true}

@@ -22,7 +22,7 @@ _LINEAR_HEAD_SECONDS = 1.2e-4
 _CLOSED_FORM_SECONDS = 1e-3
 # A training step takes as long as this many passes, if it tunes the whole backbone or a part of it.
 _FULL_TUNING_PASSES = 3.0
-_PARTIAL_TUNING_PASSES = 2.0
+_PARTIAL_TUNING_PASSES = 2.5
 # A measured latency is often this many times below the estimate, so a limit allows for that.
 _LATENCY_TOLERANCE = 2.0
 # These settings decide what a backbone costs.

@@ -20,6 +20,8 @@ _PROBE_SAMPLE_SIZE = 1024
 _MIN_PROBE_SAVING = 4
 # An entry that builds on the best trial waits until this share of the portfolio's trials has ended.
 _MIN_FINISHED_SHARE = 2 / 3
+# It builds on one of this many leading backbones. A cheap but poor one is not worth its time.
+_MAX_BASES = 3
 
 
 class PortfolioPhase(Phase):
@@ -72,7 +74,7 @@ class PortfolioPhase(Phase):
                     break
 
     def _base_configurations(self) -> list[Params]:
-        """Return what `base: best` may build on: the leader on each frozen backbone, best first."""
+        """Return what `base: best` may build on: the leaders of the best frozen backbones."""
         trials = [trial for trial in self.run.trials if trial.role == Role.PORTFOLIO]
         if sum(trial.finished for trial in trials) < _MIN_FINISHED_SHARE * len(trials):
             return []
@@ -80,7 +82,8 @@ class PortfolioPhase(Phase):
         by_feature_set: dict[object, Params] = {}
         for params in leaders:
             by_feature_set.setdefault(self.pricing.estimate(params).feature_set, params)
-        return [params for feature_set, params in by_feature_set.items() if feature_set]
+        bases = [params for feature_set, params in by_feature_set.items() if feature_set]
+        return bases[:_MAX_BASES]
 
     def _choose_by_probes(self, expensive: list[Trial]) -> list[Action]:
         """Return the next probe or, once all have ended, the entry whose probe has the best AUC."""

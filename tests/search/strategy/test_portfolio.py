@@ -126,6 +126,13 @@ def test_a_larger_budget_fine_tunes_the_best_backbone(plan):
     assert tuned and {params["backbone"] for params in tuned} == {BASE}
 
 
+def test_a_poor_backbone_is_not_fine_tuned_for_being_the_only_affordable_one(plan):
+    run = launch(plan(40, "run_cap=22", "finalists.top=0"))
+    tuned = [trial for trial in run.trials if trial.entry and trial.params["tuned_blocks"]]
+    assert any("mobilenet" in name for name in backbones(run))
+    assert not any("mobilenet" in trial.params["backbone"] for trial in tuned)
+
+
 def test_what_a_flag_fixes_holds_for_the_whole_portfolio(plan):
     run = launch(plan(None, "run_cap=6", "finalists.top=0", "tuned_blocks=2", f"backbone={SIGLIP}"))
     assert {(t.params["backbone"], t.params["tuned_blocks"]) for t in run.trials} == {(SIGLIP, 2)}
