@@ -17,6 +17,10 @@ from typing import Any
 STARTED = time.time()
 sys.path[0] = str(Path(__file__).resolve().parents[1])
 
+from search.privacy import silence_telemetry
+
+silence_telemetry()
+
 import optuna
 import ray
 from ray import tune
@@ -28,6 +32,7 @@ from protoprop.model.assembly import single_model
 from protoprop.model.card import Recipe
 from protoprop.training.loop import Trainer
 from search.api.trainable import Trainable
+from search.cluster import local
 from search.space import Space, load_space
 from search.space.sections import budget_seconds
 from search.strategy.sampling.axes import Axes
@@ -72,7 +77,6 @@ def suggest(space: Space, trial: optuna.Trial) -> dict[str, Any]:
 def search(space: Space, budget: float) -> list[dict[str, Any]]:
     """Return the leaders of a search of that many seconds."""
     leaders = Leaders()
-    ray.init(include_dashboard=False, runtime_env={"env_vars": {"PYTHONPATH": sys.path[0]}})
     first_points = [Axes(space, dense=False).encode(space.default_params())]
     define = partial(suggest, space)
     tune.Tuner(
@@ -94,7 +98,6 @@ def search(space: Space, budget: float) -> list[dict[str, Any]]:
             verbose=0,
         ),
     ).fit()
-    ray.shutdown()
     return [leader for leader in leaders.history if leader["seconds"] <= budget]
 
 
@@ -117,8 +120,16 @@ def main() -> None:
     parser.add_argument("--out", type=Path, required=True)
     options = parser.parse_args()
     space = load_space("custom", options.set, data=options.data)
-    leaders = search(space, budget_seconds(options.budget))
-    options.out.write_text(json.dumps([with_test_auc(space, leader) for leader in leaders]))
+    budget = budget_seconds(options.budget)
+    # Ray starts as it does for our search, which is quicker than its default and calls no host.
+    with local.session_folder(Path("logs")) as folder:
+        local.start(folder, Path("logs"))
+        leaders = search(space, budget)
+        ray.shutdown()
+    tested = [with_test_auc(space, leader) for leader in leaders]
+    # The last row is the result when the time is up. A search without a model scores 0.
+    at_end = (tested[-1] if tested else {"auc": 0.0}) | {"seconds": budget}
+    options.out.write_text(json.dumps([*tested, at_end]))
 
 
 if __name__ == "__main__":

@@ -22,8 +22,8 @@ from typing import Any
 import pandas as pd
 
 ROOT = Path(__file__).resolve().parents[1]
-# These flags train trial 0 and nothing else.
-DEFAULT_ALONE = "--trials", "1", "--set", "finalists.top=0"
+# These flags train trial 0 and nothing else, on all of the cores.
+DEFAULT_ALONE = "--trials", "1", "--set", "finalists.top=0", "--set", "resources.concurrency=1"
 
 
 def run_ours(folder: Path, flags: list[str], budget: str) -> list[dict[str, Any]]:
@@ -76,7 +76,8 @@ def main() -> None:
     options = parser.parse_args()
     for budget, seed, table in itertools.product(options.budgets, options.seeds, options.tables):
         case = {"data": f"{table.parent.name}/{table.name}", "budget": budget, "seed": seed}
-        if any(case.items() <= row.items() for row in _read(options.results)):
+        case["set"] = options.set
+        if any(row | case == row for row in _read(options.results)):
             continue
         folder = Path(tempfile.mkdtemp(prefix=f"{table.parent.name}-{budget}-", dir=options.work))
         flags = ["--data", str(table.absolute())]
@@ -87,7 +88,8 @@ def main() -> None:
         shutil.rmtree(folder / "cache" if options.work else folder)
         with options.results.open("a") as file:
             file.writelines(f"{json.dumps(case | row)}\n" for row in rows)
-    last = pd.DataFrame(_read(options.results)).groupby(["budget", "data", "seed"]).tail(1)
+    rows = [row for row in _read(options.results) if row["set"] == options.set]
+    last = pd.DataFrame(rows).groupby(["budget", "data", "seed"]).tail(1)
     for figure in last.columns.intersection(["auc", "seconds", "ece", "hm_lost"]):
         means = last.pivot_table(figure, "budget", "data", sort=False)
         print(f"\n{figure}\n{means.assign(mean=means.mean(axis=1)).round(3).to_string()}")

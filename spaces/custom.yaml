@@ -64,7 +64,9 @@ parameters:
     cases: [{when: {tuned_blocks: [null, 0]}, value: 1e-4}]
   augmentation:               # There are no flips, as a mirror image may have another label.
     value: shift
-    cases: [{when: {tuned_blocks: [null, 0]}, value: none}]
+    cases:
+      - {when: {tuned_blocks: [null, 0]}, value: none}
+      - {when: {model: additive}, value: none}
 
   epochs:
     value: 6

@@ -226,20 +226,22 @@ class Metrics:
     def hm_at(self, bias: float) -> float:
         """Compute the harmonic mean at a bias that was chosen elsewhere, such as on validation.
 
-        With several attribute columns, call this on an entry of `by_column`.
-
         Args:
             bias: What is added to the unseen pairs' scores.
 
         Returns:
             The harmonic mean of seen and unseen accuracy.
 
+        Raises:
+            InputError: There are several attribute columns. Call this on an entry of `by_column`.
+
         Example:
             ```python
             deployed_hm = test_metrics.hm_at(validation_metrics.bias)
             ```
         """
-        assert len(self.by_column) < 2
+        if len(self.by_column) > 1:
+            raise InputError("each attribute column has its own bias. Use by_column[name].hm_at.")
         return float(self._margins.curve_at(bias).harmonic_means()[0])
 
     def by_pair(self, metric: str) -> list[PairTotal]:

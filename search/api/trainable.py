@@ -52,6 +52,8 @@ class Trainable(tune.Trainable):
         >>> tuner.fit().get_best_result().config
     """
 
+    _opened: DataConfig | None = None
+
     @override
     def setup(self, config: dict[str, Any]) -> None:
         values = dict(config)
@@ -61,7 +63,10 @@ class Trainable(tune.Trainable):
         resources = self.trial_resources
         if resources:
             limit_resident_rows(resources.required_resources.get("GPU", 0))
-        self._trainer = Trainer(self._recipe.settings, open_dataset(data), data, seed)
+        if data != self._opened:  # A reused actor keeps its data set.
+            self._dataset = open_dataset(data)
+            self._opened = data
+        self._trainer = Trainer(self._recipe.settings, self._dataset, data, seed)
         self._diverged = False
 
     @override

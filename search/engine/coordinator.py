@@ -323,7 +323,8 @@ class Coordinator:
         """Return how long a trial may go without a report before it counts as hung.
 
         That is `faults.timeout_minutes` or, if that is `auto`, a multiple of the slowest epoch so
-        far. A trial gets more while it computes features, or if it has epochs to repeat.
+        far. A trial gets more while it computes features, if it has epochs to repeat, or if its
+        epochs cost more than the default configuration's, as those of a fine-tuning do.
 
         Args:
             number: The trial's number.
@@ -343,7 +344,8 @@ class Coordinator:
             return replay_seconds + _UNKNOWN_TIMEOUT_SECONDS
         eval_every = (self.run.space.setting_defaults | trial.params)["eval_every"]
         epochs_per_report = max(1.0, float(eval_every or 1))
-        timeout = _TIMEOUT_FACTOR * epochs_per_report * self._slowest_epoch_seconds
+        epoch_seconds = self._slowest_epoch_seconds * max(trial.rate, 1)
+        timeout = _TIMEOUT_FACTOR * epochs_per_report * epoch_seconds
         return replay_seconds + max(_MIN_TIMEOUT_SECONDS, timeout)
 
     def delete_orphan_files(self) -> None:
@@ -395,7 +397,9 @@ class Coordinator:
             return  # This validation came before any training.
         self._failures_in_a_row = 0
         self._workers_lost_in_a_row[trial.number] = 0
-        seconds_per_epoch = evaluation.seconds / (evaluation.epoch - trial.epochs)
+        # An epoch that is dearer than the default configuration's is scaled down to that one.
+        epochs = (evaluation.epoch - trial.epochs) * max(trial.rate, 1)
+        seconds_per_epoch = evaluation.seconds / epochs
         self._slowest_epoch_seconds = max(self._slowest_epoch_seconds, seconds_per_epoch)
 
     def _save_threshold(self, trial: Trial) -> Score:

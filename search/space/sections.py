@@ -262,8 +262,8 @@ class Faults(Section):
     Args:
         retries: How many times in a row a trial may lose its worker without making progress.
         timeout_minutes: The longest that a trial may go without a validation, after which it is
-            killed and fails. `auto` is ten times the slowest epoch so far and at least 30 minutes,
-            or 12 hours until some trial has reported.
+            killed and fails. `auto` is ten times the slowest epoch so far, scaled to the trial's
+            cost, and at least 30 minutes. It is 12 hours until some trial has reported.
     """
 
     retries: Annotated[int, Field(ge=0)] = 5

@@ -49,6 +49,27 @@ class FinalistPlan:
         """The number of all these trainings."""
         return self.selection_seeds + self.winner_seeds + self.default_seeds + self.folds
 
+    @property
+    def of_leaders(self) -> int:
+        """The number of these trainings that cost what a leading trial's does."""
+        return self.total - self.default_seeds
+
+    def reduced_to(self, trainings: int) -> "FinalistPlan":
+        """Return this plan with fewer trainings of the leaders, in about the same proportions.
+
+        Args:
+            trainings: The most that `of_leaders` may be.
+
+        Returns:
+            The reduced plan, in which the winner's evaluation seeds are the last to go.
+        """
+        if trainings >= self.of_leaders:
+            return self
+        selection = trainings * self.selection_seeds // self.of_leaders
+        folds = trainings * self.folds // self.of_leaders
+        seeds = min(trainings - selection - folds, self.winner_seeds)
+        return FinalistPlan(selection if selection > 1 else 0, seeds, self.default_seeds, folds)
+
 
 def plan_finalists(space: Space, budget: float) -> FinalistPlan:
     """Decide how many trainings are set aside to select the winner and to evaluate it.

@@ -61,6 +61,11 @@ class Budget:
         """Whether enough is left to go on with a search that has ended."""
         return self.remaining() >= _MIN_EXTENSION
 
+    @property
+    def worker_count(self) -> int:
+        """How many workers spend the budget at once. Only wall time runs on while they wait."""
+        return 1
+
     def total(self) -> float:
         """Return the budget of the whole search, in full trainings, including what is spent.
 
@@ -217,20 +222,22 @@ class TimeBudget(Budget):
         slowdowns = self._measure_slowdowns()
         feature_seconds, training_seconds = self._seconds_ahead(trial, slowdowns, epoch)
         # The next trial on the same features helps to compute them.
-        seconds = feature_seconds / min(self._worker_count, 2) + training_seconds
+        seconds = feature_seconds / min(self.worker_count, 2) + training_seconds
         return seconds <= self.seconds_to_train()
 
     @property
-    def _worker_count(self) -> int:
+    @override
+    def worker_count(self) -> int:
         return self._run.launches[-1].concurrency if self._run.launches else 1
 
     @override
     def _nominal_total(self) -> float:
-        run, workers = self._run, self._worker_count
+        run, workers = self._run, self.worker_count
         slowdowns = self._measure_slowdowns()
         now = run.launches[-1].seen if run.launches else 0
         # The total is what is committed, and what the workers' time buys beyond the active trials.
-        free_seconds = workers * self.seconds_to_train()
+        seconds_to_train = self.seconds_to_train()
+        free_seconds = workers * seconds_to_train
         for trial in run.trials:
             if not trial.active:
                 continue
@@ -241,7 +248,7 @@ class TimeBudget(Budget):
             if not trial.evaluations and (trial.features or trial.number == 0):
                 feature_seconds = self._pricing.estimate_trial(trial).feature_seconds
                 seconds_ahead += feature_seconds * slowdowns["features"]
-            free_seconds -= max(seconds_ahead - elapsed, 0)
+            free_seconds -= max(min(seconds_ahead - elapsed, seconds_to_train), 0)
         trainings = max(free_seconds, 0) / self._seconds_per_training(slowdowns)
         idle = min(_IDLE_TRAININGS_PER_WORKER * (workers - 1), _MAX_IDLE_SHARE * trainings)
         return committed_cost(run.trials, run.space) + trainings - idle

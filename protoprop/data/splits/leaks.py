@@ -210,13 +210,13 @@ def with_clean_test(dataset: Dataset) -> Dataset:
     images = duplicate_ids_in_splits(dataset.splits, dataset.vocabulary, dataset.copies)
     test_start = len(images) - len(test)
     earlier_images = set(images[:test_start]) - {""}
-    earlier_groups = {*dataset.train.group_ids, *dataset.val.group_ids} - {""}
+    earlier_groups = set(map(group_key, (*dataset.train.group_ids, *dataset.val.group_ids))) - {""}
     missing = missing_files(test.root, test.files) if dataset.skips_missing else set()
     reasons = []
     for file, image, group in zip(test.files, images[test_start:], group_ids_of(test), strict=True):
         if file in missing:
             reasons.append(MISSING)
-        elif image in earlier_images or group in earlier_groups:
+        elif image in earlier_images or group_key(group) in earlier_groups:
             reasons.append("test")
         else:
             reasons.append("")

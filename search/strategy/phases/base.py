@@ -1,12 +1,18 @@
 """The base class of the phases, with the estimates of cost that several of them need."""
 
+import math
+
+from search.space import Params
 from search.state.cost import START_COST, committed_cost, full_epochs
 from search.state.ranking import leaderboard, next_seed
 from search.state.records import Role, Run, Trial
 from search.strategy.actions import Action
-from search.strategy.allocation import FinalistPlan, candidate_count
+from search.strategy.allocation import FINALIST_SHARE, FinalistPlan, candidate_count
 from search.strategy.budget import Budget
 from search.strategy.pricing import Pricing
+
+# So many frozen backbones count as leading. A cheap but poor one is not worth building on.
+_LEADING_BACKBONES = 3
 
 
 class Phase:
@@ -60,6 +66,38 @@ class Phase:
         eligible = [trial for trial in leaders if self.pricing.may_meet_limits(trial.params)]
         return eligible or leaders
 
+    def leading_backbones(self) -> list[Params]:
+        """Return the best configuration on each of the three best frozen backbones, best first."""
+        by_feature_set: dict[object, Params] = {}
+        for trial in leaderboard(self.run):
+            feature_set = self.pricing.estimate_trial(trial).feature_set
+            if trial.is_search_trial and feature_set:
+                by_feature_set.setdefault(feature_set, trial.params)
+        return list(by_feature_set.values())[:_LEADING_BACKBONES]
+
+    def finalist_plan(self) -> FinalistPlan:
+        """Return the budget's plan for the finalists, with fewer trainings if the leader is dear.
+
+        The budget plans for trainings of the default configuration. As many fine-tunings would
+        leave nothing for the search, so they get the finalists' share of the budget and no more.
+        """
+        budget = self.budget
+        final_plan = budget.finalist_plan()
+        if (
+            budget.is_unlimited
+            or self.space.finalists.seeds != "auto"
+            or not self._is_leader_dear()
+        ):
+            return final_plan
+        allowance = max(FINALIST_SHARE * budget.total(), final_plan.total)
+        rounds = int(allowance / (budget.worker_count * self.seed_cost()))
+        return final_plan.reduced_to(rounds * budget.worker_count)
+
+    def _is_leader_dear(self) -> bool:
+        """Return whether an epoch of the leader costs more than one of the default does."""
+        has_dear_trial = any(trial.rate > 1 for trial in self.run.trials)
+        return has_dear_trial and any(trial.rate > 1 for trial in self.eligible_leaders()[:1])
+
     def seed_cost(self) -> float:
         """Return the cost of one fresh seed of the most expensive likely winner."""
         run, space = self.run, self.space
@@ -89,11 +127,15 @@ class Phase:
         """
         default_seeds = max(final_plan.default_seeds - len(self.run.repeats(0, Role.EVALUATION)), 0)
         winner_trainings = final_plan.winner_seeds + final_plan.folds
+        if self._is_leader_dear():
+            # The last of these long trainings take their time even if they leave workers idle.
+            workers = self.budget.worker_count
+            winner_trainings = workers * math.ceil(winner_trainings / workers)
         return winner_trainings * self.seed_cost() + default_seeds * (1 + START_COST)
 
     def finalist_reserve(self) -> float:
         """Return the budget that must be left for the final selection and the evaluation."""
-        final_plan = self.budget.finalist_plan()
+        final_plan = self.finalist_plan()
         candidates = []
         if self.run.finalist_trials:
             candidates = self.eligible_leaders()[

@@ -41,7 +41,7 @@ class SelectionPhase(Phase):
     @override
     def next_actions(self) -> list[Action]:
         run = self.run
-        final_plan = self.budget.finalist_plan()
+        final_plan = self.finalist_plan()
         has_one_trial = len(run.search_trials) == 1
         if self.budget.is_unlimited and has_one_trial and not self._new_trials_allowed():
             # The only configuration has won already, and its seeds need not wait for it.
@@ -141,6 +141,10 @@ class SelectionPhase(Phase):
         max_seeds = math.inf
         if has_auto_seeds and not self.space.takes_steps(winner.params):
             max_seeds = _CLOSED_FORM_SEEDS
+        max_folds = final_plan.folds
+        if not self.budget.can_reach(self.new_finalist(winner, Role.EVALUATION), math.inf):
+            # The workers' time may add up to a training that none of them could finish.
+            max_seeds = max_folds = 0
         wanted_seeds = min(final_plan.winner_seeds, max_seeds)
         if unopposed:
             wanted_seeds -= 1  # No choice has looked at its first seed, so that one counts.
@@ -148,7 +152,7 @@ class SelectionPhase(Phase):
         seeds = len(run.repeats(winner.number, Role.EVALUATION))
         seeds = top_up(seeds, wanted_seeds, winner_cost)
         folds = len(run.repeats(winner.number, Role.FOLD))
-        folds = top_up(folds, final_plan.folds, winner_cost)
+        folds = top_up(folds, max_folds, winner_cost)
         default_seeds = len(run.repeats(0, Role.EVALUATION))
         if winner.number != 0 and default_trial.state not in ("failed", "pruned"):
             default_seeds = top_up(default_seeds, final_plan.default_seeds, 1 + START_COST)

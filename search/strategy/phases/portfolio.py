@@ -6,7 +6,7 @@ from typing_extensions import override
 
 from search.space import Params
 from search.space.portfolio import BASE, entry_configuration
-from search.state.ranking import NO_SCORE, leaderboard, score
+from search.state.ranking import NO_SCORE, score
 from search.state.records import Role, Score, Trial
 from search.strategy.actions import Action, Add
 from search.strategy.phases.base import Phase
@@ -20,8 +20,6 @@ _PROBE_SAMPLE_SIZE = 1024
 _MIN_PROBE_SAVING = 4
 # An entry that builds on the best trial waits until this share of the portfolio's trials has ended.
 _MIN_FINISHED_SHARE = 2 / 3
-# It builds on one of this many leading backbones. A cheap but poor one is not worth its time.
-_MAX_BASES = 3
 
 
 class PortfolioPhase(Phase):
@@ -74,16 +72,11 @@ class PortfolioPhase(Phase):
                     break
 
     def _base_configurations(self) -> list[Params]:
-        """Return what `base: best` may build on: the leaders of the best frozen backbones."""
+        """Return what `base: best` may build on, once most of the portfolio has ended."""
         trials = [trial for trial in self.run.trials if trial.role == Role.PORTFOLIO]
         if sum(trial.finished for trial in trials) < _MIN_FINISHED_SHARE * len(trials):
             return []
-        leaders = (trial.params for trial in leaderboard(self.run) if trial.is_search_trial)
-        by_feature_set: dict[object, Params] = {}
-        for params in leaders:
-            by_feature_set.setdefault(self.pricing.estimate(params).feature_set, params)
-        bases = [params for feature_set, params in by_feature_set.items() if feature_set]
-        return bases[:_MAX_BASES]
+        return self.leading_backbones()
 
     def _choose_by_probes(self, expensive: list[Trial]) -> list[Action]:
         """Return the next probe or, once all have ended, the entry whose probe has the best AUC."""

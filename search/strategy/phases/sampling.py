@@ -1,5 +1,6 @@
 """The main phase, in which Optuna proposes configurations, and ASHA pauses and promotes them."""
 
+import math
 from collections.abc import Sequence
 from functools import partial
 
@@ -7,6 +8,7 @@ from typing_extensions import override
 
 from search.space import Params, Value
 from search.space.grid import count_configurations
+from search.space.portfolio import INHERITED
 from search.state.cost import START_COST, full_epochs
 from search.state.ranking import leaderboard
 from search.state.records import Run, Trial
@@ -102,12 +104,10 @@ class SamplingPhase(Phase):
         self.pricing.assign_price(trial)
         # ASHA plans for typical trials, so one that costs more may not fit the remaining budget.
         is_typical = trial.rate == 1 and not trial.features and trial.until == until
-        fits = (
-            is_typical
-            or not self.budget.is_known
-            or self.budget.cost_to_goal(trial) <= remaining + 1e-9
-        )
-        return [Add(trial)] if fits else []
+        if is_typical or not self.budget.is_known:
+            return [Add(trial)]
+        is_affordable = self.budget.cost_to_goal(trial) <= remaining + 1e-9
+        return [Add(trial)] if is_affordable and self.budget.can_reach(trial, math.inf) else []
 
     def _make_affordable(self, remaining: float, params: Params) -> Params:
         """Return the proposal or, if its backbone costs too much, the same head on a cheaper one.
@@ -126,9 +126,31 @@ class SamplingPhase(Phase):
             trial = self.pricing.assign_price(Trial(0, candidate))
             extra_cost = self.budget.cost_to_goal(trial) - typical_cost
             is_affordable = extra_cost <= _MAX_EXTRA_COST_SHARE * remaining + 1e-9
-            if is_affordable and self.pricing.may_meet_limits(candidate):
+            if (
+                is_affordable
+                and self.pricing.may_meet_limits(candidate)
+                and self._may_pay_off(trial)
+            ):
                 return candidate
         return self.space.complete(head)
+
+    def _may_pay_off(self, trial: Trial) -> bool:
+        """Return whether a trial that is dearer than the default has a chance to be of use.
+
+        It must be able to end in time and, if it fine-tunes from a head that was trained on a
+        frozen backbone, that backbone must be among the leading ones.
+        """
+        if self.budget.is_unlimited or trial.rate <= 1:
+            return True
+        if not self.budget.can_reach(trial, math.inf):
+            return False
+        settings = self.space.settings(trial.params)
+        bases = self.leading_backbones()
+        if settings.frozen_backbone or not settings.head_epochs or not bases:
+            return True
+        return any(
+            all(base.get(name) == trial.params.get(name) for name in INHERITED) for base in bases
+        )
 
 
 def _backbone_settings(params: Params) -> tuple[tuple[str, Value], ...]:

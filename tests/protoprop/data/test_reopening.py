@@ -1,6 +1,7 @@
 """A stored run keeps the split that it had."""
 
 import shutil
+from dataclasses import replace
 
 import pytest
 
@@ -50,6 +51,14 @@ def test_a_run_without_rows_gets_its_own_split_and_a_test_without_copies(doubled
     clean, met = with_clean_test(old), photographs(old.train) | photographs(old.val)
     assert photographs(clean.test) == photographs(old.test) - met != photographs(old.test)
     assert clean.left_out == {"test": len(old.test) - len(clean.test)}
+
+
+def test_a_stored_test_loses_the_images_of_a_training_group_that_is_spelt_otherwise(doubled):
+    dataset = opened(doubled.root)
+    train = replace(dataset.train, group_ids=("017",) * len(dataset.train))
+    test = replace(dataset.test, group_ids=("17.0", *["18"] * (len(dataset.test) - 1)))
+    clean = with_clean_test(replace(dataset, train=train, test=test))
+    assert clean.test.files == test.files[1:]
 
 
 def test_an_image_is_known_by_the_split_that_holds_it(doubled, tmp_path):

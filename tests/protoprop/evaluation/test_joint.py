@@ -7,7 +7,7 @@ import pytest
 import torch
 from torch.testing import assert_close
 
-from protoprop import evaluate
+from protoprop import InputError, evaluate
 from protoprop.data import Split, Vocabulary
 from protoprop.evaluation.joint import JointDistribution
 from protoprop.evaluation.loop import metrics_from_blocks
@@ -87,6 +87,8 @@ def test_a_group_is_measured_on_its_own_cells_and_any_of_their_values_is_right()
     best = labels[:, 0, 0].copy()
     best[:50] = np.where(scores[:50, 2] > scores[:50, 4], 2, 4)
     sided = np.r_[:50, 70:300]  # a seen and an unseen value together are on neither side
+    with pytest.raises(InputError, match="by_column"):
+        found.hm_at(0.0)
     assert found.by_column["p"] == evaluate(scores[sided, :6], best[sided], words.seen[:6])
     assert found.by_column["q"] == evaluate(
         scores[:200, 6:], labels[:200, 1, 0] - 6, words.seen[6:]

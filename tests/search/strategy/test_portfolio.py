@@ -3,6 +3,7 @@
 import heapq
 import itertools
 import random
+import sys
 
 import pytest
 
@@ -14,7 +15,7 @@ from search.state import journal
 from search.state.cost import cost
 from search.state.model_sources import made_from
 from search.state.ranking import unfinished_count, winner
-from search.state.records import Evaluation, Launch, Run
+from search.state.records import Evaluation, Launch, Run, Trial
 from search.state.result import SearchResult
 from search.state.store import new_file_name, open_store
 from search.strategy.pricing import Pricing
@@ -33,6 +34,7 @@ BACKBONES = {
     "timm/mobilenetv3_large_100.ra_in1k": (4, 0.2),
 }
 SMALL, LARGE = (700, 350), (23_000, 3200)
+GAIN_OF_FINE_TUNING = 0.0
 
 
 @pytest.fixture
@@ -60,6 +62,7 @@ def steps(job, run, store, slowness, cached):
     for before, epoch in list(itertools.pairwise([0.0, *epochs]))[job.recorded :]:
         luck = random.Random(f"{job.params} {job.seed} {epoch}").random() / 20
         score, seconds = BACKBONES[job.params["backbone"]][1] + luck, estimate.epoch_seconds
+        score += GAIN_OF_FINE_TUNING * (estimate.work == "backbone")
         seconds *= slowness * (epoch - before)
         evaluation = Evaluation(epoch, {"hm": score, "auc_exact": score}, seconds=seconds)
         state = (
@@ -182,3 +185,53 @@ def test_a_search_that_the_deadline_cut_is_the_same_when_it_is_run_again(plan):
     first = launch(wanted, workers=4, slowness=3)
     again = launch(wanted, workers=4, slowness=3)
     assert (made_from(again), again.decision) == (made_from(first), first.decision)
+
+
+def fine_tunings(run):
+    return [trial for trial in run.trials if trial.params["tuned_blocks"] and trial.rate > 1]
+
+
+def test_the_search_goes_on_when_a_fine_tuning_leads_and_its_repeats_end_in_time(plan, monkeypatch):
+    monkeypatch.setattr(sys.modules[__name__], "GAIN_OF_FINE_TUNING", 0.5)
+    run = launch(plan("2h", "run_cap=60"), workers=2, slowness=0.5)
+    repeats = [trial for trial in fine_tunings(run) if trial.is_finalist]
+    assert winner(run).params["tuned_blocks"] and len(run.search_trials) == 60
+    assert repeats and all(trial.state == "complete" for trial in repeats)
+
+
+def test_many_workers_start_no_fine_tuning_that_none_could_finish(plan):
+    run = launch(plan("10m", "run_cap=90"), workers=32, slowness=0.5)
+    assert fine_tunings(run)
+    assert all(trial.epochs >= 4 for trial in fine_tunings(run))
+
+
+def test_the_sampler_fine_tunes_only_the_leading_backbones(plan):
+    run = launch(plan(100_000, "run_cap=50", "finalists.top=0"))
+    sampled = [trial for trial in fine_tunings(run) if trial.role == "search"]
+    assert sampled and {trial.params["backbone"] for trial in sampled} <= {
+        BASE,
+        "facebook/dinov2-small",
+    }
+
+
+def test_a_fine_tuning_is_not_timed_by_the_epochs_of_the_heads(plan):
+    with resume.open_for_launch(plan(None, images=LARGE)) as opened:
+        run, pricing = opened.run, Pricing(opened.run)
+        for tuned_blocks in None, 3:
+            params = run.space.complete({"tuned_blocks": tuned_blocks})
+            opened.add_trial(pricing.assign_price(Trial(0, params)))
+        coordinator = Coordinator(opened, open_store(run), SILENT)
+        coordinator.record_start(coordinator.next_job().trial)
+        seconds = 5 * pricing.estimate_trial(run.trials[0]).epoch_seconds
+        evaluation = Evaluation(5, {"hm": 0.5, "auc_exact": 0.5}, seconds=seconds)
+        coordinator.record(0, StepReport("running", evaluation))
+        first_report = 2 * pricing.estimate_trial(run.trials[1]).epoch_seconds
+        assert coordinator.timeout_seconds(0) < first_report < coordinator.timeout_seconds(1) / 5
+
+
+def test_a_method_that_cannot_fine_tune_keeps_its_cached_features_beside_those_that_do(plan):
+    run = plan(10, "tuned_blocks=2")
+    work = [
+        Pricing(run).estimate(run.space.complete({"model": m})).work for m in ("additive", "crm")
+    ]
+    assert work == ["head", "backbone"]
