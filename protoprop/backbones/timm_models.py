@@ -58,7 +58,8 @@ class TimmBackbone(LibraryBackbone):
             self.network.register_buffer(_PATCHES_ONLY, torch.ones(1))
 
     def _load_from_state_dict(self, state: State, prefix: str, *others: Any) -> None:
-        if f"{prefix}network.{_PATCHES_ONLY}" not in state:
+        has_network = "network" in self._modules  # One that shares another's features has none.
+        if has_network and f"{prefix}network.{_PATCHES_ONLY}" not in state:
             self.network._buffers.pop(_PATCHES_ONLY, None)
         super()._load_from_state_dict(state, prefix, *others)
 

@@ -144,6 +144,19 @@ class Budget:
         """
         return self.affords(trial)
 
+    def trainings_in_time(self, trial: Trial) -> float:
+        """Return how many trainings like a new trial's could end before the deadline.
+
+        The workers' time may add up to a training that none of them could finish.
+
+        Args:
+            trial: The trial, with its price set.
+
+        Returns:
+            The number, which is infinite unless the budget is in wall time.
+        """
+        return math.inf
+
     def _nominal_total(self) -> float:
         """Return the whole budget in full trainings, regardless of `max_hours`."""
         budget = self._run.space.budget
@@ -224,6 +237,12 @@ class TimeBudget(Budget):
         # The next trial on the same features helps to compute them.
         seconds = feature_seconds / min(self.worker_count, 2) + training_seconds
         return seconds <= self.seconds_to_train()
+
+    @override
+    def trainings_in_time(self, trial: Trial) -> float:
+        seconds = sum(self._seconds_ahead(trial, self._measure_slowdowns()))
+        rounds = max(self.seconds_to_train(), 0) // seconds if seconds else math.inf
+        return rounds * self.worker_count
 
     @property
     @override

@@ -129,6 +129,9 @@ class SelectionPhase(Phase):
             remaining = self.budget.remaining() + 1e-9
         unopposed = len(run.search_trials) == 1 and winner is default_trial
         winner_cost = self.budget.full_training_cost(winner)
+        if winner.rate > 1:
+            in_time = self.budget.trainings_in_time(self.new_finalist(winner, Role.EVALUATION))
+            remaining = min(remaining, in_time * winner_cost + 1e-9)
 
         def top_up(existing: int, wanted: float, unit_cost: float) -> int:
             """Return a count raised towards `wanted`, and take its cost from `remaining`."""
@@ -141,10 +144,6 @@ class SelectionPhase(Phase):
         max_seeds = math.inf
         if has_auto_seeds and not self.space.takes_steps(winner.params):
             max_seeds = _CLOSED_FORM_SEEDS
-        max_folds = final_plan.folds
-        if not self.budget.can_reach(self.new_finalist(winner, Role.EVALUATION), math.inf):
-            # The workers' time may add up to a training that none of them could finish.
-            max_seeds = max_folds = 0
         wanted_seeds = min(final_plan.winner_seeds, max_seeds)
         if unopposed:
             wanted_seeds -= 1  # No choice has looked at its first seed, so that one counts.
@@ -152,7 +151,7 @@ class SelectionPhase(Phase):
         seeds = len(run.repeats(winner.number, Role.EVALUATION))
         seeds = top_up(seeds, wanted_seeds, winner_cost)
         folds = len(run.repeats(winner.number, Role.FOLD))
-        folds = top_up(folds, max_folds, winner_cost)
+        folds = top_up(folds, final_plan.folds, winner_cost)
         default_seeds = len(run.repeats(0, Role.EVALUATION))
         if winner.number != 0 and default_trial.state not in ("failed", "pruned"):
             default_seeds = top_up(default_seeds, final_plan.default_seeds, 1 + START_COST)

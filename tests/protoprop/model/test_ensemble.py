@@ -14,7 +14,7 @@ from protoprop.model.card import Member, Recipe
 from protoprop.model.stored import WEIGHTS_FILE
 from protoprop.support.linear import Linear
 from protoprop.training.loop import Trainer
-from tests.protoprop.backbones.repositories import save_repository
+from tests.protoprop.backbones.repositories import save_repository, save_timm
 from tests.protoprop.conftest import DATA
 from tests.protoprop.model.test_export import check_export
 
@@ -56,6 +56,24 @@ def test_a_frozen_backbone_is_stored_and_run_once(frozen, shapes, tmp_path):
     ]
     mean = sum(torch.cat(list(blocks)) for blocks in each) / 3
     torch.testing.assert_close(torch.cat(list(model.scores(shapes.val))), mean)
+
+
+@pytest.mark.parametrize("network", ["resnet", "siglip", "timm"])
+def test_members_share_each_kind_of_backbone_that_custom_searches(train, shapes, tmp_path, network):
+    folder = tmp_path / "network"
+    if network == "timm":
+        save_timm("mobilenetv3_small_050", folder)
+    else:
+        save_repository(network, folder)
+    shared = {"backbone": str(folder), "weights": "torchvision", "freeze": "all"}
+    shared |= {"pooled_blocks": 2, "pooling": "token_mean_max"}
+    members = [train(0, model="additive", **shared), train(1, model="crm", pooled_last=1, **shared)]
+    assemble([Candidate(members)], shapes, {}).save(tmp_path / "best")
+    model = protoprop.load(tmp_path / "best")
+    assert model.ensemble.owners == [0, 0]
+    answers = model.predict(map(shapes.val.path, range(len(shapes.val))))
+    expected = [best.probability for (best,) in answers]
+    assert model.top_answers(shapes.val).probability == pytest.approx(expected, abs=1e-3)
 
 
 def test_members_on_two_frozen_backbones_score_a_split_from_both_caches(frozen, train, shapes):
