@@ -9,10 +9,10 @@ from typing import Any, TypeVar
 
 from protoprop.evaluation.answers import nest_column_metrics
 from search.cluster import uses_cluster
-from search.cluster.workers import open_workers
+from search.cluster.workers import Workers, open_workers
 from search.errors import translate_os_errors
 from search.state import journal
-from search.state.records import Run
+from search.state.records import Run, TestUse, TrialTest
 
 Result = TypeVar("Result")
 # A step takes the run's folder, where its data is now, and the address of a cluster.
@@ -49,16 +49,10 @@ def run_final_test(folder: Path, data: str | None, address: str | None) -> dict[
         The winner's test metrics, as fractions.
     """
     from search.results.final_test import run_test
-    from search.results.publish import publish
-    from search.tracking import sync
 
-    with _lock_run(folder), closing(journal.Journal(folder)) as opened:
-        with open_workers(opened.run, address, _print_to_stderr) as workers:
-            use = run_test(opened, data, workers)
-        publish(opened.run)
-        # This sets environment variables, which is not safe while Ray is connected.
-        sync(opened.run, _print_to_stderr)
-    return nest_column_metrics(use.test)
+    return _test_and_publish(
+        lambda opened, workers: run_test(opened, data, workers), folder, address
+    )
 
 
 def run_trial_test(
@@ -75,14 +69,28 @@ def run_trial_test(
     Returns:
         The trial's test metrics, as fractions.
     """
+    from search.workflows.any_trial import test_trial
+
+    def test(opened: journal.Journal, workers: Workers) -> TrialTest:
+        return test_trial(opened, number, data, workers, _print_to_stderr)
+
+    return _test_and_publish(test, folder, address)
+
+
+def _test_and_publish(
+    test: Callable[[journal.Journal, Workers], TestUse | TrialTest],
+    folder: Path,
+    address: str | None,
+) -> dict[str, Any]:
+    """Run a test under the run's lock, update its summary, report and MLflow, and return it."""
     from search.results.publish import publish
     from search.tracking import sync
-    from search.workflows.any_trial import test_trial
 
     with _lock_run(folder), closing(journal.Journal(folder)) as opened:
         with open_workers(opened.run, address, _print_to_stderr) as workers:
-            use = test_trial(opened, number, data, workers, _print_to_stderr)
+            use = test(opened, workers)
         publish(opened.run)
+        # This sets environment variables, which is not safe while Ray is connected.
         sync(opened.run, _print_to_stderr)
     return nest_column_metrics(use.test)
 
