@@ -168,7 +168,7 @@ def _reason_not_to_cache(backbone: Backbone, augmentation: str) -> str | None:
     if not (backbone.frozen or backbone.is_frozen):
         return None
     if not backbone.has_fixed_part:
-        return f"{backbone.settings.backbone} cannot be run from the middle"
+        return "this backbone cannot be run from the middle"
     if augmentation not in CACHEABLE_AUGMENTATIONS:
         return f"augmentation: {augmentation} varies each image. Use none or flip to cache them"
     return None

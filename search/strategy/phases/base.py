@@ -11,8 +11,8 @@ from search.strategy.allocation import FINALIST_SHARE, FinalistPlan, candidate_c
 from search.strategy.budget import Budget
 from search.strategy.pricing import Pricing
 
-# So many frozen backbones count as leading. A cheap but poor one is not worth building on.
-_LEADING_BACKBONES = 3
+# At most so many frozen backbones count as leading. A cheap but poor one is not worth building on.
+_MAX_LEADING_BACKBONES = 3
 
 
 class Phase:
@@ -67,13 +67,17 @@ class Phase:
         return eligible or leaders
 
     def leading_backbones(self) -> list[Params]:
-        """Return the best configuration on each of the three best frozen backbones, best first."""
+        """Return the best configuration on each leading frozen backbone, best first.
+
+        The better half of those that have a score are leading, up to three.
+        """
         by_feature_set: dict[object, Params] = {}
         for trial in leaderboard(self.run):
             feature_set = self.pricing.estimate_trial(trial).feature_set
             if trial.is_search_trial and feature_set:
                 by_feature_set.setdefault(feature_set, trial.params)
-        return list(by_feature_set.values())[:_LEADING_BACKBONES]
+        count = min(math.ceil(len(by_feature_set) / 2), _MAX_LEADING_BACKBONES)
+        return list(by_feature_set.values())[:count]
 
     def finalist_plan(self) -> FinalistPlan:
         """Return the budget's plan for the finalists, with fewer trainings if the leader is dear.

@@ -136,6 +136,12 @@ def test_a_poor_backbone_is_not_fine_tuned_for_being_the_only_affordable_one(pla
     assert not any("mobilenet" in trial.params["backbone"] for trial in tuned)
 
 
+def test_the_worse_of_two_backbones_is_not_probed_for_fine_tuning(plan):
+    run = launch(plan("10m", "run_cap=22", images=(5000, 3000)), workers=2, slowness=0.8)
+    assert any("mobilenet" in name for name in backbones(run))
+    assert not any("mobilenet" in trial.params["backbone"] for trial in fine_tunings(run))
+
+
 def test_what_a_flag_fixes_holds_for_the_whole_portfolio(plan):
     run = launch(plan(None, "run_cap=6", "finalists.top=0", "tuned_blocks=2", f"backbone={SIGLIP}"))
     assert {(t.params["backbone"], t.params["tuned_blocks"]) for t in run.trials} == {(SIGLIP, 2)}
