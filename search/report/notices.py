@@ -1,6 +1,7 @@
 """The warnings and advice that are shown with a search's result."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 from itertools import pairwise
 from typing import NamedTuple
 
@@ -169,12 +170,15 @@ def _winner_at_edge(result: SearchResult) -> Iterator[Notice]:
     best = result.winner
     if best is None or len(run.search_trials) < 2:
         return
+    params = run.space.without_unread(best.params)
     at_edge = []
     for parameter in run.space.searched:
-        if parameter.name not in best.params:
+        # The winner was drawn from one case's range, which may be narrower than all of them.
+        case = replace(parameter.case_for(params), cases=())
+        if parameter.name not in params or case.fixed:
             continue
-        value = best.params[parameter.name]
-        end = ChartAxis(parameter, run.space.settings_class).edge(value)
+        value = params[parameter.name]
+        end = ChartAxis(case, run.space.settings_class).edge(value)
         if end:
             at_edge.append(f"{parameter.name} = {value_text(value)} ({end} end)")
     if at_edge:

@@ -21,7 +21,7 @@ from search.report.text import (
     timestamp_text,
     value_text,
 )
-from search.space import Parameter, Value
+from search.space import Parameter
 from search.state.ranking import (
     leaderboard,
     score,
@@ -244,8 +244,8 @@ def _settings_table(result: SearchResult) -> Table:
     return Table.of(
         {
             "Parameter": parameter.name,
-            "Winner": _setting_text(best.params, parameter.name),
-            "Default": _setting_text(run.trials[0].params, parameter.name),
+            "Winner": _setting_text(run, best.trial, parameter.name),
+            "Default": _setting_text(run, run.trials[0], parameter.name),
             "Searched": describe_domain(parameter),
         }
         for parameter in run.space.searched
@@ -261,7 +261,7 @@ def _leaderboard_table(run: Run) -> Table:
         row |= metric_cells(best.val if best else {}, (run.metric, "hm", "auc"))
         row |= {"State": trial.state, "Epochs": f"{trial.epochs:.3g}"}
         row |= _rung_cells(run, trial)
-        row |= {name: _setting_text(trial.params, name) for name in searched_names}
+        row |= {name: _setting_text(run, trial, name) for name in searched_names}
         rows.append(row)
     return Table.of(rows)
 
@@ -274,7 +274,8 @@ def _rung_cells(run: Run, trial: Trial) -> dict[str, str]:
     }
 
 
-def _setting_text(params: Mapping[str, Value], name: str) -> str:
+def _setting_text(run: Run, trial: Trial, name: str) -> str:
+    params = run.space.without_unread(trial.params)
     return value_text(params[name]) if name in params else MISSING
 
 

@@ -318,6 +318,18 @@ class Space(Section):
         """
         return self.settings_class.read_by(str(chosen.get("model") or self.prior("model")))
 
+    def without_unread(self, params: Params) -> Params:
+        """Return a configuration as it is shown to people.
+
+        Args:
+            params: A whole configuration, in which other models' settings have their priors.
+
+        Returns:
+            Only the settings that its own model reads.
+        """
+        read_settings = self.read_by(params)
+        return {name: value for name, value in params.items() if name in read_settings}
+
     def complete(self, chosen: Mapping[str, Value], clip: bool = False) -> Params:
         """Fill in a partial configuration.
 

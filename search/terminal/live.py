@@ -179,10 +179,9 @@ def _describe_trial(run: Run, trial: Trial, with_settings: bool = True) -> str:
         return f"{title.lower()} {outcome}"
     default_items = run.space.default_params().items()
     searched_names = {parameter.name for parameter in run.space.searched}
-    relevant_names = searched_names & run.space.read_by(trial.params)
     differing = {
         name: value
-        for name, value in trial.params.items()
-        if name in relevant_names and (name, value) not in default_items
+        for name, value in run.space.without_unread(trial.params).items()
+        if name in searched_names and (name, value) not in default_items
     }
     return f"{title} {outcome}: {assignments(differing, ' ') or 'the default configuration'}"

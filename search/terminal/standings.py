@@ -191,7 +191,8 @@ def _trials_table(run: Run, active: bool, width: int) -> RichTable:
         if trial.state == "running" and trial.number not in leader_numbers
     ]
     trials = leaders + other_running[:_MAX_RUNNING]
-    columns = _setting_columns(trials, width - _FIXED_COLUMNS_WIDTH)
+    configurations = [run.space.without_unread(trial.params) for trial in trials]
+    columns = _setting_columns(configurations, width - _FIXED_COLUMNS_WIDTH)
     rows = []
     for trial, *values in zip(trials, *columns.values(), strict=True):
         best = trial.best(run.metric)
@@ -212,20 +213,23 @@ def _state_text(trial: Trial, is_run_active: bool) -> str:
     return "finalist" if trial.is_finalist else "running"
 
 
-def _setting_columns(trials: list[Trial], free_width: int) -> dict[str, list[str]]:
-    """Return the cells of the settings in which these trials differ, by their headers.
+def _setting_columns(configurations: list[Params], free_width: int) -> dict[str, list[str]]:
+    """Return the cells of the settings in which these configurations differ, by their headers.
 
     If not all of them fit, those with the most distinct values are preferred.
     """
-    names = dict.fromkeys(name for trial in trials for name in trial.params)
+    names = dict.fromkeys(name for params in configurations for name in params)
     columns = {
-        name.replace("_", "\n"): [value_text(trial.params.get(name, MISSING)) for trial in trials]
+        name.replace("_", "\n"): [
+            value_text(params.get(name, MISSING)) for params in configurations
+        ]
         for name in names
     }
+    value_counts = {header: len(set(cells) - {MISSING}) for header, cells in columns.items()}
     fitting = set()
-    for header, cells in sorted(columns.items(), key=lambda item: -len(set(item[1]))):
+    for header, cells in sorted(columns.items(), key=lambda item: -value_counts[item[0]]):
         width = 2 + max(map(len, header.split() + cells))
-        if len(set(cells)) > 1 and width <= free_width:
+        if value_counts[header] > 1 and width <= free_width:
             fitting.add(header)
             free_width -= width
     return {header: cells for header, cells in columns.items() if header in fitting}
@@ -233,13 +237,12 @@ def _setting_columns(trials: list[Trial], free_width: int) -> dict[str, list[str
 
 def _notable_settings(run: Run, trial: Trial) -> Params:
     """Return the settings that its model reads, and that are searched or differ from trial 0's."""
-    read_settings = run.space.read_by(trial.params)
     searched_names = {parameter.name for parameter in run.space.searched}
     first_params = run.trials[0].params
     return {
         name: value
-        for name, value in trial.params.items()
-        if name in read_settings and (name in searched_names or first_params.get(name) != value)
+        for name, value in run.space.without_unread(trial.params).items()
+        if name in searched_names or first_params.get(name) != value
     }
 
 

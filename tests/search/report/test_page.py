@@ -23,6 +23,7 @@ from search.report.evidence_charts import heat_map_overlay
 from search.report.mistakes import MOST_CLASSES, confusion, pair_scores
 from search.report.page import write_report
 from search.report.search_charts import TrialMarkers, progress_chart
+from search.report.tables import MISSING
 from search.report.text import value_text
 from search.state.journal import Journal, read_run
 from search.state.ranking import winner
@@ -237,6 +238,50 @@ def test_a_heat_map_is_clearest_where_its_patch_is_centred(backbone, centre):
 def test_an_edge_is_named_only_where_the_range_could_be_widened(name, entry, value, edge):
     (parameter,) = runs.make_space(parameters={name: entry}).searched
     assert ChartAxis(parameter).edge(value) == edge
+
+
+def search_of_methods_won_by(folder, **winning):
+    """A search whose ranges depend on the method. The default's ridge lies at an edge."""
+    parameters = {
+        "epochs": {"value": 1},
+        "model": {"values": ["protoprop", "additive", "crm"], "prior": "additive"},
+        "lr": {
+            "values": [0.001, 0.002, 0.004],
+            "prior": 0.002,
+            "cases": [{"when": {"model": "crm"}, "values": [0.002, 0.004, 0.008]}],
+        },
+        "prior_weight": {
+            "values": [0, 0.5, 1],
+            "prior": 0.5,
+            "cases": [{"when": {"model": "crm"}, "value": 1}],
+        },
+        "ridge": {"values": [0.125, 0.5, 3], "prior": 0.125},
+        "freeze": {"value": "all"},
+    }
+    space = runs.make_space(parameters=parameters)
+    trials = [
+        runs.trained(0, space.default_params(), [0.1]),
+        runs.trained(1, space.complete(winning), [0.9]),
+    ]
+    return runs.store(folder, trials, space)
+
+
+@pytest.mark.parametrize(
+    ("winning", "edges"),
+    [
+        ({"model": "protoprop", "lr": 0.004}, ["lr = 0.004 (upper end)"]),
+        ({"model": "crm", "lr": 0.002}, ["lr = 0.002 (lower end)"]),
+        ({"model": "crm", "lr": 0.004}, []),
+    ],
+)
+def test_a_winner_is_judged_by_the_ranges_that_it_was_drawn_from(tmp_path, winning, edges):
+    text = text_of(search_of_methods_won_by(tmp_path, **winning))
+    assert re.findall(r"\w+ = \S+ \(\w+ end\)", text) == edges
+
+
+def test_a_setting_that_a_trials_method_does_not_read_is_not_shown_as_its_own(tmp_path):
+    text = text_of(search_of_methods_won_by(tmp_path, model="protoprop"))
+    assert f"ridge {MISSING} 0.125" in text
 
 
 def test_settings_are_spelt_as_in_a_space_file():
