@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 
+from search.state.cost import was_cut_short
 from search.state.ranking import ScoredConfiguration, winner
 from search.state.records import Run, Trial
 
@@ -28,7 +29,8 @@ def search_warnings(run: Run) -> list[str]:
 
 def _warn_if_pruned_at_chance(run: Run) -> Iterator[str]:
     """Yield a warning for the last rung, if any, by which trials were pruned at chance level."""
-    trials = run.search_trials
+    # A trial that the deadline stopped was not chosen against.
+    trials = [trial for trial in run.search_trials if not was_cut_short(trial, run.space)]
     for rung in reversed(run.rungs):
         pruned = sum(trial.state == "pruned" and trial.epochs <= rung for trial in trials)
         scores = (

@@ -364,6 +364,7 @@ def test_a_slow_starter_gets_a_second_chance(plan):
 )
 def test_blind_cuts_and_an_unfinished_winner_are_warned_of(plan, scores, warned):
     trials = [curve(0, scores, "complete"), curve(1, [0.09], "pruned")]
+    trials[1].until = 1.0
     found = search_warnings(replace(plan("run", 2), trials=trials, chance=0.08))
     assert len(found) == len(warned)
     assert all(part in text for part, text in zip(warned, found, strict=True))
