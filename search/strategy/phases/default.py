@@ -4,6 +4,8 @@ import math
 
 from typing_extensions import override
 
+from search.space import Params
+from search.space.portfolio import BASE, entry_configuration
 from search.state.cost import was_cut_short
 from search.state.ranking import leaderboard
 from search.state.records import Role, Trial
@@ -11,7 +13,7 @@ from search.strategy.actions import Action, Add, Continue
 from search.strategy.budget import TimeBudget
 from search.strategy.phases.base import Phase
 
-# Time is tight if the default configuration could not reach a validation this many times over.
+# Time is ample for work if its estimate fits this many times over, and otherwise it is tight.
 _SAFETY_FACTOR = 3
 # The first probe has this many training images, and each further one so many times more.
 _FIRST_SAMPLE_SIZE = 256
@@ -21,9 +23,10 @@ _SAMPLE_GROWTH = 4
 class DefaultPhase(Phase):
     """Trains the default configuration as trial 0, and resumes trials that a deadline cut short.
 
-    Where time is tight, it first trains a probe on a small sample of the images. That gives a model
-    to fall back on, and shows this machine's speed. If a training on all the images does not fit in
-    the time, the sample grows instead.
+    Where time is tight, something quicker goes first, which gives a model to fall back on and shows
+    this machine's speed. That is the portfolio's quickest entry if there is ample time for it, and
+    otherwise a probe on a small sample of the images. If no training on all the images fits in the
+    time, the sample grows.
     """
 
     @override
@@ -51,14 +54,39 @@ class DefaultPhase(Phase):
         return self._train_fallback_model()
 
     def _start_default_trial(self) -> list[Action]:
-        """Return the start of trial 0 or, if time is tight, of a probe that goes before it."""
+        """Return the start of trial 0 or, if time is tight, of a quicker one that goes first."""
         trial = self.pricing.assign_price(Trial(0, self.space.default_params(), self.space.seed))
-        if not self._is_time_tight(trial):
+        first_validation = self._first_validation_epoch(trial)
+        is_worth_sampling = self.run.images[0] >= 2 * _FIRST_SAMPLE_SIZE
+        if not is_worth_sampling or self._has_ample_time(trial.params, first_validation):
             return [Add(trial)]
         # It takes the number 0, and waits as a trial that was cut short until there is time for it.
         trial.state = "pruned"
-        probe = self._new_probe(_FIRST_SAMPLE_SIZE, until=self._first_validation_epoch(trial))
-        return [Add(trial), Add(probe)]
+        quicker = self._quickest_entry() or self._new_probe(_FIRST_SAMPLE_SIZE, first_validation)
+        return [Add(trial), Add(quicker)]
+
+    def _quickest_entry(self) -> Trial | None:
+        """Return a priced trial of the portfolio's quickest entry, if there is ample time for it.
+
+        A small backbone that has seen all the images is much better than a large one on a sample.
+        """
+        space = self.space
+        configurations = {
+            index: entry_configuration(space, entry)
+            for index, entry in enumerate(space.portfolio)
+            if BASE not in entry
+        }
+        seconds = {
+            index: self._estimate_seconds(params, space.epochs(params))
+            for index, params in configurations.items()
+            if self._has_ample_time(params, space.epochs(params))
+            and self.pricing.may_meet_limits(params)
+        }
+        if not seconds or space.run_cap < 2:
+            return None
+        index = min(seconds, key=lambda index: seconds[index])
+        trial = Trial(0, configurations[index], space.seed, role=Role.PORTFOLIO, entry=index)
+        return self.pricing.assign_price(trial)
 
     def _train_fallback_model(self) -> list[Action]:
         """Return a larger probe, if one fits, while no search trial has a score or is active.
@@ -79,14 +107,16 @@ class DefaultPhase(Phase):
         train_images = run.images[0]
         return [Add(probe)] if fits and 0 < sample_size < train_images else []
 
-    def _is_time_tight(self, default_trial: Trial) -> bool:
-        """Return whether the default configuration might not reach a validation in time."""
-        if not isinstance(self.budget, TimeBudget) or self.run.images[0] < 2 * _FIRST_SAMPLE_SIZE:
-            return False
-        estimate = self.pricing.estimate(default_trial.params)
-        epochs = self._first_validation_epoch(default_trial)
-        seconds = estimate.feature_seconds + estimate.epoch_seconds * epochs
-        return _SAFETY_FACTOR * seconds > self.budget.seconds_to_train()
+    def _has_ample_time(self, params: Params, epochs: float) -> bool:
+        """Return whether a configuration would reach an epoch in time even on a slow machine."""
+        if not isinstance(self.budget, TimeBudget):
+            return True
+        seconds = self._estimate_seconds(params, epochs)
+        return _SAFETY_FACTOR * seconds <= self.budget.seconds_to_train()
+
+    def _estimate_seconds(self, params: Params, epochs: float) -> float:
+        estimate = self.pricing.estimate(params)
+        return estimate.feature_seconds + estimate.epoch_seconds * epochs
 
     def _has_active_trial(self) -> bool:
         return any(trial.active for trial in self.run.trials)

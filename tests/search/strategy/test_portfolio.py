@@ -4,6 +4,7 @@ import heapq
 import itertools
 import random
 import sys
+from dataclasses import replace
 
 import pytest
 
@@ -18,6 +19,7 @@ from search.state.ranking import unfinished_count, winner
 from search.state.records import Evaluation, Launch, Run, Trial
 from search.state.result import SearchResult
 from search.state.store import new_file_name, open_store
+from search.state.warnings import search_warnings
 from search.strategy.pricing import Pricing
 from search.workflows import resume
 from tests.search.commands import results
@@ -167,6 +169,18 @@ def test_a_budget_in_time_holds_and_ends_with_a_model(plan, seconds, images, slo
     run = launch(plan(f"{seconds}s", "run_cap=30", images=images), workers=2, slowness=slowness)
     assert 3600 * run.hours <= seconds - 5 and not unfinished_count(run)
     assert all(seed.model for seed in winner(run).seeds)
+
+
+def test_a_machine_too_slow_for_the_default_trains_a_small_backbone_on_all_images_first(plan):
+    run = launch(plan("90s", "run_cap=30", images=(1300, 350)), slowness=4)
+    assert "mobilenet" in run.trials[1].params["backbone"] and not backbones(run, "probe")
+    assert not run.trials[0].evaluations and winner(run).trial.is_search_trial
+    assert 3600 * run.hours <= 90 and not unfinished_count(run)
+
+
+def test_trials_that_the_deadline_stopped_are_not_said_to_be_at_chance(plan):
+    run = launch(replace(plan("2m", images=LARGE), chance=0.01), slowness=2)
+    assert run.trials[0].state == "pruned" and not search_warnings(run)
 
 
 def test_where_not_all_images_fit_the_model_learns_from_a_sample_until_there_is_more_time(plan):
