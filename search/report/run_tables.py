@@ -21,7 +21,7 @@ from search.report.text import (
     timestamp_text,
     value_text,
 )
-from search.space import Parameter
+from search.space import Parameter, Params
 from search.state.ranking import (
     leaderboard,
     score,
@@ -241,11 +241,13 @@ def _settings_table(result: SearchResult) -> Table:
     best = result.winner
     if best is None:
         return Table([], [])
+    winner_params = run.space.without_unread(best.params)
+    default_params = run.space.without_unread(run.trials[0].params)
     return Table.of(
         {
             "Parameter": parameter.name,
-            "Winner": _setting_text(run, best.trial, parameter.name),
-            "Default": _setting_text(run, run.trials[0], parameter.name),
+            "Winner": _setting_text(winner_params, parameter.name),
+            "Default": _setting_text(default_params, parameter.name),
             "Searched": describe_domain(parameter),
         }
         for parameter in run.space.searched
@@ -261,7 +263,8 @@ def _leaderboard_table(run: Run) -> Table:
         row |= metric_cells(best.val if best else {}, (run.metric, "hm", "auc"))
         row |= {"State": trial.state, "Epochs": f"{trial.epochs:.3g}"}
         row |= _rung_cells(run, trial)
-        row |= {name: _setting_text(run, trial, name) for name in searched_names}
+        params = run.space.without_unread(trial.params)
+        row |= {name: _setting_text(params, name) for name in searched_names}
         rows.append(row)
     return Table.of(rows)
 
@@ -274,8 +277,7 @@ def _rung_cells(run: Run, trial: Trial) -> dict[str, str]:
     }
 
 
-def _setting_text(run: Run, trial: Trial, name: str) -> str:
-    params = run.space.without_unread(trial.params)
+def _setting_text(params: Params, name: str) -> str:
     return value_text(params[name]) if name in params else MISSING
 
 

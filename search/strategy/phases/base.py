@@ -41,6 +41,19 @@ class Phase:
         """
         raise NotImplementedError
 
+    def new_entry_trial(self, index: int, params: Params) -> Trial:
+        """Create a trial that trains an entry of the portfolio.
+
+        Args:
+            index: The entry's place in the portfolio.
+            params: Its whole configuration.
+
+        Returns:
+            The trial with its price set. It is not yet added to the run.
+        """
+        trial = Trial(0, params, self.space.seed, role=Role.PORTFOLIO, entry=index)
+        return self.pricing.assign_price(trial)
+
     def new_finalist(self, source: Trial, role: Role) -> Trial:
         """Create a trial that trains a search trial's configuration again, on a fresh seed.
 

@@ -4,7 +4,6 @@ import math
 
 from typing_extensions import override
 
-from search.space import Params
 from search.space.portfolio import BASE, entry_configuration
 from search.state.cost import was_cut_short
 from search.state.ranking import leaderboard
@@ -58,7 +57,7 @@ class DefaultPhase(Phase):
         trial = self.pricing.assign_price(Trial(0, self.space.default_params(), self.space.seed))
         first_validation = self._first_validation_epoch(trial)
         is_worth_sampling = self.run.images[0] >= 2 * _FIRST_SAMPLE_SIZE
-        if not is_worth_sampling or self._has_ample_time(trial.params, first_validation):
+        if not is_worth_sampling or self._has_ample_time(trial, first_validation):
             return [Add(trial)]
         # It takes the number 0, and waits as a trial that was cut short until there is time for it.
         trial.state = "pruned"
@@ -71,22 +70,19 @@ class DefaultPhase(Phase):
         A small backbone that has seen all the images is much better than a large one on a sample.
         """
         space = self.space
-        configurations = {
-            index: entry_configuration(space, entry)
+        if space.run_cap < 2:
+            return None
+        entries = [
+            self.new_entry_trial(index, entry_configuration(space, entry))
             for index, entry in enumerate(space.portfolio)
             if BASE not in entry
-        }
-        seconds = {
-            index: self._estimate_seconds(params, space.epochs(params))
-            for index, params in configurations.items()
-            if self._has_ample_time(params, space.epochs(params))
-            and self.pricing.may_meet_limits(params)
-        }
-        if not seconds or space.run_cap < 2:
-            return None
-        index = min(seconds, key=lambda index: seconds[index])
-        trial = Trial(0, configurations[index], space.seed, role=Role.PORTFOLIO, entry=index)
-        return self.pricing.assign_price(trial)
+        ]
+        quickest = min(
+            (trial for trial in entries if self.pricing.may_meet_limits(trial.params)),
+            key=self._estimate_seconds,
+            default=None,
+        )
+        return quickest if quickest and self._has_ample_time(quickest) else None
 
     def _train_fallback_model(self) -> list[Action]:
         """Return a larger probe, if one fits, while no search trial has a score or is active.
@@ -107,15 +103,17 @@ class DefaultPhase(Phase):
         train_images = run.images[0]
         return [Add(probe)] if fits and 0 < sample_size < train_images else []
 
-    def _has_ample_time(self, params: Params, epochs: float) -> bool:
-        """Return whether a configuration would reach an epoch in time even on a slow machine."""
+    def _has_ample_time(self, trial: Trial, epoch: float = math.inf) -> bool:
+        """Return whether a new trial would reach an epoch in time even on a slow machine."""
         if not isinstance(self.budget, TimeBudget):
             return True
-        seconds = self._estimate_seconds(params, epochs)
+        seconds = self._estimate_seconds(trial, epoch)
         return _SAFETY_FACTOR * seconds <= self.budget.seconds_to_train()
 
-    def _estimate_seconds(self, params: Params, epochs: float) -> float:
-        estimate = self.pricing.estimate(params)
+    def _estimate_seconds(self, trial: Trial, epoch: float = math.inf) -> float:
+        """Return a new trial's time up to an epoch or its end, with that of its features."""
+        estimate = self.pricing.estimate(trial.params)
+        epochs = min(epoch, self.space.epochs(trial.params))
         return estimate.feature_seconds + estimate.epoch_seconds * epochs
 
     def _has_active_trial(self) -> bool:

@@ -66,8 +66,8 @@ class PortfolioPhase(Phase):
                 params = entry_configuration(self.space, entry, base)
                 if params in tried_params or not self.pricing.may_meet_limits(params):
                     continue
-                trial = Trial(0, params, self.space.seed, role=Role.PORTFOLIO, entry=index)
-                if self.budget.affords(self.pricing.assign_price(trial), reserve):
+                trial = self.new_entry_trial(index, params)
+                if self.budget.affords(trial, reserve):
                     yield trial
                     break
 
