@@ -59,10 +59,14 @@ def test_the_example_tunes_logs_to_mlflow_and_leaves_a_model(workspace):
     # The stock Ray asks clouds where it runs, unless its home describes the cluster.
     (workspace.folder / "ray_bootstrap_config.yaml").write_text("{}")
     workspace.env |= {"HOME": str(workspace.folder), "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}
+    # Ray ends a worker by raising SystemExit in it, which prints a traceback if it lands in a
+    # finaliser. So workers' output is left out. A trial's error is still printed, by Tune itself.
+    workspace.env["RAY_LOG_TO_DRIVER"] = "0"
     output = finish(workspace.start(entry=[str(example)], cold=True))
 
     runs, _ = mlflow_runs(workspace.folder)
     assert len(runs) == 6 and len({run.data.params["lr"] for run in runs}) == 6
+    assert {run.info.status for run in runs} == {"FINISHED"}
     assert {run.data.metrics["epoch"] for run in runs} <= {3, 9}
     best = max(run.data.metrics["val_hm"] for run in runs)
     assert f"Validation HM {best:.1%}" in output
