@@ -82,7 +82,7 @@ class Space(Section):
         portfolio: Configurations to train to the end, in order, after the default configuration
             and before the sampler's proposals. An entry names some parameters, and the others
             keep their `prior`. With `base: best` it takes `backbone` and `image_size` from the
-            best trial so far.
+            best of the leading frozen backbones that the budget affords.
         resources: What each trial is given, and how many trials run at once.
         checkpoints: Where checkpoints are stored, how often, and how many are kept.
         faults: How lost workers and hanging trials are handled.
