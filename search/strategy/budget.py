@@ -221,6 +221,16 @@ class TimeBudget(Budget):
         return corrected_rate
 
     @override
+    def full_training_cost(self, trial: Trial) -> float:
+        estimated_cost = super().full_training_cost(trial)
+        if trial.origin or not trial.epochs:
+            return estimated_cost
+        # The estimate is the same for every backbone, but a head on wider features is slower.
+        seconds = trial.seconds / trial.epochs * self._run.space.epochs(trial.params)
+        measured_cost = seconds / self._seconds_per_training(self._measure_slowdowns())
+        return max(estimated_cost, measured_cost + START_COST)
+
+    @override
     def cost_to_goal(self, trial: Trial) -> float:
         slowdowns = self._measure_slowdowns()
         seconds = sum(self._seconds_ahead(trial, slowdowns))

@@ -1,5 +1,6 @@
 """The base class of the phases, with the estimates of cost that several of them need."""
 
+import heapq
 import math
 
 from search.space import Params
@@ -8,7 +9,7 @@ from search.state.ranking import leaderboard, next_seed
 from search.state.records import Role, Run, Trial
 from search.strategy.actions import Action
 from search.strategy.allocation import FINALIST_SHARE, FinalistPlan, candidate_count
-from search.strategy.budget import Budget
+from search.strategy.budget import Budget, TimeBudget
 from search.strategy.pricing import Pricing
 
 # At most so many frozen backbones count as leading. A cheap but poor one is not worth building on.
@@ -121,16 +122,16 @@ class Phase:
         if any(trial.rate != 1 for trial in run.trials):
             likely_winners = self.eligible_leaders()[:1]
         else:
-            likely_winners = [
+            complete = [
                 trial
                 for trial in run.trials
                 if trial.state == "complete" and trial.role != Role.REQUESTED
             ]
+            likely_winners = heapq.nlargest(1, complete, lambda trial: space.epochs(trial.params))
             lengths = {space.epochs(trial.params) for trial in run.trials}
-            if lengths != {full_epochs(space)}:
+            if lengths != {full_epochs(space)} or isinstance(self.budget, TimeBudget):
                 likely_winners += leaderboard(run)[:1]
-        longest = max(likely_winners, key=lambda trial: space.epochs(trial.params), default=None)
-        return self.budget.full_training_cost(longest) if longest else 1 + START_COST
+        return max(map(self.budget.full_training_cost, likely_winners), default=1 + START_COST)
 
     def evaluation_cost(self, final_plan: FinalistPlan) -> float:
         """Estimate what the evaluation seeds and the folds will cost after the winner is chosen.

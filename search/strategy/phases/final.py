@@ -10,12 +10,15 @@ from search.state.ranking import missing_trainings, selection_score, selection_s
 from search.state.records import Decision, Role, Run, Trial
 from search.strategy.actions import Action, Add, Decide, Prune
 from search.strategy.allocation import FinalistPlan, candidate_count, selection_rounds
-from search.strategy.budget import Budget
+from search.strategy.budget import Budget, TimeBudget
 from search.strategy.phases.base import Phase
 from search.strategy.pricing import Pricing
 
 # A method that is solved in closed form gives the same model on each seed. An interval needs two.
 _CLOSED_FORM_SEEDS = 2
+# Where not all of the winner's trainings may fit, the folds go before any seeds beyond this many.
+# Two seeds give an interval, and without folds the final model's bias may be far off.
+_SEEDS_BEFORE_FOLDS = 2
 
 
 class SelectionPhase(Phase):
@@ -119,8 +122,8 @@ class SelectionPhase(Phase):
     def _make_decision(self, winner: Trial, final_plan: FinalistPlan) -> Decision:
         """Return the decision for a winner, with the trainings that the remaining budget affords.
 
-        The winner's evaluation seeds come first, then its folds, and then the seeds of the default
-        configuration. What is left over goes to more seeds of the winner.
+        The winner's first evaluation seeds come first, then its folds and its other seeds, and then
+        the seeds of the default configuration. What is left over goes to more seeds of the winner.
         """
         run = self.run
         default_trial = run.trials[0]
@@ -149,9 +152,11 @@ class SelectionPhase(Phase):
             wanted_seeds -= 1  # No choice has looked at its first seed, so that one counts.
 
         seeds = len(run.repeats(winner.number, Role.EVALUATION))
-        seeds = top_up(seeds, wanted_seeds, winner_cost)
+        first_seeds = min(wanted_seeds, _SEEDS_BEFORE_FOLDS) if has_auto_seeds else wanted_seeds
+        seeds = top_up(seeds, first_seeds, winner_cost)
         folds = len(run.repeats(winner.number, Role.FOLD))
         folds = top_up(folds, final_plan.folds, winner_cost)
+        seeds = top_up(seeds, wanted_seeds, winner_cost)
         default_seeds = len(run.repeats(0, Role.EVALUATION))
         if winner.number != 0 and default_trial.state not in ("failed", "pruned"):
             default_seeds = top_up(default_seeds, final_plan.default_seeds, 1 + START_COST)
@@ -181,6 +186,10 @@ class EvaluationPhase(Phase):
         if not missing:
             return []
         source, role = missing[0]
+        may_be_cut = isinstance(self.budget, TimeBudget) and self.space.finalists.seeds == "auto"
+        has_first_seeds = len(self.run.repeats(source.number, role)) >= _SEEDS_BEFORE_FOLDS
+        if may_be_cut and has_first_seeds and (source, Role.FOLD) in missing:
+            role = Role.FOLD
         return [Add(self.new_finalist(source, role))]
 
 

@@ -55,12 +55,16 @@ class PortfolioPhase(Phase):
         return [Add(waiting[0])] if waiting else []
 
     def _affordable_entries(self, reserve: float) -> Iterator[Trial]:
-        """Yield a priced trial for each untried entry that leaves `reserve` of the budget."""
+        """Yield a priced trial for each untried entry that leaves `reserve` of the budget.
+
+        An entry that builds on the best trial waits for the entries before it, which may be better.
+        """
         trials = self.run.search_trials
         tried_params = [trial.params for trial in trials]
         tried_entries = {trial.entry for trial in trials}
+        is_earlier_entry_waiting = False
         for index, entry in enumerate(self.space.portfolio):
-            if index in tried_entries:
+            if index in tried_entries or (BASE in entry and is_earlier_entry_waiting):
                 continue
             for base in self._base_configurations() if BASE in entry else [None]:
                 params = entry_configuration(self.space, entry, base)
@@ -68,6 +72,7 @@ class PortfolioPhase(Phase):
                     continue
                 trial = self.new_entry_trial(index, params)
                 if self.budget.affords(trial, reserve):
+                    is_earlier_entry_waiting = True
                     yield trial
                     break
 

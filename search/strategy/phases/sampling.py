@@ -11,7 +11,7 @@ from search.space.grid import count_configurations
 from search.space.portfolio import INHERITED
 from search.state.cost import START_COST, full_epochs
 from search.state.ranking import leaderboard
-from search.state.records import Run, Trial
+from search.state.records import Role, Run, Trial
 from search.strategy.actions import Action, Add, Continue, Prune
 from search.strategy.asha import PromotionAsha
 from search.strategy.budget import Budget
@@ -120,14 +120,16 @@ class SamplingPhase(Phase):
         leaders.sort(key=lambda leader: leader.get("backbone") != params.get("backbone"))
         head = {name: value for name, value in params.items() if name not in BACKBONE_COST_SETTINGS}
         backbones = dict.fromkeys(map(_backbone_settings, [params, *leaders]))
+        # While the portfolio's probes run, the budget is kept for the entry that they will choose.
+        is_probing = any(trial.role == Role.PROBE and trial.active for trial in self.run.trials)
+        max_extra_cost = 0 if is_probing else _MAX_EXTRA_COST_SHARE * remaining
         for backbone in backbones:
             candidate = self.space.complete(head | dict(backbone))
             typical_cost = self.space.epochs(candidate) / full_epochs(self.space) + START_COST
             trial = self.pricing.assign_price(Trial(0, candidate))
             extra_cost = self.budget.cost_to_goal(trial) - typical_cost
-            is_affordable = extra_cost <= _MAX_EXTRA_COST_SHARE * remaining + 1e-9
             if (
-                is_affordable
+                extra_cost <= max_extra_cost + 1e-9
                 and self.pricing.may_meet_limits(candidate)
                 and self._may_pay_off(trial)
             ):

@@ -37,6 +37,7 @@ BACKBONES = {
 }
 SMALL, LARGE = (700, 350), (23_000, 3200)
 GAIN_OF_FINE_TUNING = 0.0
+FEATURE_PARTS = 16
 
 
 @pytest.fixture
@@ -51,21 +52,24 @@ def plan(tmp_path):
     return make
 
 
-def steps(job, run, store, slowness, cached):
-    """A worker's outcomes, each after so many seconds."""
+def steps(job, run, store, slowness, parts_left, head_slowness):
+    """A worker's outcomes, each after so many seconds. Workers share the work on the same features."""
     estimate = Pricing(run).estimate(job.params, job.sample)
-    if estimate.feature_set not in cached:
-        seconds = slowness * estimate.feature_seconds
-        images = round(1000 * estimate.feature_seconds / estimate.latency_ms)
-        cached.add(estimate.feature_set)
-        yield seconds, StepReport("running", feature_seconds=seconds, feature_images=images)
+    estimated_seconds = 0
+    for _ in parts_left.setdefault(estimate.feature_set, iter(range(FEATURE_PARTS))):
+        estimated_seconds += estimate.feature_seconds / FEATURE_PARTS
+        yield slowness * estimate.feature_seconds / FEATURE_PARTS, None
+    if estimated_seconds:
+        seconds = slowness * estimated_seconds
+        images = round(1000 * estimated_seconds / estimate.latency_ms)
+        yield 0, StepReport("running", feature_seconds=seconds, feature_images=images)
     last = job.params["epochs"]
     epochs = [*range(5, int(last), 5), last] if run.space.takes_steps(job.params) else [last]
     for before, epoch in list(itertools.pairwise([0.0, *epochs]))[job.recorded :]:
         luck = random.Random(f"{job.params} {job.seed} {epoch}").random() / 20
         score, seconds = BACKBONES[job.params["backbone"]][1] + luck, estimate.epoch_seconds
         score += GAIN_OF_FINE_TUNING * (estimate.work == "backbone")
-        seconds *= slowness * (epoch - before)
+        seconds *= slowness * head_slowness(job, run) * (epoch - before)
         evaluation = Evaluation(epoch, {"hm": score, "auc_exact": score}, seconds=seconds)
         state = (
             "complete" if epoch == last else "paused" if epoch >= (job.until or last) else "running"
@@ -74,9 +78,9 @@ def steps(job, run, store, slowness, cached):
         yield seconds, StepReport(state, evaluation, checkpoint, model)
 
 
-def launch(wanted, workers=1, slowness=1.0, reports=-1):
+def launch(wanted, workers=1, slowness=1.0, reports=-1, head_slowness=lambda job, run: 1):
     with resume.open_for_launch(wanted) as opened:
-        run, store, cached, events = opened.run, open_store(opened.run), set(), []
+        run, store, parts_left, events = opened.run, open_store(opened.run), {}, []
         opened.add_launch(Launch(0, 0, "", {}, "", workers))
         coordinator = Coordinator(opened, store, SILENT)
 
@@ -88,7 +92,7 @@ def launch(wanted, workers=1, slowness=1.0, reports=-1):
             while len(events) < workers and (job := coordinator.next_job()):
                 coordinator.record_start(job.trial)
                 run.trials[job.trial].started = run.launches[-1].seen
-                schedule(job.trial, steps(job, run, store, slowness, cached))
+                schedule(job.trial, steps(job, run, store, slowness, parts_left, head_slowness))
             if not events:
                 break
             while run.launches[-1].seen < events[0][0] and not coordinator.is_out_of_time():
@@ -96,8 +100,8 @@ def launch(wanted, workers=1, slowness=1.0, reports=-1):
                 run.launches[-1].seen = min(now * 1.02 + 1, events[0][0])
             if not coordinator.is_out_of_time():
                 _, number, outcome, stream = heapq.heappop(events)
-                reports -= outcome.evaluation is not None
-                if coordinator.record(number, outcome):
+                reports -= bool(outcome and outcome.evaluation)
+                if outcome is None or coordinator.record(number, outcome):
                     schedule(number, stream)
         opened.touch_launch(run.launches[-1].seen)
         if coordinator.is_out_of_time():
@@ -161,6 +165,41 @@ def test_dear_backbones_are_probed_on_a_sample_and_the_best_is_paid_for(plan):
     assert {SIGLIP, BASE} <= set(backbones(run, "probe"))
     assert BASE in backbones(run) and SIGLIP not in backbones(run)
     assert cost(run).spent <= 75 and winner(run).params["backbone"] == BASE
+
+
+def test_no_features_are_bought_and_nothing_builds_on_the_best_before_the_probes_have_chosen(plan):
+    run = launch(plan(80, "run_cap=24", images=LARGE), workers=4)
+    probes = [trial for trial in run.trials if trial.role == "probe"]
+    chosen = next(trial for trial in run.trials[probes[0].number :] if trial.role == "portfolio")
+    meanwhile = [trial for trial in run.trials[1 : chosen.number] if trial.role == "search"]
+    assert meanwhile and not any(trial.features or trial.rate > 1 for trial in meanwhile)
+    assert chosen.params["backbone"] == BASE and chosen.state == "complete"
+    entries = [trial.entry for trial in run.trials[: chosen.number] if trial.entry]
+    assert not any("base" in run.space.portfolio[entry] for entry in entries)
+
+
+def complete_repeats(run, role):
+    return sum(trial.state == "complete" for trial in run.repeats(run.decision.winner, role))
+
+
+def test_a_winner_whose_head_is_slower_than_its_estimate_gets_the_trainings_planned(plan):
+    def head_slowness(job, run):
+        return 3 if job.params["backbone"] == BASE else 1
+
+    wanted = plan("10m", "model=protoprop", "image_size=112", "tuned_blocks=null")
+    run = launch(replace(wanted, rungs=()), head_slowness=head_slowness)
+    assert winner(run).params["backbone"] == BASE
+    assert complete_repeats(run, "fold") == 3 and complete_repeats(run, "evaluation") >= 4
+
+
+def test_where_the_deadline_cuts_the_winners_trainings_the_folds_go_before_its_third_seed(plan):
+    def head_slowness(job, run):
+        return 1.8 if run.decision else 1
+
+    one_backbone = "backbone=facebook/dinov2-small", "image_size=112", "tuned_blocks=null"
+    wanted = plan("6m", "model=protoprop", *one_backbone)
+    run = launch(replace(wanted, rungs=()), head_slowness=head_slowness)
+    assert complete_repeats(run, "fold") >= 2 and complete_repeats(run, "evaluation") == 2
 
 
 @pytest.mark.parametrize("slowness", [0.3, 3])
