@@ -53,7 +53,7 @@ def plan(tmp_path):
 
 
 def steps(job, run, store, slowness, parts_left, head_slowness):
-    """A worker's outcomes, each after so many seconds. Workers share the work on the same features."""
+    """A worker's outcomes, each after so many seconds. Workers share the work on features."""
     estimate = Pricing(run).estimate(job.params, job.sample)
     estimated_seconds = 0
     for _ in parts_left.setdefault(estimate.feature_set, iter(range(FEATURE_PARTS))):
