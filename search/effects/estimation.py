@@ -103,9 +103,13 @@ def estimate_effects(run: Run, configurations: Sequence[Params] = ()) -> Effects
     if len(trials) > _MAX_TRIALS:
         trials = random.Random(0).sample(trials, _MAX_TRIALS)
     curves = [_learning_curve(run, trial) for trial in trials]
-    tried = [points[trial.number] for trial in trials]
+    tried = _applicable_values(axes, [trial.params for trial in trials])
+    reference = _applicable_values(axes, configurations or _random_configurations(axes))
     varied_axes = [
-        axis for name, axis in axes.by_name.items() if len({point[name] for point in tried}) > 1
+        axis
+        for name, axis in axes.by_name.items()
+        if len({point[name] for point in tried if name in point}) > 1
+        and any(name in point for point in reference)
     ]
     last_scores = {curve[-1] for curve in curves}
     if len(trials) < MIN_TRIALS or not varied_axes or len(last_scores) == 1:
@@ -113,7 +117,6 @@ def estimate_effects(run: Run, configurations: Sequence[Params] = ()) -> Effects
 
     # Until a trial is complete, the furthest rung that any has reached stands for the end.
     epochs = [*run.rungs, run.space.largest("epochs")][: max(map(len, curves))]
-    reference = [axes.encode(params) for params in configurations or _random_configurations(axes)]
     grids = [_grid_values(axis) for axis in varied_axes]
     factors = [
         _create_factor(axis, grid, tried, reference)
@@ -125,6 +128,8 @@ def estimate_effects(run: Run, configurations: Sequence[Params] = ()) -> Effects
     variances = np.column_stack(
         [draws**2 @ factor.weights for draws, factor in zip(draws_by_axis, factors, strict=True)]
     )
+    # A setting causes no variance in the configurations to which it does not apply.
+    variances *= [np.mean([axis.name in point for point in reference]) for axis in varied_axes]
     variance_shares = variances / variances.sum(axis=1, keepdims=True)
     effects = [
         _summarize_effect(axis, grid, draws, shares, model.full_length_mean())
@@ -144,6 +149,20 @@ def _learning_curve(run: Run, trial: Trial) -> tuple[float, ...]:
     if trial.state == "diverged":
         return (best_score_until(trial, run.metric),) * (len(run.rungs) + 1)
     return () if trial.state == "failed" else scores_by_rung(trial, run.metric, run.rungs)
+
+
+def _applicable_values(axes: Axes, configurations: Sequence[Params]) -> list[dict[str, Any]]:
+    """Return each configuration's values on those axes that can change its training.
+
+    On the others, dense axes give it the prior, which must not get the credit for its score.
+    """
+    sparse_axes = Axes(axes.space, dense=False)
+    points = []
+    for params in configurations:
+        applicable = sparse_axes.encode(params)
+        values = axes.encode(params)
+        points.append({name: value for name, value in values.items() if name in applicable})
+    return points
 
 
 def _random_configurations(axes: Axes) -> list[Params]:
@@ -170,9 +189,12 @@ def _create_factor(
         return cube.features(cube.locate(points))
 
     grid_features = features_of([{axis.name: value} for value in grid])
+    reference = [point for point in reference if axis.name in point]
     nearest = cdist(features_of(reference), grid_features).argmin(axis=1)
     weights = np.bincount(nearest, minlength=len(grid)) / len(reference)
-    return Factor(features_of(tried), grid_features, weights)
+    tried_features = features_of([{axis.name: point.get(axis.name, grid[0])} for point in tried])
+    applies = np.array([axis.name in point for point in tried], dtype=float)
+    return Factor(tried_features, grid_features, weights, applies)
 
 
 def _summarize_effect(

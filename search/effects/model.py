@@ -47,12 +47,16 @@ class Factor:
     Args:
         tried: Its value in each trial, with shape (trials, columns).
         grid: The values at which its effect is wanted, with shape (values, columns).
-        weights: The share of the space's configurations that each value of the grid stands for.
+        weights: The share that each value of the grid stands for, among the space's configurations
+            to which the setting applies.
+        applies: Whether it applies to each trial, with shape (trials,). Where it does not, its
+            effect is zero, and its value in `tried` is ignored.
     """
 
     tried: Array
     grid: Array
     weights: Array
+    applies: Array
 
     def covariance(self, first: Array, second: Array) -> Array:
         """Return the prior covariance of a main effect whose mean over the space is zero.
@@ -100,7 +104,11 @@ class LearningCurveModel:
         self._progress = log_epochs / (-log_epochs[0] or 1)
 
         self._main_effect_kernels = np.array(
-            [factor.covariance(factor.tried, factor.tried) for factor in factors]
+            [
+                factor.covariance(factor.tried, factor.tried)
+                * np.outer(factor.applies, factor.applies)
+                for factor in factors
+            ]
         )
         self._same_trial = self._trial_index[:, None] == self._trial_index
         same_rung = self._rung_index[:, None] == self._rung_index
@@ -140,7 +148,8 @@ class LearningCurveModel:
         cross_blocks = []
         prior_blocks = []
         for variance, factor in zip(variances, self._factors, strict=True):
-            cross_blocks.append(variance * factor.covariance(factor.grid, factor.tried))
+            with_trials = factor.covariance(factor.grid, factor.tried) * factor.applies
+            cross_blocks.append(variance * with_trials)
             prior_blocks.append(variance * factor.covariance(factor.grid, factor.grid))
         cross = np.vstack(cross_blocks)[:, self._trial_index] * with_last_rung[self._rung_index]
         prior = with_last_rung[-1] * block_diag(*prior_blocks)

@@ -70,6 +70,25 @@ def test_a_setting_that_only_helps_early_is_not_the_most_important(tmp_path):
     assert effects.settings[0].name == "graph_layers"
 
 
+def test_a_setting_is_judged_only_by_the_trials_that_it_applies_to(tmp_path):
+    """Trials of one layer have no hidden width, so they say nothing of one, whatever they score."""
+    space, rng = runs.make_space(), random.Random(0)
+    trials = []
+    for number in range(30):
+        params = runs.draw(space, rng) | {"graph_layers": 1}
+        params.pop("graph_hidden_dim", None)
+        if number < 6:
+            params |= {"graph_layers": 2, "graph_hidden_dim": 1024}
+        score = 0.7 if params["graph_layers"] == 1 else 0.5
+        curve = [score + rng.gauss(0, 0.005) for _ in range(9)]
+        trials.append(runs.trained(number, params, curve))
+    run = Run(tmp_path, "id", space, "made up", "", RUNGS, trials=trials)
+    effects = {effect.name: effect for effect in estimate_effects(run).settings}
+    assert "graph_hidden_dim" not in effects  # Only one width was ever trained.
+    assert effects["graph_layers"].finding == "matters"
+    assert effects["graph_layers"].importance > 0.9
+
+
 def test_pure_noise_is_seldom_taken_for_an_effect(tmp_path):
     findings = []
     for seed in range(12):
@@ -86,7 +105,9 @@ def test_too_few_trials_cannot_tell(tmp_path):
 
 def test_the_likelihood_has_the_gradient_that_it_claims():
     rng, grid = np.random.default_rng(0), np.linspace(0, 1, 4)[:, None]
-    factors = [Factor(rng.random((12, 1)), grid, np.full(4, 0.25)) for _ in range(3)]
+    factors = [
+        Factor(rng.random((12, 1)), grid, np.full(4, 0.25), rng.random(12) < 0.8) for _ in range(3)
+    ]
     curves = [rng.random(1 + trial % 3) for trial in range(12)]
     likelihood = LearningCurveModel(factors, curves, [1, 3, 9])._negative_log_likelihood
     start = rng.normal(0, 0.3, size=9)
