@@ -103,6 +103,10 @@ def estimate_effects(run: Run, configurations: Sequence[Params] = ()) -> Effects
     if len(trials) > _MAX_TRIALS:
         trials = random.Random(0).sample(trials, _MAX_TRIALS)
     curves = [_learning_curve(run, trial) for trial in trials]
+    last_scores = {curve[-1] for curve in curves}
+    if len(trials) < MIN_TRIALS or len(last_scores) == 1:
+        return None
+
     tried = _applicable_values(axes, [trial.params for trial in trials])
     reference = _applicable_values(axes, configurations or _random_configurations(axes))
     varied_axes = [
@@ -111,8 +115,7 @@ def estimate_effects(run: Run, configurations: Sequence[Params] = ()) -> Effects
         if len({point[name] for point in tried if name in point}) > 1
         and any(name in point for point in reference)
     ]
-    last_scores = {curve[-1] for curve in curves}
-    if len(trials) < MIN_TRIALS or not varied_axes or len(last_scores) == 1:
+    if not varied_axes:
         return None
 
     # Until a trial is complete, the furthest rung that any has reached stands for the end.
